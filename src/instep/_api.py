@@ -1,0 +1,242 @@
+"""The public functions: argument checks, and the way into the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import fnmatch
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import TypeVar, get_args
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel.distributed import DistributedDataParallel as StockDDP
+from torch.utils.weak import WeakIdKeyDictionary
+
+from instep._engine import agreement, backward, disputes, replicas
+from instep._engine.coordinator import Coordinator
+from instep._engine.install import install
+from instep._engine.model import Model, OnDrift, Options
+from instep._engine.registry import registry
+from instep._errors import ArgumentError, ArgumentTypeError, InstepError
+from instep._torch.autograd import untraced
+from instep._torch.distributed import is_registered
+from instep._torch.requirements import require_supported_torch
+from instep._torch.tensors import uncompiled, without_compile_prefix
+from instep._transport.connect import chosen_transport
+
+Module = TypeVar("Module", bound=nn.Module)
+_ever_followed = WeakIdKeyDictionary()
+
+
+class Wrapper:
+    """Marks instep's own wrappers. The public functions act on the `module` inside."""
+
+    module: nn.Module
+
+
+def replicate(
+    module: Module,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    ignore: Iterable[str] = (),
+    on_drift: OnDrift = "raise",
+    timeout: float | timedelta | None = None,
+    bucket_cap_mb: float | None = None,
+) -> Module:
+    """Give all ranks rank 0's state, and from now on average this module's gradients. Collective.
+
+    Args:
+        module: The model. It is returned as it is: same object, class and `state_dict` keys.
+        process_group: The ranks that share it. By default it is the default group, which is started
+            from torchrun's variables if need be. Under plain `python` there is one rank.
+        ignore: Names or glob patterns of parameters and buffers that stay local.
+        on_drift: What to do about weights that differ between ranks: "raise", "warn", "ignore", or
+            "heal", which copies rank 0's weights and optimizer state and warns.
+        timeout: Seconds to wait for another rank, for all models on the group. By default, the group's.
+        bucket_cap_mb: The size at which gradients leave during backward, on the process-group transport.
+    """
+    inner = _unwrapped(module, "replicate")
+    if on_drift not in get_args(OnDrift):
+        raise ArgumentError(f"on_drift is {on_drift!r}.\nUse one of {', '.join(map(repr, get_args(OnDrift)))}.")
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    options = Options(on_drift, _positive("bucket_cap_mb", bucket_cap_mb, "megabytes"))
+    follow(inner, process_group, _ignorer(inner, ignore), options, _positive("timeout", seconds, "seconds"))
+    return module
+
+
+def follow(
+    module: nn.Module,
+    group: dist.ProcessGroup | None,
+    ignores: Callable[[str], bool],
+    options: Options,
+    timeout: float | None = None,
+    copies: replicas.Copies = "everything",
+) -> tuple[Coordinator, Model]:
+    """`replicate` after its argument checks, which the drop-in makes in its own way."""
+    require_supported_torch()
+    chosen_transport()
+    _refuse_stock_wrapper(module)
+    model = Model(module, ignores, options)
+    if reasons := agreement.unsupported_tensors(model):
+        raise disputes.cannot_replicate(model.title, reasons)
+    with registry.between_backwards("replicate"):
+        on_gpu = any(spec.device.type == "cuda" for spec in model.tree.specs)
+        coordinator = registry.coordinator_for(resolve_group(group, on_gpu), timeout)
+        earlier = registry.find(module)
+        for other in registry.coordinators:
+            for held in other.models if other is not coordinator and not other.closed else ():
+                if (other, held) != earlier and (shared := model.tree.ids & held.tree.ids):
+                    raise ArgumentError(
+                        f"{held.names(held.holding(shared))[0]} of {held.title} is already replicated on another "
+                        "process group.\nName it in ignore=[...], or call instep.release on that model first."
+                    )
+        if earlier is not None:
+            _release(*earlier)
+        install()
+        replicas.follow(coordinator, model, copies)
+    _ever_followed[module] = True
+    return coordinator, model
+
+
+def resolve_group(group: dist.ProcessGroup | None, on_gpu: bool) -> dist.ProcessGroup | None:
+    """The group that a call means, or None for a process that runs alone."""
+    if group is None:
+        if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu and dist.is_nccl_available() else "gloo")
+            registry.owns_default_group = True
+        return dist.group.WORLD
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ArgumentError("this rank is not in process_group.\nMake the call on the group's members only.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise ArgumentTypeError(
+            f"process_group is a {type(group).__name__}.\nPass a group from torch.distributed.new_group."
+        )
+    if not is_registered(group):
+        raise ArgumentError("process_group has been destroyed.\nPass a group from torch.distributed.new_group.")
+    return group
+
+
+@contextlib.contextmanager
+def no_sync(*modules: nn.Module) -> Iterator[None]:
+    """Keep the gradients of these models local, or of all models if none is named.
+
+    The next backward or optimizer step outside averages them. A step inside is local training,
+    and suspends the model's drift check until `sync`.
+    """
+    paused = [_followed(module, "no_sync")[1] for module in modules] or [registry]
+    for switch in paused:
+        switch.pauses += 1
+    try:
+        yield
+    finally:
+        for switch in paused:
+            switch.pauses -= 1
+
+
+@untraced
+def sync(module: nn.Module) -> None:
+    """Copy rank 0's parameters and persistent buffers to all ranks now. Collective."""
+    with registry.between_backwards("sync"):
+        replicas.sync(*_connected(module, "sync"))
+
+
+@untraced
+def verify(module: nn.Module) -> None:
+    """Compare all parameters and persistent buffers now, and raise `DriftError` if any differ. Collective."""
+    with registry.between_backwards("verify"):
+        replicas.verify(*_connected(module, "verify"))
+
+
+@untraced
+def skip() -> None:
+    """Take part in place of `backward()`, adding nothing, and receive the mean. Collective."""
+    with registry.between_backwards("skip"):
+        backward.skip()
+
+
+def release(module: nn.Module) -> None:
+    """Stop following a model on this rank. It is an ordinary local model again."""
+    inner = _unwrapped(module, "release")
+    with registry.between_backwards("release"):
+        if inner not in _ever_followed or registry.find(inner):
+            _release(*_followed(module, "release"))
+
+
+def _release(coordinator: Coordinator, model: Model) -> None:
+    model.release()
+    coordinator.follow_trees()
+
+
+def _unwrapped(module: object, name: str) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        kind = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
+        raise ArgumentTypeError(
+            f"instep.{name} takes a torch.nn.Module, but got {kind}.\n"
+            "Pass the model itself. Loose parameters can go in an nn.ParameterList."
+        )
+    module = uncompiled(module)
+    return _unwrapped(module.module, name) if isinstance(module, Wrapper) else module
+
+
+def _followed(module: nn.Module, name: str) -> tuple[Coordinator, Model]:
+    inner = _unwrapped(module, name)
+    found = registry.find(inner)
+    if found is None:
+        raise ArgumentError(
+            f"instep.{name} got a {type(inner).__name__} that is not replicated.\n"
+            "Pass the very module that instep.replicate got: not a part or a copy, and not after instep.release."
+        )
+    return found
+
+
+def _connected(module: nn.Module, name: str) -> tuple[Coordinator, Model]:
+    coordinator, model = _followed(module, name)
+    if coordinator.closed:
+        raise InstepError(f"the process group of {model.title} is destroyed.\nCall instep.{name} before that.")
+    registry.refuse_outgrown(coordinator)
+    return coordinator, model
+
+
+def _refuse_stock_wrapper(module: nn.Module) -> None:
+    for name, part in module.named_modules():
+        if isinstance(part, StockDDP) and not isinstance(part, Wrapper):
+            raise ArgumentError(
+                f"{name or 'the model'} is wrapped in torch's DistributedDataParallel, which instep replaces.\n"
+                "Remove the wrapper, and pass the plain module."
+            )
+
+
+def _positive(name: str, value: object, unit: str) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}.\nPass a number of {unit}, or None.")
+    if not 0 < value < math.inf:
+        raise ArgumentError(f"{name} is {value}.\nPass a positive, finite number of {unit}, or None.")
+    return float(value)
+
+
+def _ignorer(module: nn.Module, ignore: Iterable[str]) -> Callable[[str], bool]:
+    given = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    names = [without_compile_prefix(name) for name, _ in named]
+    expressions = []
+    for pattern in given:
+        if not isinstance(pattern, str):
+            raise ArgumentTypeError(
+                f"ignore holds a {type(pattern).__name__}.\nPass names or glob patterns, as strings."
+            )
+        plain = without_compile_prefix(pattern)
+        expressions.append(rf"{re.escape(plain)}\Z|{fnmatch.translate(plain)}")
+        if not any(map(re.compile(expressions[-1]).match, names)):
+            inside = [f"{plain}.*"] if any(name.startswith(f"{plain}.") for name in names) else []
+            close = inside or difflib.get_close_matches(plain, names, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else "Use the names that named_parameters() gives."
+            raise ArgumentError(f"the ignore pattern {pattern!r} matches no parameter or buffer.\n{hint}")
+    matchers = [re.compile(expression).match for expression in expressions]
+    return lambda name: any(match(without_compile_prefix(name)) for match in matchers)

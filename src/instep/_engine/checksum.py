@@ -1,0 +1,72 @@
+"""A checksum of tensors' bits that runs on their own device, and never waits for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from instep._torch.tensors import plain_parts
+from instep._transport import packing
+
+_ROW_WORDS = 1024
+_ROW_BYTES = 4 * _ROW_WORDS
+_CPU_BLOCK_BYTES, _DEVICE_BLOCK_BYTES = 256 << 10, 32 << 20
+_ODD = 0x5851F42D4C957F2D
+
+
+@functools.cache
+def _constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    count = _ROW_WORDS + _DEVICE_BLOCK_BYTES // _ROW_BYTES
+    generator = torch.Generator().manual_seed(0)
+    weights = (torch.randint(1 << 62, (count,), generator=generator, device="cpu") * 4 + 1).to(device)
+    return weights[:_ROW_WORDS], weights[_ROW_WORDS:], torch.zeros(_ROW_BYTES, dtype=torch.uint8, device=device)
+
+
+def _blocks(pieces: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    cut = [part for piece in pieces for part in (piece.split(limit) if piece.numel() > limit else (piece,))]
+    for run in packing.runs(enumerate(map(Tensor.numel, cut)), limit):
+        yield [cut[index] for index in run]
+
+
+def of_bytes(pieces: list[Tensor]) -> Tensor:
+    """A sum of 32-bit words, each times an odd 64-bit weight for its place.
+
+    One changed word always changes it. Unlike a plain sum, it also sees swaps and changes that cancel.
+    """
+    device = pieces[0].device
+    by_column, by_row, padding = _constants(device)
+    total = None
+    for block in _blocks(pieces, _CPU_BLOCK_BYTES if device.type == "cpu" else _DEVICE_BLOCK_BYTES):
+        size = sum(map(Tensor.numel, block))
+        words = torch.cat([*block, padding[: -size % _ROW_BYTES if size else _ROW_BYTES]]).view(torch.int32)
+        rows = words.view(-1, _ROW_WORDS).long().mul_(by_column).sum(1)
+        part = rows.mul_(by_row[: len(rows)]).sum()
+        total = part if total is None else part.add_(total, alpha=_ODD)
+    assert total is not None
+    return total
+
+
+def of_each(tensors: Iterable[Tensor], same_nans: bool = False) -> list[int]:
+    """One checksum for each tensor. This does wait for the device."""
+    sums = []
+    for tensor in tensors:
+        parts = plain_parts(tensor)
+        if same_nans:
+            parts = [_with_one_nan(part) for part in parts]
+        sums.append(of_bytes([packing.as_bytes(part) for part in parts]))
+    return [int(value) for value in sums]
+
+
+def _with_one_nan(tensor: Tensor) -> Tensor:
+    """Processors disagree on a NaN's sign and payload, which mean nothing."""
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return (
+        tensor.masked_fill(tensor.isnan(), torch.nan) if tensor.is_floating_point() and tensor.itemsize > 1 else tensor
+    )
+
+
+def fold(sums: Iterable[int]) -> int:
+    return functools.reduce(lambda total, value: (total * _ODD + value) % (1 << 64), sums, 0)

@@ -1,0 +1,150 @@
+"""Serves all models on one process group, so that their collectives have one order."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from instep._engine import agreement, disputes, header
+from instep._engine.drift import RollingCheck
+from instep._engine.header import Header, Kind, Layout, Point, Vote
+from instep._engine.model import Model
+from instep._engine.overlap import Overlap
+from instep._errors import InstepError, warn
+from instep._source import user_line
+from instep._transport import packing
+from instep._transport.base import Transport
+
+_CPU = torch.device("cpu")
+
+
+class Coordinator:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.models: list[Model] = []
+        self.steps = 0
+        self.overlap = Overlap(transport)
+        self.drift = RollingCheck()
+        self.closed = False
+        self.disputes = 0  # exchanges that ended in an error on all ranks
+        self.warnings: list[str] = []
+        # A backward that reaches this leaf takes part in a round, as if it had reached a parameter.
+        self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
+        # For an adapter whose idle ranks must be woken for each operation.
+        self.before_operation: Callable[[], None] = lambda: None
+        self.idle_ranks_count = True  # in the divisor of the mean
+        self._numbers = 0
+        self._row_capacity = 0
+
+    def refresh(self, thoroughly: bool = False) -> None:
+        """Catch up with whatever the user has done to the models. This is local."""
+        if any([model.tree.refresh(thoroughly) for model in self.models]):  # noqa: C419 - all must run
+            self.follow_trees()
+
+    def follow_trees(self) -> None:
+        first_holders: dict[int, str] = {}
+        for model in self.models:
+            model.follow_tree(first_holders)
+
+    def add(self, model: Model) -> None:
+        model.number, self._numbers = self._numbers, self._numbers + 1
+        self.models.append(model)
+        self.follow_trees()
+
+    def remove(self, models: Sequence[Model]) -> None:
+        """Only together with all ranks, since it changes the size of the header."""
+        for model in models:
+            model.release()
+            self.models.remove(model)
+        self.follow_trees()
+        self.overlap.reset(self.models)
+
+    def is_needed(self, model: Model) -> bool:
+        """A dropped model lasts while a parameter of it lives that no whole model holds."""
+        if model.released or model.tree.root() is not None:
+            return not model.released
+        whole = (other.tree.ids for other in self.models if other.tree.root() is not None)
+        return bool(model.tree.ids.difference(*whole))
+
+    def retire_unneeded(self, votes: Sequence[Vote]) -> None:
+        if unneeded := [model for model, vote in zip(self.models, votes, strict=True) if not vote.needed]:
+            self.remove(unneeded)
+
+    @contextlib.contextmanager
+    def operation(self) -> Iterator[None]:
+        """Surrounds everything collective. Warnings come afterwards, since a filter may make them raise."""
+        self.before_operation()
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        except InstepError:
+            raise  # all ranks raise these together
+        except BaseException as error:
+            self.transport.abandon(error)
+            raise
+        while self.warnings:
+            warn(self.warnings.pop(0))
+
+    def meet(self, kind: Kind, doing: str, votes: Sequence[Vote] = (), subject: str = "") -> Header:
+        own = Header(Point(kind, self.steps, zlib.crc32(subject.encode())), votes=list(votes))
+        return self.exchange(own, doing)[0]
+
+    def exchange(self, own: Header, doing: str, failure: str = "", row: bytes = b"") -> tuple[Header, int]:
+        """Combine the ranks' headers, and raise on all of them unless they are at the same point."""
+        transport = self.transport
+        layout = Layout([len(model.agreed) for model in self.models], len(self.overlap.plan))
+        own.launched, own.failed = self.overlap.launched, bool(failure)
+        width, row_width = layout.width, 8 * self._row_capacity
+        bits = header.encode(own, layout) | int.from_bytes(row, "little") << width + transport.rank * row_width
+        bits = transport.combine(bits, width + transport.size * row_width)
+        tally = header.decode(bits & (1 << width) - 1, layout)
+        can_be_shadowed = tally.point is None or tally.point.kind in (Kind.BACKWARD, Kind.STEP, Kind.PASS)
+        if tally.failed or tally.points_differ or (tally.idle and not can_be_shadowed):
+            self.overlap.catch_up(tally.launched)
+            self.overlap.discard()
+            kind = own.point.kind if own.point else 0
+            report = disputes.Report(
+                kind=kind, doing=doing, steps=self.steps, line=user_line(), failure=failure, idle=own.idle
+            )
+            reports = dict(zip(transport.names, transport.gather(report), strict=True))
+            self.steps = max(report["steps"] for report in reports.values())
+            self.disputes += 1
+            raise disputes.failure(reports) if tally.failed else disputes.different_points(reports)
+        return tally, bits >> width
+
+    def agree(self, model: Model, source: int = 0, with_buffers: bool = False) -> agreement.Agreement:
+        result = agreement.agree(self.transport, model, source, with_buffers)
+        if result.voids_plans:
+            self.overlap.reset(self.models)
+        return result
+
+    def gather_rows(self, row: Tensor, doing: str, subject: str = "") -> Tensor:
+        """Every rank's `row`, stacked. Over Gloo it rides on the header, and so takes one collective."""
+        with self.operation():
+            row = row.detach()
+            identity = f"{doing} {subject} {list(row.shape)} {row.dtype} {row.device.type}"
+            own = Header(Point(Kind.ROWS, self.steps, zlib.crc32(identity.encode())))
+            may_ride = row.is_cpu and self.transport.overlaps(_CPU)
+            if may_ride and 0 < row.nbytes <= self._row_capacity:
+                _, bits = self.exchange(own, doing, row=packing.as_bytes(row).numpy().tobytes())
+                data = bytearray(bits.to_bytes(self.transport.size * self._row_capacity, "little"))
+                rows = torch.frombuffer(data, dtype=torch.uint8).view(self.transport.size, -1)
+                return (
+                    rows[:, : row.nbytes]
+                    .clone(memory_format=torch.contiguous_format)
+                    .view(row.dtype)
+                    .view(-1, *row.shape)
+                )
+            self.exchange(own, doing)
+            if may_ride:
+                self._row_capacity = max(self._row_capacity, row.nbytes)
+            return self.transport.all_gather(row)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.transport.close()

@@ -1,0 +1,204 @@
+"""Launches the planned buckets while backward still runs.
+
+A bucket takes copies, since autograd may yet add to a gradient. It leaves only when all its
+gradients have come, and in the plan's order. The header then tells how many any rank has launched,
+and the others follow. Hooks exist only during a backward, and never wait for another rank.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep._engine import gradients, masks, plan
+from instep._engine.model import Model
+from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
+from instep._transport.base import Bucket, Transport
+
+_DEFAULT_CAP_MB = {"cpu": 4, "cuda": 25}
+_MOST_BUCKETS = 256
+
+
+@dataclass(frozen=True)
+class _Planned:
+    model: Model
+    mask: int
+    nbytes: int
+    last: int = field(compare=False)  # the position of the gradient that comes last
+
+
+class Overlap:
+    """Slots are all the models' parameters, numbered through."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._lock = threading.Lock()  # backward has a thread for each device
+        self._launched: list[tuple[_Planned, gradients.Before]] = []
+        self._hooks: list[tuple[Tensor, Callable[[Tensor], None]]] = []
+        self._seen: list[int] = []
+        self.reset([])
+
+    def reset(self, models: Sequence[Model]) -> None:
+        """Forget all plans. Ranks do this together."""
+        self._places = [(model, position) for model in models for position in range(len(model.agreed))]
+        self._offsets = {model: index for index, (model, position) in enumerate(self._places) if position == 0}
+        self._slots = []
+        for model, position in self._places:
+            spec = model.agreed[position]
+            cap_mb = model.options.bucket_cap_mb or _DEFAULT_CAP_MB.get(spec.device.type, 25)
+            self._slots.append(plan.Slot((model.number, spec.place, spec.dtype), spec.nbytes, int(cap_mb * 2**20)))
+        self._plannable = masks.from_flags(
+            self._transport.overlaps(model.agreed[position].device) and not model.options.reducer_name
+            for model, position in self._places
+        )
+        self._total_bytes = sum(slot.nbytes for slot in self._slots)
+        self._predictor = plan.Predictor()
+        self._order: list[int] = []
+        self._ordered = 0
+        self._surveying = bool(self._plannable)
+        self._plans: gradients.Recent[list[_Planned]] = gradients.Recent(8)
+        self._allocated: OrderedDict[_Planned, Bucket] = OrderedDict()
+        self.plan: list[_Planned] = []
+
+    @property
+    def launched(self) -> int:
+        return len(self._launched)
+
+    def open(self, before: dict[Model, gradients.Before]) -> None:
+        """Hook the models in `before`, which have not changed and are not local in this backward."""
+        self._seen = []
+        if self._surveying:
+            for model in before.keys() & self._offsets.keys():
+                for index, parameter in enumerate(model.tree.parameters(), self._offsets[model]):
+                    self._hook(parameter, lambda _, index=index: self._seen.append(index))  # type: ignore[misc]
+            return
+        streams: set[Any] = set()
+
+        def note_stream(parameter: Tensor) -> None:
+            with self._lock:
+                streams.add(torch.accelerator.current_stream(parameter.device))
+
+        def launch_ready(_: Tensor) -> None:
+            with self._lock, torch.no_grad():
+                while self.launched < len(self.plan) and self._is_ready(self.plan[self.launched], before):
+                    self._launch(self.plan[self.launched], streams)
+
+        for planned in self.plan:
+            if planned.model not in before:
+                break
+            parameters = planned.model.tree.parameters()
+            self._allocate(planned)  # here, on the stream that will free it
+            if planned.model.agreed[planned.last].device.type != "cpu":
+                for parameter in masks.select(parameters, planned.mask):
+                    self._hook(parameter, note_stream)
+            self._hook(parameters[planned.last], launch_ready)
+
+    def _hook(self, parameter: Tensor | None, hook: Callable[[Tensor], None]) -> None:
+        if parameter is not None and not isinstance(parameter, torch.nn.UninitializedParameter):
+            add_gradient_hook(parameter, hook)
+            self._hooks.append((parameter, hook))
+
+    def unhook(self) -> None:
+        while self._hooks:
+            remove_gradient_hook(*self._hooks.pop())
+
+    def _is_ready(self, planned: _Planned, before: dict[Model, gradients.Before]) -> bool:
+        model = planned.model
+        if model not in before:
+            return False
+        now = gradients.read(masks.select(model.tree.parameters(), planned.mask))
+        return before[model].all_written(now, planned.mask)
+
+    def _allocate(self, planned: _Planned) -> Bucket:
+        """Buckets outlive a round, but together never take more than the gradients do."""
+        if planned not in self._allocated:
+            excess = planned.nbytes + sum(other.nbytes for other in self._allocated) - self._total_bytes
+            for old in [old for old in self._allocated if old not in self.plan]:
+                if excess > 0 or len(self._allocated) > _MOST_BUCKETS:
+                    excess -= old.nbytes
+                    del self._allocated[old]
+            specs = masks.select(planned.model.agreed, planned.mask)
+            shapes = [spec.memory_shape for spec in specs]
+            self._allocated[planned] = self._transport.bucket(shapes, specs[0].dtype, specs[0].device)
+        self._allocated.move_to_end(planned)
+        return self._allocated[planned]
+
+    def _launch(self, planned: _Planned, streams: set[Any]) -> None:
+        model, mask = planned.model, planned.mask
+        specs = masks.select(model.agreed, mask)
+        now = gradients.read([None] * len(specs) if model.changed else masks.select(model.tree.parameters(), mask))
+        if streams and specs[0].device.type != "cpu":
+            # Each gradient was written on the stream of its own forward pass.
+            current = torch.accelerator.current_stream(specs[0].device)
+            for stream in streams - {current}:
+                current.wait_stream(stream)
+        usable = [
+            s.oriented(g) if g is not None and gradients.is_regular(g, s) else None
+            for s, g in zip(specs, now, strict=True)
+        ]
+        self._allocate(planned).start(usable)
+        self._launched.append((planned, gradients.Before(now)))
+
+    def rewritten(self, model: Model, now: Sequence[Tensor | None]) -> int:
+        """The gradients that are no longer what their buckets took."""
+        mask = 0
+        for planned, then in self._launched:
+            if planned.model is model:
+                chosen = masks.select(now, planned.mask)
+                kept = masks.present(chosen) & ~then.written(chosen)
+                if kept != masks.full(len(chosen)):
+                    mask |= masks.spread((not kept >> i & 1 for i in range(len(chosen))), planned.mask)
+        return mask
+
+    def catch_up(self, count: int) -> None:
+        for planned in self.plan[self.launched : count]:
+            self._launch(planned, set())
+
+    def collect(self, model: Model, now: Sequence[Tensor | None], wanted: int) -> int:
+        """Write the launched means of the `wanted` gradients, and say which those were."""
+        done = 0
+        for planned, _ in self._launched:
+            if planned.model is model:
+                if planned.mask & ~wanted:
+                    now = [gradient if wanted >> position & 1 else None for position, gradient in enumerate(now)]
+                self._allocate(planned).finish(model.reductions.oriented(now, planned.mask))
+                done |= planned.mask & wanted
+        self._launched = [entry for entry in self._launched if entry[0].model is not model]
+        return done
+
+    def discard(self) -> None:
+        launched, self._launched = self._launched, []
+        for planned, _ in launched:
+            self._allocate(planned).finish([None] * planned.mask.bit_count())
+
+    def learn(self, reached: dict[Model, int], unsteady: dict[Model, int]) -> None:
+        """Plan the next round. `unsteady` gradients came twice or were not dense, and stay out for good."""
+        if not self._plannable:
+            return
+        self._plannable &= ~self._numbered(unsteady)
+        expected = self._predictor.predict() | (0 if self._order else self._numbered(reached))
+        if self._surveying:
+            self._order = plan.merge_order(self._order, self._transport.announce(self._seen, 0), expected)
+            self._ordered, self._plans = masks.from_positions(self._order), gradients.Recent(8)
+        self._seen = []
+        self._predictor.learn(self._numbered(reached))
+        predicted = self._predictor.predict() & self._plannable
+        self._surveying = bool(predicted & ~self._ordered)
+        self.plan = [] if self._surveying else self._plans.get(predicted, lambda: self._make_plan(predicted))
+
+    def _numbered(self, per_model: dict[Model, int]) -> int:
+        return sum(mask << self._offsets[model] for model, mask in per_model.items() if mask)
+
+    def _make_plan(self, predicted: int) -> list[_Planned]:
+        made = []
+        for indices in plan.cut_buckets(self._order, predicted, self._slots):
+            model, last = self._places[indices[-1]]
+            mask = masks.from_positions(indices) >> self._offsets[model]
+            made.append(_Planned(model, mask, sum(self._slots[index].nbytes for index in indices), last))
+        return made

@@ -1,0 +1,72 @@
+"""Predicts which gradients the next backward will bring, and in which buckets they can leave early.
+
+Everything here is a pure function of what all ranks have agreed on, so all hold the same plan and
+never launch collectives of different sizes. A wrong guess costs time, never correctness.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from instep._engine import masks
+
+_REMEMBERED = 64
+
+
+class Slot(NamedTuple):
+    kind: Hashable  # slots share a bucket only with their own kind
+    nbytes: int
+    cap: int
+
+
+class Predictor:
+    """Keyed on the last round, so that alternating models are foreseen, and random paths are not."""
+
+    def __init__(self) -> None:
+        self._recent: deque[int] = deque(maxlen=4)
+        self._after: OrderedDict[int, deque[int]] = OrderedDict()
+
+    def learn(self, reached: int) -> None:
+        if self._recent:
+            self._after.setdefault(self._recent[-1], deque(maxlen=2)).append(reached)
+            self._after.move_to_end(self._recent[-1])
+            if len(self._after) > _REMEMBERED:
+                self._after.popitem(last=False)
+        self._recent.append(reached)
+
+    def predict(self) -> int:
+        if not self._recent:
+            return 0
+        return functools.reduce(operator.and_, self._after.get(self._recent[-1], self._recent))
+
+
+def merge_order(known: Sequence[int], seen: Sequence[int], expected: int) -> list[int]:
+    """An order of readiness that follows `seen`, and has a place for all that is known or expected."""
+    # A slot that fired twice is ready after the second time.
+    latest = list(dict.fromkeys(reversed(seen)))[::-1]
+    return list(dict.fromkeys([*latest, *known, *masks.positions(expected)]))
+
+
+def cut_buckets(order: Sequence[int], predicted: int, slots: Sequence[Slot]) -> list[tuple[int, ...]]:
+    """The predicted slots as buckets, in the order in which they fill."""
+    wanted = set(masks.positions(predicted))
+    filling: dict[Hashable, list[int]] = {}
+    sizes: dict[Hashable, int] = {}
+    buckets: list[list[int]] = []
+    for index in order:
+        if index not in wanted:
+            continue
+        kind, nbytes, cap = slots[index]
+        if kind not in filling:
+            filling[kind], sizes[kind] = [], 0
+            buckets.append(filling[kind])
+        filling[kind].append(index)
+        sizes[kind] += nbytes
+        if sizes[kind] >= cap:
+            del filling[kind]
+    turn = {index: place for place, index in enumerate(order)}
+    return sorted(map(tuple, buckets), key=lambda bucket: turn[bucket[-1]])

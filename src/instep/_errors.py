@@ -1,0 +1,88 @@
+"""The error classes, and the parts that their messages share."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+
+from instep._source import user_frame
+
+
+class InstepError(RuntimeError):
+    """The base of every error that instep raises."""
+
+
+class MismatchError(InstepError):
+    """The ranks disagree on the model, or on the point that training has reached."""
+
+
+class DriftError(InstepError):
+    """The ranks' weights differ."""
+
+
+class PeerError(InstepError):
+    """Another rank failed or is gone."""
+
+
+class StallError(InstepError):
+    """Another rank did not arrive within the timeout."""
+
+
+class InstepWarning(UserWarning):
+    """Training goes on, but something needs attention."""
+
+
+class ArgumentError(InstepError, ValueError):
+    """An argument or setting has a value that instep cannot use."""
+
+
+class ArgumentTypeError(InstepError, TypeError):
+    """An argument is of the wrong type."""
+
+
+for _public in (InstepError, MismatchError, DriftError, PeerError, StallError, InstepWarning):
+    _public.__module__ = "instep"
+
+
+def warn(message: str, category: type[Warning] = InstepWarning) -> None:
+    """Warn at the user's line, however deep in torch or instep this call is."""
+    target, frame, level = user_frame(), sys._getframe(), 1
+    while frame is not target and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    spans = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {name_some(spans)}"
+
+
+def name_some(names: Sequence[str], most: int = 6) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def rank_table(rows: Mapping[int, Sequence[str]], most: int = 8) -> str:
+    """One aligned line for each distinct row, so that a message is as short at 512 ranks as at 2."""
+    sayers: dict[tuple[str, ...], list[int]] = {}
+    for rank, row in sorted(rows.items()):
+        sayers.setdefault(tuple(row), []).append(rank)
+    lines = [(name_ranks(ranks), *row) for row, ranks in sayers.items()]
+    widths = [max(map(len, column)) for column in zip(*lines[:most], strict=True)]
+    text = ["  " + "   ".join(map(str.ljust, line, widths)).rstrip() for line in lines[:most]]
+    if len(lines) > most:
+        text.append(f"  and {len(lines) - most} more")
+    return "\n".join(text)

@@ -1,0 +1,61 @@
+"""Finds the user's own code in a stack."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+_MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_USER, _LIBRARY, _INTERNAL = range(3)
+
+
+@functools.cache
+def _distance(filename: str) -> int:
+    """How far a file is from what the user wrote."""
+    if filename.startswith(_MACHINERY) or filename.startswith("<frozen"):
+        return _INTERNAL
+    if "site-packages" in filename or "dist-packages" in filename:
+        return _LIBRARY
+    return _INTERNAL if filename.startswith(_STANDARD_LIBRARY) else _USER
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frame(start: FrameType | None = None) -> FrameType:
+    """The innermost frame of the user's code; failing that, of a library that is not torch."""
+    frames = outward(start or sys._getframe(1))
+    return min(frames, key=lambda frame: _distance(frame.f_code.co_filename))
+
+
+def _line(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def user_line() -> str:
+    # On CUDA, backward runs in threads that hold none of the user's frames.
+    frame = user_frame()
+    return _line(user_frame(main_frame()) if _distance(frame.f_code.co_filename) == _INTERNAL else frame)
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def describe_stack(start: FrameType | None, most: int = 4) -> str:
+    """The innermost call, and the user's calls that led to it."""
+    frames = list(outward(start))
+    own = [frame for frame in frames[1:] if _distance(frame.f_code.co_filename) == _USER]
+    shown = (frames[:1] + (own or frames[1:]))[:most]
+    return " < ".join(f"{frame.f_code.co_name} ({_line(frame)})" for frame in shown)

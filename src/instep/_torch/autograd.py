@@ -1,0 +1,140 @@
+"""The points in torch at which instep sees training happen."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import Variable
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, Node
+
+from instep._source import outward
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Roots = Sequence[Tensor | GradientEdge]
+AroundBackward = Callable[[Callable[[], Any], Roots, Roots, bool], Any]
+
+
+def untraced(function: Function, recursive: bool = True) -> Function:
+    """Keep `torch.compile` out. Unlike `torch.compiler.disable`, this imports dynamo on first use."""
+    return cast(Function, torch._disable_dynamo(function, recursive))
+
+
+def intercept_backward(around: AroundBackward) -> None:
+    """Send every backward that writes `.grad` through `around(run, roots, inputs, retains_graph)`.
+
+    Gradient hooks cannot do this job. They miss a backward that fails before its first parameter,
+    and a parameter that came without notice; they cost a Python call for each tensor; and on CUDA
+    they run on another thread than the user's. All of torch calls the engine through this attribute.
+    """
+    engine = Variable._execution_engine
+
+    class Engine(torch._C._ImperativeEngine):
+        @untraced
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "", "accumulate_grad")
+            call = dict(zip(names, args, strict=False), **kwargs)
+            run = functools.partial(engine.run_backward, *args, **kwargs)
+            if not call.get("accumulate_grad"):
+                return run()
+            return around(run, call["tensors"], call.get("inputs") or (), call["keep_graph"])
+
+    Variable._execution_engine = Engine()
+
+
+def in_backward() -> bool:
+    """True on every thread that a backward uses, which no thread-local flag of ours could be."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def compiled_autograd_is_on() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and bool(module.compiled_autograd_enabled)
+
+
+def graph_leaves(roots: Roots) -> Iterator[Tensor | None]:
+    """The leaves of a graph, nearest first, and None for a node that may run a backward of its own."""
+    nodes: list[Any] = []
+    for root in roots:
+        node = root.node if isinstance(root, GradientEdge) else root.grad_fn
+        if node is not None:
+            nodes.append(node)
+        elif isinstance(root, Tensor):
+            yield root
+    seen: set[Node | None] = {None, *nodes}
+    accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    for node in nodes:
+        if type(node) is accumulator:
+            yield node.variable
+        elif isinstance(node, BackwardCFunction):
+            yield None
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+
+
+def add_gradient_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """Call `hook` after `.grad` is written, and after the user's own hooks.
+
+    This skips the public call's handle, which costs ten times as much. The assignment also mends
+    the link to the C++ tensor that `swap_tensors` cuts.
+    """
+    hooks = parameter._post_accumulate_grad_hooks
+    hooks = OrderedDict() if hooks is None else hooks
+    hooks[hook] = hook
+    parameter._post_accumulate_grad_hooks = hooks
+
+
+def remove_gradient_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+    (parameter._post_accumulate_grad_hooks or {}).pop(hook, None)
+
+
+def intercept_clipping(around: Callable[[Callable[[], Any], list[Tensor]], Any]) -> None:
+    """Send torch's gradient clipping and unscaling through `around(run, parameters)`.
+
+    Both must see averaged gradients, and neither has a hook. The clipping functions are wrappers
+    that call through a closure cell, so changing the cell reaches names that are already imported.
+    """
+
+    def watched(clip: Callable[..., Any]) -> Callable[..., Any]:
+        @untraced
+        def watched_clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            # Torch warns of an exhausted generator, so it gets the original of an empty one.
+            return around(lambda: clip(listed or parameters, *args, **kwargs), listed)
+
+        return watched_clip
+
+    utils = torch.nn.utils
+    for wrapper in (utils.clip_grad_norm_, utils.clip_grad_value_, utils.clip_grads_with_norm_):
+        for cell in wrapper.__closure__ or ():
+            if cell.cell_contents is getattr(wrapper, "__wrapped__", None):
+                cell.cell_contents = watched(cell.cell_contents)
+
+    unscale = torch.amp.GradScaler._unscale_grads_
+
+    @untraced
+    def watched_unscale(scaler: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return around(lambda: unscale(scaler, optimizer, *args, **kwargs), parameters)
+
+    torch.amp.GradScaler._unscale_grads_ = watched_unscale  # type: ignore[method-assign,assignment]
+
+
+def in_nested_step() -> bool:
+    """From a step hook: whether another `step()` made this call, as ZeRO and subclasses do.
+
+    A counter would stay raised after an exception, since torch then runs no post-hook.
+    """
+    steps = sum(
+        frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        for frame in outward(sys._getframe(1))
+    )
+    return steps > 1

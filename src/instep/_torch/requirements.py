@@ -1,0 +1,42 @@
+"""Refuses a torch that lacks something the engine leans on."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+
+import torch
+
+from instep._errors import InstepError
+
+NEEDED = (
+    "autograd.Variable._execution_engine.run_backward",
+    "_C._ImperativeEngine",
+    "_C._current_graph_task_id",
+    "_C._functions.AccumulateGrad",
+    "_C._autograd._unsafe_set_version_counter",
+    "_C._storage_Use_Count",
+    "_C._dynamo.guards.TensorGuards",
+    "_disable_dynamo",
+    "_foreach_copy_",
+    "Tensor._version",
+    "Tensor._use_count",
+    "Tensor._post_accumulate_grad_hooks",
+    "Tensor.grad_dtype",
+    "amp.GradScaler._unscale_grads_",
+    "nn.utils.clip_grads_with_norm_",
+    "distributed.ProcessGroupGloo",
+    "distributed.ProcessGroup.get_group_store",
+    "distributed.ProcessGroup._get_backend",
+    "distributed.distributed_c10d._world.pg_map",
+)
+
+
+def require_supported_torch() -> None:
+    for name in NEEDED:
+        try:
+            attrgetter(name)(torch)
+        except AttributeError:
+            raise InstepError(
+                f"torch {torch.__version__} has no torch.{name}, which instep needs.\n"
+                "Install a torch from 2.11 to 2.14 that was built with Gloo, or a newer instep."
+            ) from None

@@ -1,0 +1,97 @@
+"""Private facts about tensors and modules."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep._source import outward
+
+# Counts in-place writes. It shows that a gradient has changed without reading the gradient.
+version: Callable[[Tensor], int] = attrgetter("_version")
+
+# A module's own tables. The public iterators are ten times slower, and hide ties and empty places.
+module_tables: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parameters", "_buffers", "_modules")
+
+
+def set_versions(tensors: Sequence[Tensor], value: int) -> None:
+    """Mark tensors in one call, with no reference to them and nothing that a pickle would keep."""
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), (value,) * len(tensors))
+
+
+def transient_buffer_names(module: nn.Module) -> set[str]:
+    """Buffers that `state_dict` leaves out. No public call lists them."""
+    return getattr(module, "_non_persistent_buffers_set", set())
+
+
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """Whether a graph or a view refers to the tensor, beside its one Python object."""
+    return bool(tensor._use_count() > 1)
+
+
+def owns_storage_alone(tensor: Tensor) -> bool:
+    """Whether no view, array or saved tensor can see this tensor's memory."""
+    storage = tensor.untyped_storage()
+    # One count is the tensor's, the other is the Python object of the storage.
+    alone = torch._C._storage_Use_Count(storage._cdata) == 2
+    return alone and storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared()
+
+
+def shape_watcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that tensors still have today's type, dtype, device, shape and strides.
+
+    Dynamo's guard does this in C++, ten times faster than Python reads the attributes.
+    """
+    return torch._C._dynamo.guards.TensorGuards(  # type: ignore[no-any-return]
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors that hold this one's values. Writing to them bumps no version."""
+    tensor = tensor.data
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, _ = tensor.__tensor_flatten__()
+        return [part for name in names for part in plain_parts(getattr(tensor, name))]
+    if tensor.layout == torch.strided:
+        return [tensor]
+    if tensor.is_sparse:
+        return list(sparse_parts(tensor))
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values. The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile` returned."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    while frames is not None and isinstance(module, frames.OptimizedModule):
+        module = module._orig_mod
+    return module
+
+
+def without_compile_prefix(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has lent a module other tensors for now."""
+    return any(
+        frame.f_code.co_name == "_functional_call" and frame.f_globals.get("__name__") == "torch.nn.utils.stateless"
+        for frame in outward(sys._getframe())
+    )

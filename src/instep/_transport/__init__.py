@@ -1,0 +1,1 @@
+"""Moves tensors between ranks. A transport knows tensors, never modules."""

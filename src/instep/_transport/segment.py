@@ -1,0 +1,90 @@
+"""A piece of /dev/shm that all ranks map, and a barrier that lives in it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import time
+from collections.abc import Callable
+
+_SEMAPHORE_BYTES = 128  # more than any libc's sem_t, and a cache line of its own
+_MARK_BYTES = 64
+_SPIN_S = 0.002
+
+
+class _Timespec(ctypes.Structure):
+    _fields_ = (("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long))
+
+
+class Segment:
+    """Each rank creates or opens the file, and leaves its mark. All marks in one file prove one host.
+
+    The barrier is made of POSIX semaphores, which order memory on every processor.
+    """
+
+    def __init__(self, session: str, rank: int, size: int, payload_bytes: int) -> None:
+        self.path = f"/dev/shm/instep-{session}"
+        self._size = size
+        self._mark = session.encode().ljust(_MARK_BYTES)
+        self._marks_at = size * _SEMAPHORE_BYTES
+        header = -(-size * (_SEMAPHORE_BYTES + _MARK_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            # Without this, a full /dev/shm would show as SIGBUS in the middle of training.
+            os.posix_fallocate(descriptor, 0, header + payload_bytes)
+            self._memory = mmap.mmap(descriptor, header + payload_bytes)
+        except BaseException:
+            self.unlink()
+            raise
+        finally:
+            os.close(descriptor)
+        self.payload = memoryview(self._memory)[header:]
+
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        semaphores = [ctypes.c_void_p(base + member * _SEMAPHORE_BYTES) for member in range(size)]
+        self._own = semaphores.pop(rank)
+        self._others = semaphores
+        holding_gil, releasing_gil = ctypes.PyDLL(None), ctypes.CDLL(None)
+        self._post = holding_gil.sem_post
+        self._sleep_for_token = releasing_gil.sem_timedwait
+        self._try_token: Callable[[], int] = functools.partial(holding_gil.sem_trywait, self._own)
+        self._owed = 0
+        self.spins = False
+        if holding_gil.sem_init(self._own, 1, 0):
+            self.unlink()
+            raise OSError("this system has no semaphores that processes can share")
+        start = self._marks_at + rank * _MARK_BYTES
+        self._memory[start : start + _MARK_BYTES] = self._mark
+
+    def unlink(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)
+
+    def has_all_ranks(self) -> bool:
+        marks = self._memory[self._marks_at : self._marks_at + self._size * _MARK_BYTES]
+        return marks == self._mark * self._size
+
+    def arrive(self) -> None:
+        """Give each other rank a token.
+
+        A fast rank's token for the next barrier may count for this one. That is sound, since it
+        could only pass this barrier once all had arrived.
+        """
+        for semaphore in self._others:
+            self._post(semaphore)
+        self._owed += self._size - 1
+
+    def all_arrived(self, seconds: float) -> bool:
+        spin_until = time.perf_counter() + _SPIN_S if self.spins else 0
+        while self._owed:
+            if not self._try_token():
+                self._owed -= 1
+            elif time.perf_counter() >= spin_until:
+                whole, fraction = divmod(time.time() + seconds, 1)
+                if self._sleep_for_token(self._own, ctypes.byref(_Timespec(int(whole), int(fraction * 1e9)))):
+                    return False
+                self._owed -= 1
+        return True
