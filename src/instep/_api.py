@@ -21,13 +21,13 @@ from instep._engine import agreement, backward, disputes, replicas
 from instep._engine.coordinator import Coordinator
 from instep._engine.install import install
 from instep._engine.model import Model, OnDrift, Options
-from instep._engine.registry import registry
+from instep._engine.registry import Registry, registry
 from instep._errors import ArgumentError, ArgumentTypeError, InstepError
 from instep._torch.autograd import untraced
 from instep._torch.distributed import is_registered
 from instep._torch.requirements import require_supported_torch
 from instep._torch.tensors import uncompiled, without_compile_prefix
-from instep._transport.connect import chosen_transport
+from instep._transport.connect import chosen_transport, start_default_group
 
 Module = TypeVar("Module", bound=nn.Module)
 _ever_followed = WeakIdKeyDictionary()
@@ -86,7 +86,7 @@ def follow(
         raise disputes.cannot_replicate(model.title, reasons)
     with registry.between_backwards("replicate"):
         on_gpu = any(spec.device.type == "cuda" for spec in model.tree.specs)
-        coordinator = registry.coordinator_for(resolve_group(group, on_gpu), timeout)
+        coordinator = registry.coordinator_for(resolve_group(group, on_gpu, timeout), timeout)
         earlier = registry.find(module)
         for other in registry.coordinators:
             for held in other.models if other is not coordinator and not other.closed else ():
@@ -103,11 +103,13 @@ def follow(
     return coordinator, model
 
 
-def resolve_group(group: dist.ProcessGroup | None, on_gpu: bool) -> dist.ProcessGroup | None:
+def resolve_group(
+    group: dist.ProcessGroup | None, on_gpu: bool, timeout: float | None = None
+) -> dist.ProcessGroup | None:
     """The group that a call means, or None for a process that runs alone."""
     if group is None:
         if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu and dist.is_nccl_available() else "gloo")
+            start_default_group(on_gpu, timeout)
             registry.owns_default_group = True
         return dist.group.WORLD
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -128,7 +130,7 @@ def no_sync(*modules: nn.Module) -> Iterator[None]:
     The next backward or optimizer step outside averages them. A step inside is local training,
     and suspends the model's drift check until `sync`.
     """
-    paused = [_followed(module, "no_sync")[1] for module in modules] or [registry]
+    paused: list[Model | Registry] = [_followed(module, "no_sync")[1] for module in modules] or [registry]
     for switch in paused:
         switch.pauses += 1
     try:

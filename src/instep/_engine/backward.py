@@ -30,7 +30,7 @@ _open_reach = _Reach.NONE
 
 
 def around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
-    if not registry.coordinators or (registry.in_backward and autograd.in_backward()):
+    if not any(registry.models()) or (registry.in_backward and autograd.in_backward()):
         return run()
 
     def leaves() -> Iterator[Tensor | None]:

@@ -91,7 +91,9 @@ class Recent(Generic[Value]):
 
 
 def is_regular(gradient: Tensor, spec: Spec) -> bool:
-    """Whether other ranks can know this gradient's size from the spec."""
+    """Whether other ranks can know this gradient's size from the spec, and a bulk copy can write it."""
+    if gradient.is_conj() or gradient.is_neg():
+        return False
     return is_ordinary(gradient) and gradient.shape == spec.shape and gradient.dtype == spec.dtype
 
 
@@ -104,10 +106,10 @@ def make_writable(
         parameter.grad = gradients[position] = torch.zeros_like(parameter, dtype=specs[position].dtype)
     for index in _sharing_memory(masks.select_present(gradients, mask)):
         position = masks.positions(mask)[index]
-        parameter, shared = parameters[position], gradients[position]
-        assert parameter is not None and shared is not None
+        owner, shared = parameters[position], gradients[position]
+        assert owner is not None and shared is not None
         with torch.enable_grad():  # under create_graph it has a history to keep
-            parameter.grad = gradients[position] = shared.clone()
+            owner.grad = gradients[position] = shared.clone()
 
 
 def _sharing_memory(gradients: Sequence[Tensor]) -> list[int]:

@@ -48,7 +48,8 @@ def _in_place_of(local: Tensor | None, mean: Tensor) -> Tensor:
 def _normalised(gradient: Tensor | None) -> Tensor | None:
     if gradient is None or gradient.layout == torch.strided:
         return gradient
-    return gradient.detach().to_sparse_coo().coalesce()
+    sparse: Tensor = gradient.detach().to_sparse_coo()
+    return sparse.coalesce()
 
 
 def _report(gradient: Tensor | None) -> dict[str, Any] | None:

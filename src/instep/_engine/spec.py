@@ -39,7 +39,7 @@ class Spec:
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+    return isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -76,13 +76,13 @@ def describe(names: Sequence[str], parameter: Tensor, place: str) -> Spec:
         words += f", tied to {', '.join(names[1:])}"
     order = None
     if is_ordinary(parameter) and not parameter.is_contiguous():
-        order = tuple(sorted(range(parameter.dim()), key=lambda dim: -parameter.stride(dim)))
+        order = tuple(sorted(range(parameter.dim()), key=parameter.stride().__getitem__, reverse=True))
     return Spec(names[0], None if lazy else parameter.shape, dtype, words, place, parameter.device, order)
 
 
 def _signature(tensor: Tensor) -> tuple[Any, ...]:
     if is_ordinary(tensor):
-        return tensor.shape, tensor.dtype, tensor.device, tensor.stride()
+        return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return None if is_lazy(tensor) else tensor.shape, form(tensor), tensor.device
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
@@ -128,7 +127,6 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
             model.fresh &= ~held
 
 
-@functools.cache
 def _steers_by_loss(kind: type[Optimizer]) -> bool:
     """An optimizer that cannot do without a closure, like LBFGS, decides by the value that it returns."""
     closure = inspect.signature(kind.step).parameters.get("closure")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -115,7 +116,7 @@ def intercept_clipping(around: Callable[[Callable[[], Any], list[Tensor]], Any])
     utils = torch.nn.utils
     for wrapper in (utils.clip_grad_norm_, utils.clip_grad_value_, utils.clip_grads_with_norm_):
         for cell in wrapper.__closure__ or ():
-            if cell.cell_contents is getattr(wrapper, "__wrapped__", None):
+            if callable(cell.cell_contents) and cell.cell_contents is inspect.unwrap(wrapper):
                 cell.cell_contents = watched(cell.cell_contents)
 
     unscale = torch.amp.GradScaler._unscale_grads_

@@ -31,7 +31,7 @@ def transient_buffer_names(module: nn.Module) -> set[str]:
 
 def is_held_by_torch(tensor: Tensor) -> bool:
     """Whether a graph or a view refers to the tensor, beside its one Python object."""
-    return bool(tensor._use_count() > 1)
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def owns_storage_alone(tensor: Tensor) -> bool:
@@ -47,9 +47,7 @@ def shape_watcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     Dynamo's guard does this in C++, ten times faster than Python reads the attributes.
     """
-    return torch._C._dynamo.guards.TensorGuards(  # type: ignore[no-any-return]
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:

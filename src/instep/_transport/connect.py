@@ -30,6 +30,21 @@ def chosen_transport() -> str:
     return choice
 
 
+def start_default_group(on_gpu: bool, timeout: float | None) -> None:
+    """From torchrun's variables.
+
+    Torchrun may keep its store across a restart, and Gloo would then dial the dead ranks' addresses.
+    So the group gets a part of the store that is new.
+    """
+    seconds = timeout or dist.default_pg_timeout.total_seconds()
+    store, rank, size = next(dist.rendezvous("env://"))
+    store.set_timeout(dist.default_pg_timeout)
+    meeting = Rendezvous(store, rank, list(range(size)), seconds)
+    meeting.gather("started", None)
+    backend = "cpu:gloo,cuda:nccl" if on_gpu and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, store=meeting.store_for("default"), rank=rank, world_size=size)
+
+
 def connect(group: dist.ProcessGroup | None, timeout: float | None) -> Transport:
     choice = chosen_transport()
     if group is None:

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
+
+.PHONY: demo test test-slow lint bench bench-growth bench-link
+
+# One stamp for each extra, so that the demo does not install the frameworks that the tests use.
+.PRECIOUS: $(VENV)/has-%
+$(VENV)/has-%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[$*]"
+	touch $@
+
+demo: $(VENV)/has-examples
+	$(TORCHRUN) --nproc-per-node 2 examples/convnet.py
+
+test: $(VENV)/has-dev
+	$(BIN)/pytest -q -n 2
+
+test-slow: $(VENV)/has-dev
+	$(BIN)/pytest -q -s -m slow
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+
+bench: $(VENV)/has-examples
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py $(ARGS)
+
+bench-growth: $(VENV)/has-examples
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py mlp mlp-x10 tiny tiny-x10 --blocks 11 --steps 4
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/compare.py mlp tiny --blocks 11 --steps 4
+	$(TORCHRUN) --nproc-per-node 8 benchmarks/compare.py mlp tiny --blocks 11 --steps 4
+
+bench-link: $(VENV)/has-examples
+	$(BIN)/python benchmarks/link.py --rate 2gbit mlp-long transformer supernet --blocks 7 --steps 3

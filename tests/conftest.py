@@ -1,0 +1,24 @@
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
+os.environ.pop("INSTEP_TRANSPORT", None)
+
+import hypothesis
+import pytest
+import torch._dynamo  # noqa: F401 - optimizers import it; once here is quicker than once in each rank
+
+import instep  # noqa: F401
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["shm", "group"])
+def transport(request, monkeypatch):
+    monkeypatch.setenv("INSTEP_TRANSPORT", request.param)
+    return request.param
+
+
+@pytest.fixture
+def group_transport(monkeypatch):
+    monkeypatch.setenv("INSTEP_TRANSPORT", "group")

@@ -1,0 +1,117 @@
+"""Seeded random training programs, on 2 to 4 ranks, against one process."""
+
+import random
+
+import pytest
+import torch
+from ranks import assert_matches_one_process, data, error, grads, words
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import instep
+
+
+class Program:
+    """Every choice comes from `self.random`, which all processes advance alike."""
+
+    def __init__(self, job, seed):
+        self.job, self.random, self.clock = job, random.Random(seed), 0
+        self.models = [self.new_model() for _ in range(self.random.randint(1, 3))]
+        self.paths = self.new_paths()
+
+    def new_model(self):
+        model = nn.ModuleList(nn.Linear(3, 3) for _ in range(self.random.randint(1, 3)))
+        model.append(nn.Embedding(9, 3, sparse=self.random.random() < 0.5))
+        return self.job.replicate(model, bucket_cap_mb=self.random.choice([None, 1e-5, 1e-4]))
+
+    def new_paths(self):
+        def path():
+            modes = [None, None, None, True, False]
+            return [(self.random.random(), self.random.choice(modes)) for _ in range(self.random.randint(1, 5))]
+
+        return [path()] * self.job.size if self.random.random() < 0.5 else [path() for _ in range(self.job.size)]
+
+    def layers(self):
+        return [layer for model in self.models for layer in model]
+
+    def parameters(self):
+        return list(nn.ModuleList(self.models).parameters())
+
+    def change(self):
+        model, layer = self.random.choice(self.models), self.random.choice(self.layers())
+        match self.random.choice(["add", "delete", "replace", "freeze", "tie", "model", "paths", "paths"]):
+            case "add":
+                model.insert(self.random.randrange(len(model)), nn.Linear(3, 3))
+            case "delete" if len(model) > 1:
+                del model[self.random.randrange(len(model))]
+            case "replace":
+                layer.weight = nn.Parameter(torch.randn_like(layer.weight))
+            case "freeze":
+                layer.weight.requires_grad_(not layer.weight.requires_grad)
+            case "tie":
+                model.append(layer)
+            case "model":
+                self.models[self.models.index(model)] = self.new_model()
+            case _:
+                self.paths = self.new_paths()
+
+    def loss(self, rank):
+        """None if this rank's path has nothing to train."""
+        x, trains = data(rank, self.clock).requires_grad_(), False
+        for share, reentrant in self.paths[rank]:
+            layer = self.layers()[int(share * len(self.layers()))]
+            trains |= any(parameter.requires_grad for parameter in layer.parameters())
+            if isinstance(layer, nn.Embedding):
+                x = x + layer(words(rank, self.clock)).mean(0)
+            else:
+                x = (layer(x) if reentrant is None else checkpoint(layer, x, use_reentrant=reentrant)).tanh()
+        return error(x) if trains else None
+
+    def backward(self):
+        self.clock += 1
+        working = [rank for rank in range(self.job.size) if self.random.random() > 0.1]
+        losses = [self.loss(rank) for rank in self.job.ranks if rank in working]
+        if losses := [loss for loss in losses if loss is not None]:
+            (sum(losses) / len(self.job.ranks)).backward()
+        elif not self.job.is_reference:
+            instep.skip()
+
+    def step(self):
+        while self.random.random() < 0.25:
+            self.change()
+        optimizer = torch.optim.SGD(self.parameters(), 0.2)
+        optimizer.zero_grad(set_to_none=self.random.random() < 0.7)
+        if self.random.random() < 0.2:
+            with self.job.no_sync():
+                self.backward()
+            # What no_sync left in a model is averaged by the next backward that reaches the model.
+            trained = ([p for p in model.parameters() if p.requires_grad] for model in self.models)
+            if firsts := [parameters[0] for parameters in trained if parameters]:
+                self.job.mean(lambda r: sum(first.sum() * r for first in firsts) / 10).backward()
+        for _ in range(self.random.randint(1, 2)):
+            self.backward()
+        seen = {name: g.to_dense().clone() for name, g in grads(nn.ModuleList(self.models)).items() if g is not None}
+        dense = [p for p in self.parameters() if p.grad is not None and not p.grad.is_sparse]
+        if self.random.random() < 0.3:
+            nn.utils.clip_grad_norm_(dense, 0.1)
+        if self.random.random() < 0.2:
+            for parameter in dense[:2]:
+                parameter.grad += self.job.mean(lambda r: data(r, self.clock, *parameter.shape)) / 10
+        optimizer.step()
+        return seen
+
+
+def outcome(job, seeds):
+    results = {}
+    for seed in seeds:
+        program = Program(job, seed)
+        results[seed] = [[program.step() for _ in range(14)], [p.detach() for p in program.parameters()]]
+        for model in () if job.is_reference else program.models:
+            instep.verify(model)
+    return results
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_random_programs_match_one_process(transport, size):
+    first = 100 * size + 50 * (transport == "shm")
+    assert_matches_one_process(lambda job: outcome(job, range(first, first + 12)), size)
