@@ -1,16 +1,30 @@
 """Data-parallel PyTorch training that is right on many ranks, or says why not."""
 
+# First, because under `instep run` the end of this import applies the patch, and so imports the rest.
+import torch as _  # noqa: F401
+
 from instep._api import no_sync, release, replicate, skip, sync, verify
+from instep._compat.ddp import DistributedDataParallel
+from instep._compat.patching import patch
+from instep._data import DistributedSampler, global_mean
 from instep._errors import DriftError, InstepError, InstepWarning, MismatchError, PeerError, StallError
+from instep._nn.batch_norm import SyncBatchNorm
+from instep._nn.data_parallel import DataParallel
 
 __all__ = [
+    "DataParallel",
+    "DistributedDataParallel",
+    "DistributedSampler",
     "DriftError",
     "InstepError",
     "InstepWarning",
     "MismatchError",
     "PeerError",
     "StallError",
+    "SyncBatchNorm",
+    "global_mean",
     "no_sync",
+    "patch",
     "release",
     "replicate",
     "skip",

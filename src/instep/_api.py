@@ -14,7 +14,6 @@ from typing import TypeVar, get_args
 
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel.distributed import DistributedDataParallel as StockDDP
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep._engine import agreement, backward, disputes, replicas
@@ -24,6 +23,7 @@ from instep._engine.model import Model, OnDrift, Options
 from instep._engine.registry import Registry, registry
 from instep._errors import ArgumentError, ArgumentTypeError, InstepError
 from instep._torch.autograd import untraced
+from instep._torch.ddp import StockDDP
 from instep._torch.distributed import is_registered
 from instep._torch.requirements import require_supported_torch
 from instep._torch.tensors import uncompiled, without_compile_prefix
@@ -60,33 +60,29 @@ def replicate(
         timeout: Seconds to wait for another rank, for all models on the group. By default, the group's.
         bucket_cap_mb: The size at which gradients leave during backward, on the process-group transport.
     """
-    inner = _unwrapped(module, "replicate")
+    inner = unwrapped(module, "replicate")
     if on_drift not in get_args(OnDrift):
         raise ArgumentError(f"on_drift is {on_drift!r}.\nUse one of {', '.join(map(repr, get_args(OnDrift)))}.")
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     options = Options(on_drift, _positive("bucket_cap_mb", bucket_cap_mb, "megabytes"))
-    follow(inner, process_group, _ignorer(inner, ignore), options, _positive("timeout", seconds, "seconds"))
+    require_supported_torch()
+    follow(Model(inner, _ignorer(inner, ignore), options), process_group, _positive("timeout", seconds, "seconds"))
     return module
 
 
 def follow(
-    module: nn.Module,
-    group: dist.ProcessGroup | None,
-    ignores: Callable[[str], bool],
-    options: Options,
-    timeout: float | None = None,
-    copies: replicas.Copies = "everything",
-) -> tuple[Coordinator, Model]:
+    model: Model, group: dist.ProcessGroup | None, timeout: float | None, copies: replicas.Copies = "everything"
+) -> Coordinator:
     """`replicate` after its argument checks, which the drop-in makes in its own way."""
-    require_supported_torch()
+    module = model.tree.root()
+    assert module is not None
     chosen_transport()
     _refuse_stock_wrapper(module)
-    model = Model(module, ignores, options)
     if reasons := agreement.unsupported_tensors(model):
         raise disputes.cannot_replicate(model.title, reasons)
     with registry.between_backwards("replicate"):
         on_gpu = any(spec.device.type == "cuda" for spec in model.tree.specs)
-        coordinator = registry.coordinator_for(resolve_group(group, on_gpu, timeout), timeout)
+        coordinator = registry.coordinator_for(_resolve_group(group, on_gpu, timeout), timeout)
         earlier = registry.find(module)
         for other in registry.coordinators:
             for held in other.models if other is not coordinator and not other.closed else ():
@@ -100,10 +96,15 @@ def follow(
         install()
         replicas.follow(coordinator, model, copies)
     _ever_followed[module] = True
-    return coordinator, model
+    return coordinator
 
 
-def resolve_group(
+def coordinator_of(group: dist.ProcessGroup | None, on_gpu: bool) -> Coordinator:
+    """For collectives that belong to no model."""
+    return registry.coordinator_for(_resolve_group(group, on_gpu))
+
+
+def _resolve_group(
     group: dist.ProcessGroup | None, on_gpu: bool, timeout: float | None = None
 ) -> dist.ProcessGroup | None:
     """The group that a call means, or None for a process that runs alone."""
@@ -163,7 +164,7 @@ def skip() -> None:
 
 def release(module: nn.Module) -> None:
     """Stop following a model on this rank. It is an ordinary local model again."""
-    inner = _unwrapped(module, "release")
+    inner = unwrapped(module, "release")
     with registry.between_backwards("release"):
         if inner not in _ever_followed or registry.find(inner):
             _release(*_followed(module, "release"))
@@ -174,7 +175,7 @@ def _release(coordinator: Coordinator, model: Model) -> None:
     coordinator.follow_trees()
 
 
-def _unwrapped(module: object, name: str) -> nn.Module:
+def unwrapped(module: object, name: str) -> nn.Module:
     if not isinstance(module, nn.Module):
         kind = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
         raise ArgumentTypeError(
@@ -182,11 +183,11 @@ def _unwrapped(module: object, name: str) -> nn.Module:
             "Pass the model itself. Loose parameters can go in an nn.ParameterList."
         )
     module = uncompiled(module)
-    return _unwrapped(module.module, name) if isinstance(module, Wrapper) else module
+    return unwrapped(module.module, name) if isinstance(module, Wrapper) else module
 
 
 def _followed(module: nn.Module, name: str) -> tuple[Coordinator, Model]:
-    inner = _unwrapped(module, name)
+    inner = unwrapped(module, name)
     found = registry.find(inner)
     if found is None:
         raise ArgumentError(

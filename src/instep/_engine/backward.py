@@ -30,7 +30,7 @@ _open_reach = _Reach.NONE
 
 
 def around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
-    if not any(registry.models()) or (registry.in_backward and autograd.in_backward()):
+    if not (any(registry.models()) or registry.dormant) or (registry.in_backward and autograd.in_backward()):
         return run()
 
     def leaves() -> Iterator[Tensor | None]:
@@ -48,6 +48,7 @@ def around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retains
             )
         registry.lock.acquire()
     try:
+        _wake_dormant(leaves)
         registry.refresh()
         reach = _reach(leaves())
         if reach != _Reach.NONE:
@@ -55,6 +56,15 @@ def around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retains
     finally:
         registry.lock.release()
     return run()
+
+
+def _wake_dormant(leaves: Callable[[], Iterable[Tensor | None]]) -> None:
+    for model, wake in list(registry.dormant.items()):
+        model.tree.refresh()
+        trains = any(parameter is not None and parameter.requires_grad for parameter in model.tree.parameters())
+        if trains and not model.tree.ids.isdisjoint(map(id, leaves())):
+            model.follow_tree({})
+            wake()
 
 
 def _reach(leaves: Iterable[Tensor | None]) -> _Reach:

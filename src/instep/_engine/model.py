@@ -28,8 +28,8 @@ class Options:
     replicas_may_differ: bool = False
 
 
-# Takes the place of the mean. It gets the gradients by the id of their parameter, and overwrites them.
-Reducer = Callable[[dict[int, Tensor]], None]
+# Takes the place of the mean. It gets the gradients by name, and overwrites them.
+Reducer = Callable[[dict[str, Tensor]], None]
 
 
 class Model:

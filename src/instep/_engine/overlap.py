@@ -51,7 +51,8 @@ class Overlap:
         self._slots = []
         for model, position in self._places:
             spec = model.agreed[position]
-            cap_mb = model.options.bucket_cap_mb or _DEFAULT_CAP_MB.get(spec.device.type, 25)
+            cap_mb = model.options.bucket_cap_mb
+            cap_mb = _DEFAULT_CAP_MB.get(spec.device.type, 25) if cap_mb is None else cap_mb
             self._slots.append(plan.Slot((model.number, spec.place, spec.dtype), spec.nbytes, int(cap_mb * 2**20)))
         self._plannable = masks.from_flags(
             self._transport.overlaps(model.agreed[position].device) and not model.options.reducer_name

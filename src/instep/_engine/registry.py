@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 from torch import nn
@@ -27,6 +27,8 @@ class Registry:
         self.in_backward = False
         self.pauses = 0  # depth of no_sync() for all models
         self.owns_default_group = False
+        # Models that nobody follows yet, each with the call to make once a backward reaches it.
+        self.dormant: weakref.WeakKeyDictionary[Model, Callable[[], object]] = weakref.WeakKeyDictionary()
         self._groups: dict[Coordinator, weakref.ref[dist.ProcessGroup] | None] = {}
 
     def models(self) -> Iterator[Model]:

@@ -125,8 +125,7 @@ class Round:
             regular = wanted & ~vote.irregular
             gradients.make_writable(parameters, now, model.agreed, regular)
             if model.reducer is not None and self._kind == Kind.BACKWARD:
-                ids = map(id, masks.select(parameters, regular))
-                model.reducer(dict(zip(ids, masks.select_present(now, regular), strict=True)))
+                model.reducer(dict(zip(model.names(regular), masks.select_present(now, regular), strict=True)))
             else:
                 launched = self._coordinator.overlap.collect(model, now, regular & ~vote.rewritten)
                 model.reductions.average(self._transport, now, regular & ~launched)

@@ -1,0 +1,1 @@
+"""Adapters that let code written for stock DDP run on the engine."""

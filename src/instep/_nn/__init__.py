@@ -1,0 +1,1 @@
+"""Modules that span ranks or devices."""

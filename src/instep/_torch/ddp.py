@@ -1,0 +1,57 @@
+"""Private parts of stock DDP and of modules, for the adapters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel.distributed import DistributedDataParallel
+from torch.utils import _pytree
+
+# Taken before `patch` can change the name.
+StockDDP = DistributedDataParallel
+
+# What all of torch's batch norms share. Stock DDP refuses a subclass of SyncBatchNorm on the CPU.
+BatchNormBase = _BatchNorm
+
+# Nests of tuples, dicts and whatever libraries have registered. There is no public module yet.
+flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
+
+
+def device_index(device: Any) -> int:
+    """As stock DDP reads `device_ids`."""
+    return int(torch._utils._get_device_index(device, True))
+
+
+def never_compile_frame(code: CodeType) -> None:
+    """Dynamo runs this code as it is and compiles what it calls, yet can still inline it."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(code)
+
+
+def split_graphs_for(wrapper: Any, *classes: Any) -> Any:
+    """Dynamo cuts what it compiles at the bucket borders of this wrapper. Returns the previous one."""
+    previous = StockDDP._active_ddp_module
+    for kind in (StockDDP, *classes):
+        kind._active_ddp_module = wrapper
+    return previous
+
+
+def replica(module: nn.Module, move: Callable[[Tensor, bool], Tensor], made: dict[int, nn.Module]) -> nn.Module:
+    """A shallow copy whose tensors are `move(tensor, is_buffer)`. Setters would refuse non-parameters."""
+    if id(module) not in made:
+        copy = made[id(module)] = object.__new__(type(module))
+        vars(copy).update(
+            vars(module),
+            _parameters={key: None if p is None else move(p, False) for key, p in module._parameters.items()},
+            _buffers={key: None if b is None else move(b, True) for key, b in module._buffers.items()},
+            _modules={key: None if m is None else replica(m, move, made) for key, m in module._modules.items()},
+            _compiled_call_impl=None,  # it is bound to the original
+        )
+    return made[id(module)]
