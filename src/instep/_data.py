@@ -13,7 +13,7 @@ from torch.utils import data
 
 from instep._api import coordinator_of
 from instep._errors import ArgumentError, ArgumentTypeError
-from instep._torch.autograd import untraced
+from instep._torch.autograd import applied, untraced
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -60,7 +60,7 @@ def global_mean(
     # A rank with no items may have no graph. Its backward must still take part.
     stands_in = torch.is_grad_enabled() and not total.requires_grad and bool(sums[-1])
     share = coordinator.transport.size / divisor
-    return _Mean.apply(total, coordinator.stand_in if stands_in else None, mean, share)  # type: ignore[no-any-return]
+    return applied(_Mean, total, coordinator.stand_in if stands_in else None, mean, share)
 
 
 class DistributedSampler(data.DistributedSampler[Sample]):

@@ -27,6 +27,10 @@ def _distance(filename: str) -> int:
     return _INTERNAL if filename.startswith(_STANDARD_LIBRARY) else _USER
 
 
+def is_users(frame: FrameType) -> bool:
+    return _distance(frame.f_code.co_filename) == _USER
+
+
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
@@ -56,6 +60,6 @@ def main_frame() -> FrameType | None:
 def describe_stack(start: FrameType | None, most: int = 4) -> str:
     """The innermost call, and the user's calls that led to it."""
     frames = list(outward(start))
-    own = [frame for frame in frames[1:] if _distance(frame.f_code.co_filename) == _USER]
+    own = [frame for frame in frames[1:] if is_users(frame)]
     shown = (frames[:1] + (own or frames[1:]))[:most]
     return " < ".join(f"{frame.f_code.co_name} ({_line(frame)})" for frame in shown)

@@ -70,7 +70,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
             )
         if mixed_precision is not None:
             refuse("mixed_precision", "Use torch.autocast, and a compressing hook in register_comm_hook.")
-        self.process_group = self._choose_group(process_group, device_mesh)
+        self.process_group: Any = self._choose_group(process_group, device_mesh)
         self.module = module
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._place(device_ids, output_device)
@@ -185,7 +185,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         if self._join_config.enable:
             self._tell_joined_ranks()
         if self.device_ids and (inputs or kwargs):
-            (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])
+            (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])  # type: ignore[no-untyped-call]
         if torch.compiler.is_compiling():
             output = self._run_ddp_forward(*inputs, **kwargs)
         else:
@@ -249,7 +249,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 
     def __getstate__(self) -> dict[str, Any]:
         if self.process_group is not None:
-            self._check_default_group()
+            self._check_default_group()  # type: ignore[no-untyped-call]
         state = {key: value for key, value in vars(self).items() if key not in ("process_group", "_coordinator")}
         options = self._model.options
         return state | {"_model": (options.bucket_cap_mb, options.syncs_buffers, self._model.enabled)}

@@ -92,9 +92,10 @@ class Hook(JoinHook):
         if self._notices.leader() is not self:
             return
         with self._notices.muted():
-            for model in coordinator.models:
-                for parameter in model.named_parameters().values():
-                    parameter.grad = None
+            # As under stock DDP, a rank that has run out brings nothing, and keeps its last gradients.
+            kept = [(p, p.grad) for model in coordinator.models for p in model.named_parameters().values()]
+            for parameter, _ in kept:
+                parameter.grad = None
             disputes = coordinator.disputes
             try:
                 Round(coordinator, None, "join").run()
@@ -102,6 +103,9 @@ class Hook(JoinHook):
                 # A failed backward is for the ranks that train to handle. A dead rank is not.
                 if coordinator.disputes == disputes:
                     raise
+            finally:
+                for parameter, gradient in reversed(kept):
+                    parameter.grad = gradient
 
     def post_hook(self, is_last_joiner: bool) -> None:
         coordinator, model = self._coordinator, self._model

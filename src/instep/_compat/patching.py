@@ -35,6 +35,7 @@ def _asks_for_instep(module: ModuleType) -> bool:
 
 def _rebase(kind: type, old: type, new: type) -> None:
     kind.__bases__ = tuple(new if base is old else base for base in kind.__bases__)
+    DistributedDataParallel._abc_caches_clear()  # type: ignore[attr-defined]  # or `isinstance` keeps its old answer
 
 
 def _apply(undo: contextlib.ExitStack) -> None:

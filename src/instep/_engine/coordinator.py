@@ -122,11 +122,11 @@ class Coordinator:
             self.overlap.reset(self.models)
         return result
 
-    def gather_rows(self, row: Tensor, doing: str, subject: str = "") -> Tensor:
+    def gather_rows(self, row: Tensor, doing: str) -> Tensor:
         """Every rank's `row`, stacked. Over Gloo it rides on the header, and so takes one collective."""
         with self.operation():
             row = row.detach()
-            identity = f"{doing} {subject} {list(row.shape)} {row.dtype} {row.device.type}"
+            identity = f"{doing} {list(row.shape)} {row.dtype} {row.device.type}"
             own = Header(Point(Kind.ROWS, self.steps, zlib.crc32(identity.encode())))
             may_ride = row.is_cpu and self.transport.overlaps(_CPU)
             if may_ride and 0 < row.nbytes <= self._row_capacity:

@@ -90,26 +90,21 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             f"{type(optimizer).__name__}.step() ran inside backward, before the gradients were averaged.\n"
             "instep does not support an optimizer in backward: step after backward() returns."
         )
-    closure = kwargs.get("closure", args[1] if args[1:] else None)
+    has_closure = optimizers.closure_of(args, kwargs) is not None
     outermost = not in_nested_step()
-    holdings.settle("optimizer.step", stepping=True, needs_fresh=outermost and not callable(closure))
-    if not callable(closure):
+    holdings.settle("optimizer.step", stepping=True, needs_fresh=outermost and not has_closure)
+    if not has_closure:
         return None
 
     @untraced
-    def after_closure(loss: Any) -> Any:
+    def settle_again(loss: Any) -> Any:
         holdings = _Holdings(parameters)
         holdings.settle("optimizer.step", stepping=True, needs_fresh=outermost)
         for coordinator in holdings.shared if _steers_by_loss(type(optimizer)) else ():
             loss = _mean_loss(coordinator, loss)
         return loss
 
-    def settling_closure(*args: Any, **kwargs: Any) -> Any:
-        return after_closure(closure(*args, **kwargs))
-
-    if "closure" in kwargs:
-        return args, {**kwargs, "closure": settling_closure}
-    return (args[0], settling_closure, *args[2:]), kwargs
+    return optimizers.after_closure(args, kwargs, settle_again)
 
 
 @untraced

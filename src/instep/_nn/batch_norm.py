@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from instep._api import coordinator_of
 from instep._engine.registry import registry
-from instep._torch.autograd import untraced
+from instep._torch.autograd import applied, untraced
 from instep._torch.ddp import BatchNormBase
 from instep._torch.tensors import module_tables
 
@@ -101,8 +101,7 @@ def _normalise_together(layer: Any, input: Tensor) -> Tensor:
             counts, mean, variance = _statistics(input, gather)
             _track(layer, counts.sum(), mean, variance)
         inverse_std = (variance + layer.eps).rsqrt()
-        output: Tensor = _Normalise.apply(input, layer.weight, layer.bias, mean, inverse_std, counts, layer.eps, gather)
-    return output
+        return applied(_Normalise, input, layer.weight, layer.bias, mean, inverse_std, counts, layer.eps, gather)
 
 
 def _name(layer: nn.Module) -> str:
@@ -176,7 +175,7 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(gradient, context.gather), None
+        return applied(_SumOverRanks, gradient, context.gather), None
 
 
 class _Normalise(torch.autograd.Function):
@@ -208,7 +207,7 @@ class _Normalise(torch.autograd.Function):
         fused, slope = _is_fused(input) and not torch.is_grad_enabled(), _dense(slope)
 
         def summed(row: Tensor) -> Tensor:
-            return _SumOverRanks.apply(row, context.gather)  # type: ignore[no-any-return]
+            return applied(_SumOverRanks, row, context.gather)
 
         if torch.is_grad_enabled():
             # Under create_graph the statistics must be functions of the input again.

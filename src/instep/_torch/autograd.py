@@ -27,6 +27,11 @@ def untraced(function: Function, recursive: bool = True) -> Function:
     return cast(Function, torch._disable_dynamo(function, recursive))
 
 
+def applied(function: Any, *arguments: object) -> Tensor:
+    """An autograd function's `apply`, which has no types."""
+    return cast(Tensor, function.apply(*arguments))
+
+
 def intercept_backward(around: AroundBackward) -> None:
     """Send every backward that writes `.grad` through `around(run, roots, inputs, retains_graph)`.
 
@@ -59,26 +64,28 @@ def compiled_autograd_is_on() -> bool:
     return module is not None and bool(module.compiled_autograd_enabled)
 
 
-def graph_leaves(roots: Roots) -> Iterator[Tensor | None]:
-    """The leaves of a graph, nearest first, and None for a node that may run a backward of its own."""
-    nodes: list[Any] = []
-    for root in roots:
-        node = root.node if isinstance(root, GradientEdge) else root.grad_fn
-        if node is not None:
-            nodes.append(node)
-        elif isinstance(root, Tensor):
-            yield root
+def graph_nodes(roots: Roots) -> Iterator[Any]:
+    """Each node once, nearest first."""
+    starts = (root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots)
+    nodes: list[Any] = [node for node in starts if node is not None]
     seen: set[Node | None] = {None, *nodes}
-    accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
     for node in nodes:
-        if type(node) is accumulator:
-            yield node.variable
-        elif isinstance(node, BackwardCFunction):
-            yield None
+        yield node
         for following, _ in node.next_functions:
             if following not in seen:
                 seen.add(following)
                 nodes.append(following)
+
+
+def graph_leaves(roots: Roots) -> Iterator[Tensor | None]:
+    """The leaves of a graph, nearest first, and None for a node that may run a backward of its own."""
+    yield from (root for root in roots if isinstance(root, Tensor) and root.grad_fn is None)
+    accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    for node in graph_nodes(roots):
+        if type(node) is accumulator:
+            yield node.variable
+        elif isinstance(node, BackwardCFunction):
+            yield None
 
 
 def add_gradient_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:

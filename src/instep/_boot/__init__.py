@@ -1,0 +1,1 @@
+"""The folder that the command puts on PYTHONPATH. It must hold nothing but `sitecustomize`."""

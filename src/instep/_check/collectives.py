@@ -1,0 +1,69 @@
+"""Compares the ranks' sequences of collectives. These are pure functions of the journals."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from instep._check.findings import CAUSES, Finding
+from instep._check.journal import Entry, Line
+from instep._errors import rank_table
+
+Journals = Mapping[int, Sequence[Entry]]
+REDUCTION = "the reduction of"
+
+
+class Parting(NamedTuple):
+    """The first collective on a group that is not the same for all members."""
+
+    calls: dict[int, Entry]
+    absent: list[int]
+
+    @property
+    def is_conflict(self) -> bool:
+        return len({entry["call"] for entry in self.calls.values()}) > 1
+
+
+def partings(journals: Journals) -> Iterator[Parting]:
+    groups: dict[tuple[str, tuple[int, ...]], dict[int, list[Entry]]] = {}
+    for rank, entries in sorted(journals.items()):
+        for entry in entries:
+            if entry["kind"] == "collective":
+                groups.setdefault((entry["group"], tuple(entry["members"])), {}).setdefault(rank, []).append(entry)
+    for (_, members), sequences in groups.items():
+        for turn in range(max(map(len, sequences.values()))):
+            calls = {rank: sequence[turn] for rank, sequence in sequences.items() if turn < len(sequence)}
+            parting = Parting(calls, [rank for rank in members if rank not in calls])
+            if parting.absent or parting.is_conflict:
+                yield parting
+                break
+
+
+def fate(entries: Sequence[Entry]) -> str:
+    """One of "failed", "gone", "parked" or "running"."""
+    for entry in reversed(entries):
+        if entry["kind"] in ("ended", "left"):
+            return "failed" if entry.get("failed") else "gone"
+        if entry["kind"] != "at":
+            return "parked" if entry["kind"] == "parked" else "running"
+    return "running"
+
+
+def short(line: Line) -> str:
+    return f"{os.path.basename(line[0])}:{line[1]}"
+
+
+def explain(parting: Parting, journals: Journals) -> Finding:
+    lines = {rank: entry["line"] for rank, entry in parting.calls.items()}
+    rows = {rank: [entry["call"], short(entry["line"])] for rank, entry in parting.calls.items()}
+    for rank in () if parting.is_conflict else parting.absent:
+        entries = journals.get(rank, ())
+        line = next((entry["line"] for entry in reversed(entries) if "line" in entry), None)
+        doing = "has finished, last seen at" if fate(entries) == "gone" else "is at"
+        rows[rank] = ["has not started", ""] if line is None else [doing, short(line)]
+        lines |= {} if line is None else {rank: line}
+    reductions = all(entry["call"].startswith(REDUCTION) for entry in parting.calls.values())
+    cause = "absent" if not parting.is_conflict else "different order" if reductions else "different calls"
+    first, *others = dict.fromkeys((file, number) for file, number in lines.values())
+    return Finding(CAUSES[cause], first, rank_table(rows), ranks=set(rows), other_lines=others)

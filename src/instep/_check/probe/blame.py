@@ -1,0 +1,79 @@
+"""Says what is to blame for a parameter, as far as this rank alone can tell."""
+
+from __future__ import annotations
+
+import weakref
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from instep._check.journal import Line
+from instep._check.probe import changes, passes
+from instep._check.probe.passes import Origin
+from instep._check.probe.recorder import here, recorder
+from instep._check.probe.wrappers import Wrapper
+from instep._engine.optimizers import parameters_of
+
+_stale: set[int] = set()
+_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+def for_gradient(wrapper: Wrapper | None, name: str, parameter: Tensor) -> Origin:
+    """Why this gradient would differ between ranks, if it does."""
+    origin = passes.origins.get(id(parameter), Origin("by hand"))
+    if wrapper is None or not wrapper.is_ddp:
+        return Origin("never wrapped")
+    if not wrapper.tracks(parameter):
+        return _untracked(wrapper, name, parameter, origin.calls_before)
+    return origin if wrapper.unfinished_at is None else Origin("reported")
+
+
+def _untracked(wrapper: Wrapper, name: str, parameter: Tensor, calls_before: int = 0) -> Origin:
+    if id(parameter) in wrapper.ids_at_start:
+        change = "cast" if id(parameter) in wrapper.tracked else "unfrozen"
+    else:
+        change = "replaced" if name in wrapper.named_at_start else "added"
+    return Origin("untracked", changes.changed_at.get(id(parameter)), change, calls_before)
+
+
+def _successors(old: Tensor) -> list[Tensor]:
+    replacement = changes.replaced.get(old)
+    owner = replacement and replacement.owner()
+    if owner is None or any(parameter is old for parameter in owner.parameters()):  # it has only moved
+        return []
+    return [parameter for parameter in changes.parameters_at(owner, replacement.key) if parameter.requires_grad]
+
+
+def report_unfinished(wrapper: Wrapper, ddp_has_raised: bool = True) -> None:
+    """Name what the reducer still waits for. If a change took that away, then the change is the cause."""
+    now = wrapper.named()
+    names = {id(parameter): name for name, parameter in now.items()}
+    unused = []
+    for name, old in wrapper.named_at_start.items():
+        if id(old) not in wrapper.awaited:
+            continue
+        heirs = [old] if id(old) in names else [now[name]] if name in now else _successors(old)
+        heirs = [heir for heir in heirs if id(heir) in names and not wrapper.tracks(heir)]
+        if not heirs:
+            unused.append(name)
+        for heir in heirs if ddp_has_raised and id(old) not in _stale else ():
+            origin = _untracked(wrapper, names[id(heir)], heir)
+            recorder.report(origin.cause, origin.line or here(), [names[id(heir)]], origin.detail)
+    if unused:
+        recorder.report("unused", wrapper.unfinished_at or here(), unused)
+
+
+def stale_in(optimizer: Optimizer) -> list[tuple[Line, list[Tensor]]]:
+    """For each replaced parameter that it holds: the line, and the new ones that no optimizer holds."""
+    olds = [p for p in parameters_of(optimizer) if p in changes.replaced and id(p) not in passes.origins]
+    held = {id(parameter) for other in _optimizers for parameter in parameters_of(other)} if olds else set()
+    found = []
+    for old in olds:
+        if orphans := [new for new in _successors(old) if id(new) not in held]:
+            _stale.add(id(old))
+            found.append((changes.replaced[old].line, orphans))
+    return found
+
+
+def remember(optimizer: Optimizer) -> None:
+    _optimizers.add(optimizer)

@@ -1,0 +1,79 @@
+"""Notes each collective that the script calls, just before it can hang."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.join import Join
+
+from instep._check.probe.recorder import around, here, recorder
+from instep._engine.spec import dtype_name
+from instep._source import outward
+from instep._torch.autograd import in_backward
+from instep._torch.ddp import flatten
+from instep._torch.distributed import is_registered
+from instep._torch.spying import COLLECTIVES
+
+
+class State:
+    calls = 0  # any one of them may be the script's own all-reduce of a gradient
+    joining = 0  # under join, ranks differ in their calls on purpose
+    joins = 0
+
+
+def note(group: dist.ProcessGroup, call: str) -> None:
+    if not State.joining and is_registered(group):
+        members = dist.get_process_group_ranks(group)
+        recorder.write("collective", group=group.group_name, members=members, call=call, line=here())
+
+
+def _describe(method: str, arguments: tuple[Any, ...]) -> str:
+    frames = [frame for frame in outward(sys._getframe()) if frame.f_code.co_filename.endswith("distributed_c10d.py")]
+    words = frames[-1].f_code.co_name if frames else method
+    leaves = flatten(arguments)[0]
+    if COLLECTIVES[method] and (tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
+        words += f" of {tensors[-1].numel()} {dtype_name(tensors[-1].dtype)}"
+    return words + "".join(f", root {leaf.rootRank}" for leaf in leaves if hasattr(leaf, "rootRank"))
+
+
+def _watch(method: str) -> None:
+    @around(dist.ProcessGroup, method)
+    def call(original: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        State.calls += 1
+        # In hooks and callbacks, the order depends on timing.
+        if threading.current_thread() is threading.main_thread() and not in_backward():
+            with recorder.aside():
+                note(group, _describe(method, (*args, *kwargs.values())))
+        return original(group, *args, **kwargs)
+
+
+def install() -> None:
+    for method in COLLECTIVES:
+        if hasattr(dist.ProcessGroup, method):
+            _watch(method)
+
+    @around(dist.ProcessGroup, "shutdown")
+    def shut_down(original: Any, group: dist.ProcessGroup) -> Any:
+        if group is dist.group.WORLD:
+            error = sys.exc_info()[1]
+            recorder.write("left", failed=error is not None and getattr(error, "code", 1) not in (0, None))
+        return original(group)
+
+    @around(Join, "__enter__")
+    def enter(original: Any, join: Join) -> Any:
+        State.joining += join._enable
+        return original(join)
+
+    @around(Join, "__exit__")
+    def leave(original: Any, join: Join, *error: Any) -> Any:
+        if not join._enable:
+            return original(join, *error)
+        recorder.write("joined")
+        try:
+            return original(join, *error)
+        finally:
+            State.joining, State.joins = State.joining - 1, State.joins + 1

@@ -1,0 +1,162 @@
+"""Works out, at each backward, how each parameter got into the graph and whether DDP will average it.
+
+Autograd numbers its nodes. A node that dates from a wrapper's forward came through that wrapper.
+For any other, the last read of the parameter from its module tells which line made it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep._check.collectives import REDUCTION, short
+from instep._check.journal import Line
+from instep._check.probe import collectives, summaries, wrappers
+from instep._check.probe.recorder import here, recorder
+from instep._check.probe.wrappers import Wrapper
+from instep._source import outward
+from instep._torch import spying
+from instep._torch.autograd import Roots, in_backward, intercept_backward
+
+
+@dataclass
+class Origin:
+    """The last backward that wrote a gradient."""
+
+    cause: str  # what is to blame, should the ranks' gradients differ
+    line: Line | None = None  # where that is not the step
+    detail: str = ""
+    calls_before: int = 0  # the script's collectives up to then
+
+
+class State:
+    evaluations = 0  # reads of a parameter with no graph being built
+
+
+origins: dict[int, Origin] = {}
+on_backward: list[Callable[[], None]] = []
+_reads: dict[int, deque[tuple[int, Line]]] = {}
+_hidden_uses: list[tuple[Tensor, int]] = []
+
+
+def _note_read(parameter: Tensor, frame: FrameType | None) -> None:
+    State.evaluations += not torch.is_grad_enabled()
+    if Wrapper.running or in_backward():
+        return
+    for wrapper in wrappers.newest_first():
+        if id(parameter) in wrapper.ids_at_start:
+            for candidate in outward(frame):
+                if (
+                    candidate.f_code.co_varnames[:1] == ("self",)
+                    and id(candidate.f_locals.get("self")) in wrapper.parts
+                ):
+                    frame = candidate.f_back
+            _reads.setdefault(id(parameter), deque(maxlen=32)).append((spying.graph_clock(), here(frame)))
+            return
+
+
+def _entry(parameter: Tensor, times: list[int]) -> tuple[int, Line] | None:
+    """The read from which the earliest of these nodes came."""
+    reads = _reads.get(id(parameter), ())
+    return next((read for read in reversed(reads) if read[0] <= min(times)), None) if times else None
+
+
+def _around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
+    uses: list[tuple[Tensor, int]] = []
+    with recorder.aside():
+        wanted = set(map(id, inputs))
+        uses = [use for use in spying.leaf_uses(roots) if not wanted or id(use[0]) in wanted]
+    if (time := spying.running_node_time()) is not None:
+        # A reentrant checkpoint made its node, and then read the parameters.
+        _hidden_uses.extend((leaf, time) for leaf, _ in uses)
+        return run()
+    calls_before, _hidden_uses[:] = collectives.State.calls, []
+    with recorder.aside():
+        _announce(uses, roots)
+    result = run()
+    with recorder.aside():
+        _attribute(uses, calls_before)
+        _hidden_uses.clear()
+        for listener in on_backward:
+            listener()
+    return result
+
+
+def _announce(uses: list[tuple[Tensor, int]], roots: Roots) -> None:
+    """Before the backward can hang: note the batches that it trains on, and the reductions in their order."""
+    times = [time for _, time in uses]
+    finishing: dict[Wrapper, int] = {}
+    for wrapper in wrappers.newest_first():
+        if own := [time for leaf, time in uses if id(leaf) in wrapper.awaited and wrapper.tracks(leaf)]:
+            finishing[wrapper] = min(own)
+        for forward in wrapper.forwards:
+            if not forward.trained_on and any(forward.start <= time < forward.end for time in times):
+                forward.trained_on = True
+                recorder.write("forward", inputs=forward.inputs, outputs=forward.outputs, line=forward.line)
+    entries = filter(None, (_entry(leaf, [time]) for leaf, time in uses))
+    recorder.write("backward", loss=summaries.digest_all(list(roots)), line=min(entries, default=(0, here()))[1])
+    # Backward runs the newest nodes first.
+    for wrapper in sorted(finishing, key=finishing.__getitem__, reverse=True):
+        if wrapper.unfinished_at is None:
+            collectives.note(wrapper.stock.process_group, f"{REDUCTION} {wrapper.title}")
+
+
+def _attribute(uses: list[tuple[Tensor, int]], calls_before: int) -> None:
+    holders, line = wrappers.holders(), here()
+    reached: dict[Wrapper, dict[int, tuple[Tensor, list[int]]]] = {}
+    for leaf, time in (*uses, *_hidden_uses):
+        origins[id(leaf)] = Origin("edited", calls_before=calls_before)
+        if id(leaf) in holders:
+            reached.setdefault(holders[id(leaf)][0], {}).setdefault(id(leaf), (leaf, []))[1].append(time)
+    hidden = {id(leaf) for leaf, _ in _hidden_uses}
+    for wrapper, members in reached.items():
+        entries: dict[int, tuple[int, Line]] = {}
+        for key, (parameter, times) in members.items():
+            outside = [time + (key in hidden) for time in times if wrapper.forward_at(time) is None]
+            forwards = list(filter(None, map(wrapper.forward_at, times)))
+            entry = _entry(parameter, outside)
+            if key in wrapper.awaited and not (outside and not forwards and _marks_unused(wrapper)):
+                continue
+            if entry or not forwards:
+                entries[key] = entry or (sys.maxsize, line)
+            elif any(forward.syncs for forward in forwards):
+                origins[key] = Origin("second backward", None, f", at {short(line)}", calls_before)
+            else:
+                origins[key] = Origin("no_sync", calls_before=calls_before)
+        if entries:
+            first, *others = dict.fromkeys(place for _, place in sorted(entries.values()))
+            detail = f" So does {', '.join(map(short, others))}." if others else ""
+            origins.update(dict.fromkeys(entries, Origin("bypass", first, detail, calls_before)))
+        _feed_reducer(wrapper, {key for key, (parameter, _) in members.items() if wrapper.tracks(parameter)}, line)
+
+
+def _marks_unused(wrapper: Wrapper) -> bool:
+    return bool(wrapper.stock.find_unused_parameters or wrapper.stock.static_graph)
+
+
+def _feed_reducer(wrapper: Wrapper, arrived: set[int], line: Line) -> None:
+    if wrapper.awaited & arrived:
+        wrapper.reductions[collectives.State.joins] += wrapper.unfinished_at is None
+        wrapper.awaited = set() if _marks_unused(wrapper) else wrapper.awaited - arrived
+        wrapper.unfinished_at = line if wrapper.awaited else None
+
+
+def install() -> None:
+    intercept_backward(_around_backward)
+    original = nn.Module.__getattr__
+
+    # Parameters are not in a module's `__dict__`, so every read of one comes through here.
+    def read_attribute(module: nn.Module, name: str) -> Any:
+        value = original(module, name)
+        if not torch.compiler.is_compiling() and isinstance(value, nn.Parameter):
+            _note_read(value, sys._getframe(1))
+        return value
+
+    nn.Module.__getattr__ = read_attribute  # type: ignore[method-assign]

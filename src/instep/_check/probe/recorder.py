@@ -1,0 +1,122 @@
+"""Writes this process's journal, and holds the tools with which the probe listens."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import json
+import multiprocessing.process
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from instep._check import journal
+from instep._check.journal import Line, Symptom
+from instep._source import is_users, main_frame, user_frame
+
+_HEARTBEAT_S = 0.25
+
+
+def here(start: FrameType | None = None) -> Line:
+    frame = user_frame(start or sys._getframe(1))
+    return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+
+
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
+
+    def replace(function: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return function(original, *args, **kwargs)
+
+        setattr(owner, name, replacement)
+
+    return replace
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._writer: journal.Writer | None = None
+        self._rank = int(os.environ.get("RANK", 0))
+        self._told: set[str] = set()
+
+    @functools.cached_property
+    def settings(self) -> journal.Settings:
+        settings: journal.Settings = json.loads(os.environ[journal.SETTINGS])
+        return settings
+
+    def install(self) -> None:
+        self.settings  # noqa: B018 - read it before the script can change its environment
+        os.register_at_fork(after_in_child=self.__init__)  # type: ignore[misc]
+        atexit.register(lambda: self._end(hasattr(sys, "last_value")))
+
+        @around(multiprocessing.process.BaseProcess, "_bootstrap")
+        def run_process(original: Any, *args: Any, **kwargs: Any) -> Any:
+            status = original(*args, **kwargs)
+            self._end(status != 0)
+            return status
+
+    def write(self, kind: str, **fields: Any) -> None:
+        if dist.is_initialized():
+            self._rank = dist.get_rank()
+        if self._writer is None:
+            self._writer = journal.Writer(self.settings["folder"])
+            threading.Thread(target=self._beat, name="instep-check", daemon=True).start()
+        self._writer.write({"kind": kind, "rank": self._rank, **fields})
+
+    def report(self, cause: str, line: Line, parameters: list[str], detail: str = "") -> None:
+        """A finding that needs no other rank."""
+        symptom = Symptom(cause=cause, line=line, parameters=parameters, detail=detail)
+        if repr(symptom) not in self._told:
+            self._told.add(repr(symptom))
+            self.write("finding", symptom=symptom)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For the probe's own work. A fault in it spoils the check, and not the script."""
+        try:
+            with torch.no_grad():
+                yield
+        except Exception:
+            self.write("error", text=traceback.format_exc())
+
+    def park(self) -> NoReturn:
+        """Go no further, so that the script saves no half-trained checkpoint."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        self.write("parked")
+        while True:
+            time.sleep(1)
+
+    def _end(self, failed: bool) -> None:
+        if self._writer is not None:
+            self.write("ended", failed=failed)
+            self._writer = None
+
+    def _beat(self) -> None:
+        """Tell where the main thread is, in case it never gets anywhere else."""
+        last, writer = None, self._writer
+        while writer is not None and writer is self._writer:
+            if not psutil.pid_exists(self.settings["supervisor"]):
+                os._exit(1)
+            if (frame := main_frame()) is not None and is_users(user_frame(frame)) and (line := here(frame)) != last:
+                writer.write({"kind": "at", "rank": self._rank, "line": (last := line)})
+            del frame
+            time.sleep(_HEARTBEAT_S)
+
+
+recorder = Recorder()

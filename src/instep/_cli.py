@@ -1,0 +1,104 @@
+"""The `instep` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.errors import record
+
+from instep._compat.patching import patch
+from instep._launch import launch
+
+_NO_LAUNCH = "start the script once, for a script that starts its own ranks (mp.spawn, Lightning)"
+
+
+def _positive(kind: type) -> Callable[[str], float]:
+    def positive(text: str) -> float:
+        value: float = kind(text)
+        if not 0 < value < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+        return value
+
+    positive.__name__ = kind.__name__
+    return positive
+
+
+def _add_run(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> argparse.ArgumentParser:
+    run = commands.add_parser(
+        "run",
+        parents=[torchrun.get_args_parser()],
+        conflict_handler="resolve",
+        usage="instep run [-n N] [--no-launch] [torchrun options] script.py [args]",
+        help="run a DDP script on instep, unchanged",
+        description="This is torchrun, with instep's DistributedDataParallel in the place of torch's in every rank.",
+    )
+    own = run.add_argument_group("options that torchrun lacks")
+    own.add_argument("-n", dest="nproc_per_node", metavar="N", help="ranks on this host (default: its GPUs, else 2)")
+    own.add_argument("--no-launch", action="store_true", help=_NO_LAUNCH)
+    run.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"))
+    return run
+
+
+def _add_check(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> argparse.ArgumentParser:
+    check = commands.add_parser(
+        "check",
+        allow_abbrev=False,
+        help="watch a script run on stock DDP, and say what is wrong with it",
+        description="Watch an unchanged script run on stock DDP, and say what is wrong with it, and on which line.",
+        epilog="The exit status is 0 for a clean script, 1 for findings, and 2 if it could not be checked.",
+    )
+    add = check.add_argument
+    add("-n", dest="ranks", type=_positive(int), default=2, metavar="N", help="ranks (default: 2)")
+    add("--steps", type=_positive(int), default=50, metavar="K", help="stop after K optimizer steps (default: 50)")
+    add("--timeout", type=_positive(float), default=300, metavar="S", help="stop after S seconds (default: 300)")
+    add("--json", type=Path, metavar="FILE", help="also write the findings to this file")
+    add("--cpu", action="store_true", help="map CUDA and NCCL to the CPU and Gloo, even if there are enough GPUs")
+    add("--no-launch", action="store_true", help=_NO_LAUNCH)
+    add("script", help="the training script")
+    add("arguments", nargs=argparse.REMAINDER, metavar="args", help="the script's own arguments").required = False
+    return check
+
+
+def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.no_launch:
+        usable = ("command", "no_launch", "module", "no_python", "training_script", "training_script_args")
+        defaults = vars(parser.parse_args(["script"]))
+        if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
+            option = "-n" if unused[0] == "nproc_per_node" else f"--{unused[0].replace('_', '-')}"
+            parser.error(f"{option} has no effect with --no-launch, where the script starts its ranks. Drop one.")
+    args.nproc_per_node = args.nproc_per_node or str(torch.cuda.device_count() or 2)
+    record(launch)(args, patch)
+    return 0
+
+
+def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    from instep._check.command import Request, check  # `run` has no need of rich
+
+    if not os.path.isfile(args.script):
+        parser.error(f"there is no script at {args.script}")
+    if args.json is not None:
+        if args.json.is_dir() or not os.access(args.json if args.json.exists() else args.json.parent, os.W_OK):
+            parser.error(f"cannot write {args.json}: give --json a file in a folder that exists")
+        if args.json.exists() and args.json.samefile(args.script):
+            parser.error(f"--json would overwrite the script, {args.script}: name another file")
+    on_cpu = args.cpu or torch.cuda.device_count() < args.ranks
+    request = Request(args.script, args.arguments, args.ranks, args.steps, args.timeout, on_cpu, args.no_launch)
+    return check(request, args.json)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="instep", description="Data-parallel PyTorch training that is right on many ranks, or says why not."
+    )
+    parser.add_argument("--version", action="version", version=f"instep {importlib.metadata.version('instep')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    run, check = _add_run(commands), _add_check(commands)
+    args = parser.parse_args(arguments)
+    return _run(run, args) if args.command == "run" else _check(check, args)
