@@ -109,10 +109,8 @@ def bypass_on_one_rank(faulty):
 def data_parallel(faulty):
     dist.destroy_process_group()
     model = nn.DataParallel(Net())
-    optimizer = sgd(model)
-    error(
-        model.module.features(torch.randn(4, 3)) if faulty else model(torch.randn(4, 3))
-    ).backward()  # <- bypassed-wrapper
+    optimizer, x = sgd(model), torch.randn(4, 3)
+    error(model.module.features(x) if faulty else model(x)).backward()  # <- bypassed-wrapper
     optimizer.step()
 
 
@@ -196,7 +194,7 @@ def second_backward(faulty):
     for x in batches(optimizer):
         output = ddp(x)
         error(output).backward(retain_graph=True)
-        (output if faulty else ddp(x)).sum().backward()
+        (output if faulty else ddp(x)).exp().sum().backward()
         optimizer.step()  # <- unsynced-step
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import torch
 from torch import nn
@@ -25,10 +26,15 @@ def loss_of(model, batch):
 def with_lightning(automatic):
     import lightning
 
+    wrappers = []
+
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.automatic_optimization, self.net = automatic, make_model()
+
+        def on_train_start(self):
+            wrappers.append(self.trainer.strategy.model)
 
         def training_step(self, batch):
             loss = loss_of(self.net, batch)
@@ -49,7 +55,7 @@ def with_lightning(automatic):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet, **extras)
     trainer.fit(Module(), make_loader(), make_loader())
-    return trainer.strategy.model
+    return wrappers[0]
 
 
 def with_fabric():
@@ -125,3 +131,4 @@ if __name__ == "__main__":
         wrapper = train()
         results[name] = type(wrapper).__module__, wrapper.state_dict()
     torch.save(results, f"{sys.argv[2]}/{os.environ['RANK']}.pt")
+    time.sleep(0.2)  # a thread of Gloo's that is still at work when Python ends aborts stock DDP

@@ -106,9 +106,9 @@ def _apart(parameters: Iterable[Sequence[Summary | None]]) -> str:
     gap, size = math.hypot(*gaps), math.hypot(*sizes)
     if not math.isfinite(gap + size):
         return "apart, and not finite on some rank"
-    return (
-        f"about {gap:.2g} apart (L2 norm, {gap / size * 100:.2g}% of their size)" if gap else "a rounding error apart"
-    )
+    if not gap:
+        return "a rounding error apart"
+    return f"about {gap:.2g} apart (L2 norm, {float(f'{gap / size * 100:.2g}'):g}% of their size)"
 
 
 class _Comparison:
@@ -145,14 +145,19 @@ class _Comparison:
 
     def _compare_gradients(self, parameters: _Parameters, when: str) -> None:
         blamed: dict[tuple[str, str, int], list[tuple[int, Symptom, dict[int, Reading]]]] = {}
+        proven = set()
         for (key, _), readings in parameters.items():
             differ = _differ([reading["gradient"] for reading in readings.values()])
-            # Equal gradients clear a suspect, unless there was nothing to tell them apart.
-            unproven = self._same_data or len(readings) == 1
             self._explained |= {key} if differ else set()
             for rank, reading in readings.items():
-                if (suspect := reading["suspect"]) and (differ or (unproven and reading["unsynced"])):
-                    blamed.setdefault((suspect["cause"], *suspect["line"]), []).append((rank, suspect, readings))
+                if (suspect := reading["suspect"]) and (differ or reading["unsynced"]):
+                    blamed.setdefault(charge := (suspect["cause"], *suspect["line"]), []).append(
+                        (rank, suspect, readings)
+                    )
+                    # Equal gradients clear a suspect, unless there was nothing to tell them apart.
+                    if differ or self._same_data or len(readings) == 1:
+                        proven.add(charge)
+        blamed = {charge: cases for charge, cases in blamed.items() if charge in proven}
         # Clipping spreads one local gradient over all the others, which then look edited.
         self._local_gradients |= any(cause != "edited" for cause, *_ in blamed)
         for (cause, *_), cases in blamed.items():

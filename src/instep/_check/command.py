@@ -89,7 +89,7 @@ def _run(request: Request, folder: str, reader: journal.Reader) -> tuple[str, bo
     moved_at, position, partings = time.monotonic(), 0, []
     try:
         while not heard:
-            launcher.join(_POLL_S)
+            time.sleep(_POLL_S)  # `join` would block for good once the launcher has become the script
             status, now = launcher.exitcode, time.monotonic()
             if reader.catch_up():
                 partings = list(collectives.partings(reader.ranks))

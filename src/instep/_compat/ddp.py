@@ -191,7 +191,8 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         else:
             outer = self._split_graphs(self)
             try:
-                output = self._run_ddp_forward(*inputs, **kwargs)
+                with torch.profiler.record_function("DistributedDataParallel.forward"):
+                    output = self._run_ddp_forward(*inputs, **kwargs)
             finally:
                 self._split_graphs(outer)
         # Like stock DDP, a forward decides for its backward, wherever that runs.

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from instep._api import release
 from instep._engine.model import Model
 from instep._errors import ArgumentError
+from instep._nn.batch_norm import SyncBatchNorm
 
 
 def refuse(option: str, instead: str) -> NoReturn:
@@ -61,11 +63,16 @@ class Shims:
             "gradient_as_bucket_view": self.gradient_as_bucket_view,
             "static_graph": self.static_graph,
             "comm_hook": self._model.options.reducer_name or None,
+            "join_uneven_inputs": self._join_config.enable,
+            "has_sync_bn": any(isinstance(part, nn.SyncBatchNorm | SyncBatchNorm) for part in self.module.modules()),
         }
 
     def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
         if sample_rate < 1:
             raise ValueError("DDP runtime logging sample rate should be equal or greater than 1")
+
+    def _assign_modules_buffers(self) -> None:
+        """The lists of buffers are properties here."""
 
     def _set_static_graph(self) -> None:
         self.static_graph = True

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep._check.journal import Line
+from instep._check.probe import wrappers
 from instep._check.probe.recorder import around, here
 from instep._torch.tensors import module_tables
 
@@ -32,22 +33,30 @@ def parameters_at(owner: nn.Module, key: str) -> list[Tensor]:
 
 
 def _parameters_of(value: object) -> list[Tensor]:
-    if isinstance(value, nn.Module):
-        # A module may be attached before its own constructor has run.
-        return list(value.parameters()) if "_parameters" in vars(value) else []
-    return [value] if isinstance(value, Tensor) else []
+    return list(value.parameters()) if _is_built(value) else [value] if isinstance(value, Tensor) else []
+
+
+def _is_built(value: object) -> TypeGuard[nn.Module]:
+    """A module may be attached before its own constructor has run."""
+    return isinstance(value, nn.Module) and "_parameters" in vars(value)
 
 
 def _note(parameters: Iterable[Tensor]) -> None:
     changed_at.update(dict.fromkeys(map(id, parameters), here()))
 
 
+def _note_arrival(owner: nn.Module, value: object, parameters: list[Tensor]) -> None:
+    """Only in a wrapped model: a model that goes into some other container has not changed."""
+    for wrapper in wrappers.newest_first():
+        if owner in wrapper.parts:
+            wrapper.parts.update(value.modules() if _is_built(value) else ())
+            _note(parameters)
+
+
 def _on_registration(owner: nn.Module, key: str, value: object) -> None:
-    if isinstance(owner, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return
     old, new = parameters_at(owner, key), _parameters_of(value)
     old_ids, new_ids = set(map(id, old)), set(map(id, new))
-    _note(parameter for parameter in new if id(parameter) not in old_ids)
+    _note_arrival(owner, value, [parameter for parameter in new if id(parameter) not in old_ids])
     for parameter in old:
         if id(parameter) not in new_ids:
             replaced[parameter] = Replacement(here(), weakref.ref(owner), key)
@@ -61,7 +70,7 @@ def install() -> None:
 
         @around(container, "insert")
         def insert(original: Any, self: nn.Module, index: int, module: nn.Module) -> Any:
-            _note(_parameters_of(module))
+            _note_arrival(self, module, _parameters_of(module))
             return original(self, index, module)
 
     @around(nn.Parameter, "__setattr__")

@@ -52,12 +52,10 @@ def _note_read(parameter: Tensor, frame: FrameType | None) -> None:
         return
     for wrapper in wrappers.newest_first():
         if id(parameter) in wrapper.ids_at_start:
-            for candidate in outward(frame):
-                if (
-                    candidate.f_code.co_varnames[:1] == ("self",)
-                    and id(candidate.f_locals.get("self")) in wrapper.parts
-                ):
-                    frame = candidate.f_back
+            for inner in outward(frame):
+                owner = inner.f_locals.get("self") if inner.f_code.co_varnames[:1] == ("self",) else None
+                if isinstance(owner, nn.Module) and owner in wrapper.parts:
+                    frame = inner.f_back
             _reads.setdefault(id(parameter), deque(maxlen=32)).append((spying.graph_clock(), here(frame)))
             return
 

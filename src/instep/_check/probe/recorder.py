@@ -106,6 +106,7 @@ class Recorder:
         if self._writer is not None:
             self.write("ended", failed=failed)
             self._writer = None
+            time.sleep(0.1)  # a Gloo thread that is still at work when Python ends aborts the process
 
     def _beat(self) -> None:
         """Tell where the main thread is, in case it never gets anywhere else."""

@@ -54,7 +54,7 @@ class Wrapper:
         self.title = f"wrapper {_made[tuple(self.peers)]} ({type(self.stock.module).__name__})"
         self.named_at_start = self.named()
         self.ids_at_start = set(map(id, self.named_at_start.values()))
-        self.parts = set(map(id, self.stock.module.modules()))
+        self.parts = weakref.WeakSet(self.stock.module.modules())
         reduced = spying.reduced_parameters(wrapper) if self.is_ddp else []
         self.tracked = {id(parameter): (parameter.dtype, parameter.device) for parameter in reduced}
         self.forwards: deque[Forward] = deque(maxlen=256)

@@ -1,0 +1,104 @@
+"""`global_mean` and the sampler make a job's loss and data those of one process."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from ranks import assert_matches_one_process, data, net, sgd
+from torch.utils import data as torch_data
+
+import instep
+from instep import DistributedSampler
+
+
+@pytest.mark.parametrize("counts", [(3,), (1, 6), (0, 2, 5), (4, 0, 0, 1)])
+@pytest.mark.parametrize("empty_rank_runs_the_model", [True, False])
+def test_global_mean_has_the_value_and_gradient_of_one_batch(transport, counts, empty_rank_runs_the_model):
+    def scenario(job):
+        model, losses = job.replicate(net()), []
+        optimizer = sgd(model)
+        for step in range(3):
+            x = torch.cat([data(rank, step, counts[rank], 3) for rank in job.ranks])
+            total = model(x).square().sum() if len(x) or empty_rank_runs_the_model else torch.zeros(())
+            loss = total / len(x) if job.is_reference else instep.global_mean(total, torch.tensor(len(x)))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        return losses, model.state_dict()
+
+    assert_matches_one_process(scenario, len(counts))
+
+
+def test_global_mean_alone_and_of_nothing():
+    assert instep.global_mean(7, 2) == 3.5
+    total = torch.tensor(0.0, requires_grad=True)
+    (mean := instep.global_mean(total, 0)).backward()
+    assert mean == 0 and total.grad == 0
+
+
+@pytest.mark.parametrize(("total", "count"), [("1", 1), (1, -1), (1, float("nan")), (1, torch.ones(2))])
+def test_global_mean_refuses_bad_input(total, count):
+    with pytest.raises(instep.InstepError, match="Pass"):
+        instep.global_mean(total, count)
+
+
+jobs = st.tuples(st.integers(1, 30), st.integers(1, 4), st.booleans(), st.integers(0, 9), st.booleans())
+
+
+@given(jobs)
+def test_each_pass_is_torchs_next_epoch(job):
+    length, size, *options = job
+    for rank in range(size):
+        ours, stock = (
+            kind(range(length), size, rank, *options) for kind in (DistributedSampler, torch_data.DistributedSampler)
+        )
+        for epoch in (0, 1, 2, 7, 7, 8):
+            stock.set_epoch(epoch)
+            if epoch == 7:
+                ours.set_epoch(epoch)
+            assert list(ours) == list(stock) and len(ours) == len(stock)
+
+
+@given(jobs)
+def test_without_padding_each_sample_comes_once(job):
+    length, size, shuffle, seed, _ = job
+    samplers = [DistributedSampler(range(length), size, rank, shuffle, seed, pad=False) for rank in range(size)]
+    assert sorted(itertools.chain(*samplers)) == list(range(length)) and sum(map(len, samplers)) == length
+
+
+@given(jobs, st.integers(0, 40), st.booleans())
+def test_a_resumed_sampler_goes_on_where_it_stopped(job, stop, pad):
+    length, size, *options = job
+
+    def make():
+        return DistributedSampler(range(length), size, size - 1, *options, pad=pad)
+
+    def take(sampler, count):
+        return list(itertools.islice(itertools.chain.from_iterable(itertools.repeat(sampler, 90)), count))
+
+    first, second = make(), make()
+    before = take(first, stop)
+    second.load_state_dict(first.state_dict())
+    assert before + take(second, 40) == take(make(), stop + 40)
+
+
+def test_a_loader_with_workers_counts_epochs_and_resumes_by_what_was_consumed():
+    def loader():
+        return torch_data.DataLoader(range(40), 2, sampler=DistributedSampler(range(40), 2, 1), num_workers=1)
+
+    whole, first, second = loader(), loader(), loader()
+    expected = [torch.cat(list(whole)) for _ in range(2)]
+    assert whole.sampler.epoch == 1 and not torch.equal(*expected)
+    seen = list(itertools.islice(first, 3))
+    second.sampler.load_state_dict(first.sampler.state_dict(consumed=6))
+    assert torch.equal(torch.cat([*seen, *second, *second]), torch.cat(expected))
+
+
+def test_a_place_in_another_order_is_refused():
+    sampler = DistributedSampler(range(9), 2, 0)
+    next(iter(sampler))
+    with pytest.raises(instep.InstepError, match="num_replicas=2"):
+        DistributedSampler(range(9), 3, 0).load_state_dict(sampler.state_dict())
