@@ -21,30 +21,36 @@ class _Pass:
 
     order: tuple[int, int]
     line: Line
-    evaluations_before: int
-    is_over: bool = False
+    evaluations_at_last_draw: int = 0
+    saw_backward: bool = False
 
 
 _untrained: weakref.WeakKeyDictionary[DistributedSampler[Any], _Pass] = weakref.WeakKeyDictionary()
 _last_orders: weakref.WeakKeyDictionary[DistributedSampler[Any], tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
+def _count(sampler: DistributedSampler[Any]) -> None:
+    latest = _untrained.pop(sampler)
+    if _last_orders.get(sampler) == latest.order:
+        recorder.report("same order", latest.line, [], str(latest.order[0]))
+    _last_orders[sampler] = latest.order
+
+
 def _count_passes() -> None:
-    while _untrained:
-        sampler, latest = _untrained.popitem()
-        # A loader that reads ahead can reach the sampler's end before the first backward.
-        if not latest.is_over or latest.evaluations_before == passes.State.evaluations:
-            if _last_orders.get(sampler) == latest.order:
-                recorder.report("same order", latest.line, [], str(latest.order[0]))
-            _last_orders[sampler] = latest.order
+    for sampler, latest in list(_untrained.items()):
+        latest.saw_backward = True
+        if latest.evaluations_at_last_draw == passes.State.evaluations:
+            _count(sampler)
 
 
 def _followed(sampler: DistributedSampler[Any], indices: Iterator[int]) -> Iterator[int]:
-    latest = _untrained[sampler] = _Pass((sampler.epoch, sampler.seed), here(), passes.State.evaluations)
-    try:
-        yield from indices
-    finally:
-        latest.is_over = True
+    latest = _untrained[sampler] = _Pass((sampler.epoch, sampler.seed), here())
+    for index in indices:
+        # A training step may hold a forward pass without gradients too, as a teacher's or a generator's.
+        if latest.saw_backward and _untrained.get(sampler) is latest:
+            _count(sampler)
+        latest.evaluations_at_last_draw = passes.State.evaluations
+        yield index
 
 
 def _bare(key: str) -> str:
