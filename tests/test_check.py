@@ -73,6 +73,7 @@ def test_a_fault_is_found_once_on_its_line(check, name):
     assert finding["file"] == inspect.getfile(case) and sorted(finding["parameters"]) == sorted(parameters)
     assert finding["ranks"] == ([1] if name in ("bypass_on_one_rank", "unused_on_one_rank") else [0, 1])
     assert "checker failed" not in result.get("incomplete", "")
+    assert ("timed out" in result.get("incomplete", "")) == (name == "rank_that_sleeps")
 
 
 @pytest.mark.parametrize("name", [*FAULTS, *CORRECT])

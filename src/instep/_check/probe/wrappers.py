@@ -61,6 +61,7 @@ class Wrapper:
         self.awaited: set[int] = set()  # by the reducer; empty if it would not notice a backward
         self.unfinished_at: Line | None = None  # the backward that began a reduction and left some awaited
         self.reductions: Counter[int] = Counter()  # between one join and the next
+        self.has_ordered_buckets = False
 
     @property
     def stock(self) -> Any:
@@ -105,11 +106,21 @@ def _follow(wrapper: nn.Module) -> None:
         recorder.write("wrapped", one_process=not _known[wrapper].is_ddp)
 
 
+def _orders_buckets_now(wrapper: Wrapper) -> bool:
+    """DDP does that once, in C++, in the forward after its first reduction. A rank that joined early may not."""
+    if wrapper.has_ordered_buckets or not wrapper.reductions[0] or wrapper.unfinished_at or collectives.State.joins:
+        return False
+    return bool(wrapper.stock.static_graph or not wrapper.stock.find_unused_parameters)
+
+
 @untraced
 def _enter(stock: Any, arguments: object) -> Forward | None:
     wrapper, builds_graph, forward = _known.get(stock), torch.is_grad_enabled(), None
     Wrapper.running += 1
     with recorder.aside():
+        if wrapper is not None and builds_graph and _orders_buckets_now(wrapper):
+            wrapper.has_ordered_buckets = True
+            collectives.note(stock.process_group, f"the broadcast of the bucket order of {wrapper.title}")
         if wrapper is not None and wrapper.is_ddp and stock.will_sync_module_buffers():
             collectives.note(stock.process_group, f"the broadcast of the buffers of {wrapper.title}")
         if wrapper is not None and builds_graph:
