@@ -22,6 +22,7 @@ from workloads import TABLE, WORKLOADS
 
 import instep
 from instep._engine.registry import registry
+from instep._transport.shm import keep_freed_gradients_mapped
 
 ENGINES = ("no sync", "stock", "stock tuned", "instep", "instep group")
 TUNED = {"gradient_as_bucket_view": True, "batched_grad_copy": True, "bucket_cap_mb": 5}
@@ -29,6 +30,7 @@ TUNED = {"gradient_as_bucket_view": True, "batched_grad_copy": True, "bucket_cap
 
 def wrap(engine, model, workload):
     if engine == "no sync":
+        keep_freed_gradients_mapped()  # or page faults would raise the floor
         return model
     if engine.startswith("instep"):
         os.environ["INSTEP_TRANSPORT"] = "group" if engine == "instep group" else "auto"
@@ -42,10 +44,17 @@ def counters():
     transports = [coordinator.transport for coordinator in registry.coordinators]
     return {
         "seconds": time.perf_counter(),
+        "page_faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt,
         "bytes_sent": psutil.net_io_counters().bytes_sent,
         "exchanges": sum(transport.exchanges for transport in transports),
         "control_bytes": sum(transport.exchanged_bytes for transport in transports),
     }
+
+
+def peak_data_bytes():
+    """Peak resident memory, less the libraries' code, which all processes share."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return (int(status["VmHWM"].split()[0]) - int(status["RssFile"].split()[0])) * 1024
 
 
 def serve(engine, name, device_type, pipe):
@@ -72,7 +81,7 @@ def serve(engine, name, device_type, pipe):
         torch.get_device_module(device).synchronize()
         dist.barrier()
         pipe.send({key: (value - before[key]) / steps for key, value in counters().items()})
-    peak = torch.cuda.max_memory_allocated() if device_type == "cuda" else resource.getrusage(0).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_allocated() if device_type == "cuda" else peak_data_bytes()
     weights = [p.detach().cpu().numpy() for model in workload.models for p in model.parameters()]
     pipe.send((workload.title, peak, weights if rank == 0 else []))
     dist.destroy_process_group()

@@ -269,6 +269,42 @@ def test_gradients_stay_views_of_the_users_flat_buffer(transport):
     run(scenario)
 
 
+ALIASES = {
+    "itself": lambda gradient: gradient,
+    "view": lambda gradient: gradient.view(-1),
+    "data": lambda gradient: gradient.data,
+    "array": lambda gradient: torch.from_numpy(gradient.numpy()),
+    "dlpack": lambda gradient: torch.from_dlpack(torch.utils.dlpack.to_dlpack(gradient)),
+}
+
+
+def test_whatever_aliases_a_big_gradient_sees_its_mean_and_keeps_it(transport):
+    def scenario(job):
+        model, kept = job.replicate(nn.ParameterList(torch.zeros(150_000) for _ in range(len(ALIASES) + 3))), []
+        for parameter, alias in zip(model[3:], ALIASES.values(), strict=True):
+            parameter.register_post_accumulate_grad_hook(lambda p, alias=alias: kept.append((step, alias(p.grad))))
+        for step in range(6):
+            model.zero_grad()
+            sum((parameter * (job.rank + step)).sum() for parameter in model).backward()
+            assert all((parameter.grad == step + 0.5).all() for parameter in model)
+        assert len(kept) == 6 * len(ALIASES) and all((alias == step + 0.5).all() for step, alias in kept)
+
+    run(scenario)
+
+
+@like_one_process
+def test_big_gradients_beside_many_small_ones_of_one_shape(job):
+    big = [torch.randn(400, 400), torch.randn(400, 400).T, torch.randn(300, 300, dtype=torch.complex128)]
+    small = [torch.randn(shape) for shape in ((), (0, 2), (3,), (2, 3)) for _ in range(9)]
+    model = job.replicate(nn.ParameterList([torch.randn(400, 400), *small, *big, torch.randn(3, 2).T]))
+
+    def loss_of(rank, step):
+        used = [parameter for index, parameter in enumerate(model) if step != 4 or (index + rank) % 3]
+        return sum((parameter * data(rank, step, 1)).abs().square().sum() for parameter in used) / 100
+
+    return job.train(model, loss_of, 7)
+
+
 def test_buckets_leave_during_backward(group_transport):
     def scenario(job):
         from instep._engine.registry import registry

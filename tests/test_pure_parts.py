@@ -56,10 +56,12 @@ def test_the_or_of_headers_is_their_tally(drawn):
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 9), st.booleans()), max_size=30), st.randoms())
 def test_buckets_hold_each_predicted_slot_once_and_leave_in_order(drawn, random):
-    slots = [plan.Slot(kind, size, 10) for kind, size, _ in drawn]
+    slots = [plan.Slot(kind, size, 10, alone=size == 9) for kind, size, _ in drawn]
     predicted, order = masks.from_flags(wanted for *_, wanted in drawn), random.sample(range(len(drawn)), len(drawn))
     buckets = plan.cut_buckets(order, predicted, slots)
-    assert sorted(index for bucket in buckets for index in bucket) == masks.positions(predicted)
+    at_close = [index for index in [index for index in order if predicted >> index & 1][-2:] if slots[index].alone]
+    assert sorted(index for bucket in (*buckets, at_close) for index in bucket) == masks.positions(predicted)
+    assert not any(slots[index].alone for bucket in buckets if bucket[1:] for index in bucket)
     assert all(len({slots[index].kind for index in bucket}) == 1 for bucket in buckets)
     assert all(sum(slots[index].nbytes for index in bucket[:-1]) < 10 for bucket in buckets)
     ready = [max(map(order.index, bucket)) for bucket in buckets]

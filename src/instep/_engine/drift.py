@@ -23,6 +23,7 @@ from instep._transport.base import Transport
 PERIOD = 80  # rounds in which every byte is summed once
 LAG = 4  # rounds before a sum is read, by which time a GPU has long finished it
 _PIECE_BYTES = 256 << 10
+_TOGETHER = 8  # small tensors come only in every so many rounds, and share the fixed cost of a sum
 
 # A parameter's position, which piece of it, and of how many.
 Piece = tuple[int, int, int]
@@ -33,7 +34,7 @@ def schedule(specs: Sequence[Spec]) -> list[list[Piece]]:
     turns: list[list[Piece]] = [[] for _ in range(PERIOD)]
     for position, spec in enumerate(specs):
         pieces = min(PERIOD, -(-spec.nbytes // _PIECE_BYTES))
-        first = zlib.crc32(spec.name.encode())
+        first = zlib.crc32(spec.name.encode()) * _TOGETHER
         for piece in range(pieces):
             turns[(first + piece) % PERIOD].append((position, piece, pieces))
     return turns

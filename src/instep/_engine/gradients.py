@@ -142,17 +142,19 @@ def _sharing_memory(gradients: Sequence[Tensor]) -> list[int]:
 
 
 class Reductions:
-    """What can be kept from step to step while a model's specs stay the same."""
+    """What can be kept from step to step while a model's specs stay the same.
+
+    Where a list is called `chosen`, it has just the gradients in the mask.
+    """
 
     def __init__(self, specs: list[Spec]) -> None:
         self._specs = specs
         self._reordered = masks.from_flags(spec.order is not None for spec in specs)
-        self._known_regular: Recent[list[Snapshot | None]] = Recent(8)
+        self._known_regular: Recent[list[Snapshot | None]] = Recent(256)
         self._averagers: Recent[list[tuple[int, Averager]]] = Recent(8)
 
-    def irregular(self, gradients: Sequence[Tensor | None], mask: int) -> int:
+    def irregular(self, chosen: Sequence[Tensor], mask: int) -> int:
         """Which of these gradients are sparse, or otherwise not what their specs say."""
-        chosen = masks.select_present(gradients, mask)
         seen = self._known_regular.get(mask, list)
         if seen and seen[-1] is not None and seen[-1].matches(chosen):
             return 0
@@ -161,8 +163,14 @@ class Reductions:
         seen[:] = [Snapshot(chosen) if seen and regular == mask else None]
         return mask & ~regular
 
-    def oriented(self, gradients: Sequence[Tensor | None], mask: int) -> list[Any]:
-        chosen = masks.select(gradients, mask)
+    def regular_only(self, chosen: list[Any], mask: int) -> list[Tensor | None]:
+        """With None in the place of each irregular gradient."""
+        if masks.present(chosen) == masks.full(len(chosen)) and not self.irregular(chosen, mask):
+            return chosen
+        pairs = zip(chosen, masks.select(self._specs, mask), strict=True)
+        return [gradient if gradient is not None and is_regular(gradient, spec) else None for gradient, spec in pairs]
+
+    def oriented(self, chosen: list[Tensor | None], mask: int) -> list[Any]:
         if not mask & self._reordered:
             return chosen
         pairs = zip(masks.select(self._specs, mask), chosen, strict=True)
@@ -170,7 +178,7 @@ class Reductions:
 
     def average(self, transport: Transport, gradients: Sequence[Tensor | None], mask: int) -> None:
         for part, averager in self._averagers.get(mask, lambda: self._prepare(transport, mask)):
-            averager(self.oriented(gradients, part))
+            averager(self.oriented(masks.select(gradients, part), part))
 
     def _prepare(self, transport: Transport, mask: int) -> list[tuple[int, Averager]]:
         kinds: dict[tuple[str, torch.dtype], list[int]] = {}

@@ -18,11 +18,13 @@ from torch import Tensor
 
 from instep._engine import gradients, masks, plan
 from instep._engine.model import Model
+from instep._engine.spec import Spec
 from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
 from instep._transport.base import Bucket, Transport
 
 _DEFAULT_CAP_MB = {"cpu": 4, "cuda": 25}
 _MOST_BUCKETS = 256
+_ALONE_FROM_BYTES = 1 << 20  # on the CPU, a collective costs about as much as copying this
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class _Planned:
     mask: int
     nbytes: int
     last: int = field(compare=False)  # the position of the gradient that comes last
+
+
+def _slot(model: Model, spec: Spec) -> plan.Slot:
+    cap_mb = model.options.bucket_cap_mb
+    cap = int((_DEFAULT_CAP_MB.get(spec.device.type, 25) if cap_mb is None else cap_mb) * 2**20)
+    alone = spec.device.type == "cpu" and spec.nbytes >= max(cap // 4, _ALONE_FROM_BYTES)
+    return plan.Slot((model.number, spec.place, spec.dtype), spec.nbytes, cap, alone)
 
 
 class Overlap:
@@ -48,12 +57,7 @@ class Overlap:
         """Forget all plans. Ranks do this together."""
         self._places = [(model, position) for model in models for position in range(len(model.agreed))]
         self._offsets = {model: index for index, (model, position) in enumerate(self._places) if position == 0}
-        self._slots = []
-        for model, position in self._places:
-            spec = model.agreed[position]
-            cap_mb = model.options.bucket_cap_mb
-            cap_mb = _DEFAULT_CAP_MB.get(spec.device.type, 25) if cap_mb is None else cap_mb
-            self._slots.append(plan.Slot((model.number, spec.place, spec.dtype), spec.nbytes, int(cap_mb * 2**20)))
+        self._slots = [_slot(model, model.agreed[position]) for model, position in self._places]
         self._plannable = masks.from_flags(
             self._transport.overlaps(model.agreed[position].device) and not model.options.reducer_name
             for model, position in self._places
@@ -87,8 +91,11 @@ class Overlap:
 
         def launch_ready(_: Tensor) -> None:
             with self._lock, torch.no_grad():
-                while self.launched < len(self.plan) and self._is_ready(self.plan[self.launched], before):
-                    self._launch(self.plan[self.launched], streams)
+                while self.launched < len(self.plan) and (planned := self.plan[self.launched]).model in before:
+                    now = self._read(planned)
+                    if not before[planned.model].all_written(now, planned.mask):
+                        break
+                    self._launch(planned, now, streams)
 
         for planned in self.plan:
             if planned.model not in before:
@@ -109,12 +116,11 @@ class Overlap:
         while self._hooks:
             remove_gradient_hook(*self._hooks.pop())
 
-    def _is_ready(self, planned: _Planned, before: dict[Model, gradients.Before]) -> bool:
-        model = planned.model
-        if model not in before:
-            return False
-        now = gradients.read(masks.select(model.tree.parameters(), planned.mask))
-        return before[model].all_written(now, planned.mask)
+    @staticmethod
+    def _read(planned: _Planned) -> list[Tensor | None]:
+        if planned.model.changed:
+            return [None] * planned.mask.bit_count()
+        return gradients.read(masks.select(planned.model.tree.parameters(), planned.mask))
 
     def _allocate(self, planned: _Planned) -> Bucket:
         """Buckets outlive a round, but together never take more than the gradients do."""
@@ -130,20 +136,14 @@ class Overlap:
         self._allocated.move_to_end(planned)
         return self._allocated[planned]
 
-    def _launch(self, planned: _Planned, streams: set[Any]) -> None:
+    def _launch(self, planned: _Planned, now: list[Tensor | None], streams: set[Any]) -> None:
         model, mask = planned.model, planned.mask
-        specs = masks.select(model.agreed, mask)
-        now = gradients.read([None] * len(specs) if model.changed else masks.select(model.tree.parameters(), mask))
-        if streams and specs[0].device.type != "cpu":
+        if streams and (device := model.agreed[planned.last].device).type != "cpu":
             # Each gradient was written on the stream of its own forward pass.
-            current = torch.accelerator.current_stream(specs[0].device)
+            current = torch.accelerator.current_stream(device)
             for stream in streams - {current}:
                 current.wait_stream(stream)
-        usable = [
-            s.oriented(g) if g is not None and gradients.is_regular(g, s) else None
-            for s, g in zip(specs, now, strict=True)
-        ]
-        self._allocate(planned).start(usable)
+        self._allocate(planned).start(model.reductions.oriented(model.reductions.regular_only(now, mask), mask))
         self._launched.append((planned, gradients.Before(now)))
 
     def rewritten(self, model: Model, now: Sequence[Tensor | None]) -> int:
@@ -159,19 +159,20 @@ class Overlap:
 
     def catch_up(self, count: int) -> None:
         for planned in self.plan[self.launched : count]:
-            self._launch(planned, set())
+            self._launch(planned, self._read(planned), set())
 
-    def collect(self, model: Model, now: Sequence[Tensor | None], wanted: int) -> int:
-        """Write the launched means of the `wanted` gradients, and say which those were."""
-        done = 0
+    def launched_of(self, model: Model) -> int:
+        return sum(planned.mask for planned, _ in self._launched if planned.model is model)
+
+    def collect(self, model: Model, now: Sequence[Tensor | None], wanted: int) -> None:
+        """Write the launched means of the `wanted` gradients."""
+        if self.launched_of(model) & ~wanted:
+            now = [gradient if wanted >> position & 1 else None for position, gradient in enumerate(now)]
         for planned, _ in self._launched:
             if planned.model is model:
-                if planned.mask & ~wanted:
-                    now = [gradient if wanted >> position & 1 else None for position, gradient in enumerate(now)]
-                self._allocate(planned).finish(model.reductions.oriented(now, planned.mask))
-                done |= planned.mask & wanted
+                chosen = masks.select(now, planned.mask)
+                self._allocate(planned).finish(model.reductions.oriented(chosen, planned.mask))
         self._launched = [entry for entry in self._launched if entry[0].model is not model]
-        return done
 
     def discard(self) -> None:
         launched, self._launched = self._launched, []

@@ -15,12 +15,14 @@ from typing import NamedTuple
 from instep._engine import masks
 
 _REMEMBERED = 64
+_LAST_LAYER = 2  # slots: a weight and its bias
 
 
 class Slot(NamedTuple):
     kind: Hashable  # slots share a bucket only with their own kind
     nbytes: int
     cap: int
+    alone: bool = False  # big enough for a bucket of its own
 
 
 class Predictor:
@@ -52,15 +54,21 @@ def merge_order(known: Sequence[int], seen: Sequence[int], expected: int) -> lis
 
 
 def cut_buckets(order: Sequence[int], predicted: int, slots: Sequence[Slot]) -> list[tuple[int, ...]]:
-    """The predicted slots as buckets, in the order in which they fill."""
+    """The predicted slots as buckets, in the order in which they fill.
+
+    A big slot of the last layer is left out. Nothing is left for it to hide behind, and at the close
+    it is averaged in place, with no second copy in memory.
+    """
     wanted = set(masks.positions(predicted))
+    order = [index for index in order if index in wanted]
     filling: dict[Hashable, list[int]] = {}
     sizes: dict[Hashable, int] = {}
     buckets: list[list[int]] = []
     for index in order:
-        if index not in wanted:
+        kind, nbytes, cap, alone = slots[index]
+        if alone:
+            buckets += [] if index in order[-_LAST_LAYER:] else [[index]]
             continue
-        kind, nbytes, cap = slots[index]
         if kind not in filling:
             filling[kind], sizes[kind] = [], 0
             buckets.append(filling[kind])

@@ -112,7 +112,7 @@ class Round:
             fired=model.fired & present,
             pending=model.pending & present if self._kind == Kind.BACKWARD else 0,
             absent=model.absent,
-            irregular=present and model.reductions.irregular(now, present),
+            irregular=present and model.reductions.irregular(masks.select_present(now, present), present),
             rewritten=self._coordinator.overlap.rewritten(model, now),
         )
 
@@ -127,8 +127,10 @@ class Round:
             if model.reducer is not None and self._kind == Kind.BACKWARD:
                 model.reducer(dict(zip(model.names(regular), masks.select_present(now, regular), strict=True)))
             else:
-                launched = self._coordinator.overlap.collect(model, now, regular & ~vote.rewritten)
+                # The rest leaves first, so that it travels while the buckets are still on their way.
+                launched = self._coordinator.overlap.launched_of(model) & regular & ~vote.rewritten
                 model.reductions.average(self._transport, now, regular & ~launched)
+                self._coordinator.overlap.collect(model, now, launched)
             if odd := wanted & vote.irregular:
                 irregular.average(
                     self._transport, masks.select_present(parameters, odd), masks.select(model.agreed, odd)

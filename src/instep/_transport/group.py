@@ -20,8 +20,8 @@ from torch import Tensor
 
 from instep._errors import InstepError
 from instep._torch import distributed as torch_distributed
-from instep._transport import packing
-from instep._transport.base import Averager, Transport
+from instep._transport import buckets, packing
+from instep._transport.base import Averager, Bucket, Transport
 from instep._transport.rendezvous import Rendezvous
 from instep._transport.waiting import LinkError, Waiter
 
@@ -145,8 +145,9 @@ class GroupTransport(Transport):
     def overlaps(self, device: torch.device) -> bool:
         return True
 
-    def bucket(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> _Bucket:
-        return _Bucket(self, shapes, dtype, device)
+    def bucket(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Bucket:
+        kind = buckets.Single if len(shapes) == 1 and device.type == "cpu" else buckets.Packed
+        return kind(self.start_sum, 1 / self.size, shapes, dtype, device)
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         for pack in packing.broadcast_packs(tensors, _PACK_BYTES["cuda"]):
@@ -196,34 +197,3 @@ class GroupTransport(Transport):
         self.waiter.responder.disown()
         # A destructor would wait for threads that the child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-
-
-class _Bucket:
-    def __init__(
-        self, transport: GroupTransport, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self._transport = transport
-        flat = torch.empty(sum(shape.numel() for shape in shapes), dtype=dtype, device=device)
-        self._flat = packing.as_real(flat)
-        self._views = packing.views(flat, shapes)
-        self._wait: Callable[[], None] = lambda: None
-
-    def start(self, tensors: Sequence[Tensor | None]) -> None:
-        views, present = self._pair(tensors)
-        if len(present) < len(tensors):
-            self._flat.zero_()
-        if present:
-            torch._foreach_copy_(views, present)
-        # Dividing first keeps half precision from overflowing.
-        self._wait = self._transport.start_sum(self._flat.mul_(1 / self._transport.size))
-
-    def finish(self, tensors: Sequence[Tensor | None]) -> None:
-        wait, self._wait = self._wait, lambda: None
-        wait()
-        views, present = self._pair(tensors)
-        if present:
-            torch._foreach_copy_(present, views)
-
-    def _pair(self, tensors: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
-        views = [view for view, tensor in zip(self._views, tensors, strict=True) if tensor is not None]
-        return views, [tensor for tensor in tensors if tensor is not None]

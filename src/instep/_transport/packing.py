@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
+from operator import is_not, itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_JOINED_FROM = 8  # on the CPU, one `cat` of so many tensors takes half the time of their copies
 
 
 def runs(sizes: Iterable[tuple[int, int]], limit: int) -> Iterator[list[int]]:
@@ -26,6 +31,59 @@ def views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     sizes = [shape.numel() for shape in shapes]
     pieces = flat[: sum(sizes)].split_with_sizes(sizes)
     return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `itemgetter`, but always to a sequence."""
+    return itemgetter(*indices) if indices[1:] else lambda items: [items[index] for index in indices]
+
+
+class Pack:
+    """Places for tensors of given shapes at the start of `memory`, with those of one shape together."""
+
+    def __init__(self, memory: Tensor, shapes: Sequence[torch.Size]) -> None:
+        alike: dict[torch.Size, list[int]] = {}
+        for index, shape in enumerate(shapes):
+            alike.setdefault(shape, []).append(index)
+        self.flat = memory[: sum(shape.numel() for shape in shapes)]
+        blocks = views(self.flat, [torch.Size((len(indices), *shape)) for shape, indices in alike.items()])
+        places: dict[int, Tensor] = {}
+        self._joined, copied = [], []
+        for block, indices in zip(blocks, alike.values(), strict=True):
+            places.update(zip(indices, block.unbind(), strict=True))
+            if block.is_cpu and len(indices) >= _JOINED_FROM and block.dim() > 1 and block.numel():
+                self._joined.append((picker(indices), block.flatten(0, 1)))
+            else:
+                copied += indices
+        self._places = [places[index] for index in range(len(shapes))]
+        self._pick_copied = picker(copied)
+
+    def load(self, tensors: Sequence[Tensor | None]) -> None:
+        """None stands for zeros."""
+        if not _all_present(tensors):
+            self.flat.zero_()
+            _copy(*self._present_pairs(tensors))
+            return
+        for pick, block in self._joined:
+            torch.cat(pick(tensors), out=block)  # type: ignore[arg-type]
+        _copy(self._pick_copied(self._places), self._pick_copied(tensors))
+
+    def store(self, tensors: Sequence[Tensor | None]) -> None:
+        places, present = (self._places, tensors) if _all_present(tensors) else self._present_pairs(tensors)
+        _copy(present, places)
+
+    def _present_pairs(self, tensors: Sequence[Tensor | None]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        pick = picker([index for index, tensor in enumerate(tensors) if tensor is not None])
+        return pick(self._places), pick(tensors)
+
+
+def _all_present(tensors: Sequence[Tensor | None]) -> bool:
+    return all(map(is_not, tensors, repeat(None)))
+
+
+def _copy(targets: Any, sources: Any) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def is_plain(tensor: Tensor) -> bool:

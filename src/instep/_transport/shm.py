@@ -8,8 +8,7 @@ barrier. What a rank writes before one barrier, the others read before the next.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,12 +23,20 @@ _PACKED_BELOW_BYTES = 64 << 10
 
 
 def outbox_bytes(size: int) -> int:
-    """Smaller with more ranks, so that the whole window is at most 16 MB up to 64 ranks."""
-    return max(128 << 10, min(1 << 20, (1 << 23) >> (size - 1).bit_length()))
+    """Small enough for a core's own cache, and for a window of about 16 MB up to 64 ranks."""
+    return max(128 << 10, min(512 << 10, (1 << 23) >> (size - 1).bit_length()))
 
 
 def payload_bytes(size: int) -> int:
     return (2 * size + 1) * outbox_bytes(size)
+
+
+def keep_freed_gradients_mapped() -> None:
+    """Spare each step the page faults of gradients that glibc has just given back to the kernel.
+
+    It keeps twice the largest block that it has seen freed, up to 32 MB. This one is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 class _Window:
@@ -54,6 +61,7 @@ class SharedMemoryTransport(Transport):
         self._box_bytes = outbox_bytes(self.size)
         self._window = functools.cache(functools.partial(_Window, segment, self.size))
         self._scratch = torch.empty(self._box_bytes, dtype=torch.uint8, device="cpu")
+        keep_freed_gradients_mapped()
 
     def _barrier(self) -> int:
         """Wait for all ranks, and return which outboxes they have just written."""
@@ -93,16 +101,14 @@ class SharedMemoryTransport(Transport):
 
     def _pack(self, run: list[int], shapes: Sequence[torch.Size], dtype: torch.dtype) -> Averager:
         """Averages small tensors together, in private scratch memory."""
-        members = [shapes[index] for index in run]
-        flat = self._scratch.view(dtype)[: sum(shape.numel() for shape in members)]
-        views, real = packing.views(flat, members), packing.as_real(flat)
-        pick: Callable[[Sequence[Tensor]], Any] = itemgetter(*run) if run[1:] else lambda all_: [all_[run[0]]]
+        pack, pick = packing.Pack(self._scratch.view(dtype), [shapes[index] for index in run]), packing.picker(run)
+        real = packing.as_real(pack.flat)
 
         def average(tensors: Sequence[Tensor]) -> None:
             picked = pick(tensors)
-            torch._foreach_copy_(views, picked)
+            pack.load(picked)
             self._average_chunk(real, self._window(real.dtype))
-            torch._foreach_copy_(picked, views)
+            pack.store(picked)
 
         return average
 
