@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-slow lint bench bench-growth bench-link
+.PHONY: demo test test-slow lint bench bench-memory bench-growth bench-link bench-check
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -30,10 +30,17 @@ lint: $(VENV)/has-dev
 bench: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py $(ARGS)
 
+# With this setting glibc gives every big block back when it is freed, so resident memory is what is in use.
+bench-memory: $(VENV)/has-examples
+	MALLOC_MMAP_THRESHOLD_=65536 $(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py --blocks 1 --steps 2 $(ARGS)
+
 bench-growth: $(VENV)/has-examples
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py mlp mlp-x10 tiny tiny-x10 --blocks 11 --steps 4
-	$(TORCHRUN) --nproc-per-node 4 benchmarks/compare.py mlp tiny --blocks 11 --steps 4
-	$(TORCHRUN) --nproc-per-node 8 benchmarks/compare.py mlp tiny --blocks 11 --steps 4
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py mlp mlp-x10 tiny tiny-x10 --blocks 7 --steps 2
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/compare.py mlp tiny --blocks 7 --steps 2
+	$(TORCHRUN) --nproc-per-node 8 benchmarks/compare.py mlp tiny --blocks 7 --steps 2
 
 bench-link: $(VENV)/has-examples
-	$(BIN)/python benchmarks/link.py --rate 2gbit mlp-long transformer supernet --blocks 7 --steps 3
+	$(BIN)/python benchmarks/link.py --rate 1gbit transformer convnet supernet --blocks 7 --steps 2
+
+bench-check: $(VENV)/has-examples
+	$(BIN)/python benchmarks/checker.py

@@ -24,6 +24,7 @@ import instep
 from instep._engine.registry import registry
 from instep._transport.shm import keep_freed_gradients_mapped
 
+STEPS_IN_A_BLOCK = {"mlp": 4, "gan": 3, "tiny": 10, "supernet": 8}
 ENGINES = ("no sync", "stock", "stock tuned", "instep", "instep group")
 TUNED = {"gradient_as_bucket_view": True, "batched_grad_copy": True, "bucket_cap_mb": 5}
 
@@ -101,11 +102,11 @@ def measure(name, args):
         return pipes[engine].recv()
 
     for engine in ENGINES:
-        block(engine, 8)
+        block(engine, 5)  # until buckets are planned
     blocks = {engine: [] for engine in ENGINES}
     for turn in range(args.blocks):
         for engine in ENGINES[turn % len(ENGINES) :] + ENGINES[: turn % len(ENGINES)]:
-            blocks[engine].append(block(engine, args.steps))
+            blocks[engine].append(block(engine, args.steps or STEPS_IN_A_BLOCK.get(name, 2)))
     row, weights = {}, {}
     for engine, process in zip(ENGINES, processes, strict=True):
         title, peak, weights[engine] = block(engine, 0)
@@ -179,8 +180,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--blocks", type=int, default=25, help="turns that each engine gets")
-    parser.add_argument("--steps", type=int, default=8, help="steps in a block")
+    parser.add_argument("--blocks", type=int, default=21, help="turns that each engine gets")
+    parser.add_argument("--steps", type=int, help="steps in a block (default: 2 to 10, by workload)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write all figures here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios here")
     args = parser.parse_args()

@@ -89,5 +89,4 @@ TABLE = {
 WORKLOADS = TABLE | {
     "mlp-x10": lambda data: Workload("MLP, 6 x 3238", [stack(6, 3238)], data(64, 3238)),
     "tiny-x10": lambda data: Workload("5,000 tiny tensors", [tiny(2500)], data(32, 32)),
-    "mlp-long": lambda data: Workload("MLP, 6 x 1024, batch 1024", [stack(6, 1024)], data(1024, 1024)),
 }

@@ -101,6 +101,17 @@ def test_verify_names_everything_at_once_and_sync_mends_it(transport):
     run(scenario, 3)
 
 
+def test_the_check_lets_weights_be_offloaded():
+    def scenario(job):
+        model = job.train(job.replicate(net()), steps=100)
+        instep.verify(model)
+        for parameter in model[2].requires_grad_(False).parameters():
+            parameter.untyped_storage().resize_(0)
+        job.train(model[0], steps=100)
+
+    run(scenario)
+
+
 def test_nans_in_the_same_places_are_not_drift():
     def scenario(job):
         model = job.replicate(net())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import zlib
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -13,13 +15,18 @@ from instep._transport import packing
 
 _ROW_WORDS = 1024
 _ROW_BYTES = 4 * _ROW_WORDS
-_CPU_BLOCK_BYTES, _DEVICE_BLOCK_BYTES = 256 << 10, 32 << 20
+_BLOCK_BYTES = 32 << 20
 _ODD = 0x5851F42D4C957F2D
+# `Tensor.numpy()` would leave the user's tensor unable to be resized.
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100
 
 
 @functools.cache
 def _constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    count = _ROW_WORDS + _DEVICE_BLOCK_BYTES // _ROW_BYTES
+    count = _ROW_WORDS + _BLOCK_BYTES // _ROW_BYTES
     generator = torch.Generator().manual_seed(0)
     weights = (torch.randint(1 << 62, (count,), generator=generator, device="cpu") * 4 + 1).to(device)
     return weights[:_ROW_WORDS], weights[_ROW_WORDS:], torch.zeros(_ROW_BYTES, dtype=torch.uint8, device=device)
@@ -31,15 +38,25 @@ def _blocks(pieces: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
         yield [cut[index] for index in run]
 
 
-def of_bytes(pieces: list[Tensor]) -> Tensor:
+def of_bytes(pieces: list[Tensor]) -> Tensor | int:
+    """On the CPU, CRC-32 takes half the time of torch's kernels."""
+    if not pieces[0].is_cpu:
+        return weighted_sum(pieces)
+    value = 0
+    for piece in pieces:
+        if address := piece.data_ptr():  # an empty tensor has none
+            value = zlib.crc32(_memory_at(address, piece.numel(), _READ_ONLY), value)
+    return value
+
+
+def weighted_sum(pieces: list[Tensor], block_bytes: int = _BLOCK_BYTES) -> Tensor:
     """A sum of 32-bit words, each times an odd 64-bit weight for its place.
 
     One changed word always changes it. Unlike a plain sum, it also sees swaps and changes that cancel.
     """
-    device = pieces[0].device
-    by_column, by_row, padding = _constants(device)
+    by_column, by_row, padding = _constants(pieces[0].device)
     total = None
-    for block in _blocks(pieces, _CPU_BLOCK_BYTES if device.type == "cpu" else _DEVICE_BLOCK_BYTES):
+    for block in _blocks(pieces, block_bytes):
         size = sum(map(Tensor.numel, block))
         words = torch.cat([*block, padding[: -size % _ROW_BYTES if size else _ROW_BYTES]]).view(torch.int32)
         rows = words.view(-1, _ROW_WORDS).long().mul_(by_column).sum(1)

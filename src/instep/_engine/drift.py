@@ -23,7 +23,6 @@ from instep._transport.base import Transport
 PERIOD = 80  # rounds in which every byte is summed once
 LAG = 4  # rounds before a sum is read, by which time a GPU has long finished it
 _PIECE_BYTES = 256 << 10
-_TOGETHER = 8  # small tensors come only in every so many rounds, and share the fixed cost of a sum
 
 # A parameter's position, which piece of it, and of how many.
 Piece = tuple[int, int, int]
@@ -34,7 +33,7 @@ def schedule(specs: Sequence[Spec]) -> list[list[Piece]]:
     turns: list[list[Piece]] = [[] for _ in range(PERIOD)]
     for position, spec in enumerate(specs):
         pieces = min(PERIOD, -(-spec.nbytes // _PIECE_BYTES))
-        first = zlib.crc32(spec.name.encode()) * _TOGETHER
+        first = zlib.crc32(spec.name.encode())
         for piece in range(pieces):
             turns[(first + piece) % PERIOD].append((position, piece, pieces))
     return turns
@@ -48,7 +47,7 @@ def is_watched(model: Model, vote: Vote) -> bool:
 class RollingCheck:
     def __init__(self) -> None:
         self._round = 0
-        self._samples: deque[list[tuple[Tensor, torch.Event | None]]] = deque()
+        self._samples: deque[list[tuple[Tensor | int, torch.Event | None]]] = deque()
         self._schedules: dict[int, tuple[list[Spec], list[list[Piece]]]] = {}
 
     def due(self) -> int | None:
@@ -79,17 +78,19 @@ class RollingCheck:
                 if parameter is None or not wanted >> position & 1:
                     continue
                 for part in [spec.oriented(parameter)] if is_ordinary(parameter) else plain_parts(parameter):
+                    if not part.untyped_storage().nbytes():
+                        continue  # offloaded just now
                     data = packing.as_bytes(part.detach())
                     if count > 1:
-                        data = data[len(data) * piece // count : len(data) * (piece + 1) // count]
+                        data = data[data.numel() * piece // count : data.numel() * (piece + 1) // count]
                     pieces.setdefault((model.number, spec.place), []).append(data)
         if len(self._samples) == LAG:
             self._samples.popleft()
         self._samples.append([_to_host(checksum.of_bytes(data)) for data in pieces.values()])
 
 
-def _to_host(value: Tensor) -> tuple[Tensor, torch.Event | None]:
-    if value.is_cpu:
+def _to_host(value: Tensor | int) -> tuple[Tensor | int, torch.Event | None]:
+    if isinstance(value, int):
         return value, None
     copy = value.to("cpu", non_blocking=True)
     return copy, torch.accelerator.current_stream(value.device).record_event()

@@ -116,7 +116,7 @@ class SharedMemoryTransport(Transport):
         if packing.is_plain(tensor):
             flat = packing.as_real(tensor.view(-1))
             window = self._window(flat.dtype)
-            for chunk in flat.split(window.length) if len(flat) > window.length else (flat,):
+            for chunk in flat.split(window.length) if flat.numel() > window.length else (flat,):
                 self._average_chunk(chunk, window)
             return
         # Ranks may differ in strides, so the chunks must be those of the plain tensor.

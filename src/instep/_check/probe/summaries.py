@@ -20,10 +20,7 @@ _COLUMNS, _SKETCH = 256, 16
 def digest(tensor: Tensor) -> int:
     """Equal for equal bits."""
     tensor = tensor.detach()
-    if not tensor.is_cpu:
-        return checksum.fold(checksum.of_each([tensor]))
-    parts = plain_parts(tensor.coalesce() if tensor.is_sparse else tensor)
-    return checksum.fold(zlib.crc32(packing.as_bytes(part).numpy().data) for part in parts)
+    return checksum.fold(checksum.of_each([tensor.coalesce() if tensor.is_sparse else tensor]))
 
 
 def digest_all(nest: object) -> int | None:
