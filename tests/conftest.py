@@ -2,6 +2,9 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ.pop("INSTEP_TRANSPORT", None)
+# Forked ranks cannot use CUDA, so only the scripts of test_devices.py get to see the GPUs.
+os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(8)))))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import hypothesis
 import pytest
