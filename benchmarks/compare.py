@@ -111,15 +111,20 @@ def measure(name, args):
     for engine, process in zip(ENGINES, processes, strict=True):
         title, peak, weights[engine] = block(engine, 0)
         medians = {key: statistics.median(one[key] for one in blocks[engine]) for key in blocks[engine][0]}
-        row[engine] = medians | {"peak_bytes": peak}
+        row[engine] = medians | {"peak_bytes": peak, "blocks": [one["seconds"] for one in blocks[engine]]}
         process.join()
     for engine in ENGINES[2:]:
         torch.testing.assert_close(weights[engine], weights["stock"], rtol=1e-4, atol=1e-5)
     return title, row
 
 
+def ratio(row, first, second):
+    """Taken within each turn, so that a machine whose speed wanders affects both alike."""
+    return statistics.median(a / b for a, b in zip(row[first]["blocks"], row[second]["blocks"], strict=True))
+
+
 def speedup(row, engine):
-    return min(row["stock"]["seconds"], row["stock tuned"]["seconds"]) / row[engine]["seconds"]
+    return min(ratio(row, stock, engine) for stock in ("stock", "stock tuned"))
 
 
 def table(heading, columns, rows, cells):
@@ -132,12 +137,13 @@ def report(rows):
     ours = ENGINES[3:]
     table(
         "ms per step",
-        [*ENGINES, *(f"stock ÷ {engine}" for engine in ours), "instep ÷ no sync"],
+        [*ENGINES, *(f"stock ÷ {engine}" for engine in ours), "instep ÷ no sync", "stock ÷ no sync"],
         rows,
         lambda row: [
             *(f"{row[engine]['seconds'] * 1e3:.1f}" for engine in ENGINES),
             *(f"{speedup(row, engine):.2f}" for engine in ours),
-            f"{row['instep']['seconds'] / row['no sync']['seconds']:.2f}",
+            f"{ratio(row, 'instep', 'no sync'):.2f}",
+            f"{speedup(row, 'no sync'):.2f}",
         ],
     )
     table(

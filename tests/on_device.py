@@ -156,7 +156,9 @@ def a_steady_step_does_not_wait_for_the_device(job, device):
 def the_group_transport_by_itself(job, device):
     """With one GPU this is the only way to NCCL, since the engine sends nothing when it is alone."""
     names, group = list(range(job.size)), dist.group.WORLD
-    transport = GroupTransport(group, names, Rendezvous(group.get_group_store(), job.rank, names, 30), Waiter(job.rank, 30))
+    meeting = Rendezvous(group.get_group_store(), job.rank, names, 30)
+    meeting.gather("started", None)
+    transport = GroupTransport(group, names, meeting, Waiter(job.rank, 30))
     shapes, mean = [torch.Size([3, 2]), torch.Size([1 << 21])], (job.size + 1) / 2
     first, second = ([torch.full(shape, 1.0 + job.rank, device=device) for shape in shapes] for _ in range(2))
     transport.averager(shapes, first[0].dtype, device)(first)

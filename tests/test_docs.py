@@ -22,7 +22,9 @@ def anchor(heading):
 
 def snippets():
     for page in PAGES:
-        for heading, code in re.findall(r"^#+ ([^\n]+)\n(?:(?!^#).)*?^```python\n(.*?)^```", page.read_text(), re.M | re.S):
+        for heading, code in re.findall(
+            r"^#+ ([^\n]+)\n(?:(?!^#).)*?^```python\n(.*?)^```", page.read_text(), re.M | re.S
+        ):
             yield f"{page.stem}#{anchor(heading)}", code
 
 

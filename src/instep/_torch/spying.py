@@ -55,6 +55,9 @@ def is_sharded(parameter: Tensor) -> bool:
     return getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False)
 
 
+# Spares the probe's own operations the mapping to the CPU, which costs more than they do.
+without_overrides = torch._C.DisableTorchFunction
+
 # What `Module.to` reads its arguments with.
 parse_to = torch._C._nn._parse_to
 

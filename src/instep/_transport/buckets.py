@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,6 +13,9 @@ from instep._transport import packing
 
 # Starts to sum a flat, real tensor over the ranks, and returns the call that waits for that.
 StartSum = Callable[[Tensor], Callable[[], None]]
+# Glibc maps a bigger block anew each time, at the cost of its page faults. A smaller one, if kept,
+# would lie between freed gradients and keep their memory from being reused.
+_KEPT_FROM_BYTES = 32 << 20
 
 
 class _Base:
@@ -44,30 +48,31 @@ class Packed(_Base):
 
 
 class Single(_Base):
-    """One CPU tensor. It trades memory with the bucket where nothing else could notice, which saves a copy."""
+    """One CPU tensor. Where nothing else could notice, it trades memory with the bucket, which saves a copy."""
 
     def __init__(
         self, start_sum: StartSum, share: float, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
     ) -> None:
         super().__init__(start_sum, share)
-        self._memory = torch.empty(shapes[0], dtype=dtype, device=device)
+        self._allocate = functools.partial(torch.empty, shapes[0], dtype=dtype, device=device)
+        self._memory: Tensor | None = None
 
     def start(self, tensors: Sequence[Tensor | None]) -> None:
-        (tensor,) = tensors
+        (tensor,), memory = tensors, self._allocate() if self._memory is None else self._memory
         if tensor is None:
-            self._memory.zero_()
+            memory.zero_()
         elif tensor.is_complex():  # a complex product would turn one infinite part into two NaNs
-            torch.view_as_real(self._memory.copy_(tensor)).mul_(self._share)
+            torch.view_as_real(memory.copy_(tensor)).mul_(self._share)
         else:
-            torch.mul(tensor, self._share, out=self._memory)
-        self._waiting = self._start_sum(packing.as_real(self._memory.view(-1)))
+            torch.mul(tensor, self._share, out=memory)
+        self._memory, self._waiting = memory, self._start_sum(packing.as_real(memory.view(-1)))
 
     def finish(self, tensors: Sequence[Tensor | None]) -> None:
         self._wait()
-        (tensor,) = tensors
-        if tensor is None:
-            return
-        if tensor.stride() == self._memory.stride() and owns_memory_alone(tensor):
-            tensor.data, self._memory = self._memory, tensor.data
-        else:
-            tensor.copy_(self._memory)
+        (tensor,), memory = tensors, self._memory
+        assert memory is not None
+        if tensor is not None and tensor.stride() == memory.stride() and owns_memory_alone(tensor):
+            tensor.data, memory = memory, tensor.data
+        elif tensor is not None:
+            tensor.copy_(memory)
+        self._memory = memory if memory.nbytes >= _KEPT_FROM_BYTES else None

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from instep._check import journal
 from instep._check.journal import Line, Symptom
 from instep._source import is_users, main_frame, user_frame
+from instep._torch.spying import without_overrides
 
 _HEARTBEAT_S = 0.25
 
@@ -88,7 +89,7 @@ class Recorder:
     def aside(self) -> Iterator[None]:
         """For the probe's own work. A fault in it spoils the check, and not the script."""
         try:
-            with torch.no_grad():
+            with torch.no_grad(), without_overrides():
                 yield
         except Exception:
             self.write("error", text=traceback.format_exc())

@@ -47,7 +47,7 @@ def summarise(tensor: Tensor) -> Summary:
     values = tensor.detach()
     values = values if type(values) is Tensor else plain_parts(values)[0]
     values = packing.as_real(packing.plain(values.to_dense()).view(-1)).float()
-    rows, rest = divmod(len(values), _COLUMNS)
+    rows, rest = divmod(values.numel(), _COLUMNS)
     with torch.autocast(values.device.type, enabled=False):
         folded = _signs(rows, 1, values.device).T @ values[: rows * _COLUMNS].view(rows, _COLUMNS)
         folded[0, :rest] += values[rows * _COLUMNS :]
