@@ -20,7 +20,7 @@ test: $(VENV)/has-dev
 	$(BIN)/pytest -q -n 2
 
 test-slow: $(VENV)/has-dev
-	$(BIN)/pytest -q -s -m slow
+	$(BIN)/pytest -q -n 2 -m slow
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ os.environ.pop("INSTEP_TRANSPORT", None)
 os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(8)))))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import gc
+
 import hypothesis
 import pytest
 import torch._dynamo  # noqa: F401 - optimizers import it; once here is quicker than once in each rank
@@ -16,10 +18,20 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each forked rank's collector would walk, and so copy, all of torch
+
+
 @pytest.fixture(params=["shm", "group"])
 def transport(request, monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", request.param)
     return request.param
+
+
+@pytest.fixture(params=[pytest.param("shm", marks=pytest.mark.slow), "group"])
+def transport_of_a_script(request, monkeypatch):
+    """Real interpreters start slowly, so the quick tests take one transport."""
+    monkeypatch.setenv("INSTEP_TRANSPORT", request.param)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
-"""Ordinary training with each framework, on two CPU ranks. Under torchrun: frameworks.py NAME FOLDER."""
+"""Ordinary training with each framework, on two CPU ranks. It saves the weights in the working folder."""
 
 import os
-import sys
 import time
 
 import torch
@@ -100,7 +99,7 @@ def with_trainer():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"]))
     arguments = transformers.TrainingArguments(
-        sys.argv[2],
+        ".",
         use_cpu=True,
         ddp_backend="gloo",
         max_steps=4,
@@ -117,18 +116,17 @@ def with_trainer():
 
 
 TRAININGS = {
-    "lightning": {
-        "automatic": lambda: with_lightning(True),
-        "manual": lambda: with_lightning(False),
-        "fabric": with_fabric,
-    },
-    "accelerate": {"accelerate": with_accelerate, "trainer": with_trainer},
+    "accelerate": with_accelerate,
+    "trainer": with_trainer,
+    "lightning, automatic": lambda: with_lightning(True),
+    "lightning, manual": lambda: with_lightning(False),
+    "fabric": with_fabric,
 }
 
 if __name__ == "__main__":
     results = {}
-    for name, train in TRAININGS[sys.argv[1]].items():
+    for name, train in TRAININGS.items():
         wrapper = train()
         results[name] = type(wrapper).__module__, wrapper.state_dict()
-    torch.save(results, f"{sys.argv[2]}/{os.environ['RANK']}.pt")
+    torch.save(results, f"{os.environ['RANK']}.pt")
     time.sleep(0.2)  # a thread of Gloo's that is still at work when Python ends aborts stock DDP

@@ -147,7 +147,7 @@ def is_over(pid):
         return True
 
 
-@pytest.mark.parametrize("options", [[], ["--no-launch"]])
+@pytest.mark.parametrize("options", [[], pytest.param(["--no-launch"], marks=pytest.mark.slow)])
 def test_the_command_checks_a_gpu_script_on_the_cpu_and_stops_it(tmp_path, options):
     write(tmp_path, FOR_GPUS)
     arguments = ["check", "--cpu", "--steps", 4, "--json", "out.json", *options, "train.py", "--steps", "9"]

@@ -45,7 +45,7 @@ def test_two_hosts_train_and_a_cut_link_is_explained(tmp_path):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), reference(6))
 
 
-def test_a_killed_job_resumes_and_ends_as_if_it_had_not_been(transport, tmp_path):
+def test_a_killed_job_resumes_and_ends_as_if_it_had_not_been(transport_of_a_script, tmp_path):
     source = """
         import os, signal, torch, instep
         from ranks import Job, net, sgd
@@ -73,7 +73,7 @@ def test_a_killed_job_resumes_and_ends_as_if_it_had_not_been(transport, tmp_path
 @pytest.mark.parametrize(
     "setup",
     [
-        "mount -t tmpfs -o size=64k tmpfs /dev/shm",
+        pytest.param("mount -t tmpfs -o size=64k tmpfs /dev/shm", marks=pytest.mark.slow),
         "mount -t tmpfs -o size=8m tmpfs /dev/shm && fallocate -l 8m /dev/shm/full",
     ],
     ids=["tiny", "full"],

@@ -20,7 +20,12 @@ def count_gpus():
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("device", "backend", "ranks", "gpus"),
-    [("cpu", "gloo", 2, 0), ("cuda", "gloo", 2, 1), ("cuda", "nccl", 1, 1), ("cuda", "nccl", 2, 2)],
+    [
+        pytest.param("cpu", "gloo", 2, 0, marks=pytest.mark.slow),
+        ("cuda", "gloo", 2, 1),
+        ("cuda", "nccl", 1, 1),
+        ("cuda", "nccl", 2, 2),
+    ],
 )
 def test_training_on_a_device(device, backend, ranks, gpus, group_transport):
     if gpus and count_gpus() < gpus:

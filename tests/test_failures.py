@@ -86,7 +86,7 @@ def test_a_dead_rank_is_named_long_before_the_timeout(transport, size, victim, i
     assert_raised(results, instep.PeerError, f"rank {victim} left", "died without a word")
 
 
-def test_a_rank_whose_data_ends_early_says_so(transport, tmp_path):
+def test_a_rank_whose_data_ends_early_says_so(transport_of_a_script, tmp_path):
     source = """
         import os, instep
         from ranks import Job, net
