@@ -35,12 +35,12 @@ bench-memory: $(VENV)/has-examples
 	MALLOC_MMAP_THRESHOLD_=65536 $(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py --blocks 1 --steps 2 $(ARGS)
 
 bench-growth: $(VENV)/has-examples
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py mlp mlp-x10 tiny tiny-x10 --blocks 7 --steps 2
-	$(TORCHRUN) --nproc-per-node 4 benchmarks/compare.py mlp tiny --blocks 7 --steps 2
-	$(TORCHRUN) --nproc-per-node 8 benchmarks/compare.py mlp tiny --blocks 7 --steps 2
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py mlp mlp-x10 tiny tiny-x10 --blocks 5 --steps 2
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/compare.py mlp tiny --blocks 5 --steps 2
+	$(TORCHRUN) --nproc-per-node 8 benchmarks/compare.py mlp tiny --blocks 5 --steps 2
 
 bench-link: $(VENV)/has-examples
-	$(BIN)/python benchmarks/link.py --rate 1gbit transformer convnet supernet --blocks 7 --steps 2
+	$(BIN)/python benchmarks/link.py --rate 1gbit mlp transformer supernet --blocks 7 --steps 2
 
 bench-check: $(VENV)/has-examples
 	$(BIN)/python benchmarks/checker.py

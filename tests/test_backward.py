@@ -189,7 +189,9 @@ def test_mixed_and_complex_dtypes(job):
     job.replicate(model)
     for step in range(3):
         model.zero_grad()
-        job.mean(lambda r: sum((p.conj() * (r + step + 1j)).real.double().sum() for p in model)).backward()
+        job.mean(
+            lambda r: sum((p.conj() * (r + step + (1j if p.is_complex() else 0))).real.double().sum() for p in model)
+        ).backward()
     return {name: gradient for name, gradient in grads(model).items() if gradient is not None}
 
 
