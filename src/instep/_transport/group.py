@@ -23,12 +23,51 @@ from instep._torch import distributed as torch_distributed
 from instep._transport import buckets, packing
 from instep._transport.base import Averager, Bucket, Transport
 from instep._transport.rendezvous import Rendezvous
-from instep._transport.waiting import LinkError, Waiter
+from instep._transport.waiting import Attempt, LinkError, Waiter
 
 # The waiter bounds each wait. Gloo's own timeout would close the connections and name nobody.
 _NEVER = timedelta(days=20)
 _PACK_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 _PACKS_IN_FLIGHT = 8
+_TEAM_SIZE = 8
+
+
+def teams_of(rank: int, size: int) -> list[range]:
+    """This rank's teams in a tree, lowest first. The first member of each also joins the team above.
+
+    Gloo passes even one word round a ring of all ranks, twice. Up and down a tree is far shorter.
+    """
+    teams, stride = [], 1
+    while stride < size and rank % stride == 0:
+        span = stride * _TEAM_SIZE
+        teams.append(range(rank - rank % span, min(rank - rank % span + span, size), stride))
+        stride = span
+    return [team for team in teams if len(team) > 1]
+
+
+def header_route(rank: int, size: int) -> list[range]:
+    """The teams in which this rank combines a header, in turn: up to the top, and down again."""
+    teams = teams_of(rank, size)
+    return teams + [team for team in reversed(teams) if team.start or team.step * _TEAM_SIZE < size]
+
+
+def _start_on_gloo(backend: Any, method: str, options: Any, *tensors: Any) -> Attempt:
+    options.timeout = _NEVER
+    work = getattr(backend, method)(*tensors, options)
+
+    def attempt(seconds: float) -> bool:
+        try:
+            work.wait(timedelta(seconds=max(seconds, 0.001)))
+        except RuntimeError:
+            if not work.is_completed():
+                return False
+            try:
+                work.wait()  # it may have succeeded just after the slice ended
+            except RuntimeError as error:
+                raise LinkError(str(error).splitlines()[0]) from error
+        return True
+
+    return attempt
 
 
 class GroupTransport(Transport):
@@ -38,12 +77,15 @@ class GroupTransport(Transport):
         self._meeting = meeting
         self._cuda_library = torch_distributed.backend_name(group, "cuda")
         self._backends: dict[str, Any] = {}
+        # Groups of their own keep the header from queueing behind buckets.
+        self._route = [(f"control-{team.start}-{team.step}", team) for team in header_route(self.rank, self.size)]
 
     def connect(self) -> None:
-        self._backend("control")
         self._backend("gloo")
+        for name, team in self._route:
+            self._backend(name, team)
 
-    def _backend(self, name: str) -> Any:
+    def _backend(self, name: str, team: range | None = None) -> Any:
         """Made on first use, which all ranks reach together and outside backward."""
         self.waiter.check()
         if name not in self._backends:
@@ -55,7 +97,10 @@ class GroupTransport(Transport):
             else:
                 try:
                     patient = max(timeout, timedelta(seconds=30))
-                    self._backends[name] = torch_distributed.private_gloo(store, self.rank, self.size, patient)
+                    team = team or range(self.size)
+                    self._backends[name] = torch_distributed.private_gloo(
+                        store, team.index(self.rank), len(team), patient
+                    )
                 except RuntimeError as error:
                     raise InstepError(
                         f"the ranks could not connect over Gloo, which instep needs even beside NCCL: {error}\n"
@@ -79,32 +124,26 @@ class GroupTransport(Transport):
             # NCCL's stream waits for the current one now, and `wait` makes the then current stream
             # wait for NCCL's. Neither blocks the host.
             return getattr(backend, method)(*tensors, options).wait  # type: ignore[no-any-return]
-        options.timeout = _NEVER
-        work = getattr(backend, method)(*tensors, options)
-
-        def attempt(seconds: float) -> bool:
-            try:
-                work.wait(timedelta(seconds=max(seconds, 0.001)))
-            except RuntimeError:
-                if not work.is_completed():
-                    return False
-                try:
-                    work.wait()  # it may have succeeded just after the slice ended
-                except RuntimeError as error:
-                    raise LinkError(str(error).splitlines()[0]) from error
-            return True
-
+        attempt = _start_on_gloo(backend, method, options, *tensors)
         return lambda: self.waiter.wait(attempt)
 
     def start_sum(self, flat: Tensor) -> Callable[[], None]:
         return self._launch(self._library(flat.device), "allreduce", dist.AllreduceOptions(), [flat])
 
     def _combine(self, bits: int, size: int) -> int:
-        # A group of its own keeps the header from queueing behind buckets.
         data = bytearray(bits.to_bytes(size, "little"))
-        options = dist.AllreduceOptions()
+        words, options = torch.frombuffer(data, dtype=torch.int64), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.BOR  # type: ignore[assignment]
-        self._launch("control", "allreduce", options, [torch.frombuffer(data, dtype=torch.int64)])()
+        stages = (_start_on_gloo(self._backend(*stage), "allreduce", options, [words]) for stage in self._route)
+        stage = next(stages, None)
+
+        def attempt(seconds: float) -> bool:
+            nonlocal stage
+            while stage is not None and stage(seconds):
+                stage = next(stages, None)
+            return stage is None
+
+        self.waiter.wait(attempt)  # as one wait, since ranks differ in their number of stages
         return int.from_bytes(data, "little")
 
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
@@ -187,7 +226,7 @@ class GroupTransport(Transport):
                 elif self.waiter.broken:
                     # Gloo's destructor waits for collectives that will never end, and Gloo has no
                     # abort. A receive that times out fails them all.
-                    for peer in set(range(self.size)) - {self.rank}:
+                    for peer in set(range(backend.size())) - {backend.rank()}:
                         with contextlib.suppress(RuntimeError):
                             backend.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
         # Their threads must end now: one that frees a tensor during interpreter exit aborts the process.
