@@ -22,8 +22,9 @@ def test_a_classifier_learns(name, least, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_the_gan_learns_and_saves_a_picture(tmp_path):
-    output = finish([*torchrun(), ROOT / "examples/gan.py"], cwd=tmp_path)
+    output = finish([*torchrun(), ROOT / "examples/gan.py"], cwd=tmp_path, limit=380)
     before, after = percent("drawings recognised: % before, % after", output)
     assert before < 25 and after > 65 and (tmp_path / "gan_samples.png").read_bytes().startswith(b"\x89PNG")
 

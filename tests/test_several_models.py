@@ -1,9 +1,23 @@
 import gc
+import itertools
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import assert_raised, assert_same_bits, data, error, grads, launch, like_one_process, net, run, sgd
+from ranks import (
+    assert_matches_one_process,
+    assert_raised,
+    assert_same_bits,
+    data,
+    error,
+    grads,
+    launch,
+    like_one_process,
+    net,
+    run,
+    sgd,
+)
 from torch import nn
 
 import instep
@@ -151,3 +165,31 @@ def test_release_makes_a_model_local(transport):
 def test_replicating_again(job):
     model = job.train(job.replicate(net()))
     return job.train(job.replicate(model))
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_dropped_model_may_be_collected_at_any_call_within_a_step(transport, skips):
+    def collect_at(count):
+        calls = itertools.count()
+        return lambda frame, event, _: event == "call" and next(calls) == count and gc.collect()
+
+    def scenario(job):
+        gc.disable()
+        backbone = job.replicate(net())
+        for count in range(0, 900, 15):
+            head = nn.Sequential(net(), nn.BatchNorm1d(3))
+            head.cycle = [head]
+            if not job.is_reference:
+                instep.replicate(nn.Sequential(backbone, head))
+            job.train(backbone, steps=1)
+            del head
+            backbone.zero_grad()
+            losses = [error(backbone(data(rank, count))) for rank in job.ranks if rank or not skips]
+            sys.setprofile(collect_at(count) if job.rank == 0 else None)
+            (sum(losses) / len(job.ranks)).backward() if losses else instep.skip()
+            sys.setprofile(None)
+            sgd(backbone).step()
+            gc.collect()
+        return backbone
+
+    assert_matches_one_process(scenario)

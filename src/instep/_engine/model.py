@@ -97,8 +97,11 @@ class Model:
                 first_holders[id(parameter)] = f"{name} of model {self.number}"
         self.owners = owners
         self.owned = masks.from_flags(name not in owners for name in names)
-        self.absent = masks.full(len(names)) & ~masks.present(parameters)
+        self.note_absent(parameters)
         self._specs_differ = specs != self.agreed or self.moved
+
+    def note_absent(self, parameters: list[Tensor | None]) -> None:
+        self.absent = masks.full(len(parameters)) & ~masks.present(parameters)
 
     @property
     def moved(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from instep._engine import agreement, checksum, drift, gradients, header, irregular, masks, replicas
 from instep._engine.coordinator import Coordinator
@@ -19,6 +19,7 @@ class _Reading:
 
     parameters: list[Tensor | None]
     gradients: list[Tensor | None]
+    buffer_owners: list[nn.Module | None]
 
 
 class Round:
@@ -94,7 +95,9 @@ class Round:
     def _vote_on(self, model: Model) -> Vote:
         parameters = model.tree.parameters()
         now = gradients.read(parameters)
-        self._readings[model] = _Reading(parameters, now)
+        self._readings[model] = _Reading(parameters, now, model.tree.buffer_owners())
+        if model.tree.outdated:  # the collector has run since the last scan
+            model.note_absent(parameters)
         buffers_changed, buffers_held = model.buffers.state() if model.options.syncs_buffers else (False, False)
         flags = (
             bool(model.fired) or (self._kind == Kind.STEP and model.buffers.owed),

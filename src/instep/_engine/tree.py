@@ -93,6 +93,10 @@ class Tree:
                     named[name] = table[key]
         return named
 
+    def buffer_owners(self) -> list[nn.Module | None]:
+        """While the caller holds these, no buffer is collected."""
+        return [reference() for reference, _ in self._found.buffers.values()]
+
     def forget(self) -> None:
         """From now on, every parameter is None."""
         self._top, self._found, self._handles = None, _Found(), []
