@@ -84,11 +84,8 @@ def _run_and_close(
     run: Callable[[], Any], leaves: Callable[[], Iterable[Tensor | None]], reach: _Reach, retains_graph: bool
 ) -> Any:
     global _open_reach
-    if reach == _Reach.CERTAIN and autograd.compiled_autograd_is_on():
-        raise InstepError(
-            "compiled autograd is on, which instep does not support.\nTurn off "
-            "torch._dynamo.config.compiled_autograd. torch.compile of the model itself works."
-        )
+    if reach == _Reach.CERTAIN:
+        autograd.refuse_compiled_autograd()
     shares = [_Share(coordinator) for coordinator in registry.coordinators if coordinator.models]
     registry.in_backward, _open_reach = True, reach
     try:

@@ -15,6 +15,7 @@ from torch.autograd import Variable
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
+from instep._errors import InstepError
 from instep._source import outward
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,9 +60,13 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def compiled_autograd_is_on() -> bool:
+def refuse_compiled_autograd() -> None:
     module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return module is not None and bool(module.compiled_autograd_enabled)
+    if module is not None and module.compiled_autograd_enabled:
+        raise InstepError(
+            "compiled autograd is on, which instep does not support.\nTurn off "
+            "torch._dynamo.config.compiled_autograd. torch.compile of the model itself works."
+        )
 
 
 def graph_nodes(roots: Roots) -> Iterator[Any]:
