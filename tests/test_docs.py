@@ -42,7 +42,7 @@ def test_no_snippet_is_missed():
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_a_snippet_ends_alike_on_one_rank_and_on_three(name, tmp_path):
+def test_a_snippet_ends_alike_on_one_rank_and_on_three(name, transport, tmp_path):
     def scenario(job):
         os.chdir(tmp_path)
         names = {}
