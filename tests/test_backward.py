@@ -330,7 +330,7 @@ def test_buckets_leave_during_backward(group_transport):
             job.train(maker, lambda r, i: loss_of(nn.Sequential(maker, critic), r, i), 1)
         return launched[-2:]
 
-    assert run(scenario) == [[4, 8], [4, 8]]
+    assert run(scenario) == [[4, 6], [4, 6]]  # the maker's first layer has nothing to hide behind
 
 
 def test_local_training_inside_no_sync(transport):

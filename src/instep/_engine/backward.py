@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from instep._engine import gradients
 from instep._engine.coordinator import Coordinator
+from instep._engine.gradients import Before, Reading
 from instep._engine.header import Kind
 from instep._engine.model import Model
 from instep._engine.registry import registry
@@ -102,11 +102,16 @@ def _run_and_close(
             if share.takes_part(leaves):
                 share.report(error)
         raise
-    _close_all([share.coordinator for share in shares if share.takes_part(leaves)], "backward", retains_graph)
+    closing = [share for share in shares if share.takes_part(leaves)]
+    # A round may replace gradients that another group's models hold too, so only the first is spared a reading.
+    readings = closing[0].after if closing else {}
+    _close_all([share.coordinator for share in closing], "backward", retains_graph, readings)
     return result
 
 
-def _close_all(coordinators: list[Coordinator], doing: str, retains_graph: bool = False) -> None:
+def _close_all(
+    coordinators: list[Coordinator], doing: str, retains_graph: bool, readings: dict[Model, Reading]
+) -> None:
     """Each group's members wait for this rank, whatever happens in another group."""
     first_error = None
     for coordinator in coordinators:
@@ -116,7 +121,7 @@ def _close_all(coordinators: list[Coordinator], doing: str, retains_graph: bool 
             continue
         registry.refuse_outgrown(coordinator)
         try:
-            Round(coordinator, Kind.BACKWARD, doing, retains_graph).run()
+            Round(coordinator, Kind.BACKWARD, doing, retains_graph, readings).run()
         except InstepError as error:
             first_error = first_error or error
     if first_error is not None:
@@ -138,7 +143,8 @@ class _Share:
         self._disputes = coordinator.disputes
         models = [model for model in coordinator.models if not model.released]
         self._parameters = {model: model.tree.parameters() for model in models}
-        self._before = {model: gradients.Before(gradients.read(own)) for model, own in self._parameters.items()}
+        self._before = {model: Before(Reading(own)) for model, own in self._parameters.items()}
+        self.after: dict[Model, Reading] = {}
         self._shared = [model for model in models if not _is_local(model)]
         self._local_ids = frozenset[int]().union(*(m.tree.ids for m in models if self._shared and _is_local(m)))
 
@@ -149,7 +155,8 @@ class _Share:
     def takes_part(self, leaves: Callable[[], Iterable[Tensor | None]]) -> bool:
         """Note which gradients were written, and say whether the other ranks expect this one."""
         for model, before in self._before.items():
-            written = before.written(gradients.read(self._parameters[model]))
+            now = self.after[model] = Reading(self._parameters[model])
+            written = before.written(now.gradients, now.present)
             if not written:
                 continue
             model.syncs_next_backward = None
@@ -188,4 +195,4 @@ def skip() -> None:
     ]
     for model in registry.models():
         model.syncs_next_backward = None
-    _close_all(expecting, "instep.skip")
+    _close_all(expecting, "instep.skip", False, {})

@@ -7,15 +7,16 @@ the version, and a new tensor starts from zero, so whatever lacks the mark may b
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
-from operator import add, attrgetter, gt, is_not, ne, or_
-from typing import Any, Generic, TypeVar
+from operator import attrgetter, is_not, ne, or_
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from instep._engine import masks
+from instep._engine import masks, memory
 from instep._engine.spec import Snapshot, Spec, is_ordinary
 from instep._torch.tensors import set_versions, version
 from instep._transport.base import Averager, Transport
@@ -23,7 +24,6 @@ from instep._transport.base import Averager, Transport
 AVERAGED = 1 << 30
 Value = TypeVar("Value")
 _grad = attrgetter("grad")
-_nbytes = attrgetter("nbytes")
 
 
 def read(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -37,38 +37,55 @@ def mark_averaged(gradients: Sequence[Tensor]) -> None:
     set_versions(gradients, AVERAGED)
 
 
-def unmarked(gradients: Sequence[Tensor | None], mask: int) -> int:
-    """Which of these gradients lack the mark. None of those in `mask` may be None."""
-    return masks.spread(map(ne, map(version, masks.select_present(gradients, mask)), repeat(AVERAGED)), mask)
+class Reading:
+    """The gradients of some parameters at one moment. It keeps the collector from taking any of them."""
+
+    def __init__(self, parameters: Sequence[Tensor | None]) -> None:
+        self.parameters = parameters
+        self.gradients = read(parameters)
+        self.present = masks.present(self.gradients)
+
+    def chosen(self, mask: int) -> list[Tensor]:
+        """All of those in `mask` must be present."""
+        return masks.select_present(self.gradients, mask)
+
+    def unmarked(self, mask: int) -> int:
+        """Which of these gradients are present, and lack the mark."""
+        mask &= self.present
+        return masks.spread(map(ne, map(version, self.chosen(mask)), repeat(AVERAGED)), mask)
+
+    def replace(self, position: int, gradient: Tensor) -> None:
+        owner = self.parameters[position]
+        assert owner is not None
+        owner.grad = self.gradients[position] = gradient
+        self.present |= 1 << position
 
 
 class Before:
-    """Gradients as they were at one moment."""
+    """A reading with its versions, which tells later what has been written since."""
 
-    def __init__(self, gradients: list[Tensor | None]) -> None:
-        self._gradients = gradients
-        self._present = masks.present(gradients)
-        self._versions = list(map(version, masks.select_present(gradients, self._present)))
+    def __init__(self, reading: Reading) -> None:
+        self._gradients, self._present = reading.gradients, reading.present
+        self._versions = list(map(version, reading.chosen(reading.present)))
 
-    def written(self, now: Sequence[Tensor | None]) -> int:
+    def written(self, now: Sequence[Tensor | None], present: int) -> int:
         """Which gradients are new, or have been written to, since then."""
-        written = masks.present(now)
-        if self._present:
-            old = masks.select_present(self._gradients, self._present)
-            swapped = map(is_not, old, masks.select(now, self._present))
-            changed = masks.spread(map(or_, swapped, map(ne, map(version, old), self._versions)), self._present)
-            written &= changed | ~self._present
-        return written
+        if not self._present:
+            return present
+        old = masks.select_present(self._gradients, self._present)
+        swapped = map(is_not, old, masks.select(now, self._present))
+        changed = masks.spread(map(or_, swapped, map(ne, map(version, old), self._versions)), self._present)
+        return present & (changed | ~self._present)
 
-    def all_written(self, now: Sequence[Tensor | None], mask: int) -> bool:
-        """As `written`, for a list that has only the gradients in `mask`."""
-        if masks.present(now) != masks.full(len(now)):
+    def all_written(self, now: Reading, mask: int) -> bool:
+        """As `written`, for a reading of only the parameters in `mask`."""
+        if now.present != masks.full(len(now.gradients)):
             return False
         if not mask & self._present:
             return True
         return all(
             old is not new or version(old) != self._versions[(self._present & masks.full(position)).bit_count()]
-            for position, new in zip(masks.positions(mask), now, strict=True)
+            for position, new in zip(masks.positions(mask), now.gradients, strict=True)
             if (old := self._gradients[position]) is not None
         )
 
@@ -97,48 +114,46 @@ def is_regular(gradient: Tensor, spec: Spec) -> bool:
     return is_ordinary(gradient) and gradient.shape == spec.shape and gradient.dtype == spec.dtype
 
 
-def make_writable(
-    parameters: Sequence[Tensor | None], gradients: list[Tensor | None], specs: Sequence[Spec], mask: int
-) -> None:
+class Forms(NamedTuple):
+    """What follows from the types, shapes and strides of some gradients."""
+
+    irregular: int  # sparse, or otherwise not what their specs say
+    dense: int
+    folded: int  # those that may overlap themselves
+    extents: memory.Numbers  # of the dense ones
+
+
+def _forms(chosen: Sequence[Tensor], specs: Sequence[Spec], mask: int) -> Forms:
+    dense = list(filter(is_ordinary, chosen))
+    dense_mask = masks.spread(map(is_ordinary, chosen), mask)
+    return Forms(
+        irregular=mask & ~masks.spread(map(is_regular, chosen, masks.select(specs, mask)), mask),
+        dense=dense_mask,
+        folded=masks.spread(map(memory.may_overlap_itself, dense), dense_mask),
+        extents=np.fromiter(map(memory.extent, dense), np.int64, len(dense)),
+    )
+
+
+def sharing_memory(readings: Iterable[tuple[Reading, Forms]]) -> set[int]:
+    """The ids of the gradients that overlap themselves, or another of any of these readings."""
+    dense, folded, extents = [], [], []
+    for reading, forms in readings:
+        dense += reading.chosen(forms.dense)
+        folded += reading.chosen(forms.folded) if forms.folded else []
+        extents.append(forms.extents)
+    return set(map(id, folded + memory.overlapping(dense, np.concatenate(extents)))) if dense else set()
+
+
+def make_writable(reading: Reading, specs: Sequence[Spec], mask: int, shared: set[int]) -> None:
     """Give each of these parameters a gradient, in memory that is its own."""
-    missing = mask & ~masks.present(gradients)
-    for position, parameter in zip(masks.positions(missing), masks.select_present(parameters, missing), strict=True):
-        parameter.grad = gradients[position] = torch.zeros_like(parameter, dtype=specs[position].dtype)
-    for index in _sharing_memory(masks.select_present(gradients, mask)):
-        position = masks.positions(mask)[index]
-        owner, shared = parameters[position], gradients[position]
-        assert owner is not None and shared is not None
-        with torch.enable_grad():  # under create_graph it has a history to keep
-            owner.grad = gradients[position] = shared.clone()
-
-
-def _sharing_memory(gradients: Sequence[Tensor]) -> list[int]:
-    """The gradients that overlap themselves or each other, and so cannot take a mean in place.
-
-    Autograd hands the same memory to both sides of a sum of views, and expands the gradient of `sum()`.
-    """
-    starts = list(map(Tensor.data_ptr, gradients))
-    ends = list(map(add, starts, map(_nbytes, gradients)))
-    shared = []
-    if not all(map(Tensor.is_contiguous, gradients)):
-        for index, gradient in enumerate(gradients):
-            if gradient.numel() and not gradient.is_contiguous():
-                steps = [
-                    (stride, size) for stride, size in zip(gradient.stride(), gradient.shape, strict=True) if size > 1
-                ]
-                reach = 1
-                for stride, size in sorted(steps):
-                    if stride < reach:
-                        shared.append(index)
-                    reach += stride * (size - 1)
-                ends[index] = starts[index] + reach * gradient.itemsize
-    if any(map(gt, sorted(ends), sorted(starts)[1:])):
-        covered = 0
-        for start, end, index in sorted(zip(starts, ends, range(len(starts)), strict=True)):
-            if start < covered:
-                shared.append(index)
-            covered = max(covered, end)
-    return sorted(set(shared))
+    for position in masks.positions(mask if shared else mask & ~reading.present):
+        parameter, gradient = reading.parameters[position], reading.gradients[position]
+        assert parameter is not None
+        if gradient is None:
+            reading.replace(position, torch.zeros_like(parameter, dtype=specs[position].dtype))
+        elif id(gradient) in shared:
+            with torch.enable_grad():  # under create_graph it has a history to keep
+                reading.replace(position, gradient.clone())
 
 
 class Reductions:
@@ -150,24 +165,24 @@ class Reductions:
     def __init__(self, specs: list[Spec]) -> None:
         self._specs = specs
         self._reordered = masks.from_flags(spec.order is not None for spec in specs)
-        self._known_regular: Recent[list[Snapshot | None]] = Recent(256)
+        self._known: Recent[list[tuple[Snapshot, Forms] | None]] = Recent(256)
         self._averagers: Recent[list[tuple[int, Averager]]] = Recent(8)
 
-    def irregular(self, chosen: Sequence[Tensor], mask: int) -> int:
-        """Which of these gradients are sparse, or otherwise not what their specs say."""
-        seen = self._known_regular.get(mask, list)
-        if seen and seen[-1] is not None and seen[-1].matches(chosen):
-            return 0
-        regular = masks.spread(map(is_regular, chosen, masks.select(self._specs, mask)), mask)
+    def forms(self, chosen: Sequence[Tensor], mask: int) -> Forms:
+        seen = self._known.get(mask, list)
+        if seen and (known := seen[-1]) is not None and known[0].matches(chosen):
+            return known[1]
+        forms = _forms(chosen, self._specs, mask)
         # A snapshot pays only for a set that comes again, which a random path does not.
-        seen[:] = [Snapshot(chosen) if seen and regular == mask else None]
-        return mask & ~regular
+        seen[:] = [(Snapshot(chosen), forms) if seen and not forms.irregular else None]
+        return forms
 
-    def regular_only(self, chosen: list[Any], mask: int) -> list[Tensor | None]:
-        """With None in the place of each irregular gradient."""
-        if masks.present(chosen) == masks.full(len(chosen)) and not self.irregular(chosen, mask):
-            return chosen
-        pairs = zip(chosen, masks.select(self._specs, mask), strict=True)
+    def regular_only(self, reading: Reading, mask: int) -> list[Tensor | None]:
+        """The gradients of a reading of the parameters in `mask`, with None in the place of each irregular one."""
+        every = masks.full(len(reading.gradients))
+        if reading.present == every and not self.forms(reading.chosen(every), mask).irregular:
+            return reading.gradients
+        pairs = zip(reading.gradients, masks.select(self._specs, mask), strict=True)
         return [gradient if gradient is not None and is_regular(gradient, spec) else None for gradient, spec in pairs]
 
     def oriented(self, chosen: list[Tensor | None], mask: int) -> list[Any]:

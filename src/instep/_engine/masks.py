@@ -29,11 +29,13 @@ def present(items: Iterable[object]) -> int:
     return from_flags(map(is_not, items, repeat(None)))
 
 
-def select(items: Iterable[Item], mask: int) -> list[Item]:
+def select(items: Sequence[Item], mask: int) -> list[Item]:
+    if mask == full(len(items)):
+        return list(items)
     return list(compress(items, f"{mask:b}".encode()[::-1].translate(_TO_FLAGS)))
 
 
-def select_present(items: Iterable[Item | None], mask: int) -> list[Item]:
+def select_present(items: Sequence[Item | None], mask: int) -> list[Item]:
     """`select`, where the caller knows that none of the chosen is None."""
     return select(items, mask)  # type: ignore[arg-type]
 

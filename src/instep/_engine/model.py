@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,7 @@ from instep._engine.spec import Spec
 from instep._engine.tree import Tree
 
 OnDrift = Literal["raise", "warn", "heal", "ignore"]
+_is_subset = functools.lru_cache(16)(frozenset[int].issubset)  # each step asks the same
 
 
 @dataclass(frozen=True)
@@ -118,9 +120,9 @@ class Model:
         self.reductions = Reductions(agreed)
         return differs
 
-    def holding(self, ids: Set[int]) -> int:
+    def holding(self, ids: frozenset[int]) -> int:
         """Which of this model's parameters are among `ids`."""
-        if self.tree.ids <= ids:
+        if _is_subset(self.tree.ids, ids):
             return masks.full(len(self._names)) & ~self.absent
         if self.tree.ids.isdisjoint(ids):
             return 0

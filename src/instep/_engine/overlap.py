@@ -7,6 +7,7 @@ and the others follow. Hooks exist only during a backward, and never wait for an
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -17,9 +18,11 @@ import torch
 from torch import Tensor
 
 from instep._engine import gradients, masks, plan
+from instep._engine.gradients import Before, Reading
 from instep._engine.model import Model
 from instep._engine.spec import Spec
 from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
+from instep._torch.tensors import untracked
 from instep._transport.base import Bucket, Transport
 
 _DEFAULT_CAP_MB = {"cpu": 4, "cuda": 25}
@@ -33,6 +36,7 @@ class _Planned:
     mask: int
     nbytes: int
     last: int = field(compare=False)  # the position of the gradient that comes last
+    early: bool = field(compare=False)  # whether a hook launches it, or the close
 
 
 def _slot(model: Model, spec: Spec) -> plan.Slot:
@@ -42,13 +46,21 @@ def _slot(model: Model, spec: Spec) -> plan.Slot:
     return plan.Slot((model.number, spec.place, spec.dtype), spec.nbytes, cap, alone)
 
 
+def _wait_for(streams: set[Any], device: torch.device) -> None:
+    """Each gradient was written on the stream of its own forward pass."""
+    if streams and device.type != "cpu":
+        current = torch.accelerator.current_stream(device)
+        for stream in streams - {current}:
+            current.wait_stream(stream)
+
+
 class Overlap:
     """Slots are all the models' parameters, numbered through."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._lock = threading.Lock()  # backward has a thread for each device
-        self._launched: list[tuple[_Planned, gradients.Before]] = []
+        self._launched: list[tuple[_Planned, Before | None]] = []  # None: after backward
         self._hooks: list[tuple[Tensor, Callable[[Tensor], None]]] = []
         self._seen: list[int] = []
         self.reset([])
@@ -75,7 +87,7 @@ class Overlap:
     def launched(self) -> int:
         return len(self._launched)
 
-    def open(self, before: dict[Model, gradients.Before]) -> None:
+    def open(self, before: dict[Model, Before]) -> None:
         """Hook the models in `before`, which have not changed and are not local in this backward."""
         self._seen = []
         if self._surveying:
@@ -84,28 +96,32 @@ class Overlap:
                     self._hook(parameter, lambda _, index=index: self._seen.append(index))  # type: ignore[misc]
             return
         streams: set[Any] = set()
+        due: set[int] = set()  # the buckets whose last gradient has come
 
         def note_stream(parameter: Tensor) -> None:
             with self._lock:
                 streams.add(torch.accelerator.current_stream(parameter.device))
 
-        def launch_ready(_: Tensor) -> None:
+        def launch_ready(number: int, _: Tensor) -> None:
             with self._lock, torch.no_grad():
-                while self.launched < len(self.plan) and (planned := self.plan[self.launched]).model in before:
+                due.add(number)
+                while self.launched in due:
+                    planned = self.plan[self.launched]
                     now = self._read(planned)
                     if not before[planned.model].all_written(now, planned.mask):
                         break
-                    self._launch(planned, now, streams)
+                    _wait_for(streams, planned.model.agreed[planned.last].device)
+                    self._launch(planned, planned.model.reductions.regular_only(now, planned.mask), Before(now))
 
-        for planned in self.plan:
-            if planned.model not in before:
+        for number, planned in enumerate(self.plan):
+            if planned.model not in before or not planned.early:
                 break
             parameters = planned.model.tree.parameters()
             self._allocate(planned)  # here, on the stream that will free it
             if planned.model.agreed[planned.last].device.type != "cpu":
                 for parameter in masks.select(parameters, planned.mask):
                     self._hook(parameter, note_stream)
-            self._hook(parameters[planned.last], launch_ready)
+            self._hook(parameters[planned.last], functools.partial(launch_ready, number))
 
     def _hook(self, parameter: Tensor | None, hook: Callable[[Tensor], None]) -> None:
         if parameter is not None and not isinstance(parameter, torch.nn.UninitializedParameter):
@@ -117,10 +133,10 @@ class Overlap:
             remove_gradient_hook(*self._hooks.pop())
 
     @staticmethod
-    def _read(planned: _Planned) -> list[Tensor | None]:
+    def _read(planned: _Planned) -> Reading:
         if planned.model.changed:
-            return [None] * planned.mask.bit_count()
-        return gradients.read(masks.select(planned.model.tree.parameters(), planned.mask))
+            return Reading([None] * planned.mask.bit_count())
+        return Reading(masks.select(planned.model.tree.parameters(), planned.mask))
 
     def _allocate(self, planned: _Planned) -> Bucket:
         """Buckets outlive a round, but together never take more than the gradients do."""
@@ -136,30 +152,33 @@ class Overlap:
         self._allocated.move_to_end(planned)
         return self._allocated[planned]
 
-    def _launch(self, planned: _Planned, now: list[Tensor | None], streams: set[Any]) -> None:
-        model, mask = planned.model, planned.mask
-        if streams and (device := model.agreed[planned.last].device).type != "cpu":
-            # Each gradient was written on the stream of its own forward pass.
-            current = torch.accelerator.current_stream(device)
-            for stream in streams - {current}:
-                current.wait_stream(stream)
-        self._allocate(planned).start(model.reductions.oriented(model.reductions.regular_only(now, mask), mask))
-        self._launched.append((planned, gradients.Before(now)))
+    def _launch(self, planned: _Planned, chosen: list[Tensor | None], then: Before | None = None) -> None:
+        with untracked():
+            self._allocate(planned).start(planned.model.reductions.oriented(chosen, planned.mask))
+        self._launched.append((planned, then))
+
+    def launch_rest(self, readings: dict[Model, Reading], ready: dict[Model, int]) -> None:
+        """When backward has ended: launch the next buckets, while all their gradients are `ready`."""
+        for planned in self.plan[self.launched :]:
+            if planned.mask & ~ready.get(planned.model, 0):
+                break
+            self._launch(planned, masks.select(readings[planned.model].gradients, planned.mask))
+
+    def catch_up(self, count: int) -> None:
+        for planned in self.plan[self.launched : count]:
+            self._launch(planned, planned.model.reductions.regular_only(self._read(planned), planned.mask))
 
     def rewritten(self, model: Model, now: Sequence[Tensor | None]) -> int:
         """The gradients that are no longer what their buckets took."""
         mask = 0
         for planned, then in self._launched:
-            if planned.model is model:
+            if planned.model is model and then is not None:
                 chosen = masks.select(now, planned.mask)
-                kept = masks.present(chosen) & ~then.written(chosen)
+                present = masks.present(chosen)
+                kept = present & ~then.written(chosen, present)
                 if kept != masks.full(len(chosen)):
                     mask |= masks.spread((not kept >> i & 1 for i in range(len(chosen))), planned.mask)
         return mask
-
-    def catch_up(self, count: int) -> None:
-        for planned in self.plan[self.launched : count]:
-            self._launch(planned, self._read(planned), set())
 
     def launched_of(self, model: Model) -> int:
         return sum(planned.mask for planned, _ in self._launched if planned.model is model)
@@ -202,5 +221,8 @@ class Overlap:
         for indices in plan.cut_buckets(self._order, predicted, self._slots):
             model, last = self._places[indices[-1]]
             mask = masks.from_positions(indices) >> self._offsets[model]
-            made.append(_Planned(model, mask, sum(self._slots[index].nbytes for index in indices), last))
+            nbytes = sum(self._slots[index].nbytes for index in indices)
+            # A launch from a hook needs checks of its own, which on the CPU take time from the step itself.
+            at_close = model.agreed[last].device.type == "cpu" and indices[-1] in plan.last_layer(self._order)
+            made.append(_Planned(model, mask, nbytes, last, early=not at_close))
         return made

@@ -15,7 +15,6 @@ from typing import NamedTuple
 from instep._engine import masks
 
 _REMEMBERED = 64
-_LAST_LAYER = 2  # slots: a weight and its bias
 
 
 class Slot(NamedTuple):
@@ -53,11 +52,15 @@ def merge_order(known: Sequence[int], seen: Sequence[int], expected: int) -> lis
     return list(dict.fromkeys([*latest, *known, *masks.positions(expected)]))
 
 
+def last_layer(order: Sequence[int]) -> Sequence[int]:
+    """A weight and its bias, after which backward has nothing left for a bucket to hide behind."""
+    return order[-2:]
+
+
 def cut_buckets(order: Sequence[int], predicted: int, slots: Sequence[Slot]) -> list[tuple[int, ...]]:
     """The predicted slots as buckets, in the order in which they fill.
 
-    A big slot of the last layer is left out. Nothing is left for it to hide behind, and at the close
-    it is averaged in place, with no second copy in memory.
+    A big slot of the last layer is left out. At the close it is averaged in place, with no second copy in memory.
     """
     wanted = set(masks.positions(predicted))
     order = [index for index in order if index in wanted]
@@ -67,7 +70,7 @@ def cut_buckets(order: Sequence[int], predicted: int, slots: Sequence[Slot]) -> 
     for index in order:
         kind, nbytes, cap, alone = slots[index]
         if alone:
-            buckets += [] if index in order[-_LAST_LAYER:] else [[index]]
+            buckets += [] if index in last_layer(order) else [[index]]
             continue
         if kind not in filling:
             filling[kind], sizes[kind] = [], 0

@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from torch import Tensor, nn
+from torch import nn
 
 from instep._engine import agreement, checksum, drift, gradients, header, irregular, masks, replicas
 from instep._engine.coordinator import Coordinator
+from instep._engine.gradients import Forms, Reading
 from instep._engine.header import Header, Kind, Point, Vote
 from instep._engine.model import Model
 from instep._errors import DriftError
-
-
-@dataclass
-class _Reading:
-    """A model's tensors. Holding them also keeps the collector from taking any during the round."""
-
-    parameters: list[Tensor | None]
-    gradients: list[Tensor | None]
-    buffer_owners: list[nn.Module | None]
+from instep._torch.tensors import untracked
 
 
 class Round:
     """Before `run`, the caller sets each model's `fired` to the gradients that this rank brings."""
 
-    def __init__(self, coordinator: Coordinator, kind: Kind | None, doing: str, retains_graph: bool = False) -> None:
-        """A rank with no `kind` is idle: it goes along with the others, and brings nothing."""
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        kind: Kind | None,
+        doing: str,
+        retains_graph: bool = False,
+        readings: dict[Model, Reading] | None = None,
+    ) -> None:
+        """A rank with no `kind` is idle: it goes along with the others, and brings nothing.
+
+        `readings` are those that the caller has just taken.
+        """
         self._coordinator = coordinator
         self._transport = coordinator.transport
         self._kind = kind
         self._idle = kind is None
         self._doing = doing
         self._retains_graph = retains_graph
-        self._readings: dict[Model, _Reading] = {}
+        self._offered = readings or {}
+        self._readings: dict[Model, Reading] = {}
+        self._forms: dict[Model, Forms] = {}
+        self._buffer_owners: list[nn.Module | None] = []  # held, so that no buffer is collected during the round
         self._source = 0
         self._scale = 1.0
 
@@ -52,7 +56,11 @@ class Round:
 
     def _run(self, failure: str) -> None:
         coordinator, overlap = self._coordinator, self._coordinator.overlap
-        tally = self._vote(failure)
+        own = self._vote()
+        if self._kind == Kind.BACKWARD and not failure:
+            ready = {model: model.fired & ~forms.irregular for model, forms in self._forms.items()}
+            overlap.launch_rest(self._readings, ready)
+        tally = coordinator.exchange(own, self._doing, failure)[0]
         if tally.point is None or tally.point.kind == Kind.PASS:
             return
         self._kind = Kind(tally.point.kind)
@@ -69,14 +77,14 @@ class Round:
                 agreed = coordinator.agree(model, self._source)
                 if warning := agreement.adopt_new(self._transport, model, agreed, self._source):
                     coordinator.warnings.append(warning)
-            tally = self._vote("")
+            tally = coordinator.exchange(self._vote(), self._doing)[0]
             votes = dict(zip(coordinator.models, tally.votes, strict=True))
         reached = {model: vote for model, vote in votes.items() if vote.reached}
         for model, vote in reached.items():
             if lacking := (vote.fired | vote.pending) & vote.absent:
                 overlap.discard()
                 agreement.refuse_absent(self._transport, model, lacking)
-        averaged = {model: self._average(model, vote) for model, vote in reached.items()}
+        averaged = self._average_all(reached)
         overlap.discard()
         for model, vote in reached.items():
             self._copy_buffers(model, vote)
@@ -85,17 +93,19 @@ class Round:
         self._check_drift(tally, votes)
         coordinator.retire_unneeded(tally.votes)
 
-    def _vote(self, failure: str) -> Header:
+    def _vote(self) -> Header:
         coordinator = self._coordinator
         point = None if self._idle or self._kind is None else Point(self._kind, coordinator.steps, 0)
+        self._forms = {}
         votes = [self._vote_on(model) for model in coordinator.models]
-        own = Header(point, coordinator.drift.due(), idle=self._idle, votes=votes)
-        return coordinator.exchange(own, self._doing, failure)[0]
+        return Header(point, coordinator.drift.due(), idle=self._idle, votes=votes)
 
     def _vote_on(self, model: Model) -> Vote:
-        parameters = model.tree.parameters()
-        now = gradients.read(parameters)
-        self._readings[model] = _Reading(parameters, now, model.tree.buffer_owners())
+        parameters, now = model.tree.parameters(), self._offered.pop(model, None)
+        if now is None or now.parameters is not parameters:
+            now = Reading(parameters)
+        self._readings[model] = now
+        self._buffer_owners += model.tree.buffer_owners()
         if model.tree.outdated:  # the collector has run since the last scan
             model.note_absent(parameters)
         buffers_changed, buffers_held = model.buffers.state() if model.options.syncs_buffers else (False, False)
@@ -109,52 +119,62 @@ class Round:
         )
         if flags[1]:
             return Vote(*flags)  # its masks would not fit the header
-        present = masks.present(now)
+        present = now.present & model.owned
+        forms = self._forms[model] = model.reductions.forms(now.chosen(present), present)
         return Vote(
             *flags,
-            fired=model.fired & present,
-            pending=model.pending & present if self._kind == Kind.BACKWARD else 0,
+            fired=model.fired & now.present,
+            pending=model.pending & now.present if self._kind == Kind.BACKWARD else 0,
             absent=model.absent,
-            irregular=present and model.reductions.irregular(masks.select_present(now, present), present),
-            rewritten=self._coordinator.overlap.rewritten(model, now),
+            irregular=forms.irregular,
+            rewritten=self._coordinator.overlap.rewritten(model, now.gradients),
         )
 
-    def _average(self, model: Model, vote: Vote) -> int:
-        parameters, now = self._readings[model].parameters, self._readings[model].gradients
-        wanted = (vote.fired | vote.pending) & model.owned
-        if self._kind == Kind.STEP and wanted and not self._differ(now, wanted):
-            gradients.mark_averaged(masks.select_present(now, wanted))
-        else:
-            regular = wanted & ~vote.irregular
-            gradients.make_writable(parameters, now, model.agreed, regular)
-            if model.reducer is not None and self._kind == Kind.BACKWARD:
-                model.reducer(dict(zip(model.names(regular), masks.select_present(now, regular), strict=True)))
-            else:
-                # The rest leaves first, so that it travels while the buckets are still on their way.
-                launched = self._coordinator.overlap.launched_of(model) & regular & ~vote.rewritten
-                model.reductions.average(self._transport, now, regular & ~launched)
-                self._coordinator.overlap.collect(model, now, launched)
-            if odd := wanted & vote.irregular:
-                irregular.average(
-                    self._transport, masks.select_present(parameters, odd), masks.select(model.agreed, odd)
-                )
-                now = gradients.read(parameters)
-            means = masks.select_present(now, wanted)
-            if self._scale != 1 and model.reducer is None:
-                for mean in means:
-                    mean.mul_(self._scale)
-            gradients.mark_averaged(means)
-        model.pending &= ~wanted & model.owned
-        model.fresh |= wanted
+    def _average_all(self, reached: dict[Model, Vote]) -> dict[Model, int]:
+        wanted = {model: (vote.fired | vote.pending) & model.owned for model, vote in reached.items()}
+        moving = [
+            model
+            for model, mask in wanted.items()
+            if self._kind == Kind.BACKWARD or (mask and self._differ(self._readings[model], mask))
+        ]
+        # Before any mean is written, since the gradients of two models may share memory too.
+        everything = [(self._readings[model], forms) for model, forms in self._forms.items()]
+        shared = gradients.sharing_memory(everything) if moving else set()
+        for model in moving:
+            regular = wanted[model] & ~reached[model].irregular
+            gradients.make_writable(self._readings[model], model.agreed, regular, shared)
+        for model, mask in wanted.items():
+            if model in moving:
+                self._average(model, reached[model], mask)
+            gradients.mark_averaged(self._readings[model].chosen(mask))
+            model.pending &= ~mask & model.owned
+            model.fresh |= mask
         return wanted
 
-    def _differ(self, now: list[Tensor | None], mask: int) -> bool:
+    def _average(self, model: Model, vote: Vote, wanted: int) -> None:
+        now, overlap, regular = self._readings[model], self._coordinator.overlap, wanted & ~vote.irregular
+        if model.reducer is not None and self._kind == Kind.BACKWARD:
+            model.reducer(dict(zip(model.names(regular), now.chosen(regular), strict=True)))
+        else:
+            # The rest leaves first, so that it travels while the buckets are still on their way.
+            launched = overlap.launched_of(model) & regular & ~vote.rewritten
+            with untracked():
+                model.reductions.average(self._transport, now.gradients, regular & ~launched)
+                overlap.collect(model, now.gradients, launched)
+        if odd := wanted & vote.irregular:
+            parameters = masks.select_present(now.parameters, odd)
+            irregular.average(self._transport, parameters, masks.select(model.agreed, odd))
+            now = self._readings[model] = Reading(now.parameters)
+        if self._scale != 1 and model.reducer is None:
+            for mean in now.chosen(wanted):
+                mean.mul_(self._scale)
+
+    def _differ(self, now: Reading, mask: int) -> bool:
         """Gradients that were only scaled or clamped are still equal, and need not travel."""
-        own = masks.select(now, mask)
-        if masks.present(own) != masks.full(len(own)):
+        if mask & ~now.present:
             bits = masks.full(128)
         else:
-            bits = header.with_complement(checksum.fold(checksum.of_each(masks.select_present(now, mask))), 64)
+            bits = header.with_complement(checksum.fold(checksum.of_each(now.chosen(mask))), 64)
         return header.disagree(self._transport.combine(bits, 128), 64)
 
     def _copy_buffers(self, model: Model, vote: Vote) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep._engine import gradients, masks, optimizers, tree
+from instep._engine import gradients, optimizers, tree
 from instep._engine.coordinator import Coordinator
 from instep._engine.header import Kind
 from instep._engine.model import Model
@@ -21,13 +22,16 @@ from instep._errors import InstepError, name_some, warn
 from instep._torch.autograd import in_backward, in_nested_step, untraced
 
 _warned: weakref.WeakKeyDictionary[Optimizer, set[str]] = weakref.WeakKeyDictionary()
+# Each step asks the same of the same optimizers.
+_as_set: Callable[[tuple[int, ...]], frozenset[int]] = functools.lru_cache(8)(frozenset)
+_difference = functools.lru_cache(8)(frozenset[int].difference)
 
 
 class _Holdings:
     """Where some parameters belong. Those of models that are local just now are kept apart."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        ids = set(map(id, parameters))
+        ids = _as_set(tuple(map(id, parameters)))
         self.foreign = self._foreign(ids)
         unsure = self.foreign or any(model.tree.outdated for model in registry.models())
         if unsure and registry.lock.acquire(blocking=False):
@@ -49,8 +53,8 @@ class _Holdings:
                     self.shared.setdefault(coordinator, {})[model] = held
 
     @staticmethod
-    def _foreign(ids: set[int]) -> set[int]:
-        return ids.difference(*(model.tree.ids for model in registry.models()))
+    def _foreign(ids: frozenset[int]) -> frozenset[int]:
+        return _difference(ids, *(model.tree.ids for model in registry.models()))
 
     def settle(self, doing: str, stepping: bool = False, needs_fresh: bool = False) -> None:
         """Run a round if any gradient may be local. All ranks that run the same code decide alike."""
@@ -69,10 +73,9 @@ class _Holdings:
 def _doubtful(model: Model, held: int, needs_fresh: bool) -> int:
     if model.options.replicas_may_differ:
         return 0
-    now = gradients.read(model.tree.parameters())
-    held &= masks.present(now)
+    now = gradients.Reading(model.tree.parameters())
     # A write through `.data` leaves the mark, so it counts for one step only.
-    return gradients.unmarked(now, held) | held & (model.pending | (~model.fresh if needs_fresh else 0))
+    return now.unmarked(held) | held & now.present & (model.pending | (~model.fresh if needs_fresh else 0))
 
 
 @untraced

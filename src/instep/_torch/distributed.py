@@ -42,9 +42,14 @@ def group_timeout(group: dist.ProcessGroup) -> float:
     return dist.default_pg_timeout.total_seconds()
 
 
-def private_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """`new_group` would need every rank of the world, and would shift the user's group names."""
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
+def private_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, threads: int) -> Any:
+    """`new_group` would need every rank of the world, and would shift the user's group names.
+
+    Only the plain constructor reads GLOO_SOCKET_IFNAME, and only the other takes a number of threads.
+    """
+    options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout).options
+    options._threads = threads * len(options._devices)
+    return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 def private_nccl(store: dist.Store, rank: int, ranks: list[int], name: str, timeout: timedelta) -> Any:

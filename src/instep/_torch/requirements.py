@@ -15,6 +15,7 @@ NEEDED = (
     "_C._functions.AccumulateGrad",
     "_C._autograd._unsafe_set_version_counter",
     "_C._storage_Use_Count",
+    "_C._AutoDispatchBelowADInplaceOrView",
     "_C._dynamo.guards.TensorGuards",
     "_disable_dynamo",
     "_foreach_copy_",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +23,11 @@ module_tables: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parame
 def set_versions(tensors: Sequence[Tensor], value: int) -> None:
     """Mark tensors in one call, with no reference to them and nothing that a pickle would keep."""
     torch._C._autograd._unsafe_set_version_counter(tuple(tensors), (value,) * len(tensors))
+
+
+def untracked() -> AbstractContextManager[None]:
+    """As `no_grad`, where also no write bumps a version and no view is recorded, which is quicker."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined,no-any-return]
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from instep._errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
 from instep._torch.distributed import group_timeout
-from instep._transport import shm
+from instep._transport import shm, window
 from instep._transport.base import Alone, Transport
 from instep._transport.group import GroupTransport
 from instep._transport.rendezvous import Rendezvous
@@ -99,7 +99,7 @@ def _share_memory(meeting: Rendezvous, rank: int, names: list[int]) -> Segment |
     try:
         if sys.platform == "linux":
             try:
-                segment, fault = Segment(meeting.session, rank, len(names), shm.payload_bytes(len(names))), ""
+                segment, fault = Segment(meeting.session, rank, len(names), window.payload_bytes(len(names))), ""
             except OSError as error:
                 fault = str(error)
         faults = dict(zip(names, meeting.gather("attached", fault), strict=True))

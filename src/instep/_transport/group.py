@@ -30,6 +30,7 @@ _NEVER = timedelta(days=20)
 _PACK_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 _PACKS_IN_FLIGHT = 8
 _TEAM_SIZE = 8
+_GLOO_THREADS = 4  # each runs one collective, and a small one spends most of its time waiting
 
 
 def teams_of(rank: int, size: int) -> list[range]:
@@ -97,9 +98,9 @@ class GroupTransport(Transport):
             else:
                 try:
                     patient = max(timeout, timedelta(seconds=30))
-                    team = team or range(self.size)
+                    team, threads = (team, 1) if team else (range(self.size), _GLOO_THREADS)
                     self._backends[name] = torch_distributed.private_gloo(
-                        store, team.index(self.rank), len(team), patient
+                        store, team.index(self.rank), len(team), patient, threads
                     )
                 except RuntimeError as error:
                     raise InstepError(
