@@ -80,7 +80,7 @@ class RollingCheck:
                 for part in [spec.oriented(parameter)] if is_ordinary(parameter) else plain_parts(parameter):
                     if not part.untyped_storage().nbytes():
                         continue  # offloaded just now
-                    data = packing.as_bytes(part.detach())
+                    data = packing.as_bytes(part)
                     if count > 1:
                         data = data[data.numel() * piece // count : data.numel() * (piece + 1) // count]
                     pieces.setdefault((model.number, spec.place), []).append(data)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
 from operator import attrgetter, is_not, ne, or_
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -52,7 +51,8 @@ class Reading:
     def unmarked(self, mask: int) -> int:
         """Which of these gradients are present, and lack the mark."""
         mask &= self.present
-        return masks.spread(map(ne, map(version, self.chosen(mask)), repeat(AVERAGED)), mask)
+        versions = list(map(version, self.chosen(mask)))
+        return 0 if versions.count(AVERAGED) == len(versions) else masks.spread(map(AVERAGED.__ne__, versions), mask)
 
     def replace(self, position: int, gradient: Tensor) -> None:
         owner = self.parameters[position]

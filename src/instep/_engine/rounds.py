@@ -190,7 +190,8 @@ class Round:
         if tally.idle or self._transport.size == 1:
             coordinator.drift.clear()  # an idle rank's weights fall behind on purpose
         elif not tally.checksums_differ:
-            coordinator.drift.sample(coordinator.models, tally.votes)
+            with untracked():
+                coordinator.drift.sample(coordinator.models, tally.votes)
         else:
             coordinator.drift.clear()
             for model, vote in votes.items():

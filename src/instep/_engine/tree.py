@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -57,9 +56,15 @@ class _Found:
 
 def _contents(modules: list[nn.Module]) -> tuple[list[int], list[str]]:
     """Changes when a module gains, loses or exchanges a parameter or a child, or gains a buffer."""
-    parameters, buffers, children = zip(*map(module_tables, modules), strict=True) if modules else ((), (), ())
-    members = [member for table in chain(parameters, children) if table for member in table.values()]
-    return list(map(id, members)), [name for table in buffers if table for name in table.keys()]  # noqa: SIM118
+    members: list[object] = []
+    buffer_names: list[str] = []
+    for parameters, buffers, children in map(module_tables, modules):
+        members += parameters.values()
+        if children:
+            members += children.values()
+        if buffers:
+            buffer_names += buffers.keys()
+    return list(map(id, members)), buffer_names
 
 
 class Tree:

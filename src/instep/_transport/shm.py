@@ -37,8 +37,7 @@ class SharedMemoryTransport(Transport):
         super().__init__(group.rank, group.names)
         self._group = group
         self._window = Window(segment, group.waiter, self.rank, self.size)
-        self._pack_bytes = 2 * self._window.box_bytes
-        scratch = torch.empty(self._pack_bytes, dtype=torch.uint8, device="cpu")
+        scratch = torch.empty(self._window.box_bytes, dtype=torch.uint8, device="cpu")
         # Layers that are alike, and the paths of a supernet, share their places in the scratch memory.
         self._pack = functools.lru_cache(16)(lambda shapes, dtype: packing.Pack(scratch.view(dtype), shapes))
         keep_freed_gradients_mapped()
@@ -52,7 +51,7 @@ class SharedMemoryTransport(Transport):
         sizes = [shape.numel() * dtype.itemsize for shape in shapes]
         large = [index for index, size in enumerate(sizes) if size >= _PACKED_BELOW_BYTES]
         small = ((index, size) for index, size in enumerate(sizes) if size < _PACKED_BELOW_BYTES)
-        pickers = map(packing.picker, packing.runs(small, self._pack_bytes))
+        pickers = map(packing.picker, packing.runs(small, self._window.box_bytes))
         packs = [(pick, self._pack(tuple(pick(shapes)), dtype)) for pick in pickers]
 
         def average(tensors: Sequence[Tensor]) -> None:
