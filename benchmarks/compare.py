@@ -26,6 +26,7 @@ from instep._transport.shm import keep_freed_gradients_mapped
 
 STEPS_IN_A_BLOCK = {"mlp": 4, "gan": 3, "tiny": 10, "supernet": 8}
 ENGINES = ("no sync", "stock", "stock tuned", "instep", "instep group")
+SWEPT = "instep group, "  # and a bucket size in MB
 TUNED = {"gradient_as_bucket_view": True, "batched_grad_copy": True, "bucket_cap_mb": 5}
 
 
@@ -34,8 +35,9 @@ def wrap(engine, model, workload):
         keep_freed_gradients_mapped()  # or page faults would raise the floor
         return model
     if engine.startswith("instep"):
-        os.environ["INSTEP_TRANSPORT"] = "group" if engine == "instep group" else "auto"
-        return instep.replicate(model)
+        os.environ["INSTEP_TRANSPORT"] = "auto" if engine == "instep" else "group"
+        cap = float(engine.removeprefix(SWEPT)) if engine.startswith(SWEPT) else None
+        return instep.replicate(model, bucket_cap_mb=cap)
     accepted = inspect.signature(DistributedDataParallel).parameters
     tuning = {key: value for key, value in TUNED.items() if key in accepted and engine == "stock tuned"}
     return DistributedDataParallel(model, find_unused_parameters=workload.has_unused_parameters, **tuning)
@@ -90,8 +92,9 @@ def serve(engine, name, device_type, pipe):
 
 def measure(name, args):
     context = multiprocessing.get_context("spawn" if args.device == "cuda" else "fork")
+    engines = (*ENGINES, *(f"{SWEPT}{cap:g}" for cap in args.bucket_mb))
     pipes, processes = {}, []
-    for engine in ENGINES:
+    for engine in engines:
         pipes[engine], theirs = context.Pipe()
         processes.append(context.Process(target=serve, args=(engine, name, args.device, theirs), daemon=True))
         processes[-1].start()
@@ -101,19 +104,19 @@ def measure(name, args):
         pipes[engine].send(steps)
         return pipes[engine].recv()
 
-    for engine in ENGINES:
+    for engine in engines:
         block(engine, 5)  # until buckets are planned
-    blocks = {engine: [] for engine in ENGINES}
+    blocks = {engine: [] for engine in engines}
     for turn in range(args.blocks):
-        for engine in ENGINES[turn % len(ENGINES) :] + ENGINES[: turn % len(ENGINES)]:
+        for engine in engines[turn % len(engines) :] + engines[: turn % len(engines)]:
             blocks[engine].append(block(engine, args.steps or STEPS_IN_A_BLOCK.get(name, 2)))
     row, weights = {}, {}
-    for engine, process in zip(ENGINES, processes, strict=True):
+    for engine, process in zip(engines, processes, strict=True):
         title, peak, weights[engine] = block(engine, 0)
         medians = {key: statistics.median(one[key] for one in blocks[engine]) for key in blocks[engine][0]}
         row[engine] = medians | {"peak_bytes": peak, "blocks": [one["seconds"] for one in blocks[engine]]}
         process.join()
-    for engine in ENGINES[2:]:
+    for engine in engines[2:]:
         torch.testing.assert_close(weights[engine], weights["stock"], rtol=1e-4, atol=1e-5)
     return title, row
 
@@ -146,6 +149,13 @@ def report(rows):
             f"{speedup(row, 'no sync'):.2f}",
         ],
     )
+    if swept := [engine for engine in next(iter(rows.values())) if engine.startswith(SWEPT)]:
+        table(
+            "stock ÷ instep group, by bucket size",
+            ["default", *(f"{engine.removeprefix(SWEPT)} MB" for engine in swept)],
+            rows,
+            lambda row: [f"{speedup(row, engine):.2f}" for engine in ("instep group", *swept)],
+        )
     table(
         "peak MB above no sync",
         ENGINES[1:],
@@ -188,6 +198,7 @@ def main():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--blocks", type=int, default=21, help="turns that each engine gets")
     parser.add_argument("--steps", type=int, help="steps in a block (default: 2 to 10, by workload)")
+    parser.add_argument("--bucket-mb", type=float, nargs="+", default=[], metavar="MB", help="also try these buckets")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write all figures here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios here")
     args = parser.parse_args()
