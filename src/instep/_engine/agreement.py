@@ -76,7 +76,8 @@ def agree(transport: Transport, model: Model, source: int = 0, with_buffers: boo
         if made and spec.shape is None and spec.name in parameters:
             parameters[spec.name].materialize(shapes[made[0]])  # type: ignore[attr-defined]
             spec = dataclasses.replace(spec, shape=parameters[spec.name].shape)
-        agreed.append(dataclasses.replace(spec, order=order and tuple(order)))
+        order = order and tuple(order)
+        agreed.append(spec if order == spec.order else dataclasses.replace(spec, order=order))
     voids_plans = model.accept(agreed) or any(of_all("moved").values())
     usable = [spec.name for spec in agreed if spec.shape is not None and spec.name not in absent]
     new = set().union(*of_all("new").values())

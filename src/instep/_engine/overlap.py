@@ -20,7 +20,6 @@ from torch import Tensor
 from instep._engine import gradients, masks, plan
 from instep._engine.gradients import Before, Reading
 from instep._engine.model import Model
-from instep._engine.spec import Spec
 from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
 from instep._torch.tensors import untracked
 from instep._transport.base import Bucket, Transport
@@ -39,11 +38,11 @@ class _Planned:
     early: bool = field(compare=False)  # whether a hook launches it, or the close
 
 
-def _slot(model: Model, spec: Spec) -> plan.Slot:
+def _slot(model: Model, device: torch.device, place: str, dtype: torch.dtype, nbytes: int) -> plan.Slot:
     cap_mb = model.options.bucket_cap_mb
-    cap = int((_DEFAULT_CAP_MB.get(spec.device.type, 25) if cap_mb is None else cap_mb) * 2**20)
-    alone = spec.device.type == "cpu" and spec.nbytes >= max(cap // 4, _ALONE_FROM_BYTES)
-    return plan.Slot((model.number, spec.place, spec.dtype), spec.nbytes, cap, alone)
+    cap = int((_DEFAULT_CAP_MB.get(device.type, 25) if cap_mb is None else cap_mb) * 2**20)
+    alone = device.type == "cpu" and nbytes >= max(cap // 4, _ALONE_FROM_BYTES)
+    return plan.Slot((model.number, place, dtype), nbytes, cap, alone)
 
 
 def _wait_for(streams: set[Any], device: torch.device) -> None:
@@ -67,9 +66,12 @@ class Overlap:
 
     def reset(self, models: Sequence[Model]) -> None:
         """Forget all plans. Ranks do this together."""
+        if not any(self._transport.overlaps(spec.device) for model in models for spec in model.agreed):
+            models = ()
         self._places = [(model, position) for model in models for position in range(len(model.agreed))]
         self._offsets = {model: index for index, (model, position) in enumerate(self._places) if position == 0}
-        self._slots = [_slot(model, model.agreed[position]) for model, position in self._places]
+        slot_of = functools.cache(_slot)
+        self._slots = [slot_of(model, s.device, s.place, s.dtype, s.nbytes) for model in models for s in model.agreed]
         self._plannable = masks.from_flags(
             self._transport.overlaps(model.agreed[position].device) and not model.options.reducer_name
             for model, position in self._places

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import ne
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from instep._torch import tensors as torch_tensors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Spec:
     """One parameter. Fields that may differ between ranks take no part in comparisons."""
 
@@ -46,6 +48,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -90,7 +93,8 @@ class Snapshot:
     """Remembers what kinds of tensors a list held, and holds none of them."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._signatures = list(map(_signature, tensors))
+        alike: dict[object, tuple[Any, ...]] = {}  # equal signatures are kept once
+        self._signatures = [alike.setdefault(signature, signature) for signature in map(_signature, tensors)]
         self._quick = self._quick_test(tensors)
 
     @staticmethod
@@ -103,7 +107,7 @@ class Snapshot:
         if self._quick is not None and self._quick(*tensors):
             return True
         # The quick test also fails on what does not matter here, such as `requires_grad`.
-        if list(map(_signature, tensors)) != self._signatures:
+        if any(map(ne, map(_signature, tensors), self._signatures)):
             return False
         self._quick = self._quick_test(tensors)
         return True

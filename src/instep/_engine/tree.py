@@ -11,7 +11,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -28,14 +27,28 @@ replaced = WeakIdKeyDictionary()
 class _Handle:
     """Strong while the parameter's module lives, since `swap_tensors` refuses a weakly held tensor."""
 
+    __slots__ = ("_held",)
+
     def __init__(self, parameter: Tensor) -> None:
-        self.get: Callable[[], Tensor | None] = lambda: parameter
+        self._held: Tensor | weakref.ref[Tensor] = parameter
+
+    def get(self) -> Tensor | None:
+        held = self._held
+        return held() if isinstance(held, weakref.ref) else held
 
     def weaken(self, on_death: Callable[[object], None]) -> None:
-        self.get = weakref.ref(self.get(), on_death)
+        if (parameter := self.get()) is not None:
+            self._held = weakref.ref(parameter, on_death)
 
 
-@dataclass
+class _ModuleReference(weakref.ref[nn.Module]):
+    """Brings the module's parameters to the callback for its death."""
+
+    __slots__ = ("parameters",)
+    parameters: dict[str, _Handle]
+
+
+@dataclass(slots=True)
 class _Node:
     module: weakref.ref[nn.Module]
     parameters: dict[str, _Handle]
@@ -162,7 +175,9 @@ class Tree:
                 handles[key] = _Handle(tensor)
             elif before is not None and key in before.parameters:
                 handles[key] = before.parameters[key]  # fast weights stand in for it just now
-        node = _Node(weakref.ref(module, partial(self._module_died, handles)), handles)
+        reference = _ModuleReference(module, self._module_died)
+        reference.parameters = handles
+        node = _Node(reference, handles)
         found.modules.append(module)
         for key, _ in buffers.items():
             if not self._ignores(prefix + key):
@@ -170,10 +185,10 @@ class Tree:
         found.transient.update(prefix + key for key in transient_buffer_names(module))
         return node
 
-    def _module_died(self, handles: dict[str, _Handle], _: object) -> None:
+    def _module_died(self, reference: _ModuleReference) -> None:
         if self._top is not None:
             self.outdated, self._parameters = True, None
-            for handle in handles.values():
+            for handle in reference.parameters.values():
                 handle.weaken(self._parameter_died)
 
     def _parameter_died(self, _: object) -> None:
