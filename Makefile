@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-slow lint bench bench-memory bench-growth bench-link bench-buckets bench-check
+.PHONY: demo test test-slow lint bench bench-memory bench-growth bench-link bench-check
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -40,10 +40,7 @@ bench-growth: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 8 benchmarks/compare.py mlp tiny --blocks 5 --steps 2
 
 bench-link: $(VENV)/has-examples
-	$(BIN)/python benchmarks/link.py --rate 1gbit mlp transformer supernet --blocks 7 --steps 2
-
-bench-buckets: $(VENV)/has-examples
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py mlp convnet transformer --steps 2 --bucket-mb 1 10 25
+	$(BIN)/python benchmarks/link.py --rate 1gbit mlp transformer supernet --blocks 7 --steps 2 --bucket-mb 1 25
 
 bench-check: $(VENV)/has-examples
 	$(BIN)/python benchmarks/checker.py

@@ -144,6 +144,20 @@ def test_gradients_that_share_memory_on_some_ranks(job):
 
 
 @like_one_process
+def test_gradients_of_two_models_that_share_memory_on_some_ranks(job):
+    models = [job.replicate(nn.ParameterList([torch.randn(20, 20)])) for _ in range(3)]
+    (first,), (second,), (local,) = models
+    for _ in range(4):  # until what follows from the strides is cached, and buckets are planned
+        nn.ModuleList(models).zero_grad()
+        with job.no_sync(models[2]):
+            job.mean(
+                lambda r: error(first.view(-1) + second.view(-1) + local.view(-1) if r else first * 2 - second * local)
+            ).backward()
+    sgd(*models).step()
+    return nn.ModuleList(models)
+
+
+@like_one_process
 def test_sparse_gradients_stay_sparse(job):
     tables = job.replicate(nn.ModuleList(nn.Embedding(9, 3, sparse=True) for _ in range(3)))
 

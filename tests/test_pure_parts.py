@@ -4,11 +4,12 @@ import functools
 import operator
 import socket
 
+import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep._engine import checksum, disputes, drift, header, masks, plan
+from instep._engine import checksum, disputes, drift, header, masks, memory, plan
 from instep._engine.header import Header, Layout, Point, Vote
 from instep._engine.spec import describe
 from instep._errors import name_ranks, rank_table
@@ -107,6 +108,20 @@ def test_runs_keep_order_and_limit(sizes, limit):
     runs = list(packing.runs(enumerate(sizes), limit))
     assert [index for run in runs for index in run] == list(range(len(sizes)))
     assert all(len(run) == 1 or sum(sizes[index] for index in run) <= limit for run in runs)
+
+
+VIEWS = st.tuples(st.integers(0, 40), st.lists(st.tuples(st.integers(0, 3), st.integers(0, 6)), max_size=3))
+
+
+@given(st.lists(VIEWS, max_size=6))
+def test_overlap_is_found_where_spans_of_memory_meet(drawn):
+    cells = torch.arange(80)
+    views = [cells.as_strided([n for n, _ in dims], [step for _, step in dims], offset) for offset, dims in drawn]
+    spans = [set(range(view.min(), view.max() + 1)) if view.numel() else set() for view in views]
+    expected = [id(view) for view, span in zip(views, spans, strict=True) if sum(bool(span & s) for s in spans) > 1]
+    found = memory.overlapping(views, np.array([memory.extent(view) for view in views], dtype=np.int64))
+    assert list(map(id, found)) == expected
+    assert all(memory.may_overlap_itself(view) for view in views if view.unique().numel() < view.numel())
 
 
 def test_a_lazy_parameter_fits_any_shape_but_nothing_else_does():

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -30,7 +32,6 @@ _NEVER = timedelta(days=20)
 _PACK_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 _PACKS_IN_FLIGHT = 8
 _TEAM_SIZE = 8
-_GLOO_THREADS = 4  # each runs one collective, and a small one spends most of its time waiting
 
 
 def teams_of(rank: int, size: int) -> list[range]:
@@ -50,6 +51,21 @@ def header_route(rank: int, size: int) -> list[range]:
     """The teams in which this rank combines a header, in turn: up to the top, and down again."""
     teams = teams_of(rank, size)
     return teams + [team for team in reversed(teams) if team.start or team.step * _TEAM_SIZE < size]
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads started in here take an idle core when they wake, but push no running thread off its own.
+
+    Gloo's threads wake each other while they hold a socket's lock. One that took the holder's core
+    would spin on that lock for a whole time slice. A new thread inherits its maker's policy.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _start_on_gloo(backend: Any, method: str, options: Any, *tensors: Any) -> Attempt:
@@ -98,10 +114,11 @@ class GroupTransport(Transport):
             else:
                 try:
                     patient = max(timeout, timedelta(seconds=30))
-                    team, threads = (team, 1) if team else (range(self.size), _GLOO_THREADS)
-                    self._backends[name] = torch_distributed.private_gloo(
-                        store, team.index(self.rank), len(team), patient, threads
-                    )
+                    # Headers go one at a time, and on busy cores a second thread only delays them.
+                    team, threads = (team, 1) if team else (range(self.size), 2)
+                    with _new_threads_wait_their_turn():
+                        made = torch_distributed.private_gloo(store, team.index(self.rank), len(team), patient, threads)
+                    self._backends[name] = made
                 except RuntimeError as error:
                     raise InstepError(
                         f"the ranks could not connect over Gloo, which instep needs even beside NCCL: {error}\n"
