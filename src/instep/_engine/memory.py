@@ -42,4 +42,4 @@ def overlapping(tensors: Sequence[Tensor], extents: Numbers) -> list[Tensor]:
     solid = extents > 0
     # A span meets those that start before it ends, less those that end before it starts. One is itself.
     met = np.searchsorted(np.sort(starts[solid]), ends) - np.searchsorted(np.sort(ends[solid]), starts, "right")
-    return [tensors[index] for index in np.flatnonzero(solid & (met > 1))]
+    return [tensors[index] for index in np.flatnonzero(solid & (met > 1)).tolist()]

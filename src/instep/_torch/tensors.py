@@ -27,7 +27,7 @@ def set_versions(tensors: Sequence[Tensor], value: int) -> None:
 
 def untracked() -> AbstractContextManager[None]:
     """As `no_grad`, where also no write bumps a version and no view is recorded, which is quicker."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:
