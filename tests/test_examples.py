@@ -15,7 +15,8 @@ def percent(pattern, output):
     return [float(figure) for figure in re.search(pattern.replace("%", r"([\d.]+)%"), output).groups()]
 
 
-@pytest.mark.parametrize(("name", "least"), [("convnet", 97), pytest.param("search", 93, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "least"), [("convnet", 97), ("search", 93)])
 def test_a_classifier_learns(name, least, tmp_path):
     output = finish([*torchrun(), ROOT / f"examples/{name}.py"], cwd=tmp_path)
     assert percent("held-out accuracy: %", output)[0] >= least
