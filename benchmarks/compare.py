@@ -22,7 +22,7 @@ from workloads import TABLE, WORKLOADS
 
 import instep
 from instep._engine.registry import registry
-from instep._transport.shm import keep_freed_gradients_mapped
+from instep._transport.shm.transport import keep_freed_gradients_mapped
 
 STEPS_IN_A_BLOCK = {"mlp": 4, "gan": 3, "tiny": 10, "supernet": 8}
 ENGINES = ("no sync", "stock", "stock tuned", "instep", "instep group")

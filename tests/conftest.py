@@ -1,21 +1,80 @@
+"""`--device` chooses where the ranks' tensors live, and with that which tests run.
+
+Each device gets a pytest run of its own, since a process that has run a backward or touched a GPU
+cannot fork ranks that use an accelerator.
+"""
+
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
+os.environ.update(NCCL_SOCKET_IFNAME="lo")
+os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1")  # so that asking after CUDA does not start it
 os.environ.pop("INSTEP_TRANSPORT", None)
-# Forked ranks cannot use CUDA, so only the scripts of test_devices.py get to see the GPUs.
-os.environ.setdefault("GPUS_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(8)))))
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.pop("INSTEP_OVERLAP", None)
 
+import contextlib
 import gc
+import zlib
 
-import hypothesis
 import pytest
 import torch._dynamo  # noqa: F401 - optimizers import it; once here is quicker than once in each rank
 
 import instep  # noqa: F401
+from support import platforms, sim
+from support.gpu_report import GpuReport
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the GPU suite runs without it
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+    hypothesis.settings.load_profile("seeded")
+
+# In the order in which they run, so that a GPU suite that is cut short has done the rarest tests.
+FOLDERS = {"sim": ["gpu", "accelerator", "contract"], "cuda": ["gpu", "accelerator", "contract"]}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=list(platforms.ALL), default="cpu", help="where the ranks' tensors live")
+
+
+def pytest_configure(config):
+    device = config.getoption("device")
+    platforms.current = platforms.ALL[device]()
+    if device == "cuda":
+        config.pluginmanager.register(GpuReport())
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if device == "sim":
+        sim.build()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent == config.rootpath / "tests" and collection_path.is_dir():
+        folder, device = collection_path.name, config.getoption("device")
+        return (folder in ("accelerator", "gpu") if device == "cpu" else folder not in FOLDERS[device]) or None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    device, cases = config.getoption("device"), {}
+    for item in items:
+        if (allowed := item.get_closest_marker("devices")) is None or device in allowed.args:
+            cases.setdefault((item.path, item.originalname), []).append(item)
+    chosen = [item for (path, name), alike in cases.items() for item in _thinned(alike, path, name, device)]
+    if device in FOLDERS:
+        chosen.sort(key=lambda item: FOLDERS[device].index(item.path.parent.name))
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen
+
+
+def _thinned(cases, path, name, device):
+    """Accelerators are slow to start. A contract test takes one transport on the simulator, and one case on a GPU."""
+    if device == "cpu" or path.parent.name != "contract" or len(cases) == 1:
+        return cases
+    if device == "cuda":
+        return [min(cases, key=lambda case: case.callspec.params.get("size", 2))]
+    transport = ("shm", "group")[zlib.crc32(name.encode()) % 2]
+    return [case for case in cases if case.callspec.params.get("transport", transport) == transport]
 
 
 def pytest_collection_finish():

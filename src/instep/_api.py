@@ -27,7 +27,8 @@ from instep._torch.ddp import StockDDP
 from instep._torch.distributed import is_registered
 from instep._torch.requirements import require_supported_torch
 from instep._torch.tensors import uncompiled, without_compile_prefix
-from instep._transport.connect import chosen_transport, start_default_group
+from instep._transport import default_group
+from instep._transport.connect import chosen_transport
 
 Module = TypeVar("Module", bound=nn.Module)
 _ever_followed = WeakIdKeyDictionary()
@@ -47,6 +48,7 @@ def replicate(
     on_drift: OnDrift = "raise",
     timeout: float | timedelta | None = None,
     bucket_cap_mb: float | None = None,
+    overlap: bool = True,
 ) -> Module:
     """Give all ranks rank 0's state, and from now on average this module's gradients. Collective.
 
@@ -59,15 +61,27 @@ def replicate(
             "heal", which copies rank 0's weights and optimizer state and warns.
         timeout: Seconds to wait for another rank, for all models on the group. By default, the group's.
         bucket_cap_mb: The size at which gradients leave during backward, on the process-group transport.
+        overlap: Whether they may leave during backward. Turn it off if your own code has collectives there.
     """
     inner = unwrapped(module, "replicate")
     if on_drift not in get_args(OnDrift):
         raise ArgumentError(f"on_drift is {on_drift!r}.\nUse one of {', '.join(map(repr, get_args(OnDrift)))}.")
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    options = Options(on_drift, _positive("bucket_cap_mb", bucket_cap_mb, "megabytes"))
+    if not isinstance(overlap, bool):
+        raise ArgumentTypeError(f"overlap is a {type(overlap).__name__}.\nPass True or False.")
+    cap_mb = _positive("bucket_cap_mb", bucket_cap_mb, "megabytes")
+    options = Options(on_drift, cap_mb, overlap=overlap_is_allowed() and overlap)
     require_supported_torch()
     follow(Model(inner, _ignorer(inner, ignore), options), process_group, _positive("timeout", seconds, "seconds"))
     return module
+
+
+def overlap_is_allowed() -> bool:
+    """The variable serves scripts that never call `replicate`."""
+    setting = os.environ.get("INSTEP_OVERLAP") or "1"
+    if setting not in ("0", "1"):
+        raise ArgumentError(f"INSTEP_OVERLAP is {setting!r}.\nSet it to 0 or 1, or leave it unset.")
+    return setting == "1"
 
 
 def follow(
@@ -81,8 +95,8 @@ def follow(
     if reasons := agreement.unsupported_tensors(model):
         raise disputes.cannot_replicate(model.title, reasons)
     with registry.between_backwards("replicate"):
-        on_gpu = any(spec.device.type == "cuda" for spec in model.tree.specs)
-        coordinator = registry.coordinator_for(_resolve_group(group, on_gpu, timeout), timeout)
+        device_type = next((device.type for device in model.tree.devices if device.type != "cpu"), "cpu")
+        coordinator = registry.coordinator_for(_resolve_group(group, device_type, timeout), timeout)
         earlier = registry.find(module)
         for other in registry.coordinators:
             for held in other.models if other is not coordinator and not other.closed else ():
@@ -99,18 +113,18 @@ def follow(
     return coordinator
 
 
-def coordinator_of(group: dist.ProcessGroup | None, on_gpu: bool) -> Coordinator:
+def coordinator_of(group: dist.ProcessGroup | None, device_type: str) -> Coordinator:
     """For collectives that belong to no model."""
-    return registry.coordinator_for(_resolve_group(group, on_gpu))
+    return registry.coordinator_for(_resolve_group(group, device_type))
 
 
 def _resolve_group(
-    group: dist.ProcessGroup | None, on_gpu: bool, timeout: float | None = None
+    group: dist.ProcessGroup | None, device_type: str, timeout: float | None = None
 ) -> dist.ProcessGroup | None:
     """The group that a call means, or None for a process that runs alone."""
     if group is None:
         if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-            start_default_group(on_gpu, timeout)
+            default_group.start(device_type, timeout)
             registry.owns_default_group = True
         return dist.group.WORLD
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:

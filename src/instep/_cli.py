@@ -9,12 +9,12 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from instep._compat.patching import patch
 from instep._launch import launch
+from instep._torch.distributed import accelerator_count
 
 _NO_LAUNCH = "start the script once, for a script that starts its own ranks (mp.spawn, Lightning)"
 
@@ -73,7 +73,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
             option = "-n" if unused[0] == "nproc_per_node" else f"--{unused[0].replace('_', '-')}"
             parser.error(f"{option} has no effect with --no-launch, where the script starts its ranks. Drop one.")
-    args.nproc_per_node = args.nproc_per_node or str(torch.cuda.device_count() or 2)
+    args.nproc_per_node = args.nproc_per_node or str(accelerator_count() or 2)
     record(launch)(args, patch)
     return 0
 
@@ -88,7 +88,7 @@ def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             parser.error(f"cannot write {args.json}: give --json a file in a folder that exists")
         if args.json.exists() and args.json.samefile(args.script):
             parser.error(f"--json would overwrite the script, {args.script}: name another file")
-    on_cpu = args.cpu or torch.cuda.device_count() < args.ranks
+    on_cpu = args.cpu or accelerator_count() < args.ranks
     request = Request(args.script, args.arguments, args.ranks, args.steps, args.timeout, on_cpu, args.no_launch)
     return check(request, args.json)
 

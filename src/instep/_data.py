@@ -48,11 +48,12 @@ def global_mean(
     # A count on a GPU goes unchecked, since reading it would wait for the device.
     if (not isinstance(count, Tensor) or count.is_cpu) and not count >= 0:
         raise ArgumentError(f"count is {float(count)}.\nPass the number of this rank's items, which may be zero.")
-    coordinator = coordinator_of(process_group, total.is_cuda)
+    coordinator = coordinator_of(process_group, total.device.type)
     row = total.new_empty(total.numel() + 2, dtype=torch.float64)
     with torch.no_grad():
         row[:-2] = total.flatten()
-        row[-2].fill_(count.reshape(()).to(row.device) if isinstance(count, Tensor) else count)
+        on_device = isinstance(count, Tensor) and not count.is_cpu
+        row[-2].fill_(torch.as_tensor(count).reshape(()).to(row.device) if on_device else float(count))
         row[-1].fill_(total.requires_grad)
     sums = coordinator.gather_rows(row, f"instep.global_mean of {list(total.shape)} on {total.device.type}").sum(0)
     divisor = sums[-2].where(sums[-2] > 0, torch.inf)

@@ -53,6 +53,11 @@ def warn(message: str, category: type[Warning] = InstepWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def first_line(error: BaseException) -> str:
+    """Enough of an error to quote it to the other ranks."""
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-2, 5`."""
     ordered = sorted(ranks)

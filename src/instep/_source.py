@@ -48,7 +48,7 @@ def _line(frame: FrameType) -> str:
 
 
 def user_line() -> str:
-    # On CUDA, backward runs in threads that hold none of the user's frames.
+    # On an accelerator, backward runs in threads that hold none of the user's frames.
     frame = user_frame()
     return _line(user_frame(main_frame()) if _distance(frame.f_code.co_filename) == _INTERNAL else frame)
 

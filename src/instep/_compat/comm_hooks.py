@@ -88,16 +88,16 @@ class HookReducer:
             for spec, view in zip(specs, bucket.gradients(), strict=True):
                 if spec.name in gradients:
                     view.copy_(gradients[spec.name])
-            bucket.set_buffer(self._result(self._hook(self._state, bucket)))
+            bucket.set_buffer(self._result(self._hook(self._state, bucket), flat.device))
             for spec, view in zip(specs, bucket.gradients(), strict=True):
                 if spec.name in gradients:
                     gradients[spec.name].copy_(view)
 
-    def _result(self, future: Any) -> Tensor:
+    def _result(self, future: Any, device: torch.device) -> Tensor:
         if not hasattr(future, "add_done_callback"):
             kind = type(future).__name__
             raise RuntimeError(f"Communication hook: callback must return a torch.futures.Future, but got {kind}")
-        result = self._transport.wait_for(future)
+        result = self._transport.wait_for(future, device)
         return (result[0] if isinstance(result, list | tuple) else result).reshape(-1)  # type: ignore[no-any-return]
 
     def _lay_out(self, reached: list[str]) -> None:

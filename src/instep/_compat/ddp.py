@@ -139,6 +139,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         # Stock DDP takes the name of a parameter at the root with a dot before it, too.
         ignored = {without_compile_prefix(name).lstrip(".") for name in self.parameters_to_ignore}
         inner = _api.unwrapped(self.module, "DistributedDataParallel")
+        options = dataclasses.replace(options, overlap=_api.overlap_is_allowed())
         self._model = Model(inner, lambda name: without_compile_prefix(name) in ignored, options)
         self._coordinator: Coordinator | None = None
         never_compile_frame(DistributedDataParallel.forward.__code__)
@@ -208,7 +209,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
     @untraced
     def _split_graphs(self, wrapper: Any) -> Any:
         overlaps = self._coordinator is not None and self._coordinator.transport.overlaps(self.device)
-        return split_graphs_for(wrapper, DistributedDataParallel) if overlaps else None
+        return split_graphs_for(wrapper, DistributedDataParallel) if overlaps and self._model.options.overlap else None
 
     @untraced
     def _tell_joined_ranks(self) -> None:
@@ -232,6 +233,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         if model.reducer is not None:
             raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once.")
         caps = self.bucket_bytes_cap_list or [_MB] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
+        transport.use_users_group(self.device)
         model.reducer = comm_hooks.HookReducer(transport, model, state, hook, caps)
         model.options = dataclasses.replace(
             model.options,

@@ -32,6 +32,7 @@ class Notices:
         self._given_early = False
         self._muted = False
         coordinator.before_operation = self._before_operation
+        coordinator.before_early_launch = self._before_early_launch
 
     def add(self, hook: Hook) -> None:
         self._hooks = [weakref.ref(hook), *(reference for reference in self._hooks if reference())]
@@ -56,9 +57,14 @@ class Notices:
             with self._coordinator.operation():
                 self._coordinator.meet(Kind.PASS, "a forward pass under join")
 
-    def _before_operation(self) -> None:
+    def _before_early_launch(self) -> None:
+        """An idle rank must be awake to launch its side, for which this rank's device may wait."""
         if not self._muted and not self._given_early and (leader := self.leader()) is not None:
             Join.notify_join_context(leader.wrapper)
+            self._given_early = True
+
+    def _before_operation(self) -> None:
+        self._before_early_launch()
         self._given_early = False
 
     @contextlib.contextmanager
@@ -86,6 +92,7 @@ class Hook(JoinHook):
         self._notices = notices_of(coordinator)
         self._notices.add(self)
         coordinator.idle_ranks_count = idle_ranks_count
+        coordinator.transport.use_users_group(wrapper.device)
 
     def main_hook(self) -> None:
         coordinator = self._coordinator

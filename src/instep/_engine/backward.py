@@ -15,7 +15,7 @@ from instep._engine.header import Kind
 from instep._engine.model import Model
 from instep._engine.registry import registry
 from instep._engine.rounds import Round
-from instep._errors import InstepError, warn
+from instep._errors import InstepError, first_line, warn
 from instep._torch import autograd
 from instep._torch.autograd import Roots
 
@@ -86,6 +86,8 @@ def _run_and_close(
     global _open_reach
     if reach == _Reach.CERTAIN:
         autograd.refuse_compiled_autograd()
+        for coordinator in registry.coordinators:
+            coordinator.refuse_capture("backward")
     shares = [_Share(coordinator) for coordinator in registry.coordinators if coordinator.models]
     registry.in_backward, _open_reach = True, reach
     try:
@@ -170,7 +172,7 @@ class _Share:
             return False
         if not self._shared:
             return False
-        if self.coordinator.overlap.launched or any(model.fired for model in self._shared):
+        if self.coordinator.overlap.launched_early or any(model.fired for model in self._shared):
             return True
         # Backward may have failed before its first parameter, or given each one no gradient.
         reached = set(map(id, leaves())) - self._local_ids
@@ -182,7 +184,7 @@ class _Share:
         if not isinstance(error, Exception):  # Ctrl-C must not wait for anyone
             self.coordinator.transport.abandon(error)
             return
-        failure = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        failure = first_line(error)
         with contextlib.suppress(InstepError):  # this rank's own error says more
             Round(self.coordinator, Kind.BACKWARD, "backward").run(failure)
 

@@ -1,4 +1,4 @@
-"""A checksum of tensors' bits that runs on their own device, and never waits for it."""
+"""A checksum of tensors' bits that runs on their own device."""
 
 from __future__ import annotations
 
@@ -67,14 +67,34 @@ def weighted_sum(pieces: list[Tensor], block_bytes: int = _BLOCK_BYTES) -> Tenso
 
 
 def of_each(tensors: Iterable[Tensor], same_nans: bool = False) -> list[int]:
-    """One checksum for each tensor. This does wait for the device."""
+    """One checksum for each tensor. The host waits once for each device."""
     sums = []
     for tensor in tensors:
         parts = plain_parts(tensor)
         if same_nans:
             parts = [_with_one_nan(part) for part in parts]
         sums.append(of_bytes([packing.as_bytes(part) for part in parts]))
-    return [int(value) for value in sums]
+    return _read(sums)
+
+
+def of_groups(groups: Iterable[Iterable[Tensor]]) -> list[int]:
+    """One checksum for each group of tensors, in few kernels. The host waits once for each device."""
+    pieces: list[dict[torch.device, list[Tensor]]] = []
+    for group in groups:
+        pieces.append({})
+        for part in (part for tensor in group for part in plain_parts(tensor)):
+            pieces[-1].setdefault(part.device, []).append(packing.as_bytes(part))
+    sums = iter(_read([of_bytes(alike) for by_device in pieces for alike in by_device.values()]))
+    return [fold(next(sums) for _ in by_device) for by_device in pieces]
+
+
+def _read(sums: list[Tensor | int]) -> list[int]:
+    on_devices: dict[torch.device, list[Tensor]] = {}
+    for value in sums:
+        if isinstance(value, Tensor):
+            on_devices.setdefault(value.device, []).append(value)
+    values = {device: iter(torch.stack(alike).tolist()) for device, alike in on_devices.items()}
+    return [next(values[value.device]) if isinstance(value, Tensor) else value for value in sums]
 
 
 def _with_one_nan(tensor: Tensor) -> Tensor:

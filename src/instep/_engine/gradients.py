@@ -77,6 +77,11 @@ class Before:
         changed = masks.spread(map(or_, swapped, map(ne, map(version, old), self._versions)), self._present)
         return present & (changed | ~self._present)
 
+    def differing(self, now: Sequence[Tensor | None]) -> int:
+        """As `written`, and also those that are gone."""
+        present = masks.present(now)
+        return self.written(now, present) | self._present & ~present
+
     def all_written(self, now: Reading, mask: int) -> bool:
         """As `written`, for a reading of only the parameters in `mask`."""
         if now.present != masks.full(len(now.gradients)):

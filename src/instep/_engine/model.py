@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from instep._engine import masks
 from instep._engine.buffers import Buffers
@@ -28,6 +29,7 @@ class Options:
     syncs_buffers: bool = True
     reducer_name: str = ""
     replicas_may_differ: bool = False
+    overlap: bool = True
 
 
 # Takes the place of the mean. It gets the gradients by name, and overwrites them.
@@ -64,6 +66,7 @@ class Model:
         self.syncs_next_backward: bool | None = None  # overrides `enabled` once
         self.trains_locally = False
         self.warned_of: set[str] = set()
+        self.refusals: list[RemovableHandle] = []  # of checkpoints, once the weights are spoiled
         self.follow_tree({})
 
     @property
@@ -138,3 +141,5 @@ class Model:
     def release(self) -> None:
         self.released, self.reducer = True, None
         self.tree.forget()
+        while self.refusals:
+            self.refusals.pop().remove()

@@ -31,6 +31,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def known_holders(model: Model) -> list[Optimizer]:
+    return [each for each in list(_known.values()) if not model.tree.ids.isdisjoint(map(id, parameters_of(each)))]
+
+
 def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     """From the arguments of a step hook."""
     closure = kwargs.get("closure", args[1] if args[1:] else None)

@@ -21,6 +21,7 @@ class Slot(NamedTuple):
     kind: Hashable  # slots share a bucket only with their own kind
     nbytes: int
     cap: int
+    first_cap: int  # a small first bucket puts the link to work early
     alone: bool = False  # big enough for a bucket of its own
 
 
@@ -45,11 +46,17 @@ class Predictor:
         return functools.reduce(operator.and_, self._after.get(self._recent[-1], self._recent))
 
 
-def merge_order(known: Sequence[int], seen: Sequence[int], expected: int) -> list[int]:
-    """An order of readiness that follows `seen`, and has a place for all that is known or expected."""
+def merge_order(known: Sequence[int], seen: Sequence[int]) -> list[int]:
+    """An order of readiness that follows `seen`. What only `known` has stays ahead of what it came before."""
     # A slot that fired twice is ready after the second time.
-    latest = list(dict.fromkeys(reversed(seen)))[::-1]
-    return list(dict.fromkeys([*latest, *known, *masks.positions(expected)]))
+    ahead_of: dict[int, list[int]] = {index: [] for index in reversed(seen)}
+    waiting: list[int] = []
+    for index in known:
+        if index in ahead_of:
+            ahead_of[index], waiting = waiting, []
+        else:
+            waiting.append(index)
+    return [each for index in reversed(ahead_of) for each in (*ahead_of[index], index)] + waiting
 
 
 def last_layer(order: Sequence[int]) -> Sequence[int]:
@@ -68,7 +75,7 @@ def cut_buckets(order: Sequence[int], predicted: int, slots: Sequence[Slot]) -> 
     sizes: dict[Hashable, int] = {}
     buckets: list[list[int]] = []
     for index in order:
-        kind, nbytes, cap, alone = slots[index]
+        kind, nbytes, cap, first_cap, alone = slots[index]
         if alone:
             buckets += [] if index in last_layer(order) else [[index]]
             continue
@@ -77,7 +84,7 @@ def cut_buckets(order: Sequence[int], predicted: int, slots: Sequence[Slot]) -> 
             buckets.append(filling[kind])
         filling[kind].append(index)
         sizes[kind] += nbytes
-        if sizes[kind] >= cap:
+        if sizes[kind] >= (first_cap if filling[kind] is buckets[0] else cap):
             del filling[kind]
     turn = {index: place for place, index in enumerate(order)}
     return sorted(map(tuple, buckets), key=lambda bucket: turn[bucket[-1]])

@@ -16,6 +16,7 @@ from instep._engine.coordinator import Coordinator
 from instep._engine.model import Model
 from instep._errors import InstepError
 from instep._torch.distributed import is_registered
+from instep._transport import default_group
 from instep._transport.connect import connect
 
 
@@ -48,11 +49,16 @@ class Registry:
                 if timeout is not None:
                     coordinator.transport.set_timeout(timeout)
                 return coordinator
-        coordinator = Coordinator(connect(group, timeout))
+        coordinator = Coordinator(connect(group, timeout), self._launch_owed)
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._groups[coordinator] = None if group is None else weakref.ref(group, lambda _: coordinator.close())
         self.coordinators.append(coordinator)
         return coordinator
+
+    def _launch_owed(self) -> None:
+        for coordinator in self.coordinators:
+            if not coordinator.closed:
+                coordinator.overlap.launch_owed()
 
     def refresh(self) -> None:
         """Catch up with the user's changes, unless a backward is using the present view."""
@@ -89,9 +95,9 @@ class Registry:
     def _close_at_exit(self) -> None:
         for coordinator in self.coordinators:
             coordinator.close()
-        self.coordinators = []
-        if self.owns_default_group and dist.is_initialized():
-            dist.destroy_process_group()
+        broken, self.coordinators = any(coordinator.transport.broken for coordinator in self.coordinators), []
+        if self.owns_default_group:
+            default_group.stop(broken)
 
     def _forget_in_child(self) -> None:
         """A forked worker is no rank, so its models are local."""

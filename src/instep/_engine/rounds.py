@@ -60,11 +60,12 @@ class Round:
         if self._kind == Kind.BACKWARD and not failure:
             ready = {model: model.fired & ~forms.irregular for model, forms in self._forms.items()}
             overlap.launch_rest(self._readings, ready)
+        if self._kind == Kind.BACKWARD:
+            overlap.launch_for_devices()
         tally = coordinator.exchange(own, self._doing, failure)[0]
         if tally.point is None or tally.point.kind == Kind.PASS:
             return
         self._kind = Kind(tally.point.kind)
-        overlap.catch_up(tally.launched)
         if tally.idle:
             active = [rank for rank, idle in enumerate(self._transport.gather(self._idle)) if not idle]
             self._source = active[0]
@@ -84,12 +85,14 @@ class Round:
             if lacking := (vote.fired | vote.pending) & vote.absent:
                 overlap.discard()
                 agreement.refuse_absent(self._transport, model, lacking)
-        averaged = self._average_all(reached)
+        self._average_all(reached)
         overlap.discard()
         for model, vote in reached.items():
             self._copy_buffers(model, vote)
         if self._kind == Kind.BACKWARD:
-            overlap.learn(averaged, {model: vote.irregular | vote.rewritten for model, vote in reached.items()})
+            fired = {model: vote.fired & model.owned for model, vote in reached.items()}
+            unsteady = {model: vote.irregular | vote.rewritten for model, vote in reached.items()}
+            overlap.learn(fired, unsteady, was_hooked=not changed)
         self._check_drift(tally, votes)
         coordinator.retire_unneeded(tally.votes)
 
@@ -130,13 +133,9 @@ class Round:
             rewritten=self._coordinator.overlap.rewritten(model, now.gradients),
         )
 
-    def _average_all(self, reached: dict[Model, Vote]) -> dict[Model, int]:
+    def _average_all(self, reached: dict[Model, Vote]) -> None:
         wanted = {model: (vote.fired | vote.pending) & model.owned for model, vote in reached.items()}
-        moving = [
-            model
-            for model, mask in wanted.items()
-            if self._kind == Kind.BACKWARD or (mask and self._differ(self._readings[model], mask))
-        ]
+        moving = list(wanted) if self._kind == Kind.BACKWARD else self._differing(wanted)
         # Before any mean is written, since the gradients of two models may share memory too.
         everything = [(self._readings[model], forms) for model, forms in self._forms.items()]
         shared = gradients.sharing_memory(everything) if moving else set()
@@ -149,7 +148,6 @@ class Round:
             gradients.mark_averaged(self._readings[model].chosen(mask))
             model.pending &= ~mask & model.owned
             model.fresh |= mask
-        return wanted
 
     def _average(self, model: Model, vote: Vote, wanted: int) -> None:
         now, overlap, regular = self._readings[model], self._coordinator.overlap, wanted & ~vote.irregular
@@ -169,13 +167,20 @@ class Round:
             for mean in now.chosen(wanted):
                 mean.mul_(self._scale)
 
-    def _differ(self, now: Reading, mask: int) -> bool:
+    def _differing(self, wanted: dict[Model, int]) -> list[Model]:
         """Gradients that were only scaled or clamped are still equal, and need not travel."""
-        if mask & ~now.present:
-            bits = masks.full(128)
-        else:
-            bits = header.with_complement(checksum.fold(checksum.of_each(now.chosen(mask))), 64)
-        return header.disagree(self._transport.combine(bits, 128), 64)
+        models, bits = [model for model, mask in wanted.items() if mask], 0
+        if not models:
+            return []
+        readings = [self._readings[model] for model in models]
+        sums = checksum.of_groups(
+            now.chosen(wanted[model] & now.present) for model, now in zip(models, readings, strict=True)
+        )
+        for index, (model, now, value) in enumerate(zip(models, readings, sums, strict=True)):
+            own = masks.full(128) if wanted[model] & ~now.present else header.with_complement(value, 64)
+            bits |= own << 128 * index
+        bits = self._transport.combine(bits, 128 * len(models))
+        return [model for index, model in enumerate(models) if header.disagree(bits >> 128 * index, 64)]
 
     def _copy_buffers(self, model: Model, vote: Vote) -> None:
         if not model.options.syncs_buffers:

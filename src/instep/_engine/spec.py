@@ -22,7 +22,7 @@ class Spec:
     shape: torch.Size | None  # None until a lazy module has run
     dtype: torch.dtype  # of the gradient
     form: str  # everything else that must match, in words: the weights' dtype, layout, ties
-    place: str  # "cpu", "cuda", or "cuda #2" for the second device that the model uses
+    place: str  # the type of its device, with " #2" for the second of that type that the model uses
     device: torch.device = field(compare=False)
     order: tuple[int, ...] | None = field(compare=False)  # the dims as memory holds them, if unusual
 

@@ -93,6 +93,10 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             f"{type(optimizer).__name__}.step() ran inside backward, before the gradients were averaged.\n"
             "instep does not support an optimizer in backward: step after backward() returns."
         )
+    for coordinator in holdings.shared:
+        coordinator.refuse_capture("optimizer.step")
+        coordinator.transport.note_step()  # first, so that an abort from now on counts against the weights
+        coordinator.transport.check()
     has_closure = optimizers.closure_of(args, kwargs) is not None
     outermost = not in_nested_step()
     holdings.settle("optimizer.step", stepping=True, needs_fresh=outermost and not has_closure)
@@ -120,6 +124,7 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
         model.pending &= ~held
     for coordinator, models in holdings.shared.items():
         coordinator.steps += 1
+        coordinator.transport.note_step()
         optimizers.remember(optimizer)
         for model, held in models.items():
             model.fresh &= ~held

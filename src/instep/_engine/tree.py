@@ -85,6 +85,7 @@ class Tree:
         self.root = weakref.ref(root)
         self.specs: list[Spec] = []  # sorted by name
         self.ids: frozenset[int] = frozenset()
+        self.devices: list[torch.device] = []
         self.new: set[str] = set()  # made, replaced or resized; whoever has compared their values clears it
         self.outdated = True
         self._ignores = ignores
@@ -111,13 +112,16 @@ class Tree:
                     named[name] = table[key]
         return named
 
+    def modules(self) -> list[nn.Module]:
+        return [module for reference in self._modules if (module := reference()) is not None]
+
     def buffer_owners(self) -> list[nn.Module | None]:
         """While the caller holds these, no buffer is collected."""
         return [reference() for reference, _ in self._found.buffers.values()]
 
     def forget(self) -> None:
         """From now on, every parameter is None."""
-        self._top, self._found, self._handles = None, _Found(), []
+        self._top, self._found, self._handles, self._modules = None, _Found(), [], []
         self._parameters, self.ids, self.outdated = [None] * len(self.specs), frozenset(), False
 
     def refresh(self, thoroughly: bool = False) -> bool:
@@ -220,6 +224,7 @@ class Tree:
             if replaced:
                 replaced.pop(parameter, None)
         self.specs = [specs[name] for name in sorted(specs)]
+        self.devices = list(devices)
         self.new &= specs.keys()
         self._handles = [found.parameters[spec.name] for spec in self.specs]
         parameters = [alive[spec.name] for spec in self.specs]

@@ -1,4 +1,4 @@
-"""Batch normalisation over all ranks' batches, on the CPU and on CUDA."""
+"""Batch normalisation over all ranks' batches, on any device."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _normalise_together(layer: Any, input: Tensor) -> Tensor:
     layer._check_input_dim(input)
     if input.size(1) != layer.num_features:
         raise ValueError(f"expected {layer.num_features} channels in dim 1, but the input is {list(input.shape)}")
-    coordinator, name = coordinator_of(layer.process_group, input.is_cuda), _name(layer)
+    coordinator, name = coordinator_of(layer.process_group, input.device.type), _name(layer)
 
     def gather(row: Tensor, phase: str) -> Tensor:
         return coordinator.gather_rows(row, f"the {phase} of {name}")
@@ -120,6 +120,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _is_fused(input: Tensor) -> bool:
+    """Only CUDA is sure to have these kernels."""
     return input.is_cuda and input.numel() > 0
 
 

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from instep._errors import ArgumentError, ArgumentTypeError
 from instep._torch.ddp import flatten, replica, unflatten
+from instep._torch.distributed import accelerator_count
 
 Device = int | str | torch.device
 
 
 def _device(name: Device) -> torch.device:
-    return torch.empty(0, device=name).device  # gives "cuda" its index, and takes that of "cpu:0" away
+    return torch.empty(0, device=name).device  # gives an accelerator its index, and takes that of "cpu:0" away
 
 
 class DataParallel(nn.Module):
@@ -40,9 +41,9 @@ class DataParallel(nn.Module):
         super().__init__()
         if not isinstance(module, nn.Module) or any(isinstance(m, torch.jit.ScriptModule) for m in module.modules()):
             raise ArgumentTypeError(f"DataParallel cannot copy a {type(module).__name__}.\nPass a plain nn.Module.")
-        chosen = range(torch.cuda.device_count()) or ["cpu"] if device_ids is None else device_ids
+        chosen = range(accelerator_count()) or ["cpu"] if device_ids is None else device_ids
         if not chosen:
-            raise ArgumentError("device_ids is empty.\nName at least one device, or pass None for all GPUs.")
+            raise ArgumentError("device_ids is empty.\nName at least one device, or pass None for all accelerators.")
         self.device_ids = [_device(name) for name in chosen]
         self.output_device = self.device_ids[0] if output_device is None else _device(output_device)
         self.dim = dim
@@ -109,17 +110,12 @@ def _in_this_mode(task: Callable[[], Any], device: torch.device) -> Callable[[],
     """Grad mode, autocast and the current stream belong to a thread, so the worker must be told them."""
     inference, grad, kind = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), device.type
     autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    backend = torch.get_device_module(device)
-    stream = backend.current_stream(device)
+    stream = None if kind == "cpu" else torch.accelerator.current_stream(device)
 
     def run() -> Any:
-        backend.set_device(device)
-        with (
-            torch.inference_mode(inference),
-            torch.set_grad_enabled(grad),
-            torch.autocast(kind, *autocast),
-            backend.stream(stream),
-        ):
+        if stream is not None:
+            torch.accelerator.set_stream(stream)  # and with it the device
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), torch.autocast(kind, *autocast):
             return task()
 
     return run

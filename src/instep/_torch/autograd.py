@@ -37,8 +37,8 @@ def intercept_backward(around: AroundBackward) -> None:
     """Send every backward that writes `.grad` through `around(run, roots, inputs, retains_graph)`.
 
     Gradient hooks cannot do this job. They miss a backward that fails before its first parameter,
-    and a parameter that came without notice; they cost a Python call for each tensor; and on CUDA
-    they run on another thread than the user's. All of torch calls the engine through this attribute.
+    and a parameter that came without notice; they cost a Python call for each tensor; and on an
+    accelerator they run on another thread than the user's. All of torch calls the engine through this attribute.
     """
     engine = Variable._execution_engine
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+
+from instep._errors import InstepError
 
 
 def default_group() -> dist.ProcessGroup:
@@ -27,10 +30,70 @@ def _backend(group: dist.ProcessGroup, device_type: str) -> Any:
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it
 
 
-def backend_name(group: dist.ProcessGroup, device_type: str) -> str | None:
-    """Which library the user chose for tensors on this kind of device."""
-    backend = _backend(group, device_type)
-    return None if backend is None else str(backend.name())
+def default_library(device_type: str) -> str:
+    """The backend that torch would choose for this kind of device, where it was built with that."""
+    name = dist.Backend.default_device_backend_map.get(device_type, "gloo")
+    return name if dist.is_backend_available(name) else "gloo"
+
+
+def accelerator_count() -> int:
+    """Of those that ranks can train on together, which leaves out Apple's."""
+    accelerator = torch.accelerator.current_accelerator()
+    has_library = accelerator is not None and accelerator.type != "mps"
+    return torch.accelerator.device_count() if has_library else 0
+
+
+class Library:
+    """The backend that the user's group has for one kind of device. It does not keep that group alive."""
+
+    def __init__(self, name: str, group: dist.ProcessGroup, device_type: str) -> None:
+        self.name = name
+        self._group, self._device_type = weakref.ref(group), device_type
+
+    def _users_backend(self) -> Any:
+        group = self._group()
+        return None if group is None else _backend(group, self._device_type)
+
+    def abort(self) -> None:
+        if (backend := self._users_backend()) is not None:
+            backend.abort()
+
+    def make_private(self, store: dist.Store, rank: int, ranks: list[int], label: str, seconds: float) -> Any:
+        """Another of its kind. `new_group` would need every rank of the world, and would shift the groups' names."""
+        # The library's own watchdog ends the process, so instep's diagnosis must come first.
+        timeout = timedelta(seconds=2 * seconds, minutes=10)
+        users_options = getattr(self._users_backend(), "options", None)
+        if plugin := dist.Backend._plugins.get(self.name.upper()):
+            if not plugin.extended_api:
+                return plugin.creator_fn(store, rank, len(ranks), timeout)
+            common: Any = torch._C._distributed_c10d._DistributedBackendOptions()
+            common.store, common.group_rank, common.group_size, common.timeout = store, rank, len(ranks), timeout
+            common.group_id, common.global_ranks_in_group = label, ranks
+            return plugin.creator_fn(common, users_options)
+        if self.name == "ucc":
+            return dist.ProcessGroupUCC(store, rank, len(ranks), timeout=timeout)
+        if self.name not in ("nccl", "xccl"):
+            raise InstepError(
+                f"instep cannot make a private group of the {self.name!r} backend.\n"
+                f"Start the process group with {default_library(self._device_type)!r}."
+            )
+        kind = getattr(dist, f"ProcessGroup{self.name.upper()}")
+        return kind(store, rank, len(ranks), private_options(kind.Options(), users_options, ranks, label, timeout))
+
+
+def private_options(options: Any, users: Any, ranks: list[int], label: str, timeout: timedelta) -> Any:
+    """Not a copy of the user's, whose `split_from` would wait for ranks outside the group. The names are for logs."""
+    for name in ("is_high_priority_stream", "config"):
+        if hasattr(users, name):
+            setattr(options, name, getattr(users, name))
+    options._timeout, options.global_ranks_in_group, options.group_name = timeout, ranks, label
+    return options
+
+
+def libraries_of(group: dist.ProcessGroup) -> dict[str, Library]:
+    """By the kind of device."""
+    pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
+    return {device_type: Library(name, group, device_type) for device_type, name in pairs}
 
 
 def group_timeout(group: dist.ProcessGroup) -> float:
@@ -42,23 +105,15 @@ def group_timeout(group: dist.ProcessGroup) -> float:
     return dist.default_pg_timeout.total_seconds()
 
 
-def private_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, threads: int) -> Any:
-    """`new_group` would need every rank of the world, and would shift the user's group names.
-
-    Only the plain constructor reads GLOO_SOCKET_IFNAME, and only the other takes a number of threads.
-    """
-    options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout).options
-    options._threads = threads * len(options._devices)
-    return dist.ProcessGroupGloo(store, rank, size, options)
-
-
-def private_nccl(store: dist.Store, rank: int, ranks: list[int], name: str, timeout: timedelta) -> Any:
-    """As `private_gloo`. The names are for NCCL's own logs."""
-    options: Any = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    options.global_ranks_in_group = ranks
-    options.group_name = name
-    return dist.ProcessGroupNCCL(store, rank, len(ranks), options)
+def private_gloo(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, places: list[dict[str, str]], threads: int
+) -> Any:
+    """With `threads` for each place, which is an interface or a host's address. Only the private options take them."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(**place) for place in places]
+    options._timeout, options._threads = timeout, threads * len(places)
+    return gloo(store, rank, size, options)
 
 
 def allgather_options() -> Any:

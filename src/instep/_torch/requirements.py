@@ -27,6 +27,7 @@ NEEDED = (
     "nn.utils.clip_grads_with_norm_",
     "distributed.ProcessGroupGloo._Options._threads",
     "distributed.ProcessGroupGloo._Options._devices",
+    "distributed.Backend._plugins",
     "distributed.ProcessGroup.get_group_store",
     "distributed.ProcessGroup._get_backend",
     "distributed.distributed_c10d._world.pg_map",

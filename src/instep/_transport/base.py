@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from instep._errors import InstepError
+
 # Replaces each tensor, in place, by its mean over the ranks.
 Averager = Callable[[Sequence[Tensor]], None]
 
@@ -35,15 +37,15 @@ class Transport(ABC):
         self.exchanges = 0
         self.exchanged_bytes = 0
 
-    def combine(self, bits: int, width: int) -> int:
-        """The bitwise OR of all ranks' numbers, which are `width` bits wide."""
+    def combine(self, bits: int, width: int, meanwhile: Callable[[], None] | None = None) -> int:
+        """The bitwise OR of all ranks' numbers, which are `width` bits wide. A long wait calls `meanwhile` often."""
         size = max(1, -(-width // 64)) * 8
         self.exchanges += 1
         self.exchanged_bytes += size
-        return self._combine(bits, size)
+        return self._combine(bits, size, meanwhile)
 
     @abstractmethod
-    def _combine(self, bits: int, size: int) -> int: ...
+    def _combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int: ...
 
     @abstractmethod
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
@@ -64,9 +66,32 @@ class Transport(ABC):
     def bucket(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Bucket:
         raise NotImplementedError
 
-    def wait_for(self, future: torch.futures.Future[Any]) -> Any:
+    def count_bucket(self) -> None:  # noqa: B027
+        """Let the other ranks see that this one is launching a planned bucket."""
+
+    def buckets_owed(self) -> int:
+        """How many more planned buckets another rank has launched. It answers even while its device is stuck."""
+        return 0
+
+    def wait_for(self, future: torch.futures.Future[Any], device: torch.device) -> Any:
         """The value of a future that depends on other ranks."""
         return future.wait()
+
+    def use_users_group(self, device: torch.device) -> None:  # noqa: B027
+        """Note that a hook or `Join` has collectives on the user's own group, which a failure must end too."""
+
+    @property
+    def broken(self) -> bool:
+        return False
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if a rank is known to be gone or stuck. This is local."""
+
+    def note_step(self) -> None:  # noqa: B027
+        """Note that the weights now depend on every collective so far."""
+
+    def on_spoiled_weights(self, callback: Callable[[InstepError], None]) -> None:  # noqa: B027
+        """Have `callback` called, on any thread, when weights depend on a collective that was aborted."""
 
     def set_timeout(self, seconds: float) -> None:  # noqa: B027
         """Bound each later wait."""
@@ -80,33 +105,33 @@ class Transport(ABC):
     def disown(self) -> None:  # noqa: B027
         """In a forked child: let go, and leave everything working for the parent."""
 
+    def gather_bytes(self, own: bytes) -> bytes:
+        """All ranks' bytes, joined. Each brings as many."""
+        return self._assemble(own, self.rank * len(own), self.size * len(own))
+
+    def _assemble(self, own: bytes, offset: int, length: int) -> bytes:
+        return self.combine(int.from_bytes(own, "little") << 8 * offset, 8 * length).to_bytes(length, "little")
+
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, through JSON. Equal values travel once, so big ones are cheap to compare."""
         text = json.dumps(value).encode()
-        digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
-        self.exchanges += 1
-        card = torch.tensor([digest, len(text)], device="cpu")
-        cards = [tuple(row) for row in self.all_gather(card).tolist()]
-        sources = {card: rank for rank, card in reversed(list(enumerate(cards)))}
-        if len(sources) == 1:
+        own = hashlib.blake2b(text, digest_size=8).digest() + len(text).to_bytes(8, "little")
+        both = own + bytes(255 - byte for byte in own)  # an OR leaves these as they are only if all ranks have them
+        if self._assemble(both, 0, len(both)) == both:
             return [json.loads(text)] * self.size
-        if max(length for _, length in sources) * self.size <= 1 << 20:
-            padded = _as_tensor(text.ljust(max(length for _, length in sources)))
-            return [json.loads(row.numpy().tobytes()) for row in self.all_gather(padded)]
-        values = {}
-        for key, source in sources.items():
-            received = _as_tensor(text if source == self.rank else bytes(key[1]))
-            self.broadcast([received], source)
-            values[key] = json.loads(received.numpy().tobytes())
+        joined = self.gather_bytes(own)
+        cards = [joined[start : start + len(own)] for start in range(0, len(joined), len(own))]
+        places, length = {}, 0
+        for card in dict.fromkeys(cards):
+            start, length = length, length + int.from_bytes(card[8:], "little")
+            places[card] = slice(start, length)
+        texts = self._assemble(text, places[own].start, length)
+        values = {card: json.loads(texts[place]) for card, place in places.items()}
         return [values[card] for card in cards]
 
     def announce(self, value: Any, source: int) -> Any:
         """The source rank's value, through JSON."""
         return self.gather(value if self.rank == source else None)[source]
-
-
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 class Alone(Transport):
@@ -115,7 +140,7 @@ class Alone(Transport):
     def __init__(self, name: int = 0) -> None:
         super().__init__(0, [name])
 
-    def _combine(self, bits: int, size: int) -> int:
+    def _combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
         return bits
 
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:

@@ -105,6 +105,15 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return plain(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def to_bytes(tensor: Tensor) -> bytes:
+    return as_bytes(tensor).numpy().tobytes()
+
+
+def stacked(data: bytes, like: Tensor) -> Tensor:
+    """CPU tensors of one shape and dtype, from their joined bytes."""
+    return torch.frombuffer(bytearray(data), dtype=like.dtype).view(-1, *like.shape)
+
+
 def write_bytes(tensor: Tensor, data: Tensor) -> None:
     if is_plain(tensor):
         as_bytes(tensor).copy_(data)

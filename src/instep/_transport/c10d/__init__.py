@@ -1,0 +1,1 @@
+"""Private groups of `torch.distributed`, for accelerators and for several hosts."""

@@ -1,0 +1,189 @@
+"""An accelerator's collectives, and the thread that watches them.
+
+The host never waits for these, so no waiter would notice a peer that dies in the middle of one. The
+device would spin, and the user's next `loss.item()` with it, until the communicator is aborted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep._errors import InstepError
+from instep._transport.peers import patience
+from instep._transport.peers.neighbours import Verdict, gave_up
+from instep._transport.peers.waiting import Waiter
+
+# An abort can let a peer's kernel end on garbage. So after a verdict, a result counts only if it
+# comes within the first time, and no rank aborts before the second.
+_TRUSTED_S, _ABORT_AFTER_S = 0.4, 1.0
+
+
+@dataclass
+class _Collective:
+    number: int
+    launched_at: float
+    end: torch.Event | None = None  # there once a stream waits for the result, and so may use it
+
+    def has_ended(self) -> bool:
+        return self.end is not None and self.end.query()
+
+
+class Communicator:
+    def __init__(
+        self, backend: Any, device: torch.device, waiter: Waiter, on_spoiled_weights: Callable[[InstepError], None]
+    ) -> None:
+        self._backend, self._device = backend, device
+        self._waiter, self._neighbours = waiter, waiter.neighbours
+        self._on_spoiled_weights = on_spoiled_weights
+        self._aborts: set[Callable[[], None]] = {backend.abort}
+        self._open: deque[_Collective] = deque()  # not known to have ended
+        self._pruning, self._aborting = threading.Lock(), threading.RLock()
+        self._aborted = threading.Event()
+        # The last collective that the weights depend on. Until an optimizer steps, any may be: they can be set by hand.
+        self._in_weights: float = math.inf
+        self._uninformed: int | None = threading.get_ident()  # the user's thread, until it has been given the verdict
+        waiter.call_before_raising(self.abort)
+        threading.Thread(target=self._keep_watch, name="instep-device", daemon=True).start()
+
+    def launch(self, method: str, options: Any, *tensors: Any) -> Callable[[], None]:
+        """The library's stream waits for the current one. The returned call makes the then current one wait for it."""
+        collective = self._begin()
+        if method != "allreduce":  # these bring weights, buffers and batch statistics
+            self._in_weights = max(self._in_weights, collective.number)
+        with self._explained():
+            work = getattr(self._backend, method)(*tensors, options)
+        device = (tensors[0][0] if isinstance(tensors[0], list) else tensors[0]).device
+        return lambda: self._use(collective, work.wait, device)
+
+    def watch(self, wait: Callable[[], object], device: torch.device) -> Callable[[], None]:
+        """As `launch`, for a collective that somebody else has launched."""
+        collective = self._begin()
+        return lambda: self._use(collective, wait, device)
+
+    def also_abort(self, abort: Callable[[], None]) -> None:
+        """With a verdict, since that communicator has work of instep's too."""
+        self._aborts.add(abort)
+
+    def note_step(self) -> None:
+        self._in_weights = self._neighbours.begun["collectives"]
+
+    def _begin(self) -> _Collective:
+        self._waiter.check()
+        self._first_open()
+        self._neighbours.begun["collectives"] += 1
+        self._open.append(_Collective(self._neighbours.begun["collectives"], time.monotonic()))
+        return self._open[-1]
+
+    def _use(self, collective: _Collective, wait: Callable[[], object], device: torch.device) -> None:
+        with self._explained():
+            wait()
+        collective.end = torch.accelerator.current_stream(device).record_event()
+        self._waiter.check()  # afterwards, or an abort just now would go unnoticed
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, dist.DistBackendError) and (dead := self._waiter.find_dead("collectives")):
+                self._waiter.fail(dead)
+            self._waiter.check()
+            raise
+
+    def _first_open(self) -> _Collective | None:
+        """This asks the device, which another thread must not do lightly: it would spoil the capture of a graph."""
+        with self._pruning:
+            while self._open and self._open[0].has_ended():
+                self._neighbours.ended["collectives"] = self._open.popleft().number
+            return self._open[0] if self._open else None
+
+    def _keep_watch(self) -> None:
+        torch.accelerator.set_device_index(self._device.index)  # or a query might open a context on device 0
+        next_look = 0.0
+        while not self._aborted.wait(patience.SLICE_S):
+            if self._neighbours.verdict is None and time.monotonic() >= next_look:
+                next_look = time.monotonic() + patience.PROBE_EVERY_S
+                if verdict := self._look():
+                    self._neighbours.announce(verdict)
+            if self._neighbours.verdict is not None:
+                self._abort()
+
+    def _look(self) -> Verdict | None:
+        neighbours, timeout, known = self._neighbours, self._waiter.timeout, list(self._open)
+        age = time.monotonic() - known[0].launched_at if known else 0
+        if age < patience.PROBE_EVERY_S:
+            return None
+        is_suspect = age >= timeout or neighbours.find_dead(neighbours.need("collectives"))
+        if not is_suspect or (stuck := self._first_open()) is None:
+            return None
+        if dead := neighbours.find_dead(neighbours.need("collectives")):
+            return dead if self._first_open() is stuck else None
+        if time.monotonic() - stuck.launched_at < timeout:
+            return None
+        need = neighbours.need("collectives", None if stuck.end is None else stuck.number)
+        # One that no stream waits for yet may well have ended, so only an absent rank counts against it.
+        verdict = neighbours.search(need, timeout) or (gave_up(timeout, need, None) if stuck.end else None)
+        return verdict if self._first_open() is stuck else None
+
+    def finish(self, hurry: bool) -> bool:
+        """When the group closes: wait for the open collectives, and say whether all have ended."""
+        self._uninformed = None
+        deadline = time.monotonic() + (_ABORT_AFTER_S if hurry else math.inf)  # the watch bounds it
+        while (first := self._first_open()) and first.end and not self._neighbours.verdict:
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(0.005)
+        return first is None
+
+    def abort(self) -> None:
+        """For the thread that is about to raise the verdict, or to close the group."""
+        self._uninformed = None
+        self._abort()
+
+    def _abort(self) -> None:
+        with self._aborting:
+            if self._aborted.is_set():
+                return
+            self._aborted.set()
+            verdict = self._neighbours.verdict
+            try:
+                if verdict is not None:
+                    self._warn_of_spoiled_results(verdict)
+            finally:
+                for abort in self._aborts if verdict else [self._backend.abort]:
+                    abort()
+
+    def _warn_of_spoiled_results(self, verdict: Verdict) -> None:
+        """The abort sets the device running again, on sums that were never made."""
+        if self._first_open() is None:
+            return
+        time.sleep(_TRUSTED_S)
+        spoiled = [each.number for each in list(self._open) if each.end and not each.has_ended()]
+        time.sleep(_ABORT_AFTER_S - _TRUSTED_S)
+        if spoiled and spoiled[0] <= self._in_weights:
+            self._on_spoiled_weights(verdict.error())
+        if spoiled and (thread := self._uninformed) is not None:
+            _raise_in(thread, verdict.error())
+
+
+def _raise_in(thread: int, error: InstepError) -> None:
+    """As Ctrl-C does. The thread is usually in `item()` or `torch.save`, about to get a spoiled value."""
+
+    class Carrier(InstepError):
+        """Python can send a thread only a class, which it then calls."""
+
+        def __new__(cls) -> Any:
+            return error
+
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Carrier))

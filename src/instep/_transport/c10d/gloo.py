@@ -1,0 +1,145 @@
+"""Private Gloo groups: a tree of small teams for control traffic, and one of all ranks for tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep._errors import InstepError
+from instep._torch.distributed import private_gloo
+from instep._transport.peers import address
+from instep._transport.peers.rendezvous import Rendezvous
+from instep._transport.peers.waiting import Attempt, LinkError, Waiter
+
+# The waiter bounds each wait. Gloo's own timeout would close the connections and name nobody.
+_NEVER = timedelta(days=20)
+_TEAM_SIZE = 8
+
+
+def teams_of(rank: int, size: int) -> list[range]:
+    """This rank's teams in a tree, lowest first. The first member of each also joins the team above.
+
+    Gloo passes even one word round a ring of all ranks, twice. Up and down a tree is far shorter.
+    """
+    teams, stride = [], 1
+    while stride < size and rank % stride == 0:
+        span = stride * _TEAM_SIZE
+        teams.append(range(rank - rank % span, min(rank - rank % span + span, size), stride))
+        stride = span
+    return [team for team in teams if len(team) > 1]
+
+
+def header_route(rank: int, size: int) -> list[range]:
+    """The teams in which this rank combines a header, in turn: up to the top, and down again."""
+    teams = teams_of(rank, size)
+    return teams + [team for team in reversed(teams) if team.start or team.step * _TEAM_SIZE < size]
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads started in here take an idle core when they wake, but push no running thread off its own.
+
+    Gloo's threads wake each other while they hold a socket's lock. One that took the holder's core
+    would spin on that lock for a whole time slice. A new thread inherits its maker's policy.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+def _start(backend: Any, method: str, options: Any, *tensors: Any) -> Attempt:
+    options.timeout = _NEVER
+    work = getattr(backend, method)(*tensors, options)
+
+    def attempt(seconds: float) -> bool:
+        try:
+            work.wait(timedelta(seconds=max(seconds, 0.001)))
+        except RuntimeError:
+            if not work.is_completed():
+                return False
+            try:
+                work.wait()  # it may have succeeded just after the slice ended
+            except RuntimeError as error:
+                raise LinkError(str(error).splitlines()[0]) from error
+        return True
+
+    return attempt
+
+
+class Gloo:
+    """Each group is made on first use, which all ranks reach together.
+
+    So a job whose tensors are all on accelerators never connects every rank to every other.
+    """
+
+    def __init__(self, rank: int, size: int, host: str, meeting: Rendezvous, waiter: Waiter) -> None:
+        self._rank, self._size, self._host = rank, size, host
+        self._meeting, self._waiter = meeting, waiter
+        self._groups: dict[str, Any] = {}
+        # Groups of their own keep the header from queueing behind buckets.
+        self._route = [(f"control-{team.start}-{team.step}", team) for team in header_route(rank, size)]
+
+    def connect_teams(self) -> None:
+        for name, team in self._route:
+            self._group(name, team, threads=1)
+
+    def combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
+        """The bitwise OR of all ranks' numbers, which take `size` bytes."""
+        data = bytearray(bits.to_bytes(size, "little"))
+        words, options = torch.frombuffer(data, dtype=torch.int64), dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.BOR  # type: ignore[assignment]
+        # Headers go one at a time, and on busy cores a second thread only delays them.
+        stages = (_start(self._group(*stage, threads=1), "allreduce", options, [words]) for stage in self._route)
+        stage = next(stages, None)
+
+        def attempt(seconds: float) -> bool:
+            nonlocal stage
+            while stage is not None and stage(seconds):
+                stage = next(stages, None)
+            return stage is None
+
+        self._waiter.wait(attempt, meanwhile)  # as one wait, since ranks differ in their number of stages
+        return int.from_bytes(data, "little")
+
+    def launch(self, method: str, options: Any, *tensors: Any) -> Callable[[], None]:
+        """Start a collective of all ranks, and return the call that waits for it."""
+        attempt = _start(self._group("data", range(self._size), threads=2), method, options, *tensors)
+        return lambda: self._waiter.wait(attempt)
+
+    def _group(self, name: str, team: range, threads: int) -> Any:
+        self._waiter.check()
+        if name not in self._groups:
+            store, timeout = self._meeting.store_for(name), timedelta(seconds=max(self._waiter.timeout, 30))
+            places = [{"interface": name} for name in address.gloo_interfaces()] or [{"hostname": self._host}]
+            try:
+                with _new_threads_wait_their_turn():
+                    self._groups[name] = private_gloo(
+                        store, team.index(self._rank), len(team), timeout, places, threads
+                    )
+            except RuntimeError as error:
+                raise InstepError(
+                    f"the ranks could not connect over Gloo, which instep needs even beside NCCL: {error}\n"
+                    f"This rank listens at {self._host}. Set GLOO_SOCKET_IFNAME to a network interface on which "
+                    "all hosts reach each other."
+                ) from error
+        return self._groups[name]
+
+    def close(self) -> None:
+        # Gloo's destructor waits for collectives that will never end, and Gloo has no abort.
+        # A receive that times out fails them all.
+        for group in self._groups.values() if self._waiter.neighbours.verdict else ():
+            for peer in set(range(group.size())) - {group.rank()}:
+                with contextlib.suppress(RuntimeError):
+                    group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
+        # Their threads must end now: one that frees a tensor during interpreter exit aborts the process.
+        self._groups.clear()

@@ -1,0 +1,42 @@
+"""Starts the default process group from torchrun's variables, for a script that has not."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import torch.distributed as dist
+
+from instep._torch.distributed import default_library
+from instep._transport.peers import address
+from instep._transport.peers.rendezvous import Rendezvous
+
+
+def start(device_type: str, timeout: float | None) -> None:
+    """Torchrun may keep its store across a restart, and Gloo would then dial the dead ranks' addresses.
+
+    So the group gets a part of the store that is new.
+    """
+    store, rank, size = next(dist.rendezvous("env://"))
+    store.set_timeout(dist.default_pg_timeout)
+    meeting = Rendezvous(store, rank, list(range(size)), timeout or dist.default_pg_timeout.total_seconds())
+    library = default_library(device_type)
+    interface = address.interface_of(address.choose(meeting, only_gloo=library == "gloo"))
+    # Torch takes these only as variables. Beside an accelerator, Gloo may never be used, so it connects on demand.
+    wanted = {"GLOO_SOCKET_IFNAME": interface, "TORCH_GLOO_LAZY_INIT": library != "gloo" and "1"}
+    lent = {name: value for name, value in wanted.items() if value and name not in os.environ}
+    os.environ.update(lent)
+    try:
+        backend = "gloo" if library == "gloo" else f"cpu:gloo,{device_type}:{library}"
+        dist.init_process_group(backend, store=meeting.store_for("default"), rank=rank, world_size=size)
+    finally:
+        for name in lent:
+            del os.environ[name]
+
+
+def stop(broken: bool) -> None:
+    """At exit. A library's `shutdown` may wait for all ranks, which do not come after an error."""
+    if dist.group.WORLD is not None:
+        if broken or hasattr(sys, "last_value"):
+            dist.group.WORLD.abort()
+        dist.destroy_process_group()

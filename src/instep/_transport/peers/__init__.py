@@ -1,0 +1,1 @@
+"""Finding the other ranks, waiting for them, and learning why one does not come."""

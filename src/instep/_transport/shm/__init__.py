@@ -1,0 +1,1 @@
+"""Shared memory, for CPU tensors when all ranks are on one host."""

@@ -1,0 +1,111 @@
+"""The boxes of shared memory through which tensors are streamed, and the sums that are made in them.
+
+Each rank has two outboxes, and all ranks change over at each barrier. What a rank writes before one
+barrier, the others read before the next. Every element is summed by one rank alone, so all get the
+same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from instep._transport.peers.waiting import Waiter
+from instep._transport.shm.segment import Segment
+
+
+def box_bytes(size: int) -> int:
+    """Small enough for a core's own cache, and for a window of about 16 MB up to 64 ranks."""
+    return max(128 << 10, min(512 << 10, (1 << 23) >> (size - 1).bit_length()))
+
+
+def payload_bytes(size: int) -> int:
+    """Two outboxes for each rank, and one box for results."""
+    return (2 * size + 1) * box_bytes(size)
+
+
+def _boxes(segment: Segment, size: int, dtype: torch.dtype, length: int) -> tuple[Tensor, ...]:
+    return torch.frombuffer(segment.payload, dtype=dtype).view(2 * size + 1, -1)[:, :length].unbind()
+
+
+class Window:
+    def __init__(self, segment: Segment, waiter: Waiter, rank: int, size: int) -> None:
+        self.box_bytes = box_bytes(size)
+        self._segment, self._waiter = segment, waiter
+        self._rank, self._size = rank, size
+        self._first = 0  # of this turn's outboxes
+        self._boxes = functools.lru_cache(max(4, 256 // size))(functools.partial(_boxes, segment, size))
+        # Torch would turn a Python number into such a tensor at each call.
+        self._shares = {
+            dtype: torch.tensor(1 / size, dtype=dtype, device="cpu") for dtype in (torch.float32, torch.float64)
+        }
+
+    def outboxes(self, dtype: torch.dtype, length: int) -> tuple[Tensor, ...]:
+        """The start of each rank's outbox, for the next barrier."""
+        return self._boxes(dtype, length)[self._first : self._first + self._size]
+
+    def barrier(self, meanwhile: Callable[[], None] | None = None) -> None:
+        self._waiter.check()
+        self._segment.arrive()
+        self._waiter.wait(self._segment.all_arrived, meanwhile)
+        self._first = self._size - self._first
+
+    def combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
+        """The bitwise OR of all ranks' numbers, which take `size` bytes."""
+        data, box, memory = bits.to_bytes(size, "little"), self.box_bytes, self._segment.payload
+        for offset in range(0, size, box):
+            part = data[offset : offset + box]
+            starts = range(self._first * box, (self._first + self._size) * box, box)
+            memory[starts[self._rank] : starts[self._rank] + len(part)] = part
+            self.barrier(meanwhile)
+            for start in starts:
+                bits |= int.from_bytes(memory[start : start + len(part)], "little") << 8 * offset
+        return bits
+
+    def average(self, flat: Tensor) -> None:
+        """Replace a real, contiguous vector by its mean over the ranks."""
+        in_halves = self._size == 2 and flat.dtype in self._shares
+        together = 2 if in_halves else 1
+        count = together * max(1, -(-flat.nbytes // (together * self.box_bytes)))
+        parts = flat.tensor_split(count) if count > 1 else (flat,)
+        if in_halves:
+            for own, other in zip(parts[self._rank :: 2], parts[1 - self._rank :: 2], strict=True):
+                self._average_halves(own, other)
+        else:
+            for part in parts:
+                self._average_slices(part)
+
+    def _average_halves(self, own: Tensor, other: Tensor) -> None:
+        """Two ranks: each adds its own half into the other's outbox, and so touches the least memory."""
+        outgoing = self.outboxes(own.dtype, other.numel())[self._rank]
+        incoming = self.outboxes(own.dtype, own.numel())[1 - self._rank]
+        torch.mul(other, self._shares[own.dtype], out=outgoing)
+        self.barrier()
+        own.copy_(incoming.add_(own, alpha=0.5))
+        self.barrier()
+        other.copy_(outgoing)
+
+    def _average_slices(self, chunk: Tensor) -> None:
+        """Each rank sums one slice, in rank order. Half precision is summed in float32."""
+        length, share = chunk.numel(), self._shares.get(chunk.dtype)
+        outboxes, result = self.outboxes(chunk.dtype, length), self._boxes(chunk.dtype, length)[-1]
+        own = slice(length * self._rank // self._size, length * (self._rank + 1) // self._size)
+        first, second, *others = (outbox[own] for outbox in outboxes)
+        if share is None:
+            outboxes[self._rank].copy_(chunk)
+            self.barrier()
+            total = first.float().mul_(self._shares[torch.float32])
+            for part in (second, *others):
+                total.add_(part.float(), alpha=1 / self._size)
+            result[own] = total
+        else:
+            torch.mul(chunk, share, out=outboxes[self._rank])
+            self.barrier()
+            total = torch.add(first, second, out=result[own])
+            for part in others:
+                total += part
+        self.barrier()
+        chunk.copy_(result)

@@ -1,0 +1,124 @@
+"""A peer that dies or stalls must not leave the device spinning, nor let its garbage into a step or a checkpoint."""
+
+import copy
+import io
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+import instep
+from support import platforms, scripts
+from support.ranks import assert_raised, data, error, launch, net, sgd
+
+
+def die():
+    os._exit(0)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def until_rank_1_leaves_after_the_header(job, leave, **options):
+    """Rank 1's host has finished a backward whose collectives its device has not begun."""
+    model = job.replicate(net(), **options)
+    optimizer, x = sgd(model), data(job.rank, 0)
+    job.train(model, optimizer=optimizer)
+    platforms.synchronise()
+    optimizer.zero_grad()
+    platforms.dawdle(20_000 * (job.rank == 1))
+    error(model(x)).backward()
+    return model, optimizer, leave if job.rank == 1 else lambda: None
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_peer_that_dies_after_the_header_ends_the_wait_for_a_value(size):
+    def scenario(job):
+        model, optimizer, maybe_leave = until_rank_1_leaves_after_the_header(job, die)
+        maybe_leave()
+        with pytest.raises(instep.PeerError, match="rank 1 left"):
+            model[0].weight.grad.sum().item()
+        torch.save(model.state_dict(), io.BytesIO())  # no step has used the aborted gradient
+        optimizer.step()
+
+    results = launch(scenario, size, timeout=600, absent=[1], limit=15)
+    assert_raised(results[::2], instep.PeerError, "rank 1 left", "died without a word")
+
+
+@pytest.mark.devices("sim")  # a real GPU goes on working for a frozen process
+def test_a_peer_that_freezes_after_the_header_is_named_at_the_timeout():
+    def scenario(job):
+        model, _, maybe_leave = until_rank_1_leaves_after_the_header(job, freeze, timeout=2)
+        maybe_leave()
+        model[0].weight.grad.sum().item()
+
+    assert_raised(launch(scenario, absent=[1], limit=15)[:1], instep.StallError, "rank 1", "gives no answer")
+
+
+def test_weights_that_took_an_aborted_gradient_cannot_be_saved():
+    def scenario(job):
+        model, optimizer, maybe_leave = until_rank_1_leaves_after_the_header(job, die)
+        optimizer.step()
+        maybe_leave()
+        with pytest.raises(instep.PeerError, match="rank 1 left"):
+            torch.save(model.state_dict(), io.BytesIO())  # this has begun before anybody knows
+        saves = [model.state_dict, model[0].state_dict, optimizer.state_dict, lambda: copy.deepcopy(model)]
+        for save in [*saves, lambda: torch.save(model, io.BytesIO())]:
+            with pytest.raises(instep.PeerError, match=r"cannot be saved(.|\n)*rank 1 left"):
+                save()
+        instep.release(model)
+        return list(model.state_dict())
+
+    assert launch(scenario, absent=[1], limit=15)[0] == list(net().state_dict())
+
+
+@pytest.mark.parametrize(("leave", "kind"), [(die, instep.PeerError), (lambda: time.sleep(60), instep.StallError)])
+def test_a_handler_can_save_the_last_good_weights(leave, kind):
+    def scenario(job):
+        model = job.train(job.replicate(net(), bucket_cap_mb=1e-5))
+        if job.is_reference:
+            return model
+        job.replicate(net(), timeout=2)
+        platforms.synchronise()
+        leave() if job.rank == 1 else None
+        with pytest.raises(kind, match="rank 1"):
+            job.train(model)
+        platforms.synchronise()
+        return model.state_dict()
+
+    saved, _, expected = launch(scenario, reference=True, absent=[1], limit=15)
+    torch.testing.assert_close(dict(saved), expected)
+
+
+def test_a_peer_that_has_done_its_part_may_leave():
+    def scenario(job):
+        model = job.train(job.replicate(net()))
+        platforms.synchronise()
+        die() if job.rank == 1 else None
+        time.sleep(2.5)
+        return list(model.state_dict())
+
+    assert launch(scenario, absent=[1])[0] == list(net().state_dict())
+
+
+def test_a_rank_that_ends_by_an_exception_waits_for_nobody(tmp_path):
+    source = """
+        import os, sys, time, torch, instep
+        from support import platforms
+        from support.ranks import Job, net
+        job = Job(int(os.environ["RANK"]), 2)
+        platforms.current = platforms.ALL[sys.argv[1]]()
+        torch.set_default_device(platforms.current.enter(job.rank, 2))
+        if platforms.current.backend == "gloo":
+            torch.distributed.init_process_group("gloo")
+        job.train(instep.replicate(net()))
+        if job.rank == 1:
+            raise ValueError("a bad batch")
+        time.sleep(600)
+    """
+    command = [*scripts.torchrun(), scripts.write(tmp_path, source), platforms.current.name]
+    output = scripts.finish(command, status=1, limit=90)
+    assert "ValueError: a bad batch" in output and "SIGABRT" not in output and "SIGSEGV" not in output

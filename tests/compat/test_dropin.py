@@ -1,0 +1,302 @@
+"""The drop-in class: stock DDP's interface over instep's engine."""
+
+import contextlib
+import copy
+import inspect
+import io
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.join import Join
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as Stock
+
+import instep
+from instep import DistributedDataParallel as DropIn
+from support.ranks import (
+    alone,
+    assert_raised,
+    assert_same_bits,
+    data,
+    error,
+    grads,
+    launch,
+    like_one_process,
+    net,
+    run,
+    sgd,
+)
+
+
+def wrapped(job, model, kind=DropIn, **options):
+    return model if job.is_reference else kind(job.scramble(model), **options)
+
+
+def assert_like_stock(scenario, size=2, tolerance=1e-12):
+    """`scenario(job, kind)` gives each rank what it gives that rank on stock DDP."""
+    ours, stock = (run(lambda job: scenario(job, kind), size) for kind in (DropIn, Stock))
+    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
+    return ours
+
+
+def test_takes_the_stock_arguments_and_has_its_public_names():
+    ours, stock = (list(inspect.signature(kind).parameters) for kind in (DropIn, Stock))
+    if torch.__version__ < "2.14":
+        assert ours[: len(stock)] == stock
+
+    def scenario(job):
+        ours, stock = DropIn(net()), Stock(net())
+        assert isinstance(ours, Stock) and list(ours.state_dict()) == list(stock.state_dict())
+        return [name for name in dir(stock) if not name.startswith("_") and not hasattr(ours, name)]
+
+    assert run(scenario) == [[], []]
+
+
+@like_one_process
+def test_trains_through_the_wrapper_its_module_and_its_attributes(job):
+    model = net()
+    model.generate = model[2].forward
+    ddp = wrapped(job, model, find_unused_parameters=True, static_graph=True, gradient_as_bucket_view=True)
+    job.train(ddp)
+    job.train(ddp, lambda r, i: error(model[0](data(r, i))))
+    job.train(ddp, lambda r, i: error(ddp.generate(data(r, i))))
+    return model
+
+
+def test_the_forward_decides_whether_its_backward_syncs():
+    def scenario(job, kind):
+        ddp, seen = wrapped(job, net(), kind), []
+        with ddp.no_sync():
+            loss = error(ddp(data(job.rank, 0)))
+        loss.backward()
+        seen.append(copy.deepcopy(grads(ddp)))
+        loss = error(ddp(data(job.rank, 1)))
+        with ddp.no_sync():
+            loss.backward()
+        return [*seen, grads(ddp)]
+
+    first, second = assert_like_stock(scenario)
+    assert not torch.equal(first[0]["module.0.weight"], second[0]["module.0.weight"])
+    assert_same_bits(first[1], second[1])
+
+
+def test_ignored_parameters_and_buffers_stay_local():
+    def scenario(job, kind):
+        model = nn.Sequential(net(), nn.BatchNorm1d(3))
+        kind._set_params_and_buffers_to_ignore_for_model(model, ["0.0.bias", "1.running_mean"])
+        job.train(wrapped(job, model, kind))
+        return dict(model.named_parameters()), model[1].running_mean
+
+    first, second = assert_like_stock(scenario)
+    assert not torch.equal(first[0]["0.0.bias"], second[0]["0.0.bias"])
+
+
+@like_one_process
+def test_copies_and_pickles_train_on(job):
+    ddp = job.train(wrapped(job, net()))
+    if job.rank == 0:
+        copy.deepcopy(ddp)  # an EMA on one rank must not wait for the others
+    ddp = job.train(pickle.loads(pickle.dumps(job.train(copy.deepcopy(ddp)))))
+    return getattr(ddp, "module", ddp)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "phrase"),
+    [
+        (lambda: DropIn(net(), device_ids=[0, 1]), ValueError, "single element"),
+        (lambda: DropIn(net(), device_ids=[0]), ValueError, "device_ids and output_device"),
+        (lambda: DropIn(net().requires_grad_(False)), RuntimeError, "not needed"),
+        (lambda: DropIn(net(), mixed_precision=object()), instep.InstepError, "mixed_precision"),
+        (lambda: DropIn(net())._register_fused_optim(torch.optim.SGD), instep.InstepError, "_register_fused_optim"),
+        (lambda: DropIn(net()).register_comm_hook(None, 3), TypeError, "callable"),
+        (lambda: DropIn(net()).missing, AttributeError, "missing"),
+    ],
+)
+def test_refuses_by_name(mistake, kind, phrase):
+    assert_raised(launch(lambda job: mistake()), kind, phrase)
+
+
+def test_drift_is_one_warning():
+    def scenario(job):
+        ddp = DropIn(net())
+        ddp.module[0].bias.data += job.rank
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            job.train(ddp, steps=220)
+        return [str(warning.message) for warning in heard if warning.category is instep.InstepWarning]
+
+    assert all(len(heard) == 1 and "drifted apart" in heard[0] for heard in run(scenario))
+
+
+@pytest.mark.parametrize("by_initial_size", [True, False])
+def test_join_gives_stock_weights(transport, by_initial_size):
+    def scenario(job, kind):
+        ddp = wrapped(job, nn.Sequential(net(), nn.BatchNorm1d(3)), kind)
+        optimizer = torch.optim.SGD(ddp.parameters(), 0.1)
+        for epoch in range(2):
+            with ddp.join(divide_by_initial_world_size=by_initial_size):
+                for step in range((2, 5, 0)[(job.rank + epoch) % 3]):
+                    optimizer.zero_grad()
+                    with ddp.no_sync():
+                        error(ddp(data(job.rank, 50 + step))).backward()
+                    error(ddp(data(job.rank, step))).backward()
+                    optimizer.step()
+        return ddp
+
+    assert_like_stock(scenario, 3)
+
+
+@like_one_process
+def test_join_aligns_optimizer_state_and_serves_custom_methods(job):
+    model = net()
+    ddp, optimizer = wrapped(job, model), torch.optim.Adam(model.parameters(), 0.05)
+    with contextlib.nullcontext() if job.is_reference else ddp.join():
+        for step in range(3 * max(job.ranks)):
+            optimizer.zero_grad()
+            job.mean(lambda r: error(model.forward(data(r, step))) if step < 3 * r else 0).backward()
+            optimizer.step()
+    job.train(ddp, optimizer=optimizer)
+    return model
+
+
+def test_join_can_throw_or_be_off():
+    def scenario(job):
+        ddp = DropIn(net())
+        with ddp.join(enable=False):
+            job.train(ddp)
+        with ddp.join(throw_on_early_termination=True):
+            job.train(ddp, steps=2 + job.rank)
+
+    assert_raised(launch(scenario), RuntimeError, "exhausted")
+
+
+def test_torchs_join_with_a_sharded_optimizer():
+    def scenario(job, kind):
+        ddp = wrapped(job, net(), kind)
+        optimizer = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.Adam, lr=0.05)
+        with Join([ddp, optimizer]):
+            job.train(ddp, steps=2 + 3 * job.rank, optimizer=optimizer)
+        return ddp
+
+    assert_like_stock(scenario)
+
+
+HOOKS = {
+    "allreduce": lambda: (None, default_hooks.allreduce_hook),
+    "fp16": lambda: (None, default_hooks.fp16_compress_hook),
+    "powersgd": lambda: (
+        powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1),
+        powerSGD_hook.powerSGD_hook,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_torchs_hooks_give_stock_weights(transport, name):
+    def scenario(job, kind):
+        ddp = wrapped(job, nn.Linear(3, 16), kind)
+        ddp.register_comm_hook(*HOOKS[name]())
+        return job.train(ddp, steps=6)
+
+    assert_same_bits(*assert_like_stock(scenario, tolerance=1e-9))
+
+
+def test_bf16_hook_rounds_the_mean():
+    def scenario(job):
+        model = net()
+        ddp = wrapped(job, model)
+        if not job.is_reference:
+            ddp.register_comm_hook(None, default_hooks.bf16_compress_hook)
+        job.mean(lambda r: error(ddp(data(r, 0)))).backward()
+        return model[0].weight.grad
+
+    first, second, exact = run(scenario, reference=True)
+    assert_same_bits([first, first], [second, first.bfloat16().double()])
+    torch.testing.assert_close(first, exact, rtol=0.02, atol=0.002)
+
+
+def test_post_local_sgd_lets_replicas_differ_without_a_warning():
+    def scenario(job, kind):
+        ddp = wrapped(job, net(), kind)
+        own, _ = dist.new_subgroups(1)
+        ddp.register_comm_hook(
+            post_localSGD_hook.PostLocalSGDState(None, own, 3), post_localSGD_hook.post_localSGD_hook
+        )
+        return job.train(ddp, steps=107, optimizer=PostLocalSGDOptimizer(sgd(ddp), PeriodicModelAverager(5, 3)))
+
+    first, second = assert_like_stock(scenario, tolerance=1e-9)
+    assert not torch.equal(first["module.0.weight"], second["module.0.weight"])
+
+
+@pytest.mark.parametrize("kinds", [(Stock, DropIn), (DropIn, Stock)])
+@pytest.mark.parametrize("distributed", [False, True])
+def test_checkpoints_pass_both_ways(kinds, distributed, tmp_path):
+    def scenario(job):
+        first = wrapped(job, net(), kinds[0])
+        optimizer = sgd(first)
+        job.train(first, optimizer=optimizer)
+        if job.is_reference:
+            return job.train(first, optimizer=optimizer, first=4)
+        second = kinds[1](net())
+        resumed = sgd(second)
+        if distributed:
+            dcp.save(dict(zip("mo", get_state_dict(first, optimizer), strict=True)), checkpoint_id=tmp_path)
+            state = dict(zip("mo", get_state_dict(second, resumed), strict=True))
+            dcp.load(state, checkpoint_id=tmp_path)
+            set_state_dict(second, resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+        else:
+            torch.save([first.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+            for owner, state in zip((second, resumed), torch.load(io.BytesIO(file.getvalue())), strict=True):
+                owner.load_state_dict(state)
+        return job.train(second, optimizer=resumed, first=4).module
+
+    *results, expected = run(scenario, reference=True)
+    torch.testing.assert_close(results, [expected] * 2)
+
+
+@pytest.mark.parametrize("compiles_wrapper", [True, False])
+def test_compile_splits_the_graph_at_bucket_borders(group_transport, compiles_wrapper):
+    def scenario(job):
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+
+        model = nn.Sequential(nn.Linear(3, 400), *(nn.Linear(400, 400) for _ in range(3)))
+        if job.is_reference:
+            return 0, dict(job.train(model).named_parameters())
+        if compiles_wrapper:
+            job.train(torch.compile(DropIn(model, bucket_cap_mb=1), backend=backend))
+        else:
+            job.train(DropIn(torch.compile(model, backend=backend), bucket_cap_mb=1))
+        return len(graphs), dict(model.named_parameters())
+
+    (graphs, weights), _, (_, expected) = run(scenario, reference=True)
+    assert graphs >= 3
+    torch.testing.assert_close(weights, expected)
+
+
+def test_patch_reaches_imported_names_and_subclasses_and_is_undone():
+    stock = [Stock]
+
+    class Mine(Stock):
+        pass
+
+    def scenario(job):
+        with instep.patch():
+            assert Stock is nn.parallel.DistributedDataParallel is DropIn and issubclass(Mine, DropIn)
+            instep.patch().undo()
+            assert Stock is DropIn, "the outer patch still holds"
+        assert Stock is nn.parallel.DistributedDataParallel is stock[0] and not issubclass(Mine, DropIn)
+        return DropIn is instep.DistributedDataParallel
+
+    assert alone(scenario)

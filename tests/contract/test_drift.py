@@ -1,0 +1,139 @@
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import instep
+from support.ranks import assert_raised, assert_same_bits, data, error, launch, net, run, sgd
+
+
+def with_table(job, **options):
+    model = net()
+    model.table = nn.Parameter(torch.randn(3_000_000, dtype=torch.float16), requires_grad=False)
+    return job.replicate(model, **options)
+
+
+def flip(parameter, index):
+    parameter.data.view(torch.uint8).view(-1)[index] ^= 1
+
+
+@pytest.mark.parametrize(("size", "culprit", "index"), [(2, 1, 0), (3, 0, 3_333_333), (4, 2, -1)])
+def test_one_flipped_bit_is_found_within_100_steps(transport, size, culprit, index):
+    def scenario(job):
+        model = job.train(with_table(job), steps=7 * size)
+        if job.rank == culprit:
+            flip(model.table, index)
+        job.train(model, steps=100)
+
+    assert_raised(launch(scenario, size), instep.DriftError, f"  rank {culprit}   differs", "in table   ")
+
+
+def test_found_while_the_model_keeps_changing_and_in_a_model_that_no_backward_reaches():
+    def scenario(job):
+        teacher, student = job.replicate(nn.Linear(3, 3)), job.replicate(net())
+        teacher.weight.data[0] += job.rank
+        for step in range(100):
+            student[0] = nn.Linear(3, 3, bias=step % 2 == 0)
+            job.train(student, steps=1)
+
+    assert_raised(launch(scenario), instep.DriftError, "Linear", "in weight")
+
+
+def test_differing_learning_rates_are_named(transport):
+    def scenario(job):
+        model = job.replicate(net())
+        job.train(model, steps=100, optimizer=torch.optim.Adam(model.parameters(), 0.01 if job.rank == 2 else 0.02))
+
+    assert_raised(launch(scenario, 3), instep.DriftError, "rank 2      Adam lr=0.01", "ranks 0-1   Adam lr=0.02")
+
+
+@pytest.mark.parametrize(("on_drift", "warnings_given"), [("warn", 1), ("ignore", 0)])
+def test_warn_and_ignore_let_training_go_on(on_drift, warnings_given):
+    def scenario(job):
+        model = job.replicate(net(), on_drift=on_drift)
+        model[0].bias.data += job.rank
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            job.train(model, steps=250)
+        with pytest.raises(instep.DriftError):
+            instep.verify(model)
+        return [warning.category for warning in caught]
+
+    assert run(scenario) == [[instep.InstepWarning] * warnings_given] * 2
+
+
+@pytest.mark.devices("cpu", "cuda")  # the simulator has no sparse tensors
+def test_heal_copies_weights_and_optimizer_state(transport):
+    def scenario(job):
+        model = job.replicate(nn.Sequential(nn.Embedding(4, 3, sparse=True), net()), on_drift="heal")
+        for_table = torch.optim.SGD(model[0].parameters(), 0.01, momentum=0.5)
+        for_rest = torch.optim.AdamW(model[1].parameters(), 0.01 * (1 + job.rank), amsgrad=True)
+        with pytest.warns(instep.InstepWarning, match="rank 0's weights and optimizer state") as caught:
+            for step in range(200):
+                model.zero_grad()
+                error(model(torch.tensor([(job.rank + step) % 4]))).backward()
+                for_table.step(), for_rest.step()
+                if step == 0:
+                    for_rest.state[model[1][0].bias]["step"] += job.rank
+                    for_table.state[model[0].weight]["momentum_buffer"] *= 1 + job.rank
+        assert [warning.category for warning in caught].count(instep.InstepWarning) == 1
+        instep.verify(model)
+        return for_rest.state_dict()["state"], for_rest.param_groups[0]["lr"]
+
+    first, *others = run(scenario, 3)
+    assert first[1] == 0.01
+    assert_same_bits(others, [first, first])
+
+
+def test_verify_names_everything_at_once_and_sync_mends_it(transport):
+    def scenario(job):
+        model = job.replicate(nn.Sequential(net(), nn.BatchNorm1d(3)))
+        instep.verify(model)
+        if job.rank == 1:
+            flip(model[0][2].bias, 0)
+            model[0][0].weight.data = model[0][0].weight.data.flip(0)
+            model[1].running_var += 1
+        with pytest.raises(instep.DriftError, match=r"rank 1 .* in 0\.0\.weight, 0\.2\.bias, 1\.running_var"):
+            instep.verify(model)
+        instep.sync(model)
+        instep.verify(job.train(model, steps=100))
+
+    run(scenario, 3)
+
+
+@pytest.mark.devices("cpu", "cuda")  # the simulator cannot resize a storage
+def test_the_check_lets_weights_be_offloaded():
+    def scenario(job):
+        model = job.train(job.replicate(net()), steps=100)
+        instep.verify(model)
+        for parameter in model[2].requires_grad_(False).parameters():
+            parameter.untyped_storage().resize_(0)
+        job.train(model[0], steps=100)
+
+    run(scenario)
+
+
+def test_nans_in_the_same_places_are_not_drift():
+    def scenario(job):
+        model = job.replicate(net())
+        model[0].weight.data[0] = -torch.nan if job.rank else torch.nan
+        instep.verify(job.train(model, steps=100))
+        assert model[2].weight.isnan().all()
+        model[2].weight.data[0, 0] = 1 if job.rank else torch.nan
+        with pytest.raises(instep.DriftError):
+            instep.verify(model)
+
+    run(scenario)
+
+
+def test_a_step_by_hand_inside_backward_is_caught_as_drift():
+    def scenario(job):
+        model = job.replicate(net())
+        model[0].bias.register_post_accumulate_grad_hook(lambda p: p.data.sub_(p.grad / 10).tolist() and None)
+        optimizer = sgd(model)
+        for step in range(100):
+            optimizer.zero_grad()
+            error(model(data(job.rank, step))).backward()
+
+    assert_raised(launch(scenario), instep.DriftError, "0.bias")

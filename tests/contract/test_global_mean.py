@@ -1,0 +1,27 @@
+"""`global_mean` makes a job's loss that of one process."""
+
+
+import pytest
+import torch
+
+import instep
+from support.ranks import assert_matches_one_process, data, net, sgd
+
+
+@pytest.mark.parametrize("counts", [(3,), (1, 6), (0, 2, 5), (4, 0, 0, 1)])
+@pytest.mark.parametrize("empty_rank_runs_the_model", [True, False])
+def test_global_mean_has_the_value_and_gradient_of_one_batch(transport, counts, empty_rank_runs_the_model):
+    def scenario(job):
+        model, losses = job.replicate(net()), []
+        optimizer = sgd(model)
+        for step in range(3):
+            x = torch.cat([data(rank, step, counts[rank], 3) for rank in job.ranks])
+            total = model(x).square().sum() if len(x) or empty_rank_runs_the_model else torch.zeros(())
+            loss = total / len(x) if job.is_reference else instep.global_mean(total, torch.tensor(len(x)))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        return losses, model.state_dict()
+
+    assert_matches_one_process(scenario, len(counts))

@@ -1,0 +1,1 @@
+"""What the tests share: real ranks, real scripts, and the simulated accelerator."""

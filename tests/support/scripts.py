@@ -1,0 +1,78 @@
+"""Runs real scripts in real interpreters, with a time limit, and leaves no process behind."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from support import platforms
+
+ROOT = Path(__file__).parents[2]
+IMPORT_PATH = f"{ROOT}/src:{ROOT}/tests"  # so that the GPU suite needs no install
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+INSTEP = [sys.executable, "-m", "instep"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def on_loopback():
+    return ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+
+
+def torchrun(ranks=2):
+    return [*TORCHRUN, f"--nproc-per-node={ranks}", *on_loopback()]
+
+
+def write(folder, source, name="train.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+@contextlib.contextmanager
+def started(command, cwd=None, stdout=subprocess.PIPE, **variables):
+    environment = {**os.environ, "PYTHONPATH": IMPORT_PATH, **variables}
+    process = subprocess.Popen(
+        list(map(str, command)), cwd=cwd, env=environment, text=True, stdout=stdout, stderr=subprocess.STDOUT
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.wait()
+
+
+def finish(command, status=0, limit=110, **options):
+    """The output of a command that must end with `status`."""
+    with started(command, **options) as process:
+        output, _ = process.communicate(timeout=platforms.current.time_for(limit))
+    assert process.returncode == status, output
+    return output
+
+
+def read_until(process, text):
+    lines = []
+    for line in process.stdout:
+        lines.append(line)
+        if text in line:
+            return line
+    raise AssertionError(f"no {text!r} in:\n{''.join(lines)}")
+
+
+def eventually(condition, limit=30):
+    deadline = time.monotonic() + limit
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -1,0 +1,101 @@
+"""The manual's snippets run on real ranks, and its links and signatures are true."""
+
+import inspect
+import os
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import instep
+from support.ranks import assert_same_bits, run
+from support.scripts import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def anchor(heading):
+    return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+
+
+def snippets():
+    for page in PAGES:
+        for heading, code in re.findall(
+            r"^#+ ([^\n]+)\n(?:(?!^#).)*?^```python\n(.*?)^```", page.read_text(), re.M | re.S
+        ):
+            yield f"{page.stem}#{anchor(heading)}", code
+
+
+SNIPPETS = dict(snippets())
+SET_UP = SNIPPETS.pop("recipes#recipes")
+
+
+def results_of(names):
+    states = {name: value.state_dict() for name, value in names.items() if isinstance(value, nn.Module)}
+    return states | {"accuracy": names.get("accuracy")}
+
+
+def test_no_snippet_is_missed():
+    assert sum(page.read_text().count("```python") for page in PAGES) == 1 + len(SNIPPETS)
+
+
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_a_snippet_ends_alike_on_one_rank_and_on_three(name, transport, tmp_path):
+    def scenario(job):
+        os.chdir(tmp_path)
+        names = {}
+        exec(SET_UP, names)
+        before = str(results_of(names))
+        for part in SNIPPETS[name].split("# After a restart"):
+            exec(part.removeprefix(":"), names)
+            dist.barrier()
+        assert str(results_of(names)) != before
+        return results_of(names)
+
+    (alone,), (first, *others) = run(scenario, 1), run(scenario, 3)
+    torch.testing.assert_close(first, alone, rtol=1e-9, atol=1e-9)
+    for other in others:
+        assert_same_bits(other, first)
+
+
+def test_the_recipe_for_running_out_of_memory(transport):
+    def scenario(job):
+        names, steps = {}, []
+        exec(SET_UP, names)
+        calls = iter(range(8))
+
+        def fail(_):
+            raise torch.OutOfMemoryError
+
+        def inject(module, inputs, output):
+            call = next(calls)
+            if job.rank == 1 and call == 2:
+                fail(None)
+            if job.rank == 0 and call == 5:
+                output.register_hook(fail)
+
+        names["model"].body.register_forward_hook(inject)
+        names["optimizer"].register_step_post_hook(lambda *_: steps.append(None))
+        exec(SNIPPETS["errors#peererror"], names)
+        instep.verify(names["model"])
+        return len(steps)
+
+    assert run(scenario) == [7, 7]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, fragment in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not fragment or fragment in map(anchor, re.findall(r"^#+ (.+)", target.read_text(), re.M))
+
+
+def test_the_reference_has_every_public_name_with_its_signature():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert all(re.search(rf"`{name}\b", text) for name in instep.__all__)
+    for name, documented in re.findall(r"^### `(\w+)(\(.*\))`", text, re.M):
+        bare = [p.replace(annotation=p.empty) for p in inspect.signature(getattr(instep, name)).parameters.values()]
+        assert documented == str(inspect.Signature(bare))
