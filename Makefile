@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-slow lint bench bench-memory bench-growth bench-link bench-check
+.PHONY: demo test test-cpu test-sim test-gpu test-slow lint bench bench-memory bench-growth bench-link bench-check
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -16,11 +16,21 @@ $(VENV)/has-%: pyproject.toml
 demo: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 examples/convnet.py
 
-test: $(VENV)/has-dev
+test: test-cpu test-sim
+
+test-cpu: $(VENV)/has-dev
 	$(BIN)/pytest -q -n 2
+
+test-sim: $(VENV)/has-dev
+	$(BIN)/pytest -q -n 2 --device sim
+
+# With the Python that is there, since a GPU host has its own torch and may have no network.
+test-gpu:
+	$(PYTHON) -m pytest -q --device cuda
 
 test-slow: $(VENV)/has-dev
 	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m slow --device sim
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

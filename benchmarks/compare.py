@@ -64,11 +64,11 @@ def serve(engine, name, device_type, pipe):
     """One engine on one rank: run as many steps as the pipe asks for, until it asks for none."""
     store, rank, size = next(dist.rendezvous("env://"))
     device = torch.device("cpu")
-    if device_type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+    if device_type != "cpu":
+        device = torch.device(device_type, int(os.environ["LOCAL_RANK"]))
+        torch.accelerator.set_device_index(device.index)
         torch.backends.cudnn.deterministic = True
-    backend = "nccl" if device_type == "cuda" else "gloo"
+    backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, store=dist.PrefixStore(f"{name}/{engine}", store), rank=rank, world_size=size)
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -84,14 +84,14 @@ def serve(engine, name, device_type, pipe):
         torch.get_device_module(device).synchronize()
         dist.barrier()
         pipe.send({key: (value - before[key]) / steps for key, value in counters().items()})
-    peak = torch.cuda.max_memory_allocated() if device_type == "cuda" else peak_data_bytes()
+    peak = peak_data_bytes() if device_type == "cpu" else torch.accelerator.max_memory_allocated()
     weights = [p.detach().cpu().numpy() for model in workload.models for p in model.parameters()]
     pipe.send((workload.title, peak, weights if rank == 0 else []))
     dist.destroy_process_group()
 
 
 def measure(name, args):
-    context = multiprocessing.get_context("spawn" if args.device == "cuda" else "fork")
+    context = multiprocessing.get_context("fork" if args.device == "cpu" else "spawn")
     engines = (*ENGINES, *(f"{SWEPT}{cap:g}" for cap in args.bucket_mb))
     pipes, processes = {}, []
     for engine in engines:
@@ -195,7 +195,7 @@ def plot(rows, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--device", default="cpu", help="a type of device, such as cuda or xpu")
     parser.add_argument("--blocks", type=int, default=21, help="turns that each engine gets")
     parser.add_argument("--steps", type=int, help="steps in a block (default: 2 to 10, by workload)")
     parser.add_argument("--bucket-mb", type=float, nargs="+", default=[], metavar="MB", help="also try these buckets")

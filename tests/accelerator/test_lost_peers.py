@@ -63,10 +63,11 @@ def test_weights_that_took_an_aborted_gradient_cannot_be_saved():
         model, optimizer, maybe_leave = until_rank_1_leaves_after_the_header(job, die)
         optimizer.step()
         maybe_leave()
+        state = model.state_dict()
         with pytest.raises(instep.PeerError, match="rank 1 left"):
-            torch.save(model.state_dict(), io.BytesIO())  # this has begun before anybody knows
+            torch.save(state, io.BytesIO())  # this has begun before anybody knows
         saves = [model.state_dict, model[0].state_dict, optimizer.state_dict, lambda: copy.deepcopy(model)]
-        for save in [*saves, lambda: torch.save(model, io.BytesIO())]:
+        for save in [*saves, lambda: torch.save(model, io.BytesIO()), lambda: torch.save(state, io.BytesIO())]:
             with pytest.raises(instep.PeerError, match=r"cannot be saved(.|\n)*rank 1 left"):
                 save()
         instep.release(model)

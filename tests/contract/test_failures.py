@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import instep
+from instep._source import main_frame, outward
 from instep._transport.peers import patience
 from support import scripts
 from support.ranks import (
@@ -117,7 +118,7 @@ def saving_a_checkpoint(seconds):
 
 
 def in_another_collective(seconds):
-    dist.recv(torch.zeros(1), 0)
+    dist.recv(torch.zeros(1, device="cpu"), 0)
 
 
 def frozen(seconds):
@@ -161,12 +162,19 @@ def test_a_rank_that_never_calls_replicate():
     assert_raised(results[::2], instep.StallError, "rank 1 did not arrive", "must call instep.replicate")
 
 
+def interrupt_a_wait():
+    scripts.eventually(
+        lambda: {"_keep_waiting", "_hand_in", "_answer_all"} & {f.f_code.co_name for f in outward(main_frame())}
+    )
+    os.kill(os.getpid(), signal.SIGINT)
+
+
 @pytest.mark.parametrize("at_start", [True, False])
 def test_ctrl_c_ends_a_wait(transport, at_start, tmp_path):
     def scenario(job):
         model = net() if at_start else job.train(job.replicate(net()))
         if job.rank == 0:
-            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Thread(target=interrupt_a_wait).start()
             with pytest.raises(KeyboardInterrupt):
                 job.train(job.replicate(model) if at_start else model)
             (tmp_path / "interrupted").touch()

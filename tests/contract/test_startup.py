@@ -68,6 +68,8 @@ def on_meta():
         (lambda: instep.replicate(net(), timeout=0), ValueError, "timeout is 0"),
         (lambda: instep.replicate(net(), timeout="5"), TypeError, "seconds"),
         (lambda: instep.replicate(net(), bucket_cap_mb=float("nan")), ValueError, "bucket_cap_mb is nan"),
+        (lambda: instep.replicate(net(), overlap="no"), TypeError, "True or False"),
+        (lambda: os.environ.update(INSTEP_OVERLAP="off") or instep.replicate(net()), ValueError, "0 or 1"),
         (lambda: instep.replicate(net(), process_group=[0]), TypeError, "new_group"),
         (lambda: instep.replicate(net(), process_group=dist.GroupMember.NON_GROUP_MEMBER), ValueError, "not in"),
         (lambda: os.environ.update(INSTEP_TRANSPORT="tcp") or instep.replicate(net()), ValueError, "'tcp'"),

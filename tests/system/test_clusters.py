@@ -46,6 +46,25 @@ def test_two_hosts_train_and_a_cut_link_is_explained(tmp_path):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), reference(6))
 
 
+@pytest.mark.parametrize("variables", [pytest.param(["NCCL_SOCKET_IFNAME=link"], marks=pytest.mark.slow), []])
+def test_two_hosts_find_each_other_without_gloos_variable(variables, tmp_path):
+    """Their names lead to loopback or nowhere, and the first host knows the store by a loopback address."""
+    if not namespaces.available():
+        pytest.skip("cannot make network namespaces here")
+    source = """
+        import os, instep
+        from support.ranks import Job, net
+        instep.verify(Job(int(os.environ["RANK"]), 2).train(instep.replicate(net())))
+        print("trained", flush=True)
+    """
+    script = scripts.write(tmp_path, source)
+    with namespaces.Hosts() as hosts, contextlib.ExitStack() as stack:
+        masters = ["127.0.0.1", namespaces.ADDRESSES[0]]
+        commands = [hosts.torchrun(host, script, variables=variables, master=masters[host]) for host in range(2)]
+        for node in [stack.enter_context(scripts.started(command)) for command in commands]:
+            scripts.read_until(node, "trained")
+
+
 def test_a_killed_job_resumes_and_ends_as_if_it_had_not_been(transport_of_a_script, tmp_path):
     source = """
         import os, signal, torch, instep

@@ -1,18 +1,23 @@
-"""Beyond eight ranks, the header travels through a tree of teams."""
+"""What a rank sends, fetches and connects to does not grow with the job. Small teams and rings stand in for big jobs."""
 
 import functools
+import json
 import operator
 import os
 import signal
 import time
 
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 import instep
+from instep._engine.registry import registry
 from instep._transport.c10d import gloo
-from support.ranks import assert_matches_one_process, assert_raised, launch, net
+from instep._transport.connect import answer_cards
+from instep._transport.peers import ring
+from support.ranks import assert_matches_one_process, assert_raised, launch, net, run
 
 
 @given(st.integers(1, 700))
@@ -34,6 +39,7 @@ def test_every_rank_hears_every_other_in_few_hops(size):
 @pytest.fixture
 def pairs(group_transport, monkeypatch):
     monkeypatch.setattr(gloo, "_TEAM_SIZE", 2)
+    monkeypatch.setattr(ring, "NEIGHBOURS", 1)
 
 
 def test_nine_ranks_train_as_one_process(group_transport):
@@ -61,5 +67,38 @@ def test_a_rank_in_another_team_is_named(pairs, victim, fate, kind, phrase):
             fate()
         job.train(model)
 
-    results = launch(scenario, 4, absent=[victim])
+    results = launch(scenario, 6, absent=[victim])
     assert_raised(results[:victim] + results[victim + 1 :], kind, f"rank {victim} {phrase}")
+
+
+@given(st.integers(2, 2000), st.randoms())
+def test_news_reaches_every_living_rank_in_few_hops_though_hosts_are_dead(size, random):
+    dead = {
+        rank
+        for _ in range(size // 64)
+        for host in [random.randrange(size // 8)]
+        for rank in range(8 * host, 8 * host + 8)
+    }
+    told = {random.choice(sorted(set(range(size)) - dead))}
+    for _ in range(2 * size.bit_length()):
+        told |= {listener for rank in told - dead for listener in ring.listeners(rank, size)}
+    assert told | dead == set(range(size))
+    assert max(len(ring.contacts(rank, size)) for rank in range(size)) <= 2 * ring.NEIGHBOURS + 2
+
+
+def test_what_a_rank_fetches_at_the_start_does_not_grow():
+    card = {"choice": "auto", "listens": [["10.0.0.1", 40000], "0" * 32], "host": "h", "cores": "f" * 64, "quota": 256}
+    longest = [max(len(json.dumps(a)) for a in answer_cards(list(range(n)), [card] * n)) for n in (512, 8192)]
+    assert longest[0] == longest[1] < 4000
+
+
+def test_ranks_connect_to_all_others_only_for_big_cpu_tensors(pairs):
+    def scenario(job):
+        assert instep.global_mean(job.rank, 1) == 2
+        transport = registry.coordinators[0].transport
+        assert transport.gather("x" * 9 * (job.rank % 3)) == ["x" * 9 * (rank % 3) for rank in range(5)]
+        sizes = [max(group.size() for group in transport.gloo._groups.values())]
+        instep.global_mean(torch.ones(100_000), 1)
+        return [*sizes, max(group.size() for group in transport.gloo._groups.values())]
+
+    assert run(scenario, 5) == [[2, 5]] * 5

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import socket
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from instep._engine.header import Header, Layout, Point, Vote
 from instep._engine.spec import describe
 from instep._errors import name_ranks, rank_table
 from instep._transport import packing
-from instep._transport.peers import liveness
 
 
 @given(st.lists(st.booleans(), max_size=200))
@@ -65,9 +63,21 @@ def test_buckets_hold_each_predicted_slot_once_and_leave_in_order(drawn, random)
     assert sorted(index for bucket in (*buckets, at_close) for index in bucket) == masks.positions(predicted)
     assert not any(slots[index].alone for bucket in buckets if bucket[1:] for index in bucket)
     assert all(len({slots[index].kind for index in bucket}) == 1 for bucket in buckets)
+    assert min(len(buckets), 1) <= sum(sum(slots[index].nbytes for index in bucket[:-1]) < 3 for bucket in buckets)
     assert all(sum(slots[index].nbytes for index in bucket[:-1]) < 10 for bucket in buckets)
     ready = [max(map(order.index, bucket)) for bucket in buckets]
     assert ready == sorted(ready)
+
+
+@given(st.lists(st.integers(0, 12), unique=True), st.lists(st.integers(0, 12)))
+def test_a_merged_order_follows_the_last_sighting_and_loses_nothing(known, seen):
+    merged = plan.merge_order(known, seen)
+    assert sorted(merged) == sorted({*known, *seen})
+    assert [index for index in merged if index in seen] == list(dict.fromkeys(seen[::-1]))[::-1]
+
+
+def test_a_head_that_was_not_seen_stays_ahead_of_its_trunk():
+    assert plan.merge_order([7, 1, 0], [8, 1, 0]) == [8, 7, 1, 0]
 
 
 @given(st.lists(st.integers(1, 2**20), min_size=1, max_size=5, unique=True))
@@ -136,14 +146,3 @@ def test_messages_stay_short_at_512_ranks():
     table = rank_table({rank: ["odd" if rank == 7 else "usual"] for rank in range(512)})
     assert table == "  ranks 0-6, 8-511   usual\n  rank 7             odd"
     assert len(rank_table({rank: [str(rank)] for rank in range(512)}).splitlines()) == 9
-
-
-def test_the_responder_answers_only_its_own_job():
-    responder = liveness.Responder("127.0.0.1", lambda message: {"echo": message})
-    with socket.create_connection(responder.address, 5) as stranger:
-        stranger.sendall(b"GET / HTTP/1.0\r\n")
-        assert stranger.recv(100) == b""
-    peers = {0: (responder.address, responder.token), 1: (responder.address, "wrong")}
-    assert liveness.ask(peers, {"a": 1}, 5) == {0: {"echo": {"a": 1}}}
-    responder.close()
-    assert liveness.ask(peers, {}, 5) == {0: liveness.REFUSED, 1: liveness.REFUSED}

@@ -28,7 +28,9 @@ _READ_ONLY = 0x100
 def _constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     count = _ROW_WORDS + _BLOCK_BYTES // _ROW_BYTES
     generator = torch.Generator().manual_seed(0)
-    weights = (torch.randint(1 << 62, (count,), generator=generator, device="cpu") * 4 + 1).to(device)
+    weights = (torch.randint(1 << 62, (count,), generator=generator, device="cpu") * 4 + 1).to(
+        device, non_blocking=True
+    )
     return weights[:_ROW_WORDS], weights[_ROW_WORDS:], torch.zeros(_ROW_BYTES, dtype=torch.uint8, device=device)
 
 

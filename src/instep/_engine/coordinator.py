@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from instep._engine import agreement, disputes, header, optimizers, spoiled
+from instep._engine import agreement, disputes, header, optimizers
 from instep._engine.drift import RollingCheck
 from instep._engine.header import Header, Kind, Layout, Point, Vote
 from instep._engine.model import Model
 from instep._engine.overlap import Overlap
+from instep._engine.spoiled import Refusal
 from instep._errors import InstepError, warn
 from instep._source import user_line
 from instep._torch.graphs import refuse_capture
@@ -158,8 +159,8 @@ class Coordinator:
 
     def _refuse_checkpoints(self, error: InstepError) -> None:
         for model in self.models:
-            model.refusals += [spoiled.refuse_checkpoints(module, error) for module in model.tree.modules()]
-            model.refusals += [spoiled.refuse_checkpoints(each, error) for each in optimizers.known_holders(model)]
+            weights = model.named_parameters().values()
+            model.refusal = Refusal(error, model.tree.modules(), optimizers.known_holders(model), weights)
 
     def close(self) -> None:
         if not self.closed:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from instep._engine import masks
 from instep._engine.buffers import Buffers
 from instep._engine.gradients import Reductions
 from instep._engine.spec import Spec
+from instep._engine.spoiled import Refusal
 from instep._engine.tree import Tree
 
 OnDrift = Literal["raise", "warn", "heal", "ignore"]
@@ -66,7 +66,7 @@ class Model:
         self.syncs_next_backward: bool | None = None  # overrides `enabled` once
         self.trains_locally = False
         self.warned_of: set[str] = set()
-        self.refusals: list[RemovableHandle] = []  # of checkpoints, once the weights are spoiled
+        self.refusal: Refusal | None = None  # of checkpoints, once the weights are spoiled
         self.follow_tree({})
 
     @property
@@ -141,5 +141,5 @@ class Model:
     def release(self) -> None:
         self.released, self.reducer = True, None
         self.tree.forget()
-        while self.refusals:
-            self.refusals.pop().remove()
+        if self.refusal is not None:
+            self.refusal.lift()

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NoReturn
 
-from torch import nn
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from instep._errors import InstepError
+from instep._torch.tensors import plain_parts
 
 
-class _Refusal:
-    """A hook of `state_dict`. A pickle or a copy of its owner trips over it too."""
+class Refusal:
+    """A hook of `state_dict`, until it is lifted. A pickle or a copy of an owner trips over it too."""
 
-    def __init__(self, cause: InstepError) -> None:
+    def __init__(
+        self,
+        cause: InstepError,
+        modules: Iterable[nn.Module],
+        optimizers: Iterable[Optimizer],
+        weights: Iterable[Tensor],
+    ) -> None:
         self._cause = cause
+        solid = (weight for weight in weights if not nn.parameter.is_lazy(weight))
+        self._addresses = {part.untyped_storage().data_ptr() for weight in solid for part in plain_parts(weight)}
+        # Through the base class, since a scripted module forbids its own method.
+        self._hooks = [nn.Module.register_state_dict_pre_hook(module, self) for module in modules]
+        self._hooks += [optimizer.register_state_dict_pre_hook(self) for optimizer in optimizers]
 
     def __call__(self, *_: object) -> NoReturn:
         raise type(self._cause)(
@@ -26,8 +38,11 @@ class _Refusal:
     def __reduce__(self) -> NoReturn:
         self()
 
+    def check(self, storage: UntypedStorage) -> None:
+        """For a `state_dict` that was taken before."""
+        if storage.data_ptr() in self._addresses:
+            self()
 
-def refuse_checkpoints(owner: nn.Module | Optimizer, cause: InstepError) -> RemovableHandle:
-    # Through the base class, since a scripted module forbids its own method.
-    base = Optimizer if isinstance(owner, Optimizer) else nn.Module
-    return base.register_state_dict_pre_hook(owner, _Refusal(cause))  # type: ignore[arg-type]
+    def lift(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

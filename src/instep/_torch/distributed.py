@@ -99,8 +99,8 @@ def libraries_of(group: dist.ProcessGroup) -> dict[str, Library]:
 def group_timeout(group: dist.ProcessGroup) -> float:
     """A group's timeout has a public setter and no public getter."""
     for device in group._device_types:
-        options = getattr(_backend(group, device.type), "options", None)
-        if options is not None:
+        options: Any = getattr(_backend(group, device.type), "options", None)
+        if hasattr(options, "_timeout"):
             return float(options._timeout.total_seconds())
     return dist.default_pg_timeout.total_seconds()
 

@@ -87,6 +87,9 @@ class Transport(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise if a rank is known to be gone or stuck. This is local."""
 
+    def wait_for_results(self) -> None:  # noqa: B027
+        """Wait until the accelerator has the results of its collectives, or they are aborted."""
+
     def note_step(self) -> None:  # noqa: B027
         """Note that the weights now depend on every collective so far."""
 

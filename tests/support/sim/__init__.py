@@ -6,6 +6,7 @@ It has torch's real autograd thread for a device, streams that run late, and poi
     dist.init_process_group(sim.BACKEND, ...)
 """
 
+import contextlib
 import fcntl
 import hashlib
 import importlib.util
@@ -64,7 +65,7 @@ def _device_module():
         device_count=lambda: 1,
         current_device=lambda: 0,
         set_device=lambda device: None,
-        device=torch.accelerator.device_index,
+        device=lambda _: contextlib.nullcontext(),
         manual_seed_all=lambda seed: None,
         get_rng_state=lambda *device: torch.empty(0, device="cpu"),
         set_rng_state=lambda *state: None,

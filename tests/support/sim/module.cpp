@@ -34,6 +34,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, kernels) {
     kernels.impl(name, torch::CppFunction::makeFromBoxedFunction<&sim::any_kernel>());
 }
 
+// The copy reads these lazy bits itself. Torch would resolve them with another copy, without end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, kernels) { kernels.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, kernels) { kernels.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+
 TORCH_LIBRARY_IMPL(_, PrivateUse1, kernels) {
   kernels.fallback(torch::CppFunction::makeFromBoxedFunction<&sim::any_kernel>());
 }

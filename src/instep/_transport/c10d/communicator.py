@@ -136,6 +136,14 @@ class Communicator:
         verdict = neighbours.search(need, timeout) or (gave_up(timeout, need, None) if stuck.end else None)
         return verdict if self._first_open() is stuck else None
 
+    def wait_for_results(self) -> None:
+        """For a host that is about to wait for the device with the GIL held, which would stop the watch."""
+        awaited = [each for each in list(self._open) if each.end]
+        while awaited and not self._aborted.is_set() and not awaited[-1].has_ended():
+            time.sleep(0.001)
+        with self._aborting:  # an abort that has begun must first say what it spoils
+            pass
+
     def finish(self, hurry: bool) -> bool:
         """When the group closes: wait for the open collectives, and say whether all have ended."""
         self._uninformed = None

@@ -155,6 +155,10 @@ class GroupTransport(Transport):
     def check(self) -> None:
         self.waiter.check()
 
+    def wait_for_results(self) -> None:
+        if self._communicator is not None:
+            self._communicator.wait_for_results()
+
     def note_step(self) -> None:
         if self._communicator is not None:
             self._communicator.note_step()

@@ -127,6 +127,9 @@ class SharedMemoryTransport(Transport):
     def check(self) -> None:
         self._group.check()
 
+    def wait_for_results(self) -> None:
+        self._group.wait_for_results()
+
     def note_step(self) -> None:
         self._group.note_step()
 
