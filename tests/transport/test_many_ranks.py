@@ -1,4 +1,4 @@
-"""What a rank sends, fetches and connects to does not grow with the job. Small teams and rings stand in for big jobs."""
+"""What a rank sends, fetches and connects to does not grow with the job. Small teams and rings stand for big jobs."""
 
 import functools
 import json

@@ -76,9 +76,10 @@ def _replies(peers: Mapping[int, tuple[Address, str]], text: str, deadline: floa
             with contextlib.suppress(OSError):
                 line = stack.enter_context(socket.socket(family(host)))
                 line.setblocking(False)
-                if line.connect_ex((host, port)) == errno.ECONNREFUSED:
+                outcome = line.connect_ex((host, port))
+                if outcome == errno.ECONNREFUSED:
                     yield rank, REFUSED
-                else:
+                elif outcome in (0, errno.EINPROGRESS, errno.EWOULDBLOCK):
                     selector.register(line, selectors.EVENT_WRITE, (rank, line, bytearray()))
         while selector.get_map() and (left := deadline - time.monotonic()) > 0:
             for key, _ in selector.select(left):
@@ -86,6 +87,8 @@ def _replies(peers: Mapping[int, tuple[Address, str]], text: str, deadline: floa
                 selector.unregister(line)
                 try:
                     if key.events == selectors.EVENT_WRITE:
+                        if failure := line.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                            raise OSError(failure, os.strerror(failure))
                         line.sendall(f"{peers[rank][1]} {text}\n".encode())
                     elif part := line.recv(_LONGEST_MESSAGE):
                         received += part
@@ -93,7 +96,7 @@ def _replies(peers: Mapping[int, tuple[Address, str]], text: str, deadline: floa
                         yield rank, json.loads(received)
                         continue
                     selector.register(line, selectors.EVENT_READ, key.data)
-                except (ConnectionRefusedError, BrokenPipeError):  # the second is how macOS tells of a refusal
+                except (ConnectionRefusedError, BrokenPipeError):  # on macOS, a refusal may show as the second
                     yield rank, REFUSED
                 except (OSError, ValueError):
                     pass

@@ -17,7 +17,7 @@ def preceding(rank: int, size: int) -> list[int]:
 
 def listeners(rank: int, size: int) -> list[int]:
     """The ranks to which this one passes news on. The doubling crosses a job in log(size) hops, and over dead hosts."""
-    return sorted({*following(rank, size), 2 * rank % size, (2 * rank + 1) % size} - {rank})
+    return sorted({(rank - 1) % size, *following(rank, size), 2 * rank % size, (2 * rank + 1) % size} - {rank})
 
 
 def contacts(rank: int, size: int) -> list[int]:
