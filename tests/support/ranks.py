@@ -115,6 +115,7 @@ def _on_cpu(result):
 def _rank_main(scenario, job, folder, timeout, pipe):
     platform = platforms.current
     try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         warnings.simplefilter("error", instep.InstepWarning)
         device = platform.enter(job.rank, job.size)
         if not job.is_reference:

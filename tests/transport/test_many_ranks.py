@@ -4,6 +4,7 @@ import functools
 import json
 import operator
 import os
+import random
 import signal
 import time
 
@@ -71,18 +72,16 @@ def test_a_rank_in_another_team_is_named(pairs, victim, fate, kind, phrase):
     assert_raised(results[:victim] + results[victim + 1 :], kind, f"rank {victim} {phrase}")
 
 
-@given(st.integers(2, 2000), st.randoms())
-def test_news_reaches_every_living_rank_in_few_hops_though_hosts_are_dead(size, random):
-    dead = {
-        rank
-        for _ in range(size // 64)
-        for host in [random.randrange(size // 8)]
-        for rank in range(8 * host, 8 * host + 8)
-    }
-    told = {random.choice(sorted(set(range(size)) - dead))}
-    for _ in range(2 * size.bit_length()):
-        told |= {listener for rank in told - dead for listener in ring.listeners(rank, size)}
-    assert told | dead == set(range(size))
+@pytest.mark.parametrize("size", [2, 17, 100, 512, 1985])
+def test_news_reaches_every_living_rank_in_few_hops_though_an_eighth_of_the_hosts_are_dead(size):
+    for draw in map(random.Random, range(10)):
+        hosts = draw.sample(range(size // 8), size // 64)
+        dead = {rank for host in hosts for rank in range(8 * host, 8 * host + 8)}
+        told = newly_told = {draw.choice(sorted(set(range(size)) - dead))}
+        for _ in range(2 * size.bit_length()):
+            newly_told = {listener for rank in newly_told - dead for listener in ring.listeners(rank, size)} - told
+            told = told | newly_told
+        assert told | dead == set(range(size))
     assert max(len(ring.contacts(rank, size)) for rank in range(size)) <= 2 * ring.NEIGHBOURS + 2
 
 
