@@ -4,10 +4,11 @@
 import torch as _  # noqa: F401
 
 from instep._api import no_sync, release, replicate, skip, sync, verify
+from instep._base.errors import DriftError, InstepError, InstepWarning, MismatchError, PeerError, StallError
 from instep._compat.ddp import DistributedDataParallel
 from instep._compat.patching import patch
-from instep._data import DistributedSampler, global_mean
-from instep._errors import DriftError, InstepError, InstepWarning, MismatchError, PeerError, StallError
+from instep._job.mean import global_mean
+from instep._job.sampler import DistributedSampler
 from instep._nn.batch_norm import SyncBatchNorm
 from instep._nn.data_parallel import DataParallel
 

@@ -16,12 +16,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError
 from instep._engine import agreement, backward, disputes, replicas
 from instep._engine.coordinator import Coordinator
 from instep._engine.install import install
 from instep._engine.model import Model, OnDrift, Options
 from instep._engine.registry import Registry, registry
-from instep._errors import ArgumentError, ArgumentTypeError, InstepError
 from instep._torch.autograd import untraced
 from instep._torch.ddp import StockDDP
 from instep._torch.distributed import is_registered

@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 from check_cases import CORRECT, FAULTS
 
-from instep._check import command, probe
 from instep._check.findings import CAUSES
 from instep._check.journal import SETTINGS
 from instep._check.probe.summaries import summarise
+from instep._cli import check as command
+from instep._cli.prepare import install_probe
 from support.scripts import INSTEP, eventually, finish, free_port, read_until, started, write
 
 CODES = {"bypassed-wrapper", "untracked-parameter", "unsynced-step", "stale-optimizer", "replica-drift"}
@@ -40,7 +41,7 @@ def check(monkeypatch, tmp_path):
 
         def launch(request, folder, mark):
             os.environ[SETTINGS] = mark
-            probe.install()
+            install_probe()
             store = tempfile.mktemp(dir=folder)
             torch.multiprocessing.start_processes(rank_main, (store,), 2, start_method="fork")
 

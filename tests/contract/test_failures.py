@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import instep
-from instep._source import main_frame, outward
+from instep._base.source import main_frame, outward
 from instep._transport.peers import patience
 from support import scripts
 from support.ranks import (

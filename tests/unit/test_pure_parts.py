@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep._engine import checksum, disputes, drift, header, masks, memory, plan
+from instep._base.errors import name_ranks, rank_table
+from instep._engine import disputes, drift, header, masks, plan
 from instep._engine.header import Header, Layout, Point, Vote
 from instep._engine.spec import describe
-from instep._errors import name_ranks, rank_table
-from instep._transport import packing
+from instep._tensors import aliasing, checksum, packing
 
 
 @given(st.lists(st.booleans(), max_size=200))
@@ -130,9 +130,9 @@ def test_overlap_is_found_where_spans_of_memory_meet(drawn):
     views = [cells.as_strided([n for n, _ in dims], [step for _, step in dims], offset) for offset, dims in drawn]
     spans = [set(range(view.min(), view.max() + 1)) if view.numel() else set() for view in views]
     expected = [id(view) for view, span in zip(views, spans, strict=True) if sum(bool(span & s) for s in spans) > 1]
-    found = memory.overlapping(views, np.array([memory.extent(view) for view in views], dtype=np.int64))
+    found = aliasing.overlapping(views, np.array([aliasing.extent(view) for view in views], dtype=np.int64))
     assert list(map(id, found)) == expected
-    assert all(memory.may_overlap_itself(view) for view in views if view.unique().numel() < view.numel())
+    assert all(aliasing.may_overlap_itself(view) for view in views if view.unique().numel() < view.numel())
 
 
 def test_a_lazy_parameter_fits_any_shape_but_nothing_else_does():

@@ -11,11 +11,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from instep._base.errors import counted, name_ranks
 from instep._check import collectives
 from instep._check.collectives import Journals
 from instep._check.findings import CAUSES, Finding
 from instep._check.journal import Entry, Reading, Summary, Symptom
-from instep._errors import counted, name_ranks
 
 # By key and peers, each rank's reading.
 _Parameters = dict[tuple[str, tuple[int, ...]], dict[int, Reading]]

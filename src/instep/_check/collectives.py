@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from instep._base.errors import rank_table
 from instep._check.findings import CAUSES, Finding
 from instep._check.journal import Entry, Line
-from instep._errors import rank_table
 
 Journals = Mapping[int, Sequence[Entry]]
 REDUCTION = "the reduction of"

@@ -9,9 +9,9 @@ import re
 from rich.console import Console
 from rich.text import Text
 
+from instep._base.errors import counted, name_ranks, name_some
 from instep._check.findings import Finding
 from instep._check.journal import Line
-from instep._errors import counted, name_ranks, name_some
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

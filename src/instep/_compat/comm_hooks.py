@@ -17,12 +17,9 @@ from torch import Tensor
 from instep._compat.shims import refuse
 from instep._engine.model import Model
 from instep._engine.spec import Spec
-from instep._transport import packing
+from instep._tensors import packing
+from instep._torch.ddp import steps_an_optimizer
 from instep._transport.base import Transport
-
-_TORCH_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
-_KEEP_REPLICAS_EQUAL = {_TORCH_HOOKS + name for name in ("default_hooks", "powerSGD_hook", "quantization_hooks")}
-_STEP_AN_OPTIMIZER = {_TORCH_HOOKS + name for name in ("ddp_zero_hook", "optimizer_overlap_hooks")}
 
 
 def check_hook(hook: Any) -> None:
@@ -35,12 +32,8 @@ def check_hook(hook: Any) -> None:
         raise ValueError("Communication hook: bucket annotation should be dist.GradBucket.")
     if not isinstance(returned, str) and returned not in (signature.empty, torch.futures.Future[Tensor]):
         raise ValueError("Communication hook: return annotation should be torch.futures.Future[torch.Tensor].")
-    if getattr(hook, "__module__", "") in _STEP_AN_OPTIMIZER:
+    if steps_an_optimizer(hook):
         refuse(f"the hook {hook.__qualname__}, which steps an optimizer", "Step it after backward() returns.")
-
-
-def keeps_replicas_equal(hook: Any) -> bool:
-    return getattr(hook, "__module__", "") in _KEEP_REPLICAS_EQUAL
 
 
 class GradBucket:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from instep import _api
+from instep._base.errors import warn
 from instep._compat import comm_hooks, join
 from instep._compat.shims import Shims, refuse
 from instep._engine import replicas
@@ -20,9 +21,8 @@ from instep._engine.coordinator import Coordinator
 from instep._engine.install import install
 from instep._engine.model import Model, Options
 from instep._engine.registry import registry
-from instep._errors import warn
 from instep._torch.autograd import untraced
-from instep._torch.ddp import StockDDP, device_index, never_compile_frame, split_graphs_for
+from instep._torch.ddp import StockDDP, device_index, keeps_replicas_equal, never_compile_frame, split_graphs_for
 from instep._torch.distributed import default_group
 from instep._torch.requirements import require_supported_torch
 from instep._torch.tensors import uncompiled, without_compile_prefix
@@ -238,7 +238,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         model.options = dataclasses.replace(
             model.options,
             reducer_name=getattr(hook, "__qualname__", type(hook).__name__),
-            replicas_may_differ=not comm_hooks.keeps_replicas_equal(hook),
+            replicas_may_differ=not keeps_replicas_equal(hook),
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -14,13 +14,13 @@ from typing import Any
 
 from torch.distributed.algorithms.join import Join, JoinHook
 
+from instep._base.errors import PeerError
 from instep._engine import optimizers, replicas
 from instep._engine.coordinator import Coordinator
 from instep._engine.header import Header, Kind
 from instep._engine.model import Model
 from instep._engine.registry import registry
 from instep._engine.rounds import Round
-from instep._errors import PeerError
 
 
 class Notices:

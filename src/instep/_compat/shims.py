@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from instep._api import release
+from instep._base.errors import ArgumentError
 from instep._engine.model import Model
-from instep._errors import ArgumentError
 from instep._nn.batch_norm import SyncBatchNorm
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from instep._engine import buffers, checksum, disputes
+from instep._base.errors import name_some
+from instep._base.source import user_line
+from instep._engine import buffers, disputes
 from instep._engine.model import Model
-from instep._engine.spec import is_lazy, unsupported
-from instep._errors import name_some
-from instep._source import user_line
+from instep._tensors import checksum
+from instep._tensors.kinds import is_lazy, unsupported
 from instep._torch.tensors import plain_parts
 from instep._transport.base import Transport
 

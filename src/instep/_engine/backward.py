@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from instep._base.errors import InstepError, first_line, warn
 from instep._engine.coordinator import Coordinator
 from instep._engine.gradients import Before, Reading
 from instep._engine.header import Kind
 from instep._engine.model import Model
 from instep._engine.registry import registry
 from instep._engine.rounds import Round
-from instep._errors import InstepError, first_line, warn
 from instep._torch import autograd
 from instep._torch.autograd import Roots
 

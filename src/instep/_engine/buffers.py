@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._engine.spec import Snapshot, form, is_lazy, is_ordinary
 from instep._engine.tree import Tree
+from instep._tensors import packing
+from instep._tensors.kinds import Snapshot, form, is_lazy, is_ordinary
 from instep._torch.tensors import is_held_by_torch, plain_parts
-from instep._transport import packing
 from instep._transport.base import Transport
 
 _PACKED_BELOW_BYTES = 64 << 10

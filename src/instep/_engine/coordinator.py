@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from instep._base.errors import InstepError, warn
+from instep._base.source import user_line
 from instep._engine import agreement, disputes, header, optimizers
 from instep._engine.drift import RollingCheck
 from instep._engine.header import Header, Kind, Layout, Point, Vote
 from instep._engine.model import Model
 from instep._engine.overlap import Overlap
 from instep._engine.spoiled import Refusal
-from instep._errors import InstepError, warn
-from instep._source import user_line
+from instep._tensors import packing
 from instep._torch.graphs import refuse_capture
-from instep._transport import packing
 from instep._transport.base import Transport
 
 _CPU = torch.device("cpu")

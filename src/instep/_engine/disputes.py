@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from instep._base.errors import InstepError, MismatchError, PeerError, counted, name_ranks, name_some, rank_table
 from instep._engine.header import Kind
-from instep._errors import InstepError, MismatchError, PeerError, counted, name_ranks, name_some, rank_table
 
 # Shape (None while lazy), then the words that must match.
 Facts = Sequence[Any]

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._engine import agreement, checksum, optimizers
+from instep._base.errors import counted, name_ranks, name_some, rank_table
+from instep._engine import agreement, optimizers
 from instep._engine.header import Vote
 from instep._engine.model import Model
-from instep._engine.spec import Spec, is_ordinary
-from instep._errors import counted, name_ranks, name_some, rank_table
+from instep._engine.spec import Spec
+from instep._tensors import checksum, packing
+from instep._tensors.kinds import is_ordinary
 from instep._torch.tensors import plain_parts
-from instep._transport import packing
 from instep._transport.base import Transport
 
 PERIOD = 80  # rounds in which every byte is summed once

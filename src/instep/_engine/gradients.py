@@ -15,8 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from instep._engine import masks, memory
-from instep._engine.spec import Snapshot, Spec, is_ordinary
+from instep._engine import masks
+from instep._engine.spec import Spec
+from instep._tensors import aliasing
+from instep._tensors.kinds import Snapshot, is_ordinary
 from instep._torch.tensors import set_versions, version
 from instep._transport.base import Averager, Transport
 
@@ -125,7 +127,7 @@ class Forms(NamedTuple):
     irregular: int  # sparse, or otherwise not what their specs say
     dense: int
     folded: int  # those that may overlap themselves
-    extents: memory.Numbers  # of the dense ones
+    extents: aliasing.Numbers  # of the dense ones
 
 
 def _forms(chosen: Sequence[Tensor], specs: Sequence[Spec], mask: int) -> Forms:
@@ -134,8 +136,8 @@ def _forms(chosen: Sequence[Tensor], specs: Sequence[Spec], mask: int) -> Forms:
     return Forms(
         irregular=mask & ~masks.spread(map(is_regular, chosen, masks.select(specs, mask)), mask),
         dense=dense_mask,
-        folded=masks.spread(map(memory.may_overlap_itself, dense), dense_mask),
-        extents=np.fromiter(map(memory.extent, dense), np.int64, len(dense)),
+        folded=masks.spread(map(aliasing.may_overlap_itself, dense), dense_mask),
+        extents=np.fromiter(map(aliasing.extent, dense), np.int64, len(dense)),
     )
 
 
@@ -146,7 +148,7 @@ def sharing_memory(readings: Iterable[tuple[Reading, Forms]]) -> set[int]:
         dense += reading.chosen(forms.dense)
         folded += reading.chosen(forms.folded) if forms.folded else []
         extents.append(forms.extents)
-    return set(map(id, folded + memory.overlapping(dense, np.concatenate(extents)))) if dense else set()
+    return set(map(id, folded + aliasing.overlapping(dense, np.concatenate(extents)))) if dense else set()
 
 
 def make_writable(reading: Reading, specs: Sequence[Spec], mask: int, shared: set[int]) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._engine.spec import Spec, dtype_name
-from instep._errors import MismatchError, rank_table
+from instep._base.errors import MismatchError, rank_table
+from instep._engine.spec import Spec
+from instep._tensors.kinds import dtype_name
 from instep._transport.base import Transport
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import gc
 import json
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from instep._base.errors import rank_table
 from instep._engine.model import Model
-from instep._engine.spec import dtype_name
-from instep._errors import rank_table
+from instep._tensors.kinds import dtype_name
+from instep._torch.optim import parameters_of
 from instep._torch.tensors import plain_parts, sparse_parts
 from instep._transport.base import Transport
 
@@ -27,31 +28,8 @@ def remember(optimizer: Optimizer) -> None:
     _known[id(optimizer)] = optimizer
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def known_holders(model: Model) -> list[Optimizer]:
     return [each for each in list(_known.values()) if not model.tree.ids.isdisjoint(map(id, parameters_of(each)))]
-
-
-def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-    """From the arguments of a step hook."""
-    closure = kwargs.get("closure", args[1] if args[1:] else None)
-    return closure if callable(closure) else None
-
-
-def after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], then: Callable[[Any], Any]) -> Any:
-    """What a step's pre-hook returns so that the closure's loss, if there is a closure, goes through `then`."""
-    if (closure := closure_of(args, kwargs)) is None:
-        return None
-
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        return then(closure(*args, **kwargs))
-
-    if "closure" in kwargs:
-        return args, {**kwargs, "closure": followed}
-    return (args[0], followed, *args[2:]), kwargs
 
 
 def _names(models: Sequence[Model]) -> dict[int, str]:

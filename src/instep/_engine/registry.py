@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 import torch.distributed as dist
 from torch import nn
 
+from instep._base.errors import InstepError
 from instep._engine.coordinator import Coordinator
 from instep._engine.model import Model
-from instep._errors import InstepError
 from instep._torch.distributed import is_registered
 from instep._transport import default_group
 from instep._transport.connect import connect

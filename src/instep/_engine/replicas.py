@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Literal
 
+from instep._base.errors import DriftError, MismatchError
 from instep._engine import agreement, drift, optimizers
 from instep._engine.coordinator import Coordinator
 from instep._engine.header import Kind, Vote
 from instep._engine.model import Model
-from instep._errors import DriftError, MismatchError
 
 Copies = Literal["everything", "parameters", "nothing"]
 

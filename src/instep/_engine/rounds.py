@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from torch import nn
 
-from instep._engine import agreement, checksum, drift, gradients, header, irregular, masks, replicas
+from instep._base.errors import DriftError
+from instep._engine import agreement, drift, gradients, header, irregular, masks, replicas
 from instep._engine.coordinator import Coordinator
 from instep._engine.gradients import Forms, Reading
 from instep._engine.header import Header, Kind, Point, Vote
 from instep._engine.model import Model
-from instep._errors import DriftError
+from instep._tensors import checksum
 from instep._torch.tensors import untracked
 
 

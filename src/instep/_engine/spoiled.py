@@ -8,7 +8,7 @@ from typing import NoReturn
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
-from instep._errors import InstepError
+from instep._base.errors import InstepError
 from instep._torch.tensors import plain_parts
 
 

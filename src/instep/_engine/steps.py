@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from instep._base.errors import InstepError, name_some, warn
 from instep._engine import gradients, optimizers, tree
 from instep._engine.coordinator import Coordinator
 from instep._engine.header import Kind
 from instep._engine.model import Model
 from instep._engine.registry import registry
 from instep._engine.rounds import Round
-from instep._errors import InstepError, name_some, warn
-from instep._torch.autograd import in_backward, in_nested_step, untraced
+from instep._torch.autograd import in_backward, untraced
+from instep._torch.optim import after_closure, closure_of, in_nested_step, parameters_of
 
 _warned: weakref.WeakKeyDictionary[Optimizer, set[str]] = weakref.WeakKeyDictionary()
 # Each step asks the same of the same optimizers.
@@ -82,7 +83,7 @@ def _doubtful(model: Model, held: int, needs_fresh: bool) -> int:
 def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not registry.coordinators:
         return None
-    parameters = optimizers.parameters_of(optimizer)
+    parameters = parameters_of(optimizer)
     holdings = _Holdings(parameters)
     if holdings.foreign and tree.replaced:
         _warn_of_replaced(optimizer, [p for p in parameters if id(p) in holdings.foreign])
@@ -97,7 +98,7 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
         coordinator.refuse_capture("optimizer.step")
         coordinator.transport.note_step()  # first, so that an abort from now on counts against the weights
         coordinator.transport.check()
-    has_closure = optimizers.closure_of(args, kwargs) is not None
+    has_closure = closure_of(args, kwargs) is not None
     outermost = not in_nested_step()
     holdings.settle("optimizer.step", stepping=True, needs_fresh=outermost and not has_closure)
     if not has_closure:
@@ -111,14 +112,14 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             loss = _mean_loss(coordinator, loss)
         return loss
 
-    return optimizers.after_closure(args, kwargs, settle_again)
+    return after_closure(args, kwargs, settle_again)
 
 
 @untraced
 def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not registry.coordinators or in_nested_step():
         return
-    holdings = _Holdings(optimizers.parameters_of(optimizer))
+    holdings = _Holdings(parameters_of(optimizer))
     for model, held in holdings.local.items():
         model.trains_locally = True
         model.pending &= ~held

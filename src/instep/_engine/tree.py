@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep._engine import masks
-from instep._engine.spec import Snapshot, Spec, describe
+from instep._engine.spec import Spec, describe
+from instep._tensors.kinds import Snapshot
 from instep._torch.tensors import in_functional_call, module_tables, transient_buffer_names
 
 # Parameters that a model has exchanged for new ones, with the names that they had.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._errors import ArgumentError, ArgumentTypeError
+from instep._base.errors import ArgumentError, ArgumentTypeError
 from instep._torch.ddp import flatten, replica, unflatten
 from instep._torch.distributed import accelerator_count
 

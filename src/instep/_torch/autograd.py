@@ -15,8 +15,7 @@ from torch.autograd import Variable
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
-from instep._errors import InstepError
-from instep._source import outward
+from instep._base.errors import InstepError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Roots = Sequence[Tensor | GradientEdge]
@@ -139,15 +138,3 @@ def intercept_clipping(around: Callable[[Callable[[], Any], list[Tensor]], Any])
         return around(lambda: unscale(scaler, optimizer, *args, **kwargs), parameters)
 
     torch.amp.GradScaler._unscale_grads_ = watched_unscale  # type: ignore[method-assign,assignment]
-
-
-def in_nested_step() -> bool:
-    """From a step hook: whether another `step()` made this call, as ZeRO and subclasses do.
-
-    A counter would stay raised after an exception, since torch then runs no post-hook.
-    """
-    steps = sum(
-        frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        for frame in outward(sys._getframe(1))
-    )
-    return steps > 1

@@ -23,6 +23,19 @@ flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 
 
+_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
+
+
+def keeps_replicas_equal(hook: Any) -> bool:
+    """Torch's communication hooks say what they do only by the module that they are in."""
+    modules = ("default_hooks", "powerSGD_hook", "quantization_hooks")
+    return getattr(hook, "__module__", "") in [_HOOKS + name for name in modules]
+
+
+def steps_an_optimizer(hook: Any) -> bool:
+    return getattr(hook, "__module__", "") in [_HOOKS + "ddp_zero_hook", _HOOKS + "optimizer_overlap_hooks"]
+
+
 def device_index(device: Any) -> int:
     """As stock DDP reads `device_ids`."""
     return int(torch._utils._get_device_index(device, True))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from instep._errors import InstepError
+from instep._base.errors import InstepError
 
 
 def default_group() -> dist.ProcessGroup:

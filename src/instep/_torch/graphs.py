@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from instep._errors import InstepError
+from instep._base.errors import InstepError
 
 
 def refuse_capture(doing: str, devices: Iterable[torch.device]) -> None:

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import torch
 
-from instep._errors import InstepError
+from instep._base.errors import InstepError
 
 NEEDED = (
     "autograd.Variable._execution_engine.run_backward",

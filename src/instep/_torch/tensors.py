@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._source import outward
+from instep._base.source import outward
 
 # Counts in-place writes. It shows that a gradient has changed without reading the gradient.
 version: Callable[[Tensor], int] = attrgetter("_version")

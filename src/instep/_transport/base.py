@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from instep._errors import InstepError
+from instep._base.errors import InstepError
 
 # Replaces each tensor, in place, by its mean over the ranks.
 Averager = Callable[[Sequence[Tensor]], None]

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep._errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
+from instep._base.errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
 from instep._torch.distributed import group_timeout, libraries_of
 from instep._transport.base import Alone, Transport
 from instep._transport.c10d.transport import GroupTransport

@@ -12,7 +12,7 @@ from instep._check.probe import changes, passes
 from instep._check.probe.passes import Origin
 from instep._check.probe.recorder import here, recorder
 from instep._check.probe.wrappers import Wrapper
-from instep._engine.optimizers import parameters_of
+from instep._torch.optim import parameters_of
 
 _stale: set[int] = set()
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()

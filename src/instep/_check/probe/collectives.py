@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.join import Join
 
+from instep._base.source import outward
 from instep._check.probe.recorder import around, here, recorder
-from instep._engine.spec import dtype_name
-from instep._source import outward
+from instep._tensors.kinds import dtype_name
 from instep._torch.autograd import in_backward
 from instep._torch.ddp import flatten
 from instep._torch.distributed import is_registered

@@ -17,9 +17,8 @@ from torch import Tensor, nn
 from torch.distributed import distributed_c10d
 from torch.overrides import TorchFunctionMode
 
+from instep._base.source import is_users
 from instep._check.probe.recorder import around
-from instep._nn.batch_norm import normalise
-from instep._source import is_users
 from instep._torch import spying
 from instep._torch.autograd import intercept_backward
 from instep._torch.ddp import StockDDP
@@ -88,7 +87,7 @@ def _answer_the_script(owner: Any, name: str, answer: Callable[..., Any], only_i
         return answer(*args, **kwargs) if pretends else original(*args, **kwargs)
 
 
-def install(gpus: int) -> None:
+def install(gpus: int, sync_batch_norm: Callable[..., Tensor]) -> None:
     devices = _Devices()
     contextlib.ExitStack().enter_context(devices)  # for good
 
@@ -102,7 +101,7 @@ def install(gpus: int) -> None:
         _without_gpus([dist, distributed_c10d], name, device_id=None, device_ids=None)
     _without_gpus([StockDDP], "__init__", device_ids=None, output_device=None)
     spying.allow_sync_batch_norm_on_cpu()
-    nn.SyncBatchNorm.forward = normalise  # type: ignore[method-assign,assignment]
+    nn.SyncBatchNorm.forward = sync_batch_norm  # type: ignore[method-assign]
     for name in _NOTHING_TO_DO:
         around(torch.cuda, name)(lambda *args, **kwargs: None)
     answers: dict[str, Callable[..., Any]] = {

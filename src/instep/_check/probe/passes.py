@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from instep._base.source import outward
 from instep._check.collectives import REDUCTION, short
 from instep._check.journal import Line
 from instep._check.probe import collectives, summaries, wrappers
 from instep._check.probe.recorder import here, recorder
 from instep._check.probe.wrappers import Wrapper
-from instep._source import outward
 from instep._torch import spying
 from instep._torch.autograd import Roots, in_backward, intercept_backward
 

@@ -20,9 +20,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from instep._base.source import is_users, main_frame, user_frame
 from instep._check import journal
 from instep._check.journal import Line, Symptom
-from instep._source import is_users, main_frame, user_frame
 from instep._torch.spying import without_overrides
 
 _HEARTBEAT_S = 0.25

@@ -18,9 +18,9 @@ from instep._check.probe import blame, collectives, passes, wrappers
 from instep._check.probe.recorder import around, here, recorder
 from instep._check.probe.summaries import summarise
 from instep._check.probe.wrappers import Wrapper
-from instep._engine.optimizers import after_closure, parameters_of
-from instep._engine.spec import is_lazy, unsupported
-from instep._torch.autograd import in_backward, in_nested_step, untraced
+from instep._tensors.kinds import is_lazy, unsupported
+from instep._torch.autograd import in_backward, untraced
+from instep._torch.optim import after_closure, in_nested_step, parameters_of
 from instep._torch.spying import is_sharded
 from instep._torch.tensors import without_compile_prefix
 

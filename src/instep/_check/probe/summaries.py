@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from instep._check.journal import Summary
-from instep._engine import checksum
+from instep._tensors import checksum, packing
 from instep._torch.ddp import flatten
 from instep._torch.tensors import plain_parts
-from instep._transport import packing
 
 _COLUMNS, _SKETCH = 256, 16
 

@@ -13,14 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from instep._base.errors import counted
 from instep._check.journal import Line
 from instep._check.probe import collectives, summaries
 from instep._check.probe.recorder import around, here, recorder
-from instep._compat.comm_hooks import keeps_replicas_equal
-from instep._errors import counted
 from instep._torch import spying
 from instep._torch.autograd import untraced
-from instep._torch.ddp import StockDDP
+from instep._torch.ddp import StockDDP, keeps_replicas_equal
 from instep._torch.tensors import without_compile_prefix
 
 _UNFINISHED = "Expected to have finished reduction"

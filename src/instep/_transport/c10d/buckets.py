@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from instep._tensors import packing
 from instep._torch.tensors import owns_memory_alone
-from instep._transport import packing
 
 # Starts to sum a flat, real tensor over the ranks, and returns the call that waits for that.
 StartSum = Callable[[Tensor], Callable[[], None]]

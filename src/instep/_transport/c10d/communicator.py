@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep._errors import InstepError
+from instep._base.errors import InstepError
 from instep._transport.peers import patience
 from instep._transport.peers.neighbours import Verdict, gave_up
 from instep._transport.peers.waiting import Waiter

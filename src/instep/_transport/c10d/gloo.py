@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from instep._errors import InstepError
+from instep._base.errors import InstepError
 from instep._torch.distributed import private_gloo
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous

@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from instep._errors import InstepError, first_line
+from instep._base.errors import InstepError, first_line
+from instep._tensors import packing
 from instep._torch.distributed import allgather_options, libraries_of
-from instep._transport import packing
 from instep._transport.base import Averager, Bucket, Transport
 from instep._transport.c10d import buckets
 from instep._transport.c10d.communicator import Communicator

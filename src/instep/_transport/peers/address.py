@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from instep._errors import ArgumentError
+from instep._base.errors import ArgumentError
 from instep._transport.peers.rendezvous import Rendezvous
 
 

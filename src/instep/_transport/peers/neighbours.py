@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from instep._errors import InstepError, PeerError, StallError, name_ranks, rank_table
-from instep._source import describe_stack, main_frame, user_line
+from instep._base.errors import InstepError, PeerError, StallError, name_ranks, rank_table
+from instep._base.source import describe_stack, main_frame, user_line
 from instep._transport.peers import liveness, ring
 from instep._transport.peers.liveness import Message
 

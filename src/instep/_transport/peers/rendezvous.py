@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep._errors import PeerError, StallError, name_ranks
-from instep._source import user_line
+from instep._base.errors import PeerError, StallError, name_ranks
+from instep._base.source import user_line
 from instep._transport.peers import patience, ring
 
 

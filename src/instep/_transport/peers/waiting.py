@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from instep._errors import InstepError
-from instep._source import user_line
+from instep._base.errors import InstepError
+from instep._base.source import user_line
 from instep._transport.peers import patience
 from instep._transport.peers.neighbours import Neighbours, Verdict, gave_up
 

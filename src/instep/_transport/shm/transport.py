@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._errors import InstepError
-from instep._transport import packing
+from instep._base.errors import InstepError
+from instep._tensors import packing
 from instep._transport.base import Averager, Bucket, Transport
 from instep._transport.c10d.transport import GroupTransport
 from instep._transport.shm.segment import Segment

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from instep._tensors import packing
 from instep._torch.tensors import plain_parts
-from instep._transport import packing
 
 _ROW_WORDS = 1024
 _ROW_BYTES = 4 * _ROW_WORDS

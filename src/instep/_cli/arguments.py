@@ -1,4 +1,4 @@
-"""The `instep` command."""
+"""Reads the command line, and starts `instep run` or `instep check`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from pathlib import Path
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
+from instep._cli.launch import launch
 from instep._compat.patching import patch
-from instep._launch import launch
 from instep._torch.distributed import accelerator_count
 
 _NO_LAUNCH = "start the script once, for a script that starts its own ranks (mp.spawn, Lightning)"
@@ -79,7 +79,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
 
 def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    from instep._check.command import Request, check  # `run` has no need of rich
+    from instep._cli.check import Request, check  # `run` has no need of rich
 
     if not os.path.isfile(args.script):
         parser.error(f"there is no script at {args.script}")

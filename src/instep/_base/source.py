@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -10,9 +11,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-import torch
-
-_MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_PACKAGES = filter(None, map(importlib.util.find_spec, ("instep", "torch")))
+_MACHINERY = tuple(os.path.dirname(str(package.origin)) + os.sep for package in _PACKAGES)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _USER, _LIBRARY, _INTERNAL = range(3)
 

@@ -13,7 +13,7 @@ from torch.distributed import run as torchrun
 
 def launch(args: Namespace, prepare: Callable[[], object]) -> None:
     """Do as torchrun does with `args`. With `no_launch`, become the script."""
-    paths = [str(Path(__file__).with_name("_boot")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(Path(__file__).with_name("boot")), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(paths), INSTEP_PREPARE=f"{prepare.__module__}:{prepare.__name__}")
     if args.no_launch:
         python = [] if args.no_python else [sys.executable, *["-m"] * args.module]

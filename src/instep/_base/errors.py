@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from instep._source import user_frame
+from instep._base.source import user_frame
 
 
 class InstepError(RuntimeError):

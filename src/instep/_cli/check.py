@@ -18,10 +18,11 @@ import psutil
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from instep._check import collectives, journal, probe, report
+from instep._check import collectives, journal, report
 from instep._check.analysis import analyse
 from instep._check.collectives import Journals
-from instep._launch import launch
+from instep._cli.launch import launch
+from instep._cli.prepare import install_probe
 
 _POLL_S = 0.05
 _SETTLE_S = 1.0  # for ranks that still move after their peers have reached the last step
@@ -137,7 +138,7 @@ def _launch(request: Request, folder: str, mark: str) -> None:
         training_script=request.script, training_script_args=request.arguments, no_launch=request.no_launch
     )
     try:
-        launch(args, probe.install)
+        launch(args, install_probe)
     except ChildFailedError as error:
         # A rank cannot see its own exit status.
         for rank, failure in error.failures.items():

@@ -1,0 +1,1 @@
+"""What every other package may use: errors, and the lines of the user's code."""

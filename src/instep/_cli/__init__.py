@@ -1,0 +1,5 @@
+"""The `instep` command."""
+
+from instep._cli.arguments import main
+
+__all__ = ["main"]

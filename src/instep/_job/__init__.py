@@ -1,0 +1,1 @@
+"""What a training job needs beside its model."""

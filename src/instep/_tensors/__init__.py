@@ -1,0 +1,1 @@
+"""Work on plain tensors, with no model and no other rank."""
