@@ -21,8 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import TABLE, WORKLOADS
 
 import instep
-from instep._engine.registry import registry
-from instep._transport.shm.transport import keep_freed_gradients_mapped
+from instep._runtime import runtime
+from instep._transport.shm.data import keep_freed_gradients_mapped
 
 STEPS_IN_A_BLOCK = {"mlp": 4, "gan": 3, "tiny": 10, "supernet": 8}
 ENGINES = ("no sync", "stock", "stock tuned", "instep", "instep group")
@@ -44,7 +44,7 @@ def wrap(engine, model, workload):
 
 
 def counters():
-    transports = [coordinator.transport for coordinator in registry.coordinators]
+    transports = [group.transport.control for group in runtime.groups]
     return {
         "seconds": time.perf_counter(),
         "page_faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt,

@@ -14,24 +14,16 @@ from typing import TypeVar, get_args
 
 import torch.distributed as dist
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from instep import _runtime
 from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError
-from instep._engine import agreement, backward, disputes, replicas
-from instep._engine.coordinator import Coordinator
-from instep._engine.install import install
-from instep._engine.model import Model, OnDrift, Options
-from instep._engine.registry import Registry, registry
+from instep._runtime import Copies, Group, OnDrift, Options, Replica, runtime
 from instep._torch.autograd import untraced
 from instep._torch.ddp import StockDDP
-from instep._torch.distributed import is_registered
 from instep._torch.requirements import require_supported_torch
 from instep._torch.tensors import uncompiled, without_compile_prefix
-from instep._transport import default_group
-from instep._transport.connect import chosen_transport
 
 Module = TypeVar("Module", bound=nn.Module)
-_ever_followed = WeakIdKeyDictionary()
 
 
 class Wrapper:
@@ -72,7 +64,7 @@ def replicate(
     cap_mb = _positive("bucket_cap_mb", bucket_cap_mb, "megabytes")
     options = Options(on_drift, cap_mb, overlap=overlap_is_allowed() and overlap)
     require_supported_torch()
-    follow(Model(inner, _ignorer(inner, ignore), options), process_group, _positive("timeout", seconds, "seconds"))
+    follow(Replica(inner, _ignorer(inner, ignore), options), process_group, _positive("timeout", seconds, "seconds"))
     return module
 
 
@@ -85,57 +77,13 @@ def overlap_is_allowed() -> bool:
 
 
 def follow(
-    model: Model, group: dist.ProcessGroup | None, timeout: float | None, copies: replicas.Copies = "everything"
-) -> Coordinator:
-    """`replicate` after its argument checks, which the drop-in makes in its own way."""
-    module = model.tree.root()
+    replica: Replica, group: dist.ProcessGroup | None, timeout: float | None, copies: Copies = "everything"
+) -> Group:
+    """`replicate` after the checks that the drop-in makes in its own way."""
+    module = replica.scan.root()
     assert module is not None
-    chosen_transport()
     _refuse_stock_wrapper(module)
-    if reasons := agreement.unsupported_tensors(model):
-        raise disputes.cannot_replicate(model.title, reasons)
-    with registry.between_backwards("replicate"):
-        device_type = next((device.type for device in model.tree.devices if device.type != "cpu"), "cpu")
-        coordinator = registry.coordinator_for(_resolve_group(group, device_type, timeout), timeout)
-        earlier = registry.find(module)
-        for other in registry.coordinators:
-            for held in other.models if other is not coordinator and not other.closed else ():
-                if (other, held) != earlier and (shared := model.tree.ids & held.tree.ids):
-                    raise ArgumentError(
-                        f"{held.names(held.holding(shared))[0]} of {held.title} is already replicated on another "
-                        "process group.\nName it in ignore=[...], or call instep.release on that model first."
-                    )
-        if earlier is not None:
-            _release(*earlier)
-        install()
-        replicas.follow(coordinator, model, copies)
-    _ever_followed[module] = True
-    return coordinator
-
-
-def coordinator_of(group: dist.ProcessGroup | None, device_type: str) -> Coordinator:
-    """For collectives that belong to no model."""
-    return registry.coordinator_for(_resolve_group(group, device_type))
-
-
-def _resolve_group(
-    group: dist.ProcessGroup | None, device_type: str, timeout: float | None = None
-) -> dist.ProcessGroup | None:
-    """The group that a call means, or None for a process that runs alone."""
-    if group is None:
-        if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-            default_group.start(device_type, timeout)
-            registry.owns_default_group = True
-        return dist.group.WORLD
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ArgumentError("this rank is not in process_group.\nMake the call on the group's members only.")
-    if not isinstance(group, dist.ProcessGroup):
-        raise ArgumentTypeError(
-            f"process_group is a {type(group).__name__}.\nPass a group from torch.distributed.new_group."
-        )
-    if not is_registered(group):
-        raise ArgumentError("process_group has been destroyed.\nPass a group from torch.distributed.new_group.")
-    return group
+    return _runtime.follow(runtime, replica, group, timeout, copies)
 
 
 @contextlib.contextmanager
@@ -145,48 +93,38 @@ def no_sync(*modules: nn.Module) -> Iterator[None]:
     The next backward or optimizer step outside averages them. A step inside is local training,
     and suspends the model's drift check until `sync`.
     """
-    paused: list[Model | Registry] = [_followed(module, "no_sync")[1] for module in modules] or [registry]
-    for switch in paused:
-        switch.pauses += 1
-    try:
+    with runtime.paused([_followed(module, "no_sync")[1] for module in modules]):
         yield
-    finally:
-        for switch in paused:
-            switch.pauses -= 1
 
 
 @untraced
 def sync(module: nn.Module) -> None:
     """Copy rank 0's parameters and persistent buffers to all ranks now. Collective."""
-    with registry.between_backwards("sync"):
-        replicas.sync(*_connected(module, "sync"))
+    with runtime.between_backwards("sync"):
+        _runtime.sync(*_connected(module, "sync"))
 
 
 @untraced
 def verify(module: nn.Module) -> None:
     """Compare all parameters and persistent buffers now, and raise `DriftError` if any differ. Collective."""
-    with registry.between_backwards("verify"):
-        replicas.verify(*_connected(module, "verify"))
+    with runtime.between_backwards("verify"):
+        _runtime.verify(*_connected(module, "verify"))
 
 
 @untraced
 def skip() -> None:
     """Take part in place of `backward()`, adding nothing, and receive the mean. Collective."""
-    with registry.between_backwards("skip"):
-        backward.skip()
+    with runtime.between_backwards("skip"):
+        _runtime.skip(runtime)
 
 
 def release(module: nn.Module) -> None:
     """Stop following a model on this rank. It is an ordinary local model again."""
     inner = unwrapped(module, "release")
-    with registry.between_backwards("release"):
-        if inner not in _ever_followed or registry.find(inner):
-            _release(*_followed(module, "release"))
-
-
-def _release(coordinator: Coordinator, model: Model) -> None:
-    model.release()
-    coordinator.follow_trees()
+    with runtime.between_backwards("release"):
+        if not runtime.was_released(inner):
+            group, replica = _followed(module, "release")
+            group.release([replica])
 
 
 def unwrapped(module: object, name: str) -> nn.Module:
@@ -200,9 +138,9 @@ def unwrapped(module: object, name: str) -> nn.Module:
     return unwrapped(module.module, name) if isinstance(module, Wrapper) else module
 
 
-def _followed(module: nn.Module, name: str) -> tuple[Coordinator, Model]:
+def _followed(module: nn.Module, name: str) -> tuple[Group, Replica]:
     inner = unwrapped(module, name)
-    found = registry.find(inner)
+    found = runtime.find(inner)
     if found is None:
         raise ArgumentError(
             f"instep.{name} got a {type(inner).__name__} that is not replicated.\n"
@@ -211,12 +149,12 @@ def _followed(module: nn.Module, name: str) -> tuple[Coordinator, Model]:
     return found
 
 
-def _connected(module: nn.Module, name: str) -> tuple[Coordinator, Model]:
-    coordinator, model = _followed(module, name)
-    if coordinator.closed:
-        raise InstepError(f"the process group of {model.title} is destroyed.\nCall instep.{name} before that.")
-    registry.refuse_outgrown(coordinator)
-    return coordinator, model
+def _connected(module: nn.Module, name: str) -> tuple[Group, Replica]:
+    group, replica = _followed(module, name)
+    if group.closed:
+        raise InstepError(f"the process group of {replica.title} is destroyed.\nCall instep.{name} before that.")
+    runtime.refuse_outgrown(group)
+    return group, replica
 
 
 def _refuse_stock_wrapper(module: nn.Module) -> None:

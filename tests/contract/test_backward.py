@@ -333,7 +333,7 @@ def test_big_gradients_beside_many_small_ones_of_one_shape(job):
 @pytest.mark.devices("cpu")
 def test_buckets_leave_during_backward(group_transport):
     def scenario(job):
-        from instep._engine.registry import registry
+        from instep._runtime import runtime
 
         maker, critic = job.replicate(net(), **TINY_BUCKETS), job.replicate(net(), **TINY_BUCKETS)
         launched = []
@@ -341,7 +341,7 @@ def test_buckets_leave_during_backward(group_transport):
         def loss_of(models, rank, step):
             x = data(rank, step).requires_grad_()
             early = x * 1
-            early.register_hook(lambda _: launched.append(registry.coordinators[0].overlap.launched))
+            early.register_hook(lambda _: launched.append(runtime.groups[0].queue.launched))
             return error(models(early))
 
         for _ in range(5):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as Stock
 
 import instep
-from instep._engine.registry import registry
+from instep._runtime import runtime
 from support.ranks import assert_raised, assert_same_bits, data, error, launch, run
 
 convert = instep.SyncBatchNorm.convert_sync_batchnorm
@@ -94,7 +94,7 @@ def test_one_collective_each_way_and_none_in_eval(group_transport):
     def scenario(job):
         layer, x = instep.SyncBatchNorm(3), data(job.rank, 0).requires_grad_()
         error(layer(x)).backward()
-        waiter, counts = registry.coordinators[0].transport.waiter, []
+        waiter, counts = runtime.groups[0].transport.link.waiter, []
         for action in (
             lambda: counts.append(layer(x)),
             lambda: error(counts.pop(0)).backward(),

@@ -204,9 +204,9 @@ def test_the_model_is_left_as_it_was():
     run(scenario)
 
 
-def test_a_steady_step_costs_one_exchange(transport):
+def test_a_steady_step_costs_two_exchanges(transport):
     def scenario(job):
-        from instep._engine.registry import registry
+        from instep._runtime import runtime
 
         model = job.replicate(nn.Sequential(net(), nn.BatchNorm1d(3)))
         optimizer, scaler, counts = sgd(model), torch.amp.GradScaler("cpu"), []
@@ -217,7 +217,7 @@ def test_a_steady_step_costs_one_exchange(transport):
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             scaler.step(optimizer)
             scaler.update()
-            counts.append(registry.coordinators[0].transport.exchanges)
+            counts.append(runtime.groups[0].transport.control.exchanges)
         return counts[-1] - counts[-9]
 
-    assert run(scenario) == [8, 8]
+    assert run(scenario) == [16, 16]

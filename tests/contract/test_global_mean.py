@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import instep
-from instep._engine.registry import registry
+from instep._runtime import runtime
 from support.ranks import assert_matches_one_process, data, net, run, sgd
 
 
@@ -32,7 +32,7 @@ def test_global_mean_has_the_value_and_gradient_of_one_batch(transport, counts, 
 def test_a_row_does_not_leave_the_header_larger(group_transport, length):
     def scenario(job):
         model, sizes = job.train(job.replicate(net())), []
-        transport = registry.coordinators[0].transport
+        transport = runtime.groups[0].transport.control
         for _ in range(2):
             before = transport.exchanged_bytes
             job.train(model, steps=1)

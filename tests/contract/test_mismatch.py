@@ -68,7 +68,10 @@ def test_transports_that_differ(monkeypatch):
     ("slip", "phrases"),
     [
         (lambda model, optimizer: optimizer.step(), ["Rank 3 stepped without a backward pass", "instep.skip()"]),
-        (lambda model, optimizer: (optimizer.zero_grad(), optimizer.step()), ["after 4 optimizer steps"]),
+        (
+            lambda model, optimizer: (optimizer.zero_grad(), optimizer.step()),
+            ["optimizer.step after 3 optimizer steps"],
+        ),
         (lambda model, optimizer: instep.sync(model), ["instep.sync of model 0", "on every rank"]),
         (lambda model, optimizer: instep.verify(model), ["instep.verify of model 0"]),
         (lambda model, optimizer: instep.replicate(net()), ["instep.replicate after 3"]),
@@ -100,7 +103,7 @@ def test_one_backward_too_many(transport, extra):
             extra(model)
         job.train(model)
 
-    assert_raised(launch(scenario), instep.MismatchError, "after 5 optimizer steps", "after 4 optimizer steps")
+    assert_raised(launch(scenario), instep.MismatchError, "optimizer.step after 4", "backward after 4")
 
 
 def test_sync_of_different_models():

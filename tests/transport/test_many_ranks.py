@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import instep
-from instep._engine.registry import registry
+from instep._runtime import runtime
 from instep._transport.c10d import gloo
 from instep._transport.connect import answer_cards
 from instep._transport.peers import ring
@@ -94,10 +94,10 @@ def test_what_a_rank_fetches_at_the_start_does_not_grow():
 def test_ranks_connect_to_all_others_only_for_big_cpu_tensors(pairs):
     def scenario(job):
         assert instep.global_mean(job.rank, 1) == 2
-        transport = registry.coordinators[0].transport
-        assert transport.gather("x" * 9 * (job.rank % 3)) == ["x" * 9 * (rank % 3) for rank in range(5)]
-        sizes = [max(group.size() for group in transport.gloo._groups.values())]
+        transport = runtime.groups[0].transport
+        assert transport.control.gather("x" * 9 * (job.rank % 3)) == ["x" * 9 * (rank % 3) for rank in range(5)]
+        sizes = [max(group.size() for group in transport.link.gloo._groups.values())]
         instep.global_mean(torch.ones(100_000), 1)
-        return [*sizes, max(group.size() for group in transport.gloo._groups.values())]
+        return [*sizes, max(group.size() for group in transport.link.gloo._groups.values())]
 
     assert run(scenario, 5) == [[2, 5]] * 5

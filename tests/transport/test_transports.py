@@ -29,13 +29,13 @@ def test_means_of_any_length_between_other_exchanges(transport, size):
             edges = [0, 1, 2, 3, box // 8 - 1, box // 8, box, box + 1, 2 * box, 2 * box + 1]
             lengths = edges[turn // 4 :: 2] + [draw.randrange(box // 8)] * 20
             tensors = values(job.rank, turn, lengths, dtype)
-            link.averager([tensor.shape for tensor in tensors], dtype, CPU)(tensors)
+            link.data.averager([tensor.shape for tensor in tensors], dtype, CPU)(tensors)
             everyone = [values(rank, turn, lengths, dtype) for rank in range(size)]
             expected = [torch.stack(column).mean(0) for column in zip(*everyone, strict=True)]
             tolerance = 8 * torch.finfo(dtype).eps
             torch.testing.assert_close(tensors, expected, rtol=tolerance, atol=tolerance)
             for _ in range(draw.randrange(3)):  # each changes the turn of the outboxes
-                assert link.combine(1 << job.rank, size) == (1 << size) - 1
+                assert link.control.combine(1 << job.rank, size) == (1 << size) - 1
             means.append(torch.cat(tensors))
         return means
 
@@ -51,7 +51,7 @@ def test_extreme_values_give_all_ranks_the_same_bits(transport, size):
     def scenario(job):
         own = [largest, smallest * (job.rank + 1), [torch.inf, 1, 1][job.rank], [1, -torch.inf, torch.inf][job.rank]]
         tensor = torch.tensor(own * 10_001, dtype=torch.float32)
-        connect(dist.group.WORLD, 30).averager([tensor.shape], tensor.dtype, CPU)([tensor])
+        connect(dist.group.WORLD, 30).data.averager([tensor.shape], tensor.dtype, CPU)([tensor])
         return tensor.view(-1, 4)
 
     first, *others = run(scenario, size)
@@ -71,7 +71,7 @@ def test_only_the_transports_own_threads_wait_their_turn(group_transport):
         link = connect(dist.group.WORLD, 30)
         after = policies()
         assert all(after[thread] == policy for thread, policy in before.items())
-        assert link.combine(1 << job.rank, 2) == 3
+        assert link.control.combine(1 << job.rank, 2) == 3
         try:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         except OSError:

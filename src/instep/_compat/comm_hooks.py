@@ -15,11 +15,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep._compat.shims import refuse
-from instep._engine.model import Model
-from instep._engine.spec import Spec
+from instep._runtime import Group, Replica, Spec
 from instep._tensors import packing
+from instep._tensors.kinds import dtype_named
 from instep._torch.ddp import steps_an_optimizer
-from instep._transport.base import Transport
 
 
 def check_hook(hook: Any) -> None:
@@ -63,20 +62,20 @@ class GradBucket:
 
 class HookReducer:
     def __init__(
-        self, transport: Transport, model: Model, state: Any, hook: Callable[..., Any], caps: Sequence[int]
+        self, group: Group, replica: Replica, state: Any, hook: Callable[..., Any], caps: Sequence[int]
     ) -> None:
-        self._transport, self._model, self._state, self._hook, self._caps = transport, model, state, hook, caps
-        self._specs: list[Spec] = []
+        self._group, self._replica, self._state, self._hook, self._caps = group, replica, state, hook, caps
+        self._specs: Sequence[Spec] = ()
         self._buckets: list[list[Spec]] = []
 
-    def __call__(self, gradients: dict[str, Tensor]) -> None:
+    def __call__(self, agreed: Sequence[Spec], gradients: dict[str, Tensor]) -> None:
         placed = {spec.name for bucket in self._buckets for spec in bucket}
-        if self._specs != self._model.agreed or not gradients.keys() <= placed:
-            self._lay_out(list(gradients))
-        parameters = self._model.named_parameters()
+        if self._specs != agreed or not gradients.keys() <= placed:
+            self._lay_out(agreed, list(gradients))
+        parameters = self._replica.named_parameters()
         for index, specs in enumerate(self._buckets):
             members = [parameters[spec.name] for spec in specs]
-            flat = members[0].new_zeros(sum(member.numel() for member in members), dtype=specs[0].dtype)
+            flat = members[0].new_zeros(sum(member.numel() for member in members), dtype=dtype_named(specs[0].dtype))
             bucket = GradBucket(index, index == len(self._buckets) - 1, members, flat)
             for spec, view in zip(specs, bucket.gradients(), strict=True):
                 if spec.name in gradients:
@@ -90,18 +89,19 @@ class HookReducer:
         if not hasattr(future, "add_done_callback"):
             kind = type(future).__name__
             raise RuntimeError(f"Communication hook: callback must return a torch.futures.Future, but got {kind}")
-        result = self._transport.wait_for(future, device)
+        link = self._group.transport.link
+        result = future.wait() if link is None else link.wait_for(future, device)
         return (result[0] if isinstance(result, list | tuple) else result).reshape(-1)  # type: ignore[no-any-return]
 
-    def _lay_out(self, reached: list[str]) -> None:
+    def _lay_out(self, agreed: Sequence[Spec], reached: list[str]) -> None:
         """Last parameter first, which is about the order in which stock DDP ends up."""
-        root, parameters = self._model.tree.root(), self._model.named_parameters()
+        root, parameters = self._replica.scan.root(), self._replica.named_parameters()
         names = {id(parameter): name for name, parameter in parameters.items()}
         trained = [names[id(p)] for p in (root.parameters() if root else ()) if p.requires_grad and id(p) in names]
-        everyones = [name for theirs in self._transport.gather(trained[::-1]) for name in theirs]
-        self._specs, self._buckets = self._model.agreed, []
+        everyones = [name for theirs in self._group.transport.control.gather(trained[::-1]) for name in theirs]
+        self._specs, self._buckets = agreed, []
         specs = {spec.name: spec for spec in self._specs if spec.shape is not None}
-        filling: dict[tuple[str, torch.dtype], tuple[list[Spec], int]] = {}
+        filling: dict[tuple[str, str], tuple[list[Spec], int]] = {}
         for spec in (specs[name] for name in dict.fromkeys([*everyones, *reached]) if name in specs):
             bucket, room = filling.pop((spec.place, spec.dtype), ([], 0))
             if not bucket:

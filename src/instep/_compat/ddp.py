@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,11 +15,7 @@ from instep import _api
 from instep._base.errors import warn
 from instep._compat import comm_hooks, join
 from instep._compat.shims import Shims, refuse
-from instep._engine import replicas
-from instep._engine.coordinator import Coordinator
-from instep._engine.install import install
-from instep._engine.model import Model, Options
-from instep._engine.registry import registry
+from instep._runtime import Copies, Group, Options, Replica, install, runtime
 from instep._torch.autograd import untraced
 from instep._torch.ddp import StockDDP, device_index, keeps_replicas_equal, never_compile_frame, split_graphs_for
 from instep._torch.distributed import default_group
@@ -93,7 +88,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 
         buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is None or broadcast_buffers
         syncs_buffers = buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
-        self._make_model(Options("warn", cap_mb, bool(syncs_buffers)))
+        self._make_replica(Options("warn", cap_mb, bool(syncs_buffers)))
         self._follow("nothing" if not init_sync else "everything" if buffers_at_start else "parameters")
 
     def _choose_group(self, group: dist.ProcessGroup | None, mesh: Any) -> Any:
@@ -134,21 +129,20 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
                 f"device_ids {device_ids}, output_device {output_device}, and module parameters {devices}."
             )
 
-    def _make_model(self, options: Options) -> None:
+    def _make_replica(self, options: Options) -> None:
         require_supported_torch()
         # Stock DDP takes the name of a parameter at the root with a dot before it, too.
         ignored = {without_compile_prefix(name).lstrip(".") for name in self.parameters_to_ignore}
         inner = _api.unwrapped(self.module, "DistributedDataParallel")
-        options = dataclasses.replace(options, overlap=_api.overlap_is_allowed())
-        self._model = Model(inner, lambda name: without_compile_prefix(name) in ignored, options)
-        self._coordinator: Coordinator | None = None
+        options = options._replace(overlap=_api.overlap_is_allowed())
+        self._replica = Replica(inner, lambda name: without_compile_prefix(name) in ignored, options)
+        self._group: Group | None = None
         never_compile_frame(DistributedDataParallel.forward.__code__)
 
-    def _follow(self, copies: replicas.Copies) -> Coordinator:
-        if self._coordinator is None:
-            registry.dormant.pop(self._model, None)
-            self._coordinator = _api.follow(self._model, self.process_group, None, copies)
-        return self._coordinator
+    def _follow(self, copies: Copies) -> Group:
+        if self._group is None:
+            self._group = _api.follow(self._replica, self.process_group, None, copies)
+        return self._group
 
     @property
     def _module_parameters(self) -> list[nn.Parameter]:  # type: ignore[override]
@@ -164,25 +158,25 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 
     @property
     def require_backward_grad_sync(self) -> bool:
-        return self._model.enabled
+        return self._replica.policy.enabled
 
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
-        self._model.enabled = value
+        self._replica.policy.enable(value)
 
     @property
     def forward_sync_buffers(self) -> bool:
-        return self._model.options.syncs_buffers
+        return self._replica.options.syncs_buffers
 
     @forward_sync_buffers.setter
     def forward_sync_buffers(self, value: bool) -> None:
-        self._model.options = dataclasses.replace(self._model.options, syncs_buffers=bool(value))
+        self._replica.change_options(syncs_buffers=bool(value))
 
     broadcast_buffers = forward_sync_buffers
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        model = self._model
-        model.syncs_next_backward = model.syncs_next_backward or None
+        policy = self._replica.policy
+        policy.begin_forward()
         if self._join_config.enable:
             self._tell_joined_ranks()
         if self.device_ids and (inputs or kwargs):
@@ -196,10 +190,9 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
                     output = self._run_ddp_forward(*inputs, **kwargs)
             finally:
                 self._split_graphs(outer)
-        # Like stock DDP, a forward decides for its backward, wherever that runs.
         if torch.is_grad_enabled():
-            model.syncs_next_backward = model.syncs_next_backward or model.enabled
-        self.require_forward_param_sync = torch.is_grad_enabled() and model.enabled
+            policy.expect_backward(syncs=policy.enabled)
+        self.require_forward_param_sync = torch.is_grad_enabled() and policy.enabled
         return output
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -208,13 +201,15 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 
     @untraced
     def _split_graphs(self, wrapper: Any) -> Any:
-        overlaps = self._coordinator is not None and self._coordinator.transport.overlaps(self.device)
-        return split_graphs_for(wrapper, DistributedDataParallel) if overlaps and self._model.options.overlap else None
+        overlaps = self._group is not None and self._group.transport.overlaps(self.device.type)
+        return (
+            split_graphs_for(wrapper, DistributedDataParallel) if overlaps and self._replica.options.overlap else None
+        )
 
     @untraced
     def _tell_joined_ranks(self) -> None:
-        backward_follows = torch.is_grad_enabled() and self._model.enabled and not self._model.pauses
-        join.notices_of(self._follow("nothing")).on_forward(self, backward_follows and not registry.pauses)
+        backward_follows = torch.is_grad_enabled() and not runtime.step_is_local(self._replica)
+        join.notices_of(self._follow("nothing")).on_forward(self, backward_follows)
 
     def join(
         self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
@@ -224,19 +219,18 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         return join.SoleJoin(self, notices, enable, throw_on_early_termination, divide_by_initial_world_size=divisor)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return join.Hook(self, self._follow("nothing"), self._model, kwargs.get("divide_by_initial_world_size", True))
+        return join.Hook(self, self._follow("nothing"), self._replica, kwargs.get("divide_by_initial_world_size", True))
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Let `hook(state, bucket)` reduce the dense gradients, after backward."""
         comm_hooks.check_hook(hook)
-        model, transport = self._model, self._follow("nothing").transport
-        if model.reducer is not None:
+        replica, group = self._replica, self._follow("nothing")
+        if replica.options.reducer_name:
             raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once.")
         caps = self.bucket_bytes_cap_list or [_MB] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
-        transport.use_users_group(self.device)
-        model.reducer = comm_hooks.HookReducer(transport, model, state, hook, caps)
-        model.options = dataclasses.replace(
-            model.options,
+        group.use_users_group(self.device)
+        group.member_of(replica).use_reducer(comm_hooks.HookReducer(group, replica, state, hook, caps))
+        replica.change_options(
             reducer_name=getattr(hook, "__qualname__", type(hook).__name__),
             replicas_may_differ=not keeps_replicas_equal(hook),
         )
@@ -253,24 +247,26 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
     def __getstate__(self) -> dict[str, Any]:
         if self.process_group is not None:
             self._check_default_group()  # type: ignore[no-untyped-call]
-        state = {key: value for key, value in vars(self).items() if key not in ("process_group", "_coordinator")}
-        options = self._model.options
-        return state | {"_model": (options.bucket_cap_mb, options.syncs_buffers, self._model.enabled)}
+        state = {key: value for key, value in vars(self).items() if key not in ("process_group", "_group", "_replica")}
+        options = self._replica.options
+        return state | {"_model": (options.bucket_cap_mb, options.syncs_buffers, self.require_backward_grad_sync)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy may be made on one rank alone, so it joins the others only when a backward reaches it."""
-        nn.Module.__setstate__(self, {key: value for key, value in state.items() if key not in _STOCK_ONLY})
+        nn.Module.__setstate__(
+            self, {key: value for key, value in state.items() if key not in (*_STOCK_ONLY, "_model")}
+        )
         self.process_group = dist.group.WORLD
         stock_settings = (None, state.get("broadcast_buffers", True), state.get("require_backward_grad_sync", True))
         cap_mb, syncs_buffers, enabled = state.get("_model", stock_settings)
-        if followed := registry.find(uncompiled(self.module)):  # a shallow copy
-            self._coordinator, self._model = followed
+        if followed := runtime.find(uncompiled(self.module)):  # a shallow copy
+            self._group, self._replica = followed
             return
-        self._make_model(Options("warn", cap_mb, syncs_buffers))
-        self._model.enabled = enabled
+        self._make_replica(Options("warn", cap_mb, syncs_buffers))
+        self._replica.policy.enable(enabled)
         follow = weakref.WeakMethod(self._follow)
-        registry.dormant[self._model] = lambda: (method := follow()) and method("nothing")
-        install()
+        runtime.wake_at_backward(self._replica, lambda: (method := follow()) and method("nothing"))
+        install(runtime)
 
 
 # In a pickle that stock DDP wrote, and that `patch` has sent here.

@@ -10,8 +10,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from instep._api import release
 from instep._base.errors import ArgumentError
-from instep._engine.model import Model
 from instep._nn.batch_norm import SyncBatchNorm
+from instep._runtime import Replica
 
 
 def refuse(option: str, instead: str) -> NoReturn:
@@ -19,12 +19,12 @@ def refuse(option: str, instead: str) -> NoReturn:
 
 
 class Reducer:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
 
     def prepare_for_backward(self, outputs: object) -> None:
         """Lightning calls this before a backward that it runs inside `forward`."""
-        self._model.syncs_next_backward = True
+        self._replica.policy.expect_backward(syncs=True)
 
     def prepare_for_forward(self) -> None:
         """There is nothing to prepare."""
@@ -40,13 +40,13 @@ class Reducer:
 class Shims:
     """Overrides each private method of the stock class that would need its C++ reducer."""
 
-    _model: Model
+    _replica: Replica
     logger: Any = None
     _has_rebuilt_buckets = False
 
     @property
     def reducer(self) -> Reducer:
-        return Reducer(self._model)
+        return Reducer(self._replica)
 
     def _get_ddp_logging_data(self: Any) -> dict[str, Any]:
         """The settings only. The timings belong to the stock reducer."""
@@ -62,7 +62,7 @@ class Shims:
             "find_unused_parameters": self.find_unused_parameters,
             "gradient_as_bucket_view": self.gradient_as_bucket_view,
             "static_graph": self.static_graph,
-            "comm_hook": self._model.options.reducer_name or None,
+            "comm_hook": self._replica.options.reducer_name or None,
             "join_uneven_inputs": self._join_config.enable,
             "has_sync_bn": any(isinstance(part, nn.SyncBatchNorm | SyncBatchNorm) for part in self.module.modules()),
         }

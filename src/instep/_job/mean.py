@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from instep._api import coordinator_of
 from instep._base.errors import ArgumentError, ArgumentTypeError
+from instep._runtime import runtime
 from instep._torch.autograd import applied, untraced
 
 
@@ -43,17 +43,17 @@ def global_mean(
     # A count on a GPU goes unchecked, since reading it would wait for the device.
     if (not isinstance(count, Tensor) or count.is_cpu) and not count >= 0:
         raise ArgumentError(f"count is {float(count)}.\nPass the number of this rank's items, which may be zero.")
-    coordinator = coordinator_of(process_group, total.device.type)
+    group = runtime.group_for(process_group, total.device.type)
     row = total.new_empty(total.numel() + 2, dtype=torch.float64)
     with torch.no_grad():
         row[:-2] = total.flatten()
         on_device = isinstance(count, Tensor) and not count.is_cpu
         row[-2].fill_(torch.as_tensor(count).reshape(()).to(row.device) if on_device else float(count))
         row[-1].fill_(total.requires_grad)
-    sums = coordinator.gather_rows(row, f"instep.global_mean of {list(total.shape)} on {total.device.type}").sum(0)
+    sums = group.gather_rows(row, f"instep.global_mean of {list(total.shape)} on {total.device.type}").sum(0)
     divisor = sums[-2].where(sums[-2] > 0, torch.inf)
     mean = (sums[:-2] / divisor).view(total.shape).to(total.dtype if total.is_floating_point() else torch.float64)
     # A rank with no items may have no graph. Its backward must still take part.
     stands_in = torch.is_grad_enabled() and not total.requires_grad and bool(sums[-1])
-    share = coordinator.transport.size / divisor
-    return applied(_Mean, total, coordinator.stand_in if stands_in else None, mean, share)
+    share = group.transport.control.size / divisor
+    return applied(_Mean, total, group.stand_in if stands_in else None, mean, share)

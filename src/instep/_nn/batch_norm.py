@@ -9,17 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from instep._api import coordinator_of
-from instep._engine.registry import registry
+from instep._runtime import runtime
 from instep._torch.autograd import applied, untraced
 from instep._torch.ddp import BatchNormBase
 from instep._torch.tensors import module_tables
 
 # Stacks one row from each rank. The text says what the row is for.
 Gather = Callable[[Tensor, str], Tensor]
-_names = WeakIdKeyDictionary()
 _TINY = 1e-12  # keeps the fused kernel's inverse finite for a constant channel
 
 
@@ -90,10 +87,12 @@ def _normalise_together(layer: Any, input: Tensor) -> Tensor:
     layer._check_input_dim(input)
     if input.size(1) != layer.num_features:
         raise ValueError(f"expected {layer.num_features} channels in dim 1, but the input is {list(input.shape)}")
-    coordinator, name = coordinator_of(layer.process_group, input.device.type), _name(layer)
+    group = runtime.group_for(layer.process_group, input.device.type)
+    # With its place in the name, ranks that are in different layers of one size are caught.
+    name = f"SyncBatchNorm({layer.num_features}) {runtime.place_of(layer)}".strip()
 
     def gather(row: Tensor, phase: str) -> Tensor:
-        return coordinator.gather_rows(row, f"the {phase} of {name}")
+        return group.gather_rows(row, f"the {phase} of {name}")
 
     with torch.autocast(input.device.type, enabled=False):
         input = _dense(input)
@@ -102,15 +101,6 @@ def _normalise_together(layer: Any, input: Tensor) -> Tensor:
             _track(layer, counts.sum(), mean, variance)
         inverse_std = (variance + layer.eps).rsqrt()
         return applied(_Normalise, input, layer.weight, layer.bias, mean, inverse_std, counts, layer.eps, gather)
-
-
-def _name(layer: nn.Module) -> str:
-    """With its place in a replicated model, ranks that are in different layers of one size are caught."""
-    if layer not in _names:
-        roots = [root for model in registry.models() if (root := model.tree.root()) is not None]
-        places = (place for root in roots for place, part in root.named_modules() if part is layer)
-        _names[layer] = f"SyncBatchNorm({layer.num_features}) {next(places, '')}".strip()
-    return str(_names[layer])
 
 
 def _dense(tensor: Tensor) -> Tensor:

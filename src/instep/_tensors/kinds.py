@@ -26,6 +26,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
 def unsupported(tensor: Tensor) -> str | None:
     """Why this tensor cannot be replicated, if it cannot."""
     if torch_tensors.is_dtensor(tensor):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from instep._base.errors import InstepError
+from instep._torch.requirements import refuse_torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Roots = Sequence[Tensor | GradientEdge]
@@ -39,7 +39,9 @@ def intercept_backward(around: AroundBackward) -> None:
     and a parameter that came without notice; they cost a Python call for each tensor; and on an
     accelerator they run on another thread than the user's. All of torch calls the engine through this attribute.
     """
-    engine = Variable._execution_engine
+    engine, probed = Variable._execution_engine, []
+    with torch.inference_mode(False):
+        probe = torch.zeros((), device="cpu", requires_grad=True)
 
     class Engine(torch._C._ImperativeEngine):
         @untraced
@@ -49,9 +51,14 @@ def intercept_backward(around: AroundBackward) -> None:
             run = functools.partial(engine.run_backward, *args, **kwargs)
             if not call.get("accumulate_grad"):
                 return run()
+            if call["tensors"] and call["tensors"][0] is probe:
+                return probed.append(True)  # the engine's threads must not start yet, or a fork would lose them
             return around(run, call["tensors"], call.get("inputs") or (), call["keep_graph"])
 
     Variable._execution_engine = Engine()
+    probe.backward()
+    if not probed:
+        refuse_torch("does not let instep see backward passes")
 
 
 def in_backward() -> bool:
@@ -106,35 +113,3 @@ def add_gradient_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> None
 
 def remove_gradient_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
     (parameter._post_accumulate_grad_hooks or {}).pop(hook, None)
-
-
-def intercept_clipping(around: Callable[[Callable[[], Any], list[Tensor]], Any]) -> None:
-    """Send torch's gradient clipping and unscaling through `around(run, parameters)`.
-
-    Both must see averaged gradients, and neither has a hook. The clipping functions are wrappers
-    that call through a closure cell, so changing the cell reaches names that are already imported.
-    """
-
-    def watched(clip: Callable[..., Any]) -> Callable[..., Any]:
-        @untraced
-        def watched_clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            # Torch warns of an exhausted generator, so it gets the original of an empty one.
-            return around(lambda: clip(listed or parameters, *args, **kwargs), listed)
-
-        return watched_clip
-
-    utils = torch.nn.utils
-    for wrapper in (utils.clip_grad_norm_, utils.clip_grad_value_, utils.clip_grads_with_norm_):
-        for cell in wrapper.__closure__ or ():
-            if callable(cell.cell_contents) and cell.cell_contents is inspect.unwrap(wrapper):
-                cell.cell_contents = watched(cell.cell_contents)
-
-    unscale = torch.amp.GradScaler._unscale_grads_
-
-    @untraced
-    def watched_unscale(scaler: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        return around(lambda: unscale(scaler, optimizer, *args, **kwargs), parameters)
-
-    torch.amp.GradScaler._unscale_grads_ = watched_unscale  # type: ignore[method-assign,assignment]

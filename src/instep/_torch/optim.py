@@ -35,6 +35,14 @@ def after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], then: Callable[
     return (args[0], followed, *args[2:]), kwargs
 
 
+def set_last_pre_hook(optimizer: Optimizer, hook: Callable[..., None] | None) -> None:
+    """From a global hook: have `hook` follow the optimizer's own pre-hooks, if it has any. They run later."""
+    own: Any = optimizer._optimizer_step_pre_hooks
+    own.pop("instep", None)
+    if own and hook is not None:
+        own["instep"] = hook
+
+
 def in_nested_step() -> bool:
     """From a step hook: whether another `step()` made this call, as ZeRO and subclasses do.
 

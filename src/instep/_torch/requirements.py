@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from operator import attrgetter
+from typing import NoReturn
 
 import torch
 
@@ -13,9 +14,7 @@ NEEDED = (
     "_C._ImperativeEngine",
     "_C._current_graph_task_id",
     "_C._functions.AccumulateGrad",
-    "_C._autograd._unsafe_set_version_counter",
     "_C._storage_Use_Count",
-    "_C._AutoDispatchBelowADInplaceOrView",
     "_C._dynamo.guards.TensorGuards",
     "_disable_dynamo",
     "_foreach_copy_",
@@ -24,7 +23,8 @@ NEEDED = (
     "Tensor._post_accumulate_grad_hooks",
     "Tensor.grad_dtype",
     "amp.GradScaler._unscale_grads_",
-    "nn.utils.clip_grads_with_norm_",
+    "nn.utils.clip_grad._clip_grads_with_norm_",
+    "nn.utils.clip_grad._get_total_norm",
     "distributed.ProcessGroupGloo._Options._threads",
     "distributed.ProcessGroupGloo._Options._devices",
     "distributed.Backend._plugins",
@@ -39,7 +39,11 @@ def require_supported_torch() -> None:
         try:
             attrgetter(name)(torch)
         except AttributeError:
-            raise InstepError(
-                f"torch {torch.__version__} has no torch.{name}, which instep needs.\n"
-                "Install a torch from 2.11 to 2.14 that was built with Gloo, or a newer instep."
-            ) from None
+            refuse_torch(f"has no torch.{name}")
+
+
+def refuse_torch(fault: str) -> NoReturn:
+    raise InstepError(
+        f"torch {torch.__version__} {fault}, which instep needs.\n"
+        "Install a torch from 2.11 to 2.14 that was built with Gloo, or a newer instep."
+    ) from None

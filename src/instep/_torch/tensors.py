@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
@@ -13,21 +12,26 @@ from torch import Tensor, nn
 
 from instep._base.source import outward
 
-# Counts in-place writes. It shows that a gradient has changed without reading the gradient.
-version: Callable[[Tensor], int] = attrgetter("_version")
-
 # A module's own tables. The public iterators are ten times slower, and hide ties and empty places.
 module_tables: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parameters", "_buffers", "_modules")
 
 
-def set_versions(tensors: Sequence[Tensor], value: int) -> None:
-    """Mark tensors in one call, with no reference to them and nothing that a pickle would keep."""
-    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), (value,) * len(tensors))
+def versions(tensors: Sequence[Tensor | None]) -> list[object]:
+    """Each counts the in-place writes to a tensor and its views, and so shows a change without reading values."""
+    try:
+        return [None if tensor is None else tensor._version for tensor in tensors]
+    except RuntimeError:  # one made in inference mode has no count, and so always seems written
+        return [
+            None if tensor is None else object() if tensor.is_inference() else tensor._version for tensor in tensors
+        ]
 
 
-def untracked() -> AbstractContextManager[None]:
-    """As `no_grad`, where also no write bumps a version and no view is recorded, which is quicker."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()
+def identities(tensors: Sequence[Tensor | None]) -> list[object]:
+    """For each tensor, an object that no other tensor will ever have, and that does not keep it alive.
+
+    An `id` is given out again once its tensor is freed, and `swap_tensors` refuses a weakly held tensor.
+    """
+    return [None if tensor is None else tensor.__dict__ for tensor in tensors]
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:

@@ -9,21 +9,33 @@ import os
 import socket
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from instep._base.errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
 from instep._torch.distributed import group_timeout, libraries_of
-from instep._transport.base import Alone, Transport
-from instep._transport.c10d.transport import GroupTransport
+from instep._transport.c10d.data import GroupData
+from instep._transport.c10d.link import Link
+from instep._transport.control import Control
+from instep._transport.data import Alone, Data
 from instep._transport.peers import address, ring
 from instep._transport.peers.neighbours import Neighbours
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Waiter
 from instep._transport.shm import window
+from instep._transport.shm.data import SharedMemoryData
 from instep._transport.shm.segment import Segment
-from instep._transport.shm.transport import SharedMemoryTransport
+
+
+class Transport(NamedTuple):
+    control: Control
+    data: Data
+    link: Link | None  # a rank that runs alone has none
+
+    def overlaps(self, device_type: str) -> bool:
+        """Whether such gradients can travel in the background."""
+        return self.link is not None and (device_type != "cpu" or isinstance(self.data, GroupData))
 
 
 def chosen_transport() -> str:
@@ -38,11 +50,9 @@ def chosen_transport() -> str:
 
 def connect(group: dist.ProcessGroup | None, timeout: float | None) -> Transport:
     choice = chosen_transport()
-    if group is None:
-        return Alone()
-    rank, names = group.rank(), dist.get_process_group_ranks(group)
-    if len(names) == 1:
-        return Alone(names[0])
+    rank, names = (0, [0]) if group is None else (group.rank(), dist.get_process_group_ranks(group))
+    if group is None or len(names) == 1:
+        return Transport(Control(0, names, lambda bits, size, meanwhile: bits), Alone(), None)
     timeout = timeout or group_timeout(group)
     meeting = Rendezvous(group.get_group_store(), rank, names, timeout)
     host = address.choose(meeting, only_gloo=all(library.name == "gloo" for library in libraries_of(group).values()))
@@ -53,16 +63,19 @@ def connect(group: dist.ProcessGroup | None, timeout: float | None) -> Transport
         if answer["choices"]:
             raise MismatchError(f"the ranks differ in INSTEP_TRANSPORT.\n{answer['choices']}\nSet it alike on all.")
         neighbours.introduce(dict(zip(ring.contacts(rank, len(names)), answer["contacts"], strict=True)))
-        transport = GroupTransport(group, names, host, meeting, Waiter(neighbours, timeout))
+        link = Link(group, names, host, meeting, Waiter(neighbours, timeout))
         if choice != "group":
-            found = _share_memory(meeting, rank, names) if answer["one_host"] else "the ranks are on different hosts"
+            apart = "" if answer["one_host"] else "the ranks are on different hosts"
+            found = apart or _share_memory(meeting, rank, names, spins=answer["a_core_each"])
             if isinstance(found, Segment):
-                found.spins = answer["a_core_each"]
-                return SharedMemoryTransport(found, transport)
+                boxes = window.Window(found, link.waiter, rank, len(names))
+                control = Control(rank, names, boxes.combine)
+                return Transport(control, SharedMemoryData(boxes, GroupData(link, control)), link)
             if choice == "shm":
                 warn(f"INSTEP_TRANSPORT is 'shm', but {found}. The process group is used instead.")
-        transport.gloo.connect_teams()
-        return transport
+        link.gloo.connect_teams()
+        control = Control(rank, names, link.gloo.combine)
+        return Transport(control, GroupData(link, control), link)
     except BaseException:
         neighbours.close()
         raise
@@ -94,7 +107,7 @@ def answer_cards(names: list[int], cards: list[dict[str, Any]]) -> list[dict[str
     return [common | {"contacts": [cards[r]["listens"] for r in ring.contacts(rank, size)]} for rank in range(size)]
 
 
-def _share_memory(meeting: Rendezvous, rank: int, names: list[int]) -> Segment | str:
+def _share_memory(meeting: Rendezvous, rank: int, names: list[int], spins: bool) -> Segment | str:
     """A segment that all ranks have attached, or on all ranks the reason why there is none."""
 
     def first_fault(faults: list[str]) -> list[str]:
@@ -105,7 +118,8 @@ def _share_memory(meeting: Rendezvous, rank: int, names: list[int]) -> Segment |
     try:
         if sys.platform == "linux":
             try:
-                segment, fault = Segment(meeting.session, rank, len(names), window.payload_bytes(len(names))), ""
+                segment = Segment(meeting.session, rank, len(names), window.payload_bytes(len(names)), spins)
+                fault = ""
             except OSError as error:
                 fault = str(error)
         fault = meeting.ask("attached", fault, first_fault)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,19 +19,27 @@ StartSum = Callable[[Tensor], Callable[[], None]]
 _KEPT_FROM_BYTES = 32 << 20
 
 
-class _Base:
+class Bucket(ABC):
     """Each rank's values are scaled by its `share` before the sum, which keeps half precision from overflowing."""
 
     def __init__(self, start_sum: StartSum, share: float) -> None:
         self._start_sum, self._share = start_sum, share
         self._waiting: Callable[[], None] = lambda: None
 
+    @abstractmethod
+    def start(self, tensors: Sequence[Tensor | None]) -> None:
+        """Copy the tensors, with None for zeros, and begin. This never waits for another rank."""
+
+    @abstractmethod
+    def finish(self, tensors: Sequence[Tensor | None]) -> None:
+        """Wait, and write each mean to the tensor in its place, where there is one."""
+
     def _wait(self) -> None:
         wait, self._waiting = self._waiting, lambda: None
         wait()
 
 
-class Packed(_Base):
+class Packed(Bucket):
     def __init__(
         self, start_sum: StartSum, share: float, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
     ) -> None:
@@ -47,7 +56,7 @@ class Packed(_Base):
         self._pack.store(tensors)
 
 
-class Single(_Base):
+class Single(Bucket):
     """One CPU tensor. Where nothing else could notice, it trades memory with the bucket, which saves a copy."""
 
     def __init__(

@@ -28,6 +28,9 @@ class Waiter:
     def call_before_raising(self, callback: Callable[[], None]) -> None:
         self._before_raising.append(callback)
 
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+
     def check(self) -> None:
         """Raise if these ranks can no longer work together."""
         if (verdict := self.neighbours.verdict) is not None:

@@ -25,7 +25,7 @@ class Segment:
     The barrier is made of POSIX semaphores, which order memory on every processor.
     """
 
-    def __init__(self, session: str, rank: int, size: int, payload_bytes: int) -> None:
+    def __init__(self, session: str, rank: int, size: int, payload_bytes: int, spins: bool) -> None:
         self.path = f"/dev/shm/instep-{session}"
         self._size = size
         self._mark = session.encode().ljust(_MARK_BYTES)
@@ -52,7 +52,7 @@ class Segment:
         self._sleep_for_token = releasing_gil.sem_timedwait
         self._try_token: Callable[[], int] = functools.partial(holding_gil.sem_trywait, self._own)
         self._owed = 0
-        self.spins = False
+        self._spins = spins
         if holding_gil.sem_init(self._own, 1, 0):
             self.unlink()
             raise OSError("this system has no semaphores that processes can share")
@@ -78,7 +78,7 @@ class Segment:
         self._owed += self._size - 1
 
     def all_arrived(self, seconds: float) -> bool:
-        spin_until = time.perf_counter() + _SPIN_S if self.spins else 0
+        spin_until = time.perf_counter() + _SPIN_S if self._spins else 0
         while self._owed:
             if not self._try_token():
                 self._owed -= 1

@@ -35,7 +35,7 @@ class Window:
     def __init__(self, segment: Segment, waiter: Waiter, rank: int, size: int) -> None:
         self.box_bytes = box_bytes(size)
         self._segment, self._waiter = segment, waiter
-        self._rank, self._size = rank, size
+        self.rank, self.size = rank, size
         self._first = 0  # of this turn's outboxes
         self._boxes = functools.lru_cache(max(4, 256 // size))(functools.partial(_boxes, segment, size))
         # Torch would turn a Python number into such a tensor at each call.
@@ -45,21 +45,21 @@ class Window:
 
     def outboxes(self, dtype: torch.dtype, length: int) -> tuple[Tensor, ...]:
         """The start of each rank's outbox, for the next barrier."""
-        return self._boxes(dtype, length)[self._first : self._first + self._size]
+        return self._boxes(dtype, length)[self._first : self._first + self.size]
 
     def barrier(self, meanwhile: Callable[[], None] | None = None) -> None:
         self._waiter.check()
         self._segment.arrive()
         self._waiter.wait(self._segment.all_arrived, meanwhile)
-        self._first = self._size - self._first
+        self._first = self.size - self._first
 
     def combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
         """The bitwise OR of all ranks' numbers, which take `size` bytes."""
         data, box, memory = bits.to_bytes(size, "little"), self.box_bytes, self._segment.payload
         for offset in range(0, size, box):
             part = data[offset : offset + box]
-            starts = range(self._first * box, (self._first + self._size) * box, box)
-            memory[starts[self._rank] : starts[self._rank] + len(part)] = part
+            starts = range(self._first * box, (self._first + self.size) * box, box)
+            memory[starts[self.rank] : starts[self.rank] + len(part)] = part
             self.barrier(meanwhile)
             for start in starts:
                 bits |= int.from_bytes(memory[start : start + len(part)], "little") << 8 * offset
@@ -67,12 +67,12 @@ class Window:
 
     def average(self, flat: Tensor) -> None:
         """Replace a real, contiguous vector by its mean over the ranks."""
-        in_halves = self._size == 2 and flat.dtype in self._shares
+        in_halves = self.size == 2 and flat.dtype in self._shares
         together = 2 if in_halves else 1
         count = together * max(1, -(-flat.nbytes // (together * self.box_bytes)))
         parts = flat.tensor_split(count) if count > 1 else (flat,)
         if in_halves:
-            for own, other in zip(parts[self._rank :: 2], parts[1 - self._rank :: 2], strict=True):
+            for own, other in zip(parts[self.rank :: 2], parts[1 - self.rank :: 2], strict=True):
                 self._average_halves(own, other)
         else:
             for part in parts:
@@ -80,8 +80,8 @@ class Window:
 
     def _average_halves(self, own: Tensor, other: Tensor) -> None:
         """Two ranks: each adds its own half into the other's outbox, and so touches the least memory."""
-        outgoing = self.outboxes(own.dtype, other.numel())[self._rank]
-        incoming = self.outboxes(own.dtype, own.numel())[1 - self._rank]
+        outgoing = self.outboxes(own.dtype, other.numel())[self.rank]
+        incoming = self.outboxes(own.dtype, own.numel())[1 - self.rank]
         torch.mul(other, self._shares[own.dtype], out=outgoing)
         self.barrier()
         own.copy_(incoming.add_(own, alpha=0.5))
@@ -92,17 +92,17 @@ class Window:
         """Each rank sums one slice, in rank order. Half precision is summed in float32."""
         length, share = chunk.numel(), self._shares.get(chunk.dtype)
         outboxes, result = self.outboxes(chunk.dtype, length), self._boxes(chunk.dtype, length)[-1]
-        own = slice(length * self._rank // self._size, length * (self._rank + 1) // self._size)
+        own = slice(length * self.rank // self.size, length * (self.rank + 1) // self.size)
         first, second, *others = (outbox[own] for outbox in outboxes)
         if share is None:
-            outboxes[self._rank].copy_(chunk)
+            outboxes[self.rank].copy_(chunk)
             self.barrier()
             total = first.float().mul_(self._shares[torch.float32])
             for part in (second, *others):
-                total.add_(part.float(), alpha=1 / self._size)
+                total.add_(part.float(), alpha=1 / self.size)
             result[own] = total
         else:
-            torch.mul(chunk, share, out=outboxes[self._rank])
+            torch.mul(chunk, share, out=outboxes[self.rank])
             self.barrier()
             total = torch.add(first, second, out=result[own])
             for part in others:

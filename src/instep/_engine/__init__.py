@@ -1,1 +1,0 @@
-"""Keeps the replicas of models equal. docs/architecture.md explains how the parts fit."""

@@ -1,0 +1,149 @@
+"""Keeps track of which of a model's gradients are known to be the mean. It only reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import is_, is_not, ne
+from typing import NamedTuple
+
+from torch import Tensor
+
+from instep._protocol.header import digest
+from instep._protocol.masks import NOTHING, ModelMask
+from instep._torch.tensors import identities, versions
+
+
+class Reading:
+    """The gradients of some parameters at one moment. It keeps the collector from taking any of them."""
+
+    def __init__(self, parameters: Sequence[Tensor | None]) -> None:
+        self.parameters = parameters
+        self.gradients = [None if parameter is None else parameter.grad for parameter in parameters]
+        self.present = ModelMask.present(self.gradients)
+
+    def chosen(self, mask: ModelMask) -> list[Tensor]:
+        """All of those in `mask` must be present."""
+        return mask.select(self.gradients)  # type: ignore[arg-type]
+
+    def replace(self, position: int, gradient: Tensor) -> None:
+        owner = self.parameters[position]
+        assert owner is not None
+        owner.grad = self.gradients[position] = gradient
+        self.present |= ModelMask.at([position])
+
+
+class Stamps(NamedTuple):
+    """Which tensors a list held, and how often each had been written. It keeps none of them alive."""
+
+    identities: list[object]
+    versions: list[object]
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor | None]) -> Stamps:
+        return cls(identities(tensors), versions(tensors))
+
+    def part(self, mask: ModelMask) -> Stamps:
+        return Stamps(mask.select(self.identities), mask.select(self.versions))
+
+    def matches(self, other: Stamps) -> bool:
+        return self.versions == other.versions and all(map(is_, self.identities, other.identities))
+
+    def replaced_in(self, later: Stamps, members: ModelMask) -> ModelMask:
+        return members.where(map(is_not, self.identities, later.identities))
+
+    def changed_in(self, later: Stamps, members: ModelMask) -> ModelMask:
+        """Replaced, or written in place. Both lists are of the gradients of `members`."""
+        if self.matches(later):
+            return NOTHING
+        return self.replaced_in(later, members) | members.where(map(ne, self.versions, later.versions))
+
+
+class Ledger:
+    """What it says is true of the reading that `observe` got last."""
+
+    def __init__(self) -> None:
+        self.stamps = Stamps([], [])
+        self.pending = NOTHING  # written by a backward, and not averaged since
+        self.assigned = NOTHING  # other tensors than those that were averaged
+        self.fresh = NOTHING  # averaged since the last step on them
+        self.clipped = NOTHING  # by the calls in `trail`
+        self.trail = 0
+        self.worked_locally = False  # under no_sync, since the ranks last met
+        self._equal = NOTHING  # on all ranks, if all have made the same calls to clip
+        self._stamped = NOTHING
+
+    def observe(self, now: Reading) -> ModelMask:
+        """Take note of the gradients that have changed since they were stamped, and return them."""
+        if not self._stamped or not now.present:
+            changed = replaced = self._stamped | now.present
+        else:
+            stamps, everything = Stamps.of(now.gradients), ModelMask.full(len(now.gradients))
+            changed = self.stamps.changed_in(stamps, everything)
+            replaced = changed and self.stamps.replaced_in(stamps, everything)
+        self._equal -= changed
+        self.assigned = (self.assigned | replaced) & now.present
+        self.pending &= now.present
+        return changed
+
+    def doubtful(self, now: Reading) -> ModelMask:
+        """The gradients that are there, and may differ from other ranks'."""
+        return now.present - self._equal
+
+    def stamp(self, now: Reading) -> None:
+        """Take whatever has been written since `observe` for instep's own work."""
+        self.stamps, self._stamped = Stamps.of(now.gradients), now.present
+
+    def begin_backward(self, now: Reading) -> ModelMask:
+        """Returns the gradients that were cleared or edited since the last one."""
+        changed = self.observe(now)
+        self.stamp(now)
+        self.fresh &= now.present
+        return changed
+
+    def end_backward(self, now: Reading, is_local: bool) -> ModelMask:
+        """Returns the gradients that it wrote."""
+        written = self.observe(now) & now.present
+        self.pending |= written
+        self.worked_locally |= is_local
+        return written
+
+    def note_local_work(self) -> None:
+        self.worked_locally = True
+
+    def note_meeting(self, now: Reading, averaged: ModelMask, owned: ModelMask) -> None:
+        self.worked_locally = False
+        self.pending = (self.pending - averaged) & owned
+        if averaged:
+            self.stamp(now)
+            self._equal |= averaged
+            self.fresh |= averaged
+            self.assigned -= averaged
+
+    def note_clipping(self, now: Reading, mask: ModelMask, call: str, keeps_equal: bool) -> None:
+        """After the call. If it `keeps_equal` and all ranks have made it, equal gradients are still equal."""
+        if keeps_equal:
+            self.stamp(now)
+        if call:
+            self.clipped |= mask
+            self.trail = digest(f"{call} {mask:x}", self.trail)
+
+    def keep_clipping(self, mask: ModelMask) -> None:
+        """All ranks forget the rest at the same meeting."""
+        self.clipped &= mask
+        self.trail = self.trail if mask else 0
+
+    def note_step(self, mask: ModelMask, locally: bool) -> None:
+        """A write through `.data` cannot be seen, so a mean is trusted for one step only."""
+        self.fresh -= mask
+        self.pending -= mask if locally else NOTHING
+
+    def rename(self, old: Sequence[str], new: Sequence[str]) -> None:
+        """The model has other parameters now."""
+        kept, positions = set(old), {name: position for position, name in enumerate(old)}
+
+        def moved(mask: ModelMask) -> ModelMask:
+            return ModelMask.of(name in kept and positions[name] in mask for name in new)
+
+        self.pending, self.assigned, self.fresh = moved(self.pending), moved(self.assigned), moved(self.fresh)
+        self.clipped, self._equal, self._stamped = moved(self.clipped), moved(self._equal), moved(self._stamped)
+        self.stamps = Stamps._make([own[positions[n]] if n in kept else None for n in new] for own in self.stamps)

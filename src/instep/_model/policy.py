@@ -1,0 +1,38 @@
+"""Whether a model's next backward or step involves the other ranks."""
+
+from __future__ import annotations
+
+
+class Policy:
+    def __init__(self) -> None:
+        self.enabled = True  # the drop-in's `require_backward_grad_sync`
+        self._pauses = 0  # depth of no_sync
+        self._syncs_next_backward: bool | None = None  # overrides `enabled` once
+
+    @property
+    def backward_is_local(self) -> bool:
+        syncs = self.enabled if self._syncs_next_backward is None else self._syncs_next_backward
+        return bool(self._pauses) or not syncs
+
+    @property
+    def step_is_local(self) -> bool:
+        return bool(self._pauses) or not self.enabled
+
+    def pause(self) -> None:
+        self._pauses += 1
+
+    def resume(self) -> None:
+        self._pauses -= 1
+
+    def enable(self, enabled: bool) -> None:
+        self.enabled = enabled
+
+    def begin_forward(self) -> None:
+        """As under stock DDP, a forward decides for its backward, and one that syncs outweighs one that does not."""
+        self._syncs_next_backward = self._syncs_next_backward or None
+
+    def expect_backward(self, syncs: bool) -> None:
+        self._syncs_next_backward = self._syncs_next_backward or syncs
+
+    def end_backward(self) -> None:
+        self._syncs_next_backward = None

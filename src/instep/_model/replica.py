@@ -1,0 +1,115 @@
+"""One model on this rank: its scan, its ledger and its policy. Masks index `scan.specs`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+from instep._model.ledger import Ledger, Reading
+from instep._model.policy import Policy
+from instep._model.scan import Scan
+from instep._protocol.agreed import Options
+from instep._protocol.masks import NOTHING, ModelMask
+from instep._tensors.kinds import unsupported
+
+
+class Replica:
+    def __init__(self, module: nn.Module, ignores: Callable[[str], bool], options: Options) -> None:
+        self.title = type(module).__name__
+        self.scan, self.ledger, self.policy = Scan(module, ignores), Ledger(), Policy()
+        self.options = options
+        self.released = False
+        self.trains_locally = False  # it has been stepped under no_sync since the weights were last copied
+        self.owners: dict[str, str] = {}  # for parameters that an earlier model holds too
+        self.owned = NOTHING  # all others
+        self.names: list[str] = []
+        self._accepted: tuple[Any, ...] | None = None  # its description when the ranks last agreed on it
+        self._differs = True
+        self.follow_scan({}, 0)
+
+    @property
+    def changed(self) -> bool:
+        return self._differs or bool(self.scan.new)
+
+    def _description(self) -> tuple[Any, ...]:
+        return self.scan.specs, self.scan.devices, self.owners, self.options
+
+    def accept(self) -> None:
+        self._accepted, self._differs = self._description(), False
+
+    def change_options(self, **changes: Any) -> None:
+        self.options = self.options._replace(**changes)
+        self._differs = self._description() != self._accepted
+
+    def follow_scan(self, first_holders: dict[int, str], number: int) -> None:
+        """Catch up with the scan. `first_holders` has the parameters of earlier models, and gains ours."""
+        if (names := [spec.name for spec in self.scan.specs]) != self.names:
+            self.ledger.rename(self.names, names)
+            self.names = names
+        owners = {}
+        for name, parameter in zip(names, self.scan.parameters(), strict=True):
+            if parameter is None:
+                if name in self.owners:
+                    owners[name] = self.owners[name]
+            elif id(parameter) in first_holders:
+                owners[name] = first_holders[id(parameter)]
+            else:
+                first_holders[id(parameter)] = f"{name} of model {number}"
+        self.owners, self.owned = owners, ModelMask.of(name not in owners for name in names)
+        self._differs = self._description() != self._accepted
+
+    def observe(self) -> Reading:
+        """The gradients, with the ledger brought up to date."""
+        now = Reading(self.scan.parameters())
+        self.ledger.observe(now)
+        return now
+
+    def doubts(self, mask: ModelMask, or_dropped: bool = False) -> bool:
+        """Whether one of these gradients may differ from the other ranks'."""
+        now = self.observe()
+        dropped = self.ledger.fresh - now.present if or_dropped else NOTHING
+        return bool(mask & (self.ledger.doubtful(now) | dropped)) and not self.options.replicas_may_differ
+
+    def has_assigned_gradients(self) -> bool:
+        self.observe()
+        return bool(self.ledger.assigned & self.owned) and not self.options.replicas_may_differ
+
+    def absent(self) -> ModelMask:
+        """The parameters that are collected or released."""
+        if len(self.scan.ids) == len(self.names) and not self.scan.outdated:
+            return NOTHING
+        return ModelMask.full(len(self.names)) - ModelMask.present(self.scan.parameters())
+
+    def holding(self, ids: frozenset[int]) -> ModelMask:
+        """Which of this model's parameters are among `ids`."""
+        if self.scan.ids.isdisjoint(ids):
+            return NOTHING
+        if self.scan.ids <= ids:
+            return ModelMask.full(len(self.names)) - self.absent()
+        return ModelMask.of(map(ids.__contains__, map(id, self.scan.parameters())))
+
+    def mask_of(self, names: Collection[str]) -> ModelMask:
+        return ModelMask.of(name in names for name in self.names)
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        named = zip(self.names, self.scan.parameters(), strict=True)
+        return {name: parameter for name, parameter in named if parameter is not None}
+
+    def unsupported_tensors(self) -> dict[str, str]:
+        named = self.named_parameters() | self.scan.buffers(transient=True)
+        return {name: reason for name, tensor in named.items() if (reason := unsupported(tensor))}
+
+    def note_step(self, mask: ModelMask, locally: bool) -> None:
+        self.ledger.note_step(mask, locally)
+        self.trains_locally |= locally
+
+    def note_copied(self) -> None:
+        """All ranks have the same weights now."""
+        self.scan.note_compared()
+        self.trains_locally = False
+
+    def release(self) -> None:
+        self.released = True
+        self.scan.forget()

@@ -1,0 +1,143 @@
+"""What follows from a tally. Every rank computes this from the same two values, so all act alike."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from instep._protocol import plan
+from instep._protocol.agreed import Agreed, Model
+from instep._protocol.header import Header, Kind, Vote
+from instep._protocol.masks import NOTHING, ModelMask
+
+_RIDES_REMEMBERED = 8
+_RESTARTS_WITHOUT_A_STEP = 12  # after so many, the weights are taken to be updated by hand
+_STEPS = (Kind.STEP, Kind.IN_STEP)
+_SHADOWED = (Kind.NONE, Kind.BACKWARD, *_STEPS, Kind.PASS)  # what an idle rank can go along with
+
+
+class Dispute(enum.Enum):
+    """Each is an error on all ranks, before any weight changes."""
+
+    FAILURE = enum.auto()
+    POINTS = enum.auto()
+    EARLY_CLIP = enum.auto()
+    LOCAL_NORM = enum.auto()
+    SCALES = enum.auto()
+
+
+def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
+    if tally.failed:
+        return Dispute.FAILURE
+    if tally.point.disputed or (tally.idle and tally.kind not in _SHADOWED):
+        return Dispute.POINTS
+    if tally.clips and any(v.trail.disputed and v.clipped & v.asked & v.unsure for v in tally.votes):
+        return Dispute.EARLY_CLIP
+    if is_at_odds(tally):
+        return None
+    if tally.given_norm.disputed and any(vote.asked & vote.unsure for vote in tally.votes):
+        return Dispute.LOCAL_NORM
+    return Dispute.SCALES if tally.scaled.disputed and any(each.wanted for each in work(agreed, tally)) else None
+
+
+def is_at_odds(tally: Header) -> bool:
+    """Whether only some ranks have come to clip or measure. Those give way, and the others exchange again.
+
+    To average there and then would be wrong: a peer that is further on may have scaled its gradients since.
+    """
+    return tally.measures.disputed or bool(tally.point) + tally.clips + bool(tally.measures) > 1
+
+
+def gives_way(own: Header, tally: Header) -> bool:
+    return own.idle or bool(own.measures) or (own.clips and bool(tally.point))
+
+
+class Work(NamedTuple):
+    """What is to be done for one model."""
+
+    reached: bool = False
+    wanted: ModelMask = NOTHING  # the gradients that are to be equal afterwards
+    may_be_equal: bool = False  # they were only edited, so checksums say whether they must travel
+    copies_buffers: bool = False
+
+
+def work(agreed: Agreed, tally: Header) -> list[Work]:
+    return [_work(model, vote, tally) for model, vote in zip(agreed.models, tally.votes, strict=True)]
+
+
+def _work(model: Model, vote: Vote, tally: Header) -> Work:
+    if vote.changed:
+        return Work(vote.reached)
+    if tally.kind == Kind.BACKWARD:
+        wanted = (vote.fired | vote.pending) & model.owned if vote.reached else NOTHING
+        return Work(vote.reached, wanted, False, vote.reached and model.options.syncs_buffers and not vote.buffers_busy)
+    suspect = (vote.asked | vote.held) & vote.unsure
+    if vote.trail.disputed and not tally.scaled.disputed:
+        # Ranks that step different parameters may clip different ones, too.
+        suspect |= (vote.clipped & vote.held) - vote.unheld
+    wanted = NOTHING if model.options.replicas_may_differ else suspect & vote.present & model.owned
+    copies_buffers = bool(vote.held) and model.options.syncs_buffers and (bool(wanted) or model.owes_buffers)
+    return Work(bool(wanted) or copies_buffers, wanted, not wanted & vote.pending, copies_buffers)
+
+
+def needs_another_vote(tally: Header, works: Sequence[Work]) -> bool:
+    """After all ranks have scanned their models, and agreed on those that have changed."""
+    return any(each.reached and (tally.hasty or vote.changed) for each, vote in zip(works, tally.votes, strict=True))
+
+
+def looks_for_drift(agreed: Agreed, tally: Header, works: Sequence[Work]) -> bool:
+    """Weights may differ on purpose between two backward passes, and between two steps on the same gradients."""
+    if tally.kind == Kind.BACKWARD:
+        return agreed.restarts >= _RESTARTS_WITHOUT_A_STEP
+    return tally.kind == Kind.STEP and (not agreed.just_stepped or any(each.wanted for each in works))
+
+
+def is_watched(model: Model, vote: Vote, tally: Header) -> bool:
+    """For drift. An idle rank's weights fall behind on purpose."""
+    differs_on_purpose = tally.idle or vote.may_drift or model.options.replicas_may_differ
+    return model.options.on_drift != "ignore" and not vote.changed and not differs_on_purpose
+
+
+def clipping_left(vote: Vote, settled: ModelMask) -> ModelMask:
+    """The gradients that the ranks may have clipped differently, and that a later step must still look at."""
+    return (vote.clipped & vote.present) - settled - vote.held if vote.trail.disputed else NOTHING
+
+
+def after_exchange(agreed: Agreed, tally: Header) -> Agreed:
+    return agreed._replace(some_idle=tally.idle, rides=(*agreed.rides, tally.row_bytes.value)[-_RIDES_REMEMBERED:])
+
+
+def commit(agreed: Agreed, tally: Header, works: Sequence[Work], surveys: Sequence[Sequence[int]] = ()) -> Agreed:
+    """The state after the work of a round."""
+    steps, is_backward = tally.kind == Kind.STEP, tally.kind == Kind.BACKWARD
+    models = []
+    for model, vote, done in zip(agreed.models, tally.votes, works, strict=True):
+        local = vote.pending if tally.point else vote.unsure & vote.present
+        owes_buffers = model.options.syncs_buffers and (model.owes_buffers or done.reached) and not done.copies_buffers
+        models.append(model._replace(still_local=local - done.wanted, owes_buffers=owes_buffers))
+    after = agreed._replace(
+        models=tuple(models),
+        plan=plan.learn(agreed.plan, models, tally.votes, surveys) if is_backward else agreed.plan,
+        steps=agreed.steps + steps,
+        just_stepped=steps or (agreed.just_stepped and not any(done.wanted for done in works)),
+        restarts=0 if steps else agreed.restarts + tally.restarted,
+        drift_turn=agreed.drift_turn + looks_for_drift(agreed, tally, works),
+    )
+    return without_unneeded(after, tally)
+
+
+def without_unneeded(agreed: Agreed, tally: Header) -> Agreed:
+    needed = tuple(model for model, vote in zip(agreed.models, tally.votes, strict=True) if vote.needed)
+    return agreed if len(needed) == len(agreed.models) else agreed._replace(models=needed, plan=plan.first_plan(needed))
+
+
+def with_model(agreed: Agreed, model: Model) -> Agreed:
+    """The state once the ranks have compared a model that is new or has changed."""
+    known = {other.number: other for other in agreed.models}
+    if (old := known.get(model.number)) is not None:
+        model = model._replace(owes_buffers=old.owes_buffers)
+        if old._replace(still_local=NOTHING) == model:
+            return agreed
+    models = tuple((known | {model.number: model}).values())
+    return agreed._replace(models=models, plan=plan.first_plan(models), models_ever=agreed.models_ever + (old is None))

@@ -1,0 +1,142 @@
+"""Puts the ranks' disagreements into words. Everything here is a pure function of their reports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from instep._base.errors import InstepError, MismatchError, PeerError, counted, name_ranks, name_some, rank_table
+from instep._protocol.decide import Dispute
+from instep._protocol.header import Kind
+
+# Shape (None while lazy), then the words that must match.
+Facts = Sequence[Any]
+
+
+class Report(TypedDict):
+    """What a rank is doing, sent only when the headers show trouble."""
+
+    kind: int
+    doing: str
+    line: str
+    failure: str
+    idle: bool
+
+
+_CLIPPING = {
+    Dispute.EARLY_CLIP: (
+        "some ranks clipped or unscaled gradients that another rank had changed, and not yet shared.",
+        "Edit gradients on every rank or after clipping, and enter instep.no_sync() on every rank.",
+    ),
+    Dispute.LOCAL_NORM: (
+        "the ranks would clip by different norms, taken before their gradients were averaged.",
+        "Use clip_grad_norm_, or pass on what torch.nn.utils.get_total_norm returned for the .grad tensors.",
+    ),
+    Dispute.SCALES: (
+        "gradients must be averaged that are unscaled on some ranks, and still scaled on others.",
+        "Call scaler.unscale_(optimizer) on every rank, or on none.",
+    ),
+}
+
+
+def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> InstepError:
+    if dispute == Dispute.FAILURE:
+        failed = {rank: [report["failure"], report["line"]] for rank, report in reports.items() if report["failure"]}
+        doing = reports[min(failed)]["doing"]
+        outcome = "no gradient was averaged" if doing == "backward" else "no weight was changed"
+        return PeerError(
+            f"{doing} failed on {name_ranks(failed)}, so {outcome}.\n{rank_table(failed)}\n"
+            "To go on, catch the error on every rank, call zero_grad() and leave out this step."
+        )
+    after = counted(steps, "optimizer step")
+    table = rank_table({rank: [f"{report['doing']} after {after}", report["line"]] for rank, report in reports.items()})
+    cause, fix = _CLIPPING.get(dispute) or ("the ranks are at different points of training.", _advice(reports))
+    return MismatchError(f"{cause}\n{table}\n{fix}")
+
+
+def _advice(reports: Mapping[int, Report]) -> str:
+    active = {rank: report for rank, report in reports.items() if not report["idle"]}
+    kinds = {report["kind"] for report in active.values()}
+    if Kind.ROWS in kinds:
+        return (
+            "SyncBatchNorm and global_mean need every rank, in the same order. A rank that has no data\n"
+            "must run them too, on an empty batch."
+        )
+    if kinds & {Kind.REPLICATE, Kind.SYNC, Kind.VERIFY} and len({r["doing"] for r in active.values()}) > 1:
+        return "Call instep.replicate, sync and verify on every rank, at the same point and on the same model."
+    if Kind.BACKWARD not in kinds:
+        return "Step as often on every rank, with a closure on all or none. Inside a step, edit gradients on all."
+    ahead = [rank for rank, report in active.items() if report["kind"] in (Kind.STEP, Kind.IN_STEP)]
+    who = name_ranks(ahead).capitalize() if ahead else "A rank"
+    return (
+        f"{who} stepped without a backward pass, or after fewer than the others. To leave out a batch\n"
+        "on one rank, call instep.skip() there in place of loss.backward(). Put a backward pass that\n"
+        "only some ranks make inside instep.no_sync()."
+    )
+
+
+def _in_words(facts: Facts | None) -> str:
+    if facts is None:
+        return "does not have it"
+    shape, *words = facts
+    return ", ".join(["lazy" if shape is None else str(shape), *filter(None, words)])
+
+
+def differing(descriptions: Sequence[Mapping[str, Facts]]) -> list[str]:
+    """The names on which descriptions differ. A lazy tensor fits any shape."""
+    distinct = list({id(description): description for description in descriptions}.values())
+    names = []
+    for name in sorted(set().union(*distinct)):
+        facts = [description.get(name) for description in distinct]
+        shapes = {tuple(fact[0]) for fact in facts if fact is not None and fact[0] is not None}
+        if len(shapes) > 1 or len({fact and tuple(fact[1:]) for fact in facts}) > 1:
+            names.append(name)
+    return names
+
+
+def different_models(
+    title: str, noun: str, descriptions: Mapping[int, Mapping[str, Facts]], lines: Mapping[int, str]
+) -> MismatchError:
+    names = differing(list(descriptions.values()))
+    # A weight tells more than its bias, which sorts before it.
+    shown = sorted(names, key=lambda name: name.endswith("bias"))[:2]
+    tables = "\n".join(
+        rank_table({rank: [name, _in_words(facts.get(name)), lines[rank]] for rank, facts in descriptions.items()})
+        for name in shown
+    )
+    return MismatchError(
+        f"the ranks' copies of {title} differ in {counted(len(names), noun)}: {name_some(names)}.\n{tables}\n"
+        "Build and change the model in the same way on every rank, with one seed for any random choice.\n"
+        f"If a {noun} is meant to be local, name it in instep.replicate(..., ignore=[...])."
+    )
+
+
+def different_options(title: str, options: Mapping[int, Mapping[str, Any]], lines: Mapping[int, str]) -> MismatchError:
+    first = next(iter(options.values()))
+    keys = [key for key in first if any(other[key] != first[key] for other in options.values())]
+    rows = {rank: [", ".join(f"{k}={own[k]!r}" for k in keys), lines[rank]] for rank, own in options.items()}
+    return MismatchError(
+        f"the ranks follow {title} with different settings.\n{rank_table(rows)}\nPass the same ones on every rank."
+    )
+
+
+def dropped(title: str, missing: Mapping[int, Sequence[str]], lines: Mapping[int, str]) -> MismatchError:
+    rows = {
+        rank: [f"has released or dropped {name_some(names)}" if names else "trains it", lines[rank]]
+        for rank, names in missing.items()
+    }
+    return MismatchError(
+        f"some ranks train {title}, and others no longer have it.\n{rank_table(rows)}\n"
+        "Keep a model on every rank until all are done with it, then call instep.release on all."
+    )
+
+
+def cannot_replicate(title: str, reasons: Mapping[str, str]) -> InstepError:
+    name, reason = next(iter(reasons.items()))
+    more = f" (as are {len(reasons) - 1} more)" if len(reasons) > 1 else ""
+    fix = (
+        "A DTensor has its own rules for its gradient: name it in ignore=[...]."
+        if "DTensor" in reason
+        else "Give it values first, with to_empty() or load_state_dict(assign=True), or name it in ignore=[...]."
+    )
+    return InstepError(f"{name} of {title} is {reason}{more}, so it cannot be replicated.\n{fix}")

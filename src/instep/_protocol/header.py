@@ -1,0 +1,141 @@
+"""The one small message of an exchange.
+
+All ranks' headers are combined with a bitwise OR, so the size does not depend on their number. The
+result is called the tally, and has the same type: each of its fields is the OR of that field.
+"""
+
+from __future__ import annotations
+
+import enum
+import zlib
+from typing import Any, NamedTuple
+
+from instep._protocol.agreed import Agreed
+from instep._protocol.masks import NOTHING, ModelMask
+
+_CLAIM_BITS = 64
+_ONES = (1 << _CLAIM_BITS) - 1
+
+
+class Claim(int):
+    """A number that should be equal on all ranks that state it. `Claim()` states nothing.
+
+    It travels with its complement, so ranks differ where both halves have a bit set.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, value: int) -> Claim:
+        return cls(value & _ONES | (~value & _ONES) << _CLAIM_BITS)
+
+    @property
+    def disputed(self) -> bool:
+        return bool(self & self >> _CLAIM_BITS)
+
+    @property
+    def value(self) -> int:
+        return 0 if self.disputed else self & _ONES
+
+
+def digest(text: str, earlier: int = 0) -> int:
+    return zlib.crc32(text.encode(), earlier)
+
+
+class Kind(enum.IntEnum):
+    NONE = 0
+    BACKWARD = 1
+    STEP = 2
+    IN_STEP = 3  # after a closure or a hook, or before an inner optimizer
+    REPLICATE = 4
+    SYNC = 5
+    VERIFY = 6
+    ROWS = 7  # a gather of one small tensor from each rank
+    PASS = 8  # nothing, for ranks that shadow the others
+
+
+def point(kind: Kind, subject: str = "") -> Claim:
+    """Where a rank is in training. The subject says on which model or layer."""
+    return Claim.of(digest(subject) << 4 | kind)
+
+
+class Vote(NamedTuple):
+    """What a rank says of one model. The masks of a model that has `changed` would not fit, and stay empty."""
+
+    reached: bool = False  # this rank has gradients of it to average
+    changed: bool = False
+    needed: bool = False
+    may_drift: bool = False
+    buffers_changed: bool = False
+    buffers_busy: bool = False
+    sample_late: bool = False  # the device has not finished the checksum that is due
+    checksum: Claim = Claim()  # of a slice of the weights
+    trail: Claim = Claim()  # a digest of the calls that have clipped or unscaled gradients
+    absent: ModelMask = NOTHING  # parameters that are collected or released
+    present: ModelMask = NOTHING  # those that have a gradient
+    irregular: ModelMask = NOTHING
+    fired: ModelMask = NOTHING  # written by this backward
+    rewritten: ModelMask = NOTHING  # written again after their bucket was launched
+    pending: ModelMask = NOTHING  # written by a backward that no round followed
+    unsure: ModelMask = NOTHING  # not known to be the mean
+    clipped: ModelMask = NOTHING
+    asked: ModelMask = NOTHING  # about to be clipped or measured
+    held: ModelMask = NOTHING  # by the optimizer that is about to step
+    unheld: ModelMask = NOTHING
+
+
+class Header(NamedTuple):
+    """One rank alone may clip or measure gradients, so that is no `point`. A rank with neither goes along."""
+
+    point: Claim = Claim()
+    clips: bool = False
+    measures: Claim = Claim()  # at which line
+    given_norm: Claim = Claim()  # one to clip by, of which it is not known where it came from
+    scaled: Claim = Claim()  # whether the optimizer will divide the gradients by a loss scale
+    row_bytes: Claim = Claim()
+    failed: bool = False
+    idle: bool = False
+    hasty: bool = False  # nothing seemed amiss, so this rank has not scanned its models
+    restarted: bool = False
+    launched: int = 0  # buckets; in a tally, the most of any rank
+    votes: tuple[Vote, ...] = ()
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.point.value & 15)
+
+
+def _types(defaults: tuple[Any, ...]) -> list[tuple[Any, int | None]]:
+    """The type of each field, and its width in bits unless that is the number of parameters."""
+    return [(type(field), {bool: 1, Claim: 2 * _CLAIM_BITS}.get(type(field))) for field in defaults]
+
+
+_HEADER, _VOTE = _types(Header()[:-2]), _types(Vote())
+
+
+def _layout(agreed: Agreed) -> list[tuple[Any, int]]:
+    fields = [(kind, bits or 0) for kind, bits in _HEADER] + [(int, len(agreed.plan.buckets))]
+    return fields + [(kind, bits or len(model.specs)) for model in agreed.models for kind, bits in _VOTE]
+
+
+def encode(header: Header, agreed: Agreed) -> tuple[int, int]:
+    """The bits, and how many there are on every rank."""
+    values: list[Any] = [*header[:-2], (1 << header.launched) - 1]
+    for vote in header.votes or [Vote()] * len(agreed.models):
+        values += vote
+    bits = width = 0
+    for value, (_, size) in zip(values, _layout(agreed), strict=True):
+        if value:
+            bits |= value << width
+        width += size
+    return bits, width
+
+
+def decode(bits: int, agreed: Agreed) -> Header:
+    values = []
+    for kind, size in _layout(agreed):
+        values.append(kind(bits & (1 << size) - 1))
+        bits >>= size
+    count = len(_HEADER)
+    votes = (Vote._make(values[start : start + len(_VOTE)]) for start in range(count + 1, len(values), len(_VOTE)))
+    return Header._make([*values[:count], values[count].bit_length(), tuple(votes)])

@@ -1,0 +1,83 @@
+"""Sets of parameters as the bits of an int, so that work on all of them runs in C."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
+from operator import is_not
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Same = TypeVar("Same", bound="Mask")
+_TO_DIGITS = bytes.maketrans(b"\0\1", b"01")
+_TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
+
+
+class Mask(int):
+    """`&`, `|` and `-` work as on sets, and only between masks of one type."""
+
+    __slots__ = ()
+
+    @classmethod
+    def full(cls: type[Same], count: int) -> Same:
+        return cls((1 << count) - 1)
+
+    @classmethod
+    def of(cls: type[Same], flags: Iterable[bool]) -> Same:
+        return cls(bytes(flags)[::-1].translate(_TO_DIGITS) or b"0", 2)
+
+    @classmethod
+    def at(cls: type[Same], positions: Iterable[int]) -> Same:
+        return cls(sum(1 << position for position in set(positions)))
+
+    @classmethod
+    def present(cls: type[Same], items: Iterable[object]) -> Same:
+        """The items that are not None."""
+        return cls.of(map(is_not, items, repeat(None)))
+
+    def _result(self: Same, other: Same, bits: int) -> Same:
+        if type(other) is not type(self):
+            raise TypeError(f"a {type(self).__name__} does not combine with a {type(other).__name__}")
+        return type(self)(bits)
+
+    def __and__(self: Same, other: Same) -> Same:  # type: ignore[override]
+        return self._result(other, int.__and__(self, other))
+
+    def __or__(self: Same, other: Same) -> Same:  # type: ignore[override]
+        return self._result(other, int.__or__(self, other))
+
+    def __sub__(self: Same, other: Same) -> Same:  # type: ignore[override]
+        return self._result(other, int.__and__(self, ~other))
+
+    def __contains__(self, position: int) -> bool:
+        return bool(self >> position & 1)
+
+    def select(self, items: Sequence[Item]) -> list[Item]:
+        if self == (1 << len(items)) - 1:
+            return list(items)
+        return list(compress(items, f"{self:b}".encode()[::-1].translate(_TO_FLAGS)))
+
+    def positions(self) -> list[int]:
+        return self.select(range(self.bit_length()))
+
+    def where(self: Same, flags: Iterable[bool]) -> Same:
+        """The part that is flagged, given one flag for each member."""
+        chosen = bytes(flags)
+        if 0 not in chosen:
+            return self
+        return self.at(compress(self.positions(), chosen) if 1 in chosen else ())
+
+
+class ModelMask(Mask):
+    """Over one model's parameters, sorted by name. A bucket's members are one of these too."""
+
+    __slots__ = ()
+
+
+class GroupMask(Mask):
+    """Over the parameters of all models of a process group, numbered through."""
+
+    __slots__ = ()
+
+
+NOTHING = ModelMask()

@@ -1,0 +1,21 @@
+"""The engine's front: the one runtime of this process, and all that the packages above may use."""
+
+import atexit
+import os
+
+from instep._model.replica import Replica
+from instep._protocol.agreed import OnDrift, Options, Spec
+from instep._protocol.header import Kind
+from instep._runtime.backward import shadow, skip
+from instep._runtime.install import follow, install
+from instep._runtime.state import Runtime
+from instep._sync.copying import Copies, end_join, sync, verify
+from instep._sync.group import Group
+
+__all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Replica", "Spec", "runtime"]
+__all__ += ["end_join", "follow", "install", "shadow", "skip", "sync", "verify"]
+
+runtime = Runtime()
+atexit.register(runtime.close_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=runtime.forget_in_child)

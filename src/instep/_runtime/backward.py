@@ -1,0 +1,183 @@
+"""Turns each outermost backward that reaches a followed parameter into a round."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from instep._base.errors import InstepError, first_line, warn
+from instep._model.ledger import Reading
+from instep._model.replica import Replica
+from instep._protocol.header import Header, Kind, point
+from instep._protocol.masks import ModelMask
+from instep._runtime.state import Phase, Runtime
+from instep._sync.ballot import Occasion
+from instep._sync.group import Group
+from instep._sync.round import Round
+from instep._torch import autograd
+from instep._torch.autograd import Roots
+
+Leaves = Callable[[], Iterable[Tensor | None]]
+
+
+def around_backward(runtime: Runtime, run: Callable[[], Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
+    is_nested = runtime.phase != Phase.OUTSIDE and autograd.in_backward()
+    if is_nested or not (runtime.replicas() or runtime.dormant):
+        return run()
+
+    def leaves() -> Iterator[Tensor | None]:
+        if not inputs:
+            return autograd.graph_leaves(roots)
+        return (one if isinstance(one, Tensor) else getattr(one.node, "variable", None) for one in inputs)
+
+    if not runtime.lock.acquire(blocking=False):
+        if _reach(runtime, leaves) != Phase.CERTAIN:
+            return run()
+        if runtime.phase == Phase.CERTAIN:
+            raise InstepError(
+                "two threads run backward through replicated models at once, so the ranks cannot keep "
+                "one order.\nRun these backward passes one after the other."
+            )
+        runtime.lock.acquire()
+    try:
+        _wake_dormant(runtime, leaves)
+        runtime.refresh()
+        if (reach := _reach(runtime, leaves)) != Phase.OUTSIDE:
+            return _run_and_close(runtime, run, leaves, reach, retains_graph)
+    finally:
+        runtime.lock.release()
+    return run()
+
+
+def _wake_dormant(runtime: Runtime, leaves: Leaves) -> None:
+    for replica, wake in list(runtime.dormant.items()):
+        replica.scan.refresh()
+        trains = any(parameter is not None and parameter.requires_grad for parameter in replica.scan.parameters())
+        if trains and not replica.scan.ids.isdisjoint(map(id, leaves())):
+            replica.follow_scan({}, 0)
+            wake()
+
+
+def _reach(runtime: Runtime, leaves: Leaves) -> Phase:
+    """A followed parameter is usually a few nodes from the loss, so this seldom walks far."""
+    followed = [replica.scan.ids for replica in runtime.replicas()]
+    followed.append(frozenset(id(group.stand_in) for group in runtime.groups))
+    reach = Phase.OUTSIDE
+    for leaf in leaves():
+        if leaf is None:
+            reach = Phase.POSSIBLE
+        elif any(id(leaf) in ids for ids in followed):
+            return Phase.CERTAIN
+    return reach
+
+
+def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, reach: Phase, retains_graph: bool) -> Any:
+    if reach == Phase.CERTAIN:
+        autograd.refuse_compiled_autograd()
+        for group in runtime.groups:
+            group.refuse_capture("backward")
+    shares = [_Share(runtime, group, leaves, retains_graph) for group in runtime.groups if group.members]
+    try:
+        with runtime.in_backward(reach):
+            for share in shares:
+                share.open()
+            result = run()
+    except BaseException as error:
+        for share in shares:
+            share.report(error)
+        raise
+    _close_all(runtime, {share.group: occasion for share in shares if (occasion := share.close())})
+    return result
+
+
+def _close_all(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
+    """Each group's members wait for this rank, whatever happens in another group."""
+    first_error = None
+    for group, occasion in occasions.items():
+        if group.closed:
+            runtime.drop(group)
+            warn("the process group was destroyed, so its models are local now. Replicate them again if they are not.")
+            continue
+        runtime.refuse_outgrown(group)
+        try:
+            Round(group, occasion).run()
+        except InstepError as error:
+            first_error = first_error or error
+    if first_error is not None:
+        try:
+            raise first_error
+        finally:
+            first_error = None  # a cycle through this frame would keep the graph's memory
+
+
+class _Share:
+    """One group's part in a backward."""
+
+    def __init__(self, runtime: Runtime, group: Group, leaves: Leaves, retains_graph: bool) -> None:
+        self.group, self._leaves, self._retains_graph = group, leaves, retains_graph
+        self._disputes = group.disputes
+        self._parameters = {replica: replica.scan.parameters() for replica in group.replicas()}
+        changes = [r.ledger.begin_backward(Reading(own)) & r.owned for r, own in self._parameters.items()]
+        self._restarted = any(changes)
+        self._syncing = [replica for replica in self._parameters if not runtime.backward_is_local(replica)]
+        local = (replica.scan.ids for replica in self._parameters if self._syncing and replica not in self._syncing)
+        self._local_ids = frozenset[int]().union(*local)
+
+    def open(self) -> None:
+        if not self.group.closed:
+            self.group.queue.open([replica for replica in self._syncing if not replica.changed])
+
+    def close(self) -> Occasion | None:
+        """Note which gradients were written. The result is None unless the other ranks expect this one."""
+        fired: dict[Replica, ModelMask] = {}
+        for replica, parameters in self._parameters.items():
+            written = replica.ledger.end_backward(Reading(parameters), is_local=replica not in self._syncing)
+            if written:
+                replica.policy.end_backward()
+            if replica in self._syncing:
+                fired[replica] = written - replica.holding(self._local_ids)
+        # After a dispute inside this backward, all ranks know already that it is void.
+        if not self._syncing or self.group.disputes != self._disputes:
+            return None
+        if not (self.group.queue.launched_early or any(fired.values())):
+            # Backward may have failed before its first parameter, or given each one no gradient.
+            reached = set(map(id, self._leaves())) - self._local_ids
+            if id(self.group.stand_in) not in reached and not any(reached & r.scan.ids for r in self._syncing):
+                return None
+        header = Header(point(Kind.BACKWARD), restarted=self._restarted)
+        return Occasion("backward", header, fired, retains_graph=self._retains_graph)
+
+    def report(self, error: BaseException) -> None:
+        if (occasion := self.close()) is None or self.group.closed:
+            return
+        if not isinstance(error, Exception):  # Ctrl-C must not wait for anyone
+            self.group.abandon(error)
+            return
+        with contextlib.suppress(InstepError):  # this rank's own error says more
+            Round(self.group, occasion._replace(failure=first_line(error))).run()
+
+
+def skip(runtime: Runtime) -> None:
+    expecting = [
+        group
+        for group in runtime.groups
+        if not group.closed and any(group.is_needed(r) and not runtime.backward_is_local(r) for r in group.replicas())
+    ]
+    for replica in runtime.replicas():
+        replica.policy.end_backward()
+    _close_all(runtime, dict.fromkeys(expecting, Occasion("instep.skip", Header(point(Kind.BACKWARD)))))
+
+
+def shadow(group: Group) -> None:
+    """Go along with one round of the others. As under stock DDP, this rank brings nothing, and keeps its gradients."""
+    kept = [(p, p.grad) for replica in group.replicas() for p in replica.named_parameters().values()]
+    for parameter, _ in kept:
+        parameter.grad = None
+    try:
+        Round(group, Occasion("join", Header(idle=True))).run()
+    finally:
+        for parameter, gradient in reversed(kept):
+            parameter.grad = gradient

@@ -1,0 +1,136 @@
+"""Makes every optimizer step a commit: the ranks meet first, and no weight changes until all agree."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from instep._base.errors import InstepError, first_line, name_some, warn
+from instep._protocol.header import Claim, Header, Kind, point
+from instep._runtime.holdings import Holdings
+from instep._runtime.state import Runtime
+from instep._sync.ballot import Occasion
+from instep._sync.group import Group
+from instep._sync.round import Round
+from instep._torch.autograd import in_backward, untraced
+from instep._torch.optim import after_closure, closure_of, in_nested_step, parameters_of, set_last_pre_hook
+
+
+class _Step(threading.local):
+    """The outermost step of this thread."""
+
+    groups: frozenset[Group] = frozenset()  # those that have met for it
+
+
+class OptimizerHooks:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._step = runtime, _Step()
+        self._warned: weakref.WeakKeyDictionary[Optimizer, set[str]] = weakref.WeakKeyDictionary()
+
+    @untraced
+    def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._runtime.groups:
+            return None
+        parameters = parameters_of(optimizer)
+        holdings = Holdings(self._runtime, parameters)
+        if holdings.foreign:
+            self._warn_of_replaced(optimizer, [p for p in parameters if id(p) in holdings.foreign])
+        # An inner optimizer may step on some ranks only, as ZeRO's does, so the outer one's meeting serves it.
+        met = self._step.groups if in_nested_step() else frozenset()
+        self._step.groups = met.union(holdings.shared)
+        if not holdings.shared:
+            return None
+        if in_backward():
+            raise InstepError(
+                f"{type(optimizer).__name__}.step() ran inside backward, before the gradients were averaged.\n"
+                "instep does not support an optimizer in backward: step after backward() returns."
+            )
+        if not met:
+            self._runtime.remember(optimizer)
+        self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=closure_of(args, kwargs) is None)
+        set_last_pre_hook(optimizer, self._after_own_hooks)
+        return after_closure(args, kwargs, functools.partial(self._after_closure, optimizer, met))
+
+    @untraced
+    def _after_own_hooks(self, optimizer: Optimizer, *_: object) -> None:
+        holdings = Holdings(self._runtime, parameters_of(optimizer))
+        self._meet(optimizer, holdings, Kind.IN_STEP, frozenset(holdings.shared), needs_fresh=False)
+
+    @untraced
+    def _after_closure(self, optimizer: Optimizer, met: frozenset[Group], loss: Any) -> Any:
+        holdings = Holdings(self._runtime, parameters_of(optimizer))
+        self._meet(optimizer, holdings, Kind.IN_STEP, met, needs_fresh=True)
+        for group in holdings.shared if _steers_by_loss(type(optimizer)) else ():
+            loss = _mean_loss(group, loss)
+        return loss
+
+    def _meet(
+        self, optimizer: Optimizer, holdings: Holdings, kind: Kind, met: frozenset[Group], needs_fresh: bool
+    ) -> None:
+        """The groups in `met` meet again only over gradients that were written since."""
+        scaled = Claim.of(getattr(optimizer, "grad_scale", None) is not None)
+        errors: list[InstepError] = []
+        for group, held in holdings.shared.items():
+            group.refuse_capture("optimizer.step")
+            group.note_step()
+            always = group not in met and group.meets_at_steps
+            if always or (not group.is_idle and any(r.doubts(mask) for r, mask in held.items())):
+                header = Header(point(kind if always else Kind.IN_STEP), scaled=scaled, hasty=True)
+                occasion = Occasion("optimizer.step", header, ids=holdings.ids, needs_fresh=needs_fresh and not met)
+                try:
+                    with self._runtime.lock:
+                        self._runtime.refuse_outgrown(group)
+                        # After an error in one group this rank will not step, so its peers in the next must not.
+                        Round(group, occasion._replace(failure=first_line(errors[0]) if errors else "")).run()
+                except InstepError as error:
+                    errors.append(error)
+        if errors:
+            del errors[1:]
+            raise errors.pop()
+
+    @untraced
+    def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._runtime.groups:
+            return
+        set_last_pre_hook(optimizer, None)
+        holdings = Holdings(self._runtime, parameters_of(optimizer))
+        for replica, held in holdings.local.items():
+            replica.note_step(held, locally=True)
+        for group, replicas in holdings.shared.items():
+            group.note_step()
+            for replica, held in replicas.items():
+                replica.note_step(held, locally=False)
+
+    def _warn_of_replaced(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        heard, tables = self._warned.setdefault(optimizer, set()), [r.scan.replaced for r in self._runtime.replicas()]
+        if names := sorted({table[p] for table in tables if table for p in parameters if p in table} - heard):
+            heard.update(names)
+            warn(
+                f"this {type(optimizer).__name__} still holds parameters that the model has replaced: "
+                f"{name_some(names)}. Steps on them do not change the model. Build a new optimizer, or put "
+                "the new parameters in its param_groups."
+            )
+
+
+def _steers_by_loss(kind: type[Optimizer]) -> bool:
+    """An optimizer that cannot do without a closure, like LBFGS, decides by the value that it returns."""
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return issubclass(kind, torch.optim.LBFGS) or (closure is not None and closure.default is closure.empty)
+
+
+def _mean_loss(group: Group, loss: Any) -> Any:
+    is_number = isinstance(loss, int | float) or (isinstance(loss, Tensor) and loss.numel() == 1)
+    value = loss.item() if is_number and isinstance(loss, Tensor) else loss
+    row = torch.tensor([value if is_number else 0, is_number], dtype=torch.float64, device="cpu")
+    total, given = group.gather_rows(row, "the end of a closure").sum(0).tolist()
+    if not given:
+        return loss
+    mean = total / group.transport.control.size
+    return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean

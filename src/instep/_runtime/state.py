@@ -1,0 +1,200 @@
+"""What this process follows: a group for each process group in use, and where training stands."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError
+from instep._model.policy import Policy
+from instep._model.replica import Replica
+from instep._sync.group import Group
+from instep._torch.distributed import is_registered
+from instep._transport import default_group
+from instep._transport.connect import connect
+
+
+class Phase(enum.Enum):
+    """Whether a backward is running, and how sure it is to reach a followed parameter."""
+
+    OUTSIDE = enum.auto()
+    POSSIBLE = enum.auto()  # a reentrant checkpoint hides its parameters from the graph
+    CERTAIN = enum.auto()
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._hooked = False
+        self._forget()
+
+    def _forget(self) -> None:
+        # In the order of their making, which is collective, and so the same wherever two groups meet.
+        self.groups: list[Group] = []
+        self.lock = threading.RLock()
+        self.phase = Phase.OUTSIDE
+        self.policy = Policy()  # for all models at once
+        # Replicas that nobody follows yet, each with the call to make once a backward reaches it.
+        self.dormant: weakref.WeakKeyDictionary[Replica, Callable[[], object]] = weakref.WeakKeyDictionary()
+        self._ever_followed = WeakIdKeyDictionary()
+        self._places = WeakIdKeyDictionary()
+        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._process_groups: dict[Group, weakref.ref[dist.ProcessGroup] | None] = {}
+        self._owns_default_group = False
+
+    def hook_once(self, hook_into_torch: Callable[[], None]) -> None:
+        if not self._hooked:
+            hook_into_torch()
+            self._hooked = True
+
+    def replicas(self) -> list[Replica]:
+        return [replica for group in self.groups for replica in group.replicas()]
+
+    def find(self, module: nn.Module) -> tuple[Group, Replica] | None:
+        return next(
+            ((g, replica) for g in self.groups for replica in g.replicas() if replica.scan.root() is module), None
+        )
+
+    def note_followed(self, module: nn.Module, replica: Replica) -> None:
+        self._ever_followed[module] = True
+        self.dormant.pop(replica, None)
+
+    def was_released(self, module: nn.Module) -> bool:
+        return module in self._ever_followed and self.find(module) is None
+
+    def wake_at_backward(self, replica: Replica, wake: Callable[[], object]) -> None:
+        self.dormant[replica] = wake
+
+    def place_of(self, layer: nn.Module) -> str:
+        """Its name in a replicated model, if it was in one when this was first asked."""
+        if layer not in self._places:
+            roots = [root for replica in self.replicas() if (root := replica.scan.root()) is not None]
+            self._places[layer] = next((n for root in roots for n, part in root.named_modules() if part is layer), "")
+        return str(self._places[layer])
+
+    def backward_is_local(self, replica: Replica) -> bool:
+        return self.policy.backward_is_local or replica.policy.backward_is_local
+
+    def step_is_local(self, replica: Replica) -> bool:
+        return self.policy.step_is_local or replica.policy.step_is_local
+
+    @contextlib.contextmanager
+    def paused(self, replicas: Sequence[Replica]) -> Iterator[None]:
+        """For these replicas, or for all if there are none."""
+        policies = [replica.policy for replica in replicas] or [self.policy]
+        for policy in policies:
+            policy.pause()
+        try:
+            yield
+        finally:
+            for policy in policies:
+                policy.resume()
+            for replica in replicas or self.replicas():
+                replica.ledger.note_local_work()  # a peer may have had a batch, even if this rank had none
+
+    def remember(self, optimizer: Optimizer) -> None:
+        self._optimizers.pop(id(optimizer), None)
+        self._optimizers[id(optimizer)] = optimizer
+
+    def _known_optimizers(self) -> list[Optimizer]:
+        """In the order of their last steps."""
+        return list(self._optimizers.values())
+
+    def group_for(self, given: dist.ProcessGroup | None, device_type: str, timeout: float | None = None) -> Group:
+        """Collective the first time. Without any process group, it is one for this process alone."""
+        process_group = self._resolve(given, device_type, timeout)
+        for group, reference in self._process_groups.items():
+            if not group.closed and (reference() if reference else None) is process_group:
+                if timeout is not None and group.transport.link is not None:
+                    group.transport.link.waiter.set_timeout(timeout)
+                return group
+        group = Group(connect(process_group, timeout), self._launch_owed, self._known_optimizers)
+        # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
+        self._process_groups[group] = (
+            None if process_group is None else weakref.ref(process_group, lambda _: group.close())
+        )
+        self.groups.append(group)
+        return group
+
+    def _resolve(self, given: object, device_type: str, timeout: float | None) -> dist.ProcessGroup | None:
+        if given is None:
+            if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+                default_group.start(device_type, timeout)
+                self._owns_default_group = True
+            return dist.group.WORLD
+        if isinstance(given, int) and given == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ArgumentError("this rank is not in process_group.\nMake the call on the group's members only.")
+        fix = "Pass a group from torch.distributed.new_group."
+        if not isinstance(given, dist.ProcessGroup):
+            raise ArgumentTypeError(f"process_group is a {type(given).__name__}.\n{fix}")
+        if not is_registered(given):
+            raise ArgumentError(f"process_group has been destroyed.\n{fix}")
+        return given
+
+    def _launch_owed(self) -> None:
+        for group in self.groups:
+            if not group.closed:
+                group.queue.launch_owed()
+
+    def refresh(self, scans: bool = True) -> None:
+        """Catch up with the user's changes, unless a backward is using the present view."""
+        for group, reference in list(self._process_groups.items()) if self.phase == Phase.OUTSIDE else ():
+            if reference is not None and not ((alive := reference()) is not None and is_registered(alive)):
+                group.close()
+            if group.closed and not any(map(group.is_needed, group.replicas())):
+                self.drop(group)
+            elif scans:
+                group.refresh()
+
+    def drop(self, group: Group) -> None:
+        group.release(group.replicas())
+        self.groups = [other for other in self.groups if other is not group]
+        del self._process_groups[group]
+
+    def refuse_outgrown(self, group: Group) -> None:
+        if self._process_groups[group] is None and dist.is_initialized() and dist.get_world_size() > 1:
+            raise InstepError(
+                "a model was replicated before the process group existed, so it would train alone.\n"
+                "Call instep.replicate after torch.distributed.init_process_group."
+            )
+
+    @contextlib.contextmanager
+    def in_backward(self, phase: Phase) -> Iterator[None]:
+        self.phase = phase
+        try:
+            yield
+        finally:
+            self.phase = Phase.OUTSIDE
+            for group in self.groups:
+                group.queue.unhook()
+
+    @contextlib.contextmanager
+    def between_backwards(self, name: str) -> Iterator[None]:
+        if self.phase != Phase.OUTSIDE:
+            raise InstepError(f"instep.{name} was called during a backward pass.\nCall it before or after.")
+        with self.lock:
+            self.refresh()
+            yield
+
+    def close_at_exit(self) -> None:
+        groups, self.groups = self.groups, []
+        for group in groups:
+            group.close()
+        if self._owns_default_group:
+            default_group.stop(
+                any(link.waiter.neighbours.verdict for group in groups if (link := group.transport.link))
+            )
+
+    def forget_in_child(self) -> None:
+        """A forked worker is no rank, so its models are local."""
+        for group in self.groups:
+            group.close(in_forked_child=True)
+        self._forget()

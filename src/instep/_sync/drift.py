@@ -1,0 +1,80 @@
+"""Finds out which weights differ between the ranks, says why, and answers as the model's options ask."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from instep._base.errors import DriftError, counted, name_ranks, name_some, rank_table
+from instep._base.source import user_line
+from instep._protocol import decide
+from instep._protocol.header import Header
+from instep._sync import agreement, optimizer_state
+from instep._sync.group import Group
+from instep._sync.member import Member
+
+
+def look(group: Group, tally: Header) -> None:
+    """One turn of the rolling check."""
+    for member, model, vote in zip(group.members, group.agreed.models, tally.votes, strict=True):
+        samples, wanted = member.samples, model.owned - vote.absent
+        if not decide.is_watched(model, vote, tally):
+            samples.clear()
+        elif vote.checksum.disputed:
+            samples.clear()
+            _answer(group, member, wanted.select(member.replica.names))
+        else:
+            if not vote.sample_late:
+                samples.drop_oldest()
+            samples.take(member.replica.scan.parameters(), model.specs, wanted, group.agreed.drift_turn)
+
+
+def _answer(group: Group, member: Member, names: list[str]) -> None:
+    replica, control = member.replica, group.transport.control
+    parameters = replica.named_parameters()
+    differing = agreement.compare(control, {name: parameters[name] for name in names})
+    if not differing:
+        return
+    text = explain(group, member, differing)
+    if replica.options.on_drift == "raise":
+        raise DriftError(text)
+    if replica.options.on_drift == "warn":
+        member.samples.silence(True)
+        group.warn_afterwards(f"{text}\nTraining goes on with replicas that differ.")
+    else:
+        agreement.copy_parameters(group.transport, replica, list(differing), {}, 0)
+        optimizer_state.copy(group, group.members, 0)
+        group.warn_afterwards(f"{text}\nAll ranks now have rank {control.names[0]}'s weights and optimizer state.")
+
+
+def _odd_ranks(sums: Sequence[Any]) -> list[int]:
+    """The ranks outside the largest party. In a tie, the party of the lowest rank is the norm."""
+    keys = [json.dumps(value) for value in sums]
+    ((usual, _),) = Counter(keys).most_common(1)
+    return [rank for rank, key in enumerate(keys) if key != usual]
+
+
+def explain(group: Group, member: Member, differing: Mapping[str, Sequence[Any]]) -> str:
+    control, replica = group.transport.control, member.replica
+    odd: dict[int, list[str]] = {}
+    for name, sums in differing.items():
+        for rank in _odd_ranks(sums):
+            odd.setdefault(control.names[rank], []).append(name)
+    usual = [name for name in control.names if name not in odd]
+    verdict = f"differs from {name_ranks(usual) if usual else 'the others'} in"
+    lines, steps = control.gather_by_name(user_line()), counted(group.agreed.steps, "optimizer step")
+    table = rank_table({rank: [f"{verdict} {name_some(names)}", lines[rank]] for rank, names in odd.items()})
+    text = f"the ranks' copies of {replica.title} have drifted apart after {steps}.\n{table}\n"
+    if settings := optimizer_state.differing_settings(group, [member]):
+        return text + (
+            f"Their optimizers' settings differ:\n{settings}\n"
+            "Give all ranks the same learning rate and settings, and step schedulers on averaged values."
+        )
+    if differing.keys() <= replica.scan.buffers().keys():
+        return text + "Buffers change in a forward pass, and are copied at backward. Call instep.sync(model) now."
+    return text + (
+        "Something changed weights, optimizer state or a gradient's .data on some ranks only, such as a\n"
+        "checkpoint that one rank loaded. Do it on every rank, or call instep.sync(model) after it."
+    )

@@ -1,0 +1,221 @@
+"""Serves all models on one process group, so that their collectives have one order."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from instep._base.errors import InstepError, warn
+from instep._base.source import user_line
+from instep._model.replica import Replica
+from instep._protocol import decide, explain, header
+from instep._protocol.agreed import Agreed
+from instep._protocol.header import Claim, Header, Kind
+from instep._sync import agreement
+from instep._sync.member import Member
+from instep._sync.queue import Queue
+from instep._tensors import packing
+from instep._torch.graphs import refuse_capture
+from instep._torch.optim import parameters_of
+from instep._transport.connect import Transport
+
+_MOST_RIDING_BYTES = 128 << 10  # of all ranks' rows together
+
+
+class Shadows(Protocol):
+    """An adapter, such as join, whose ranks may be idle and must be woken for each operation."""
+
+    @property
+    def count_in_the_mean(self) -> bool: ...
+
+    @property
+    def follow_steps(self) -> bool: ...
+
+    def wake(self) -> None:
+        """For the coming operation, unless that has been done."""
+
+    def begin_operation(self) -> None: ...
+
+
+class Group:
+    def __init__(
+        self, transport: Transport, launch_owed: Callable[[], None], optimizers: Callable[[], list[Optimizer]]
+    ) -> None:
+        """`launch_owed` launches, in all groups, the buckets for which another rank's device waits."""
+        self.transport, self.optimizers = transport, optimizers
+        self.agreed = Agreed()
+        self.members: list[Member] = []  # one for each agreed model
+        self.queue = Queue(transport.link, lambda: self.shadows.wake() if self.shadows else None)
+        self.shadows: Shadows | None = None
+        self.is_idle = False  # at the last exchange
+        self.disputes = 0  # exchanges that ended in an error on all ranks
+        self.closed = False
+        # A backward that reaches this leaf takes part in a round, as if it had reached a parameter.
+        self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
+        self._launch_owed = launch_owed
+        self._warnings: list[str] = []
+        if transport.link is not None:
+            transport.link.on_spoiled_weights(self._refuse_checkpoints)
+
+    def replicas(self) -> list[Replica]:
+        return [member.replica for member in self.members if not member.replica.released]
+
+    def member_of(self, replica: Replica) -> Member:
+        return next(member for member in self.members if member.replica is replica)
+
+    def refresh(self, thoroughly: bool = False) -> None:
+        """Catch up with whatever the user has done to the models. This is local."""
+        if any([replica.scan.refresh(thoroughly) for replica in self.replicas()]):  # noqa: C419 - all must run
+            self._follow_scans(self.members)
+
+    @staticmethod
+    def _follow_scans(members: Sequence[Member]) -> None:
+        first_holders: dict[int, str] = {}
+        for member in members:
+            member.replica.follow_scan(first_holders, member.number)
+
+    def release(self, replicas: Sequence[Replica]) -> None:
+        """On this rank. They keep their places in the header until no rank needs them."""
+        for replica in replicas:
+            self.member_of(replica).release()
+        self._follow_scans(self.members)
+
+    def is_needed(self, replica: Replica) -> bool:
+        """A dropped model lasts while a parameter of it lives that no whole model holds."""
+        if replica.released or replica.scan.root() is not None:
+            return not replica.released
+        whole = (other.scan.ids for other in self.replicas() if other.scan.root() is not None)
+        return bool(replica.scan.ids.difference(*whole))
+
+    def advance(self, agreed: Agreed) -> None:
+        """Take the next agreed state, which a pure function has made of the present one."""
+        if len(agreed.models) < len(self.members):
+            numbers = {model.number for model in agreed.models}
+            self.release([member.replica for member in self.members if member.number not in numbers])
+            self.members = [member for member in self.members if member.number in numbers]
+            self.queue.free_memory()
+        self.agreed = agreed
+        self.queue.follow(agreed.plan, self.members)
+
+    def agree_on(self, member: Member, source: int = 0, with_buffers: bool = False) -> agreement.Agreement:
+        """Bring the ranks to one view of a model that is new or has changed."""
+        members = self.members if member in self.members else [*self.members, member]
+        self._follow_scans(members)
+        result = agreement.agree(self.transport, member, source, with_buffers)
+        self.members = members
+        if member.accept(result.model.specs):
+            self.queue.free_memory()
+        self.advance(decide.with_model(self.agreed, result.model))
+        return result
+
+    def attach(self, shadows: Shadows) -> None:
+        self.shadows = shadows
+
+    @contextlib.contextmanager
+    def operation(self) -> Iterator[None]:
+        """Surrounds everything collective."""
+        if self.shadows is not None:
+            self.shadows.begin_operation()
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        except InstepError:
+            raise  # all ranks raise these together
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        while self._warnings:
+            warn(self._warnings.pop(0))
+
+    def warn_afterwards(self, text: str) -> None:
+        """When the operation has ended, since a filter may turn a warning into an error."""
+        self._warnings.append(text)
+
+    def meet(self, vote: Callable[[], Header], doing: str, failure: str = "", row: bytes = b"") -> tuple[Header, bytes]:
+        """Exchange headers until the ranks are at one point, or this one gives way. Disputes raise on all ranks.
+
+        Returns the tally, and all ranks' rows if the header had room for them.
+        """
+        while True:
+            own = vote()
+            tally, rows = self._exchange(own, row)
+            dispute, at_odds = decide.dispute(self.agreed, tally), decide.is_at_odds(tally)
+            if dispute or at_odds or tally.kind not in (Kind.BACKWARD, Kind.ROWS):
+                self.queue.discard()
+            if dispute:
+                self.disputes += 1
+                report = explain.Report(kind=own.kind, doing=doing, line=user_line(), failure=failure, idle=own.idle)
+                raise explain.error_for(dispute, self.transport.control.gather_by_name(report), self.agreed.steps)
+            if not at_odds or decide.gives_way(own, tally):
+                return tally, rows
+            if self.shadows is not None:
+                self.shadows.begin_operation()
+
+    def meet_at(self, kind: Kind, doing: str, subject: str = "") -> None:
+        self.meet(lambda: Header(header.point(kind, subject)), doing)
+
+    def _exchange(self, own: Header, row: bytes) -> tuple[Header, bytes]:
+        control, room = self.transport.control, max(self.agreed.rides)
+        bits, width = header.encode(own._replace(launched=self.queue.launched), self.agreed)
+        size = len(row) if len(row) <= room else 0
+        bits |= int.from_bytes(row[:size], "little") << width + 8 * size * control.rank
+        bits = control.combine(bits, width + 8 * room * control.size, self._launch_owed)
+        tally = header.decode(bits, self.agreed)
+        self.agreed, self.is_idle = decide.after_exchange(self.agreed, tally), own.idle
+        # Before any other collective, since an accelerator's pair in the order of their launch.
+        self.queue.catch_up(tally.launched)
+        return tally, (bits >> width).to_bytes(room * control.size, "little")[: size * control.size]
+
+    def gather_rows(self, row: Tensor, doing: str) -> Tensor:
+        """Every rank's `row`, stacked. Over Gloo it rides on the header, and so takes one collective."""
+        transport = self.transport
+        if transport.link is not None:
+            refuse_capture(doing, [row.device])
+        with self.operation():
+            row = row.detach()
+            may_ride = row.is_cpu and transport.overlaps("cpu")
+            offer = (
+                packing.to_bytes(row) if may_ride and row.nbytes * transport.control.size <= _MOST_RIDING_BYTES else b""
+            )
+            point = header.point(Kind.ROWS, f"{doing} {list(row.shape)} {row.dtype} {row.device.type}")
+            _, rows = self.meet(lambda: Header(point, row_bytes=Claim.of(len(offer))), doing, row=offer)
+            return packing.stacked(rows, like=row) if rows else transport.data.all_gather(row)
+
+    def refuse_capture(self, doing: str) -> None:
+        if self.transport.link is not None:
+            refuse_capture(doing, {device for replica in self.replicas() for device in replica.scan.devices.values()})
+
+    @property
+    def meets_at_steps(self) -> bool:
+        """Always, but for the time in which ranks are idle that cannot be woken for a step. All ranks know that."""
+        return not self.agreed.some_idle or self.shadows is None or self.shadows.follow_steps
+
+    def note_step(self) -> None:
+        """Before and after one. An abort from now on counts against the weights."""
+        if self.transport.link is not None:
+            self.transport.link.note_step()
+
+    def _refuse_checkpoints(self, cause: InstepError) -> None:
+        for member in self.members:
+            ids = member.replica.scan.ids
+            holders = [each for each in self.optimizers() if not ids.isdisjoint(map(id, parameters_of(each)))]
+            member.refuse_checkpoints(cause, holders)
+
+    def use_users_group(self, device: torch.device) -> None:
+        if self.transport.link is not None:
+            self.transport.link.use_users_group(device)
+
+    def abandon(self, cause: BaseException) -> None:
+        """Tell the other ranks that this one will not finish what it has begun."""
+        if self.transport.link is not None:
+            self.transport.link.waiter.abandon(cause)
+
+    def close(self, in_forked_child: bool = False) -> None:
+        link, self.closed = None if self.closed else self.transport.link, True
+        if link is not None:
+            link.disown() if in_forked_child else link.close()

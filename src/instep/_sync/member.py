@@ -1,0 +1,58 @@
+"""A replica, with what its group keeps for it on this rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from instep._base.errors import InstepError
+from instep._model.replica import Replica
+from instep._protocol.agreed import Spec
+from instep._sync.buffers import Buffers
+from instep._sync.reductions import Reductions
+from instep._sync.samples import Samples
+from instep._sync.spoiled import Refusal
+from instep._transport.connect import Transport
+
+# Takes the place of the mean. It gets the agreed specs and the gradients by name, and overwrites those.
+Reducer = Callable[[Sequence[Spec], dict[str, Tensor]], None]
+
+
+class Member:
+    def __init__(self, replica: Replica, number: int, transport: Transport) -> None:
+        self.replica, self.number = replica, number
+        self.buffers = Buffers(replica.scan, transport)
+        self.samples = Samples()
+        self.reductions = Reductions(transport.data, (), {})
+        self.reducer: Reducer | None = None
+        self.refusal: Refusal | None = None  # of checkpoints, once the weights are spoiled
+        self._data = transport.data
+        self._warned_of: set[str] = set()
+
+    def accept(self, specs: tuple[Spec, ...]) -> bool:
+        """Take the specs that the ranks have agreed on, and say whether memory made for the old ones is void."""
+        self.replica.accept()
+        is_void = (specs, self.replica.scan.devices) != (self.reductions.specs, self.reductions.devices)
+        if is_void:
+            self.reductions = Reductions(self._data, specs, self.replica.scan.devices)
+        return is_void
+
+    def not_yet_warned_of(self, names: Iterable[str]) -> list[str]:
+        unheard = [name for name in names if name not in self._warned_of]
+        self._warned_of.update(unheard)
+        return unheard
+
+    def use_reducer(self, reducer: Reducer) -> None:
+        self.reducer = reducer
+
+    def refuse_checkpoints(self, cause: InstepError, optimizers: Iterable[Optimizer]) -> None:
+        weights = self.replica.named_parameters().values()
+        self.refusal = Refusal(cause, self.replica.scan.modules(), optimizers, weights)
+
+    def release(self) -> None:
+        self.replica.release()
+        if self.refusal is not None:
+            self.refusal.lift()
+        self.reducer = self.refusal = None

@@ -1,0 +1,203 @@
+"""Launches the planned buckets while backward still runs.
+
+A bucket takes copies, since autograd may yet add to a gradient. It leaves only when all its
+gradients have come, and in the plan's order. The header then tells how many any rank has launched,
+and the others follow. Hooks exist only during a backward, and never wait for another rank.
+
+A rank that synchronises its accelerator waits there for its buckets, and so for its peers to launch
+theirs. So a rank launches the whole plan before the header that closes a backward, and at any other
+header it asks, if it has to wait, what it owes.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from instep._model.ledger import Reading, Stamps
+from instep._model.replica import Replica
+from instep._protocol.agreed import Bucket, Plan
+from instep._protocol.masks import NOTHING, ModelMask
+from instep._sync.member import Member
+from instep._tensors.kinds import is_lazy
+from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
+from instep._transport.c10d import buckets
+from instep._transport.c10d.link import Link
+
+_MOST_ALLOCATED = 256
+
+
+class Queue:
+    """A rank that runs alone has no link, and no plan."""
+
+    def __init__(self, link: Link | None, before_early_launch: Callable[[], None]) -> None:
+        self.launched_early = False  # by a hook of the present backward
+        self._link = link
+        self._before_early_launch = before_early_launch
+        self._plan = Plan()
+        self._members: Sequence[Member] = ()
+        self._lock = threading.RLock()  # backward has a thread for each device
+        self._launched: list[tuple[Bucket, Stamps | None]] = []  # with what it took, if backward had not ended
+        self._allocated: dict[tuple[int, ModelMask], tuple[Bucket, buckets.Bucket]] = {}  # the least recent first
+        self._hooks: list[tuple[Tensor, Callable[[Tensor], None]]] = []
+        self._seen: list[int] = []
+        self._streams: set[torch.Stream] = set()  # those that have written a gradient in this backward
+        self._late: dict[int, ModelMask] = {}  # by model: gradients that came after their bucket had left
+
+    @property
+    def launched(self) -> int:
+        return len(self._launched)
+
+    def follow(self, plan: Plan, members: Sequence[Member]) -> None:
+        self._plan, self._members = plan, members
+
+    def free_memory(self) -> None:
+        self._allocated.clear()
+
+    def open(self, syncing: Collection[Replica]) -> None:
+        """Hook the models that have not changed and are not local in this backward."""
+        self._seen, self.launched_early = [], False
+        if self._plan.surveying:
+            self._survey(syncing)
+        due: set[int] = set()  # the buckets whose last gradient has come
+        for number, bucket in enumerate(self._plan.buckets):
+            replica = self._members[bucket.model].replica
+            parameters = replica.scan.parameters()
+            if not bucket.on_cpu and not replica.changed:
+                self._memory(bucket)  # here, on the stream that will free it
+                for position in bucket.mask.positions():
+                    self._hook(parameters[position], functools.partial(self._note_arrival, number, position))
+            if bucket.early and replica in syncing:
+                self._hook(parameters[bucket.last], functools.partial(self._launch_ready, due, number))
+
+    def _survey(self, syncing: Collection[Replica]) -> None:
+        offset = 0
+        for member in self._members:
+            for index, parameter in enumerate(member.replica.scan.parameters() * (member.replica in syncing), offset):
+                self._hook(parameter, lambda _, index=index: self._seen.append(index))  # type: ignore[misc]
+            offset += len(member.reductions.specs)
+
+    def take_survey(self) -> list[int]:
+        seen, self._seen = self._seen, []
+        return seen
+
+    def _hook(self, parameter: Tensor | None, hook: Callable[[Tensor], None]) -> None:
+        if parameter is not None and not is_lazy(parameter):
+            add_gradient_hook(parameter, hook)
+            self._hooks.append((parameter, hook))
+
+    def unhook(self) -> None:
+        while self._hooks:
+            remove_gradient_hook(*self._hooks.pop())
+        self._streams.clear()  # autograd has made the caller's stream wait for them
+
+    def _note_arrival(self, number: int, position: int, parameter: Tensor) -> None:
+        with self._lock:
+            self._streams.add(torch.accelerator.current_stream(parameter.device))
+            if number < self.launched:
+                model = self._plan.buckets[number].model
+                self._late[model] = self._late.get(model, NOTHING) | ModelMask.at([position])
+
+    def _launch_ready(self, due: set[int], number: int, _: Tensor) -> None:
+        with self._lock, torch.no_grad():
+            due.add(number)
+            while self.launched in due:
+                bucket = self._plan.buckets[self.launched]
+                before, chosen = self._members[bucket.model].replica.ledger.stamps.part(bucket.mask), self._read(bucket)
+                now = Stamps.of(chosen)
+                if None in now.versions or before.changed_in(now, bucket.mask) != bucket.mask:
+                    break
+                self._before_early_launch()
+                self.launched_early = True
+                self._launch_as_it_is(bucket, chosen, now)
+
+    def _read(self, bucket: Bucket) -> list[Tensor | None]:
+        replica = self._members[bucket.model].replica
+        if replica.changed:
+            return [None] * bucket.mask.bit_count()
+        return Reading(bucket.mask.select(replica.scan.parameters())).gradients
+
+    def _memory(self, bucket: Bucket) -> buckets.Bucket:
+        """Buckets outlive a round, but together never take more than the gradients do."""
+        assert self._link is not None
+        if (entry := self._allocated.pop((bucket.model, bucket.mask), None)) is None:
+            excess = bucket.nbytes + sum(other.nbytes for other, _ in self._allocated.values())
+            excess -= sum(spec.nbytes for member in self._members for spec in member.reductions.specs)
+            planned = {(other.model, other.mask) for other in self._plan.buckets}
+            for key in [key for key in self._allocated if key not in planned]:
+                if excess > 0 or len(self._allocated) > _MOST_ALLOCATED:
+                    excess -= self._allocated.pop(key)[0].nbytes
+            entry = bucket, self._link.bucket(*self._members[bucket.model].reductions.layout(bucket.mask))
+        self._allocated[bucket.model, bucket.mask] = entry
+        return entry[1]
+
+    def _launch(self, bucket: Bucket, chosen: list[Tensor | None], took: Stamps | None = None) -> None:
+        assert self._link is not None
+        self._link.count_bucket()
+        self._memory(bucket).start(self._members[bucket.model].reductions.oriented(chosen, bucket.mask))
+        self._launched.append((bucket, took))
+
+    def _launch_as_it_is(self, bucket: Bucket, chosen: list[Tensor | None], took: Stamps) -> None:
+        """Backward may still add to these gradients, so this records what the bucket took."""
+        reductions = self._members[bucket.model].reductions
+        if not bucket.on_cpu:
+            # Each gradient was written on the stream of its own forward pass.
+            current = torch.accelerator.current_stream(reductions.devices[reductions.specs[bucket.last].place])
+            for stream in self._streams - {current}:
+                current.wait_stream(stream)
+        self._launch(bucket, reductions.regular_only(chosen, bucket.mask), took)
+
+    @property
+    def _owes_a_device(self) -> bool:
+        return not all(bucket.on_cpu for bucket in self._plan.buckets[self.launched :])
+
+    def launch_rest(self, readings: Sequence[Reading], ready: Mapping[int, ModelMask]) -> None:
+        """When backward has ended: the next buckets, while their gradients are `ready`, and all on a device."""
+        for bucket in self._plan.buckets[self.launched :]:
+            if bucket.mask - ready.get(bucket.model, NOTHING):
+                break
+            self._launch(bucket, bucket.mask.select(readings[bucket.model].gradients))
+        if self._owes_a_device:
+            self.catch_up(len(self._plan.buckets))
+
+    def launch_owed(self) -> None:
+        """While this rank waits at a header, of any group."""
+        if self._link is not None and self._owes_a_device:
+            with self._lock:
+                self.catch_up(self.launched + self._link.buckets_owed())
+
+    def catch_up(self, count: int) -> None:
+        with self._lock, torch.no_grad():
+            for bucket in self._plan.buckets[self.launched : count]:
+                chosen = self._read(bucket)
+                self._launch_as_it_is(bucket, chosen, Stamps.of(chosen))
+
+    def rewritten(self, model: int, now: Reading) -> ModelMask:
+        """The gradients that are no longer what their buckets took."""
+        mask = self._late.get(model, NOTHING)
+        for bucket, took in self._launched:
+            if bucket.model == model and took is not None:
+                mask |= took.changed_in(Stamps.of(bucket.mask.select(now.gradients)), bucket.mask)
+        return mask
+
+    def launched_of(self, model: int) -> ModelMask:
+        return ModelMask(sum(bucket.mask for bucket, _ in self._launched if bucket.model == model))
+
+    def collect(self, model: int, now: Sequence[Tensor | None], wanted: ModelMask) -> None:
+        """Write the launched means of the `wanted` gradients."""
+        if self.launched_of(model) - wanted:
+            now = [gradient if position in wanted else None for position, gradient in enumerate(now)]
+        for bucket, _ in self._launched:
+            if bucket.model == model:
+                chosen = bucket.mask.select(now)
+                self._memory(bucket).finish(self._members[model].reductions.oriented(chosen, bucket.mask))
+        self._launched = [entry for entry in self._launched if entry[0].model != model]
+
+    def discard(self) -> None:
+        launched, self._launched, self._late = self._launched, [], {}
+        for bucket, _ in launched:
+            self._memory(bucket).finish([None] * bucket.mask.bit_count())

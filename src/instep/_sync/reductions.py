@@ -1,0 +1,112 @@
+"""Averages the dense gradients of one model in place, with what can be prepared for that kept from step to step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from instep._model.ledger import Reading
+from instep._protocol.agreed import Spec
+from instep._protocol.masks import ModelMask
+from instep._tensors import aliasing
+from instep._tensors.kinds import Snapshot, dtype_named, is_ordinary
+from instep._transport.data import Averager, Data
+
+
+class Forms(NamedTuple):
+    """What follows from the types, shapes and strides of some gradients."""
+
+    irregular: ModelMask  # sparse, or otherwise not what their specs say
+    dense: ModelMask
+    folded: ModelMask  # those that may overlap themselves
+    extents: aliasing.Numbers  # of the dense ones
+
+
+def _is_regular(gradient: Tensor, spec: Spec) -> bool:
+    """Whether other ranks can know this gradient's size from the spec, and a bulk copy can write it."""
+    if gradient.is_conj() or gradient.is_neg():
+        return False
+    return is_ordinary(gradient) and gradient.shape == spec.shape and gradient.dtype == dtype_named(spec.dtype)
+
+
+def sharing_memory(readings: Iterable[tuple[Reading, Forms]]) -> set[int]:
+    """The ids of the gradients that overlap themselves, or another of any of these readings."""
+    dense, folded, extents = [], [], []
+    for reading, forms in readings:
+        dense += reading.chosen(forms.dense)
+        folded += reading.chosen(forms.folded) if forms.folded else []
+        extents.append(forms.extents)
+    return set(map(id, folded + aliasing.overlapping(dense, np.concatenate(extents)))) if dense else set()
+
+
+class Reductions:
+    """For the specs that the ranks have agreed on. A list called `chosen` has just the gradients in the mask."""
+
+    def __init__(self, data: Data, specs: Sequence[Spec], devices: Mapping[str, torch.device]) -> None:
+        self.specs, self.devices = specs, devices
+        self._data = data
+        self._reordered = ModelMask.of(spec.order is not None for spec in specs)
+        self._seen: Callable[[ModelMask], list[Any]] = functools.lru_cache(256)(lambda mask: [])
+        self._averagers = functools.lru_cache(8)(self._prepare)
+
+    def forms(self, chosen: Sequence[Tensor], mask: ModelMask) -> Forms:
+        seen: list[tuple[Snapshot, Forms] | None] = self._seen(mask)
+        if seen and (known := seen[-1]) is not None and known[0].matches(chosen):
+            return known[1]
+        dense, dense_mask = list(filter(is_ordinary, chosen)), mask.where(map(is_ordinary, chosen))
+        forms = Forms(
+            irregular=mask - mask.where(map(_is_regular, chosen, mask.select(self.specs))),
+            dense=dense_mask,
+            folded=dense_mask.where(map(aliasing.may_overlap_itself, dense)),
+            extents=np.fromiter(map(aliasing.extent, dense), np.int64, len(dense)),
+        )
+        # A snapshot pays only for a set that comes again, which a random path does not.
+        seen[:] = [(Snapshot(chosen), forms) if seen and not forms.irregular else None]
+        return forms
+
+    def regular_only(self, chosen: list[Any], mask: ModelMask) -> list[Tensor | None]:
+        """With None in the place of each irregular one."""
+        if ModelMask.present(chosen).bit_count() == len(chosen) and not self.forms(chosen, mask).irregular:
+            return chosen
+        pairs = zip(chosen, mask.select(self.specs), strict=True)
+        return [gradient if gradient is not None and _is_regular(gradient, spec) else None for gradient, spec in pairs]
+
+    def make_writable(self, reading: Reading, mask: ModelMask, shared: set[int]) -> None:
+        """Give each of these parameters a gradient, in memory that is its own."""
+        for position in (mask if shared else mask - reading.present).positions():
+            parameter, gradient = reading.parameters[position], reading.gradients[position]
+            assert parameter is not None
+            if gradient is None:
+                reading.replace(position, torch.zeros_like(parameter, dtype=dtype_named(self.specs[position].dtype)))
+            elif id(gradient) in shared:
+                with torch.enable_grad():  # under create_graph it has a history to keep
+                    reading.replace(position, gradient.clone())
+
+    def oriented(self, chosen: list[Tensor | None], mask: ModelMask) -> list[Any]:
+        """Views that are contiguous where a gradient is laid out like rank 0's parameter."""
+        if not mask & self._reordered:
+            return chosen
+        pairs = zip(chosen, mask.select(self.specs), strict=True)
+        return [one if one is None or spec.order is None else one.permute(spec.order) for one, spec in pairs]
+
+    def layout(self, mask: ModelMask) -> tuple[list[torch.Size], torch.dtype, torch.device]:
+        """The oriented shapes of some gradients that have one dtype and one device, and those two."""
+        specs = mask.select(self.specs)
+        shapes = [(spec.shape or (), spec.order) for spec in specs]
+        sizes = [torch.Size(shape if order is None else [shape[dim] for dim in order]) for shape, order in shapes]
+        return sizes, dtype_named(specs[0].dtype), self.devices[specs[0].place]
+
+    def average(self, gradients: Sequence[Tensor | None], mask: ModelMask) -> None:
+        for part, averager in self._averagers(mask):
+            averager(self.oriented(part.select(gradients), part))
+
+    def _prepare(self, mask: ModelMask) -> list[tuple[ModelMask, Averager]]:
+        kinds: dict[tuple[str, str], list[int]] = {}
+        for position in mask.positions():
+            kinds.setdefault((self.specs[position].place, self.specs[position].dtype), []).append(position)
+        return [(part, self._data.averager(*self.layout(part))) for part in map(ModelMask.at, kinds.values())]

@@ -1,0 +1,134 @@
+"""A round: the ranks vote, average what the tally calls for, and commit. An error ends it on all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from instep._base.source import user_line
+from instep._protocol import decide, explain
+from instep._protocol.decide import Work
+from instep._protocol.header import Claim, Header, Kind
+from instep._protocol.masks import ModelMask
+from instep._sync import agreement, drift, reductions, sparse
+from instep._sync.ballot import Ballot, Occasion
+from instep._sync.group import Group
+from instep._tensors import checksum
+
+_CLAIM_WIDTH = 128
+
+
+class Round:
+    def __init__(self, group: Group, occasion: Occasion) -> None:
+        self._group, self._occasion = group, occasion
+        self._control = group.transport.control
+        self._ballot = Ballot(group, occasion)
+        self._source = 0  # of buffers and new weights
+        self._scale = 1.0
+
+    def run(self) -> Header | None:
+        """The tally, unless the other ranks had not come for gradients."""
+        group, occasion = self._group, self._occasion
+        with group.operation():
+            tally, _ = group.meet(self._ballot.cast, occasion.doing, occasion.failure)
+            if decide.is_at_odds(tally) or tally.kind == Kind.PASS:
+                return None
+            if tally.idle:
+                self._count_active_ranks()
+            is_surveyed = group.agreed.plan.surveying and tally.kind == Kind.BACKWARD
+            while decide.needs_another_vote(tally, works := decide.work(group.agreed, tally)):
+                tally, is_surveyed = self._vote_again(tally), False
+            self._refuse_absent(tally, works)
+            self._average_all(tally, works)
+            self._commit(tally, works, self._control.gather(group.queue.take_survey()) if is_surveyed else ())
+            return tally
+
+    def _count_active_ranks(self) -> None:
+        shadows = self._group.shadows
+        active = [rank for rank, idle in enumerate(self._control.gather(self._occasion.header.idle)) if not idle]
+        self._source = active[0]
+        self._scale = 1.0 if shadows is None or shadows.count_in_the_mean else self._control.size / len(active)
+
+    def _vote_again(self, tally: Header) -> Header:
+        group = self._group
+        changed = [
+            member for member, vote in zip(group.members, tally.votes, strict=True) if vote.changed and vote.reached
+        ]
+        group.queue.discard()
+        self._ballot.scan(thoroughly=bool(changed))
+        for member in changed:
+            agreed = group.agree_on(member, self._source)
+            if warning := agreement.adopt_new(group.transport, member, agreed, self._source):
+                group.warn_afterwards(warning)
+        return group.meet(self._ballot.cast, self._occasion.doing)[0]
+
+    def _refuse_absent(self, tally: Header, works: Sequence[Work]) -> None:
+        for member, vote, work in zip(self._group.members, tally.votes, works, strict=True):
+            if work.reached and (lacking := (vote.fired | work.wanted) & vote.absent):
+                self._group.queue.discard()
+                replica, gather = member.replica, self._control.gather_by_name
+                missing = gather((replica.absent() & lacking).select(replica.names))
+                raise explain.dropped(replica.title, missing, gather(user_line()))
+
+    def _average_all(self, tally: Header, works: Sequence[Work]) -> None:
+        members, readings = self._group.members, self._ballot.readings
+        wanted = {index: work.wanted for index, work in enumerate(works) if work.wanted}
+        equal = self._found_equal({index: mask for index, mask in wanted.items() if works[index].may_be_equal})
+        if moving := {index: mask for index, mask in wanted.items() if index not in equal}:
+            # Before any mean is written, since the gradients of two models may share memory too.
+            shared = reductions.sharing_memory((readings[index], forms) for index, forms in self._ballot.forms.items())
+            for index, mask in moving.items():
+                members[index].reductions.make_writable(readings[index], mask - tally.votes[index].irregular, shared)
+            for index, mask in moving.items():
+                self._average(index, mask, tally)
+        self._group.queue.discard()
+
+    def _found_equal(self, wanted: dict[int, ModelMask]) -> set[int]:
+        """The models whose gradients need not travel, since all ranks have scaled or clamped them alike."""
+        if not wanted:
+            return set()
+        readings, bits = self._ballot.readings, 0
+        sums = checksum.of_groups(readings[i].chosen(mask & readings[i].present) for i, mask in wanted.items())
+        for place, ((index, mask), value) in enumerate(zip(wanted.items(), sums, strict=True)):
+            claim: int = Claim.of(value)
+            if self._occasion.header.idle and not mask - self._group.members[index].replica.ledger.fresh:
+                claim = Claim()  # its share is in them already
+            elif mask - readings[index].present:
+                claim |= Claim.of(~value)
+            bits |= claim << _CLAIM_WIDTH * place
+        bits = self._control.combine(bits, _CLAIM_WIDTH * len(wanted))
+        claims = (Claim(bits >> _CLAIM_WIDTH * place & (1 << _CLAIM_WIDTH) - 1) for place in range(len(wanted)))
+        return {index for index, claim in zip(wanted, claims, strict=True) if not claim.disputed}
+
+    def _average(self, index: int, wanted: ModelMask, tally: Header) -> None:
+        member, now, vote = self._group.members[index], self._ballot.readings[index], tally.votes[index]
+        queue, specs, regular = self._group.queue, member.reductions.specs, wanted - vote.irregular
+        if member.reducer is not None and tally.kind == Kind.BACKWARD:
+            member.reducer(specs, dict(zip(regular.select(member.replica.names), now.chosen(regular), strict=True)))
+        else:
+            # The rest leaves first, so that it travels while the buckets are still on their way.
+            launched = (queue.launched_of(index) & regular) - vote.rewritten
+            member.reductions.average(now.gradients, regular - launched)
+            queue.collect(index, now.gradients, launched)
+        if wanted & vote.irregular:
+            sparse.average(self._group.transport, now, specs, wanted & vote.irregular)
+        if self._scale != 1 and member.reducer is None:
+            for mean in now.chosen(wanted):
+                mean.mul_(self._scale)
+
+    def _commit(self, tally: Header, works: Sequence[Work], surveys: Sequence[Sequence[int]]) -> None:
+        group, before = self._group, self._group.agreed
+        for member, now, model, vote, work in zip(
+            group.members, self._ballot.readings, before.models, tally.votes, works, strict=True
+        ):
+            if work.copies_buffers:
+                member.buffers.copy(self._source, vote.buffers_changed)
+            ledger = member.replica.ledger
+            if not vote.changed:
+                ledger.note_meeting(now, work.wanted, model.owned)
+            if tally.point:
+                ledger.keep_clipping(decide.clipping_left(vote, work.wanted))
+            if self._occasion.header.idle:
+                ledger.note_step(vote.held, locally=False)
+        if decide.looks_for_drift(before, tally, works) and self._control.size > 1:
+            drift.look(group, tally)
+        group.advance(decide.commit(before, tally, works, surveys))

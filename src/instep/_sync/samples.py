@@ -1,0 +1,86 @@
+"""The rolling check of one model: a checksum of another slice of its weights at each turn."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from instep._protocol.agreed import Spec
+from instep._protocol.header import Claim, digest
+from instep._protocol.masks import ModelMask
+from instep._tensors import checksum, packing
+from instep._tensors.kinds import is_ordinary
+from instep._torch.tensors import plain_parts
+
+PERIOD = 80  # turns in which every byte is summed once
+_PIECE_BYTES = 256 << 10
+
+# A parameter's position, which piece of it, and of how many.
+Piece = tuple[int, int, int]
+
+
+def schedule(specs: Sequence[Spec]) -> list[list[Piece]]:
+    """What each turn sums. A piece's turn follows from its name, so changes elsewhere leave it alone."""
+    turns: list[list[Piece]] = [[] for _ in range(PERIOD)]
+    for position, spec in enumerate(specs):
+        pieces = min(PERIOD, -(-spec.nbytes // _PIECE_BYTES))
+        for piece in range(pieces):
+            turns[(digest(spec.name) + piece) % PERIOD].append((position, piece, pieces))
+    return turns
+
+
+class Samples:
+    """A sum is compared at the first later turn at which every rank's device has finished it."""
+
+    def __init__(self) -> None:
+        self.silenced = False  # one warning is enough, until the weights are copied
+        self._sums: deque[list[tuple[Tensor | int, torch.Event | None]]] = deque()
+        self._specs: Sequence[Spec] = ()
+        self._turns = schedule(())
+
+    def due(self) -> Claim | None:
+        """The oldest sum, or None while the device is still behind it."""
+        if not self._sums:
+            return Claim()
+        if not all(copied is None or copied.query() for _, copied in self._sums[0]):
+            return None
+        return Claim.of(checksum.fold(int(value) for value, _ in self._sums[0]))
+
+    def drop_oldest(self) -> None:
+        if self._sums:
+            self._sums.popleft()
+
+    def clear(self) -> None:
+        self._sums.clear()
+
+    def silence(self, silenced: bool) -> None:
+        self.silenced = silenced
+
+    def take(self, parameters: Sequence[Tensor | None], specs: Sequence[Spec], wanted: ModelMask, turn: int) -> None:
+        if specs is not self._specs:
+            self._specs, self._turns = specs, schedule(specs)
+        pieces: dict[str, list[Tensor]] = {}
+        for position, piece, count in self._turns[turn % PERIOD]:
+            parameter, spec = parameters[position], specs[position]
+            if parameter is None or position not in wanted:
+                continue
+            if spec.order is not None and len(spec.order) == parameter.dim():
+                parameter = parameter.permute(spec.order)
+            for part in [parameter] if is_ordinary(parameter) else plain_parts(parameter):
+                if not part.untyped_storage().nbytes():
+                    continue  # offloaded just now
+                data = packing.as_bytes(part)
+                if count > 1:
+                    data = data[data.numel() * piece // count : data.numel() * (piece + 1) // count]
+                pieces.setdefault(spec.place, []).append(data)
+        self._sums.append([_to_host(checksum.of_bytes(data)) for data in pieces.values()])
+
+
+def _to_host(value: Tensor | int) -> tuple[Tensor | int, torch.Event | None]:
+    if isinstance(value, int):
+        return value, None
+    copy = value.to("cpu", non_blocking=True)
+    return copy, torch.accelerator.current_stream(value.device).record_event()

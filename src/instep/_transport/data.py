@@ -1,0 +1,41 @@
+"""What the engine needs from a way of moving tensors between ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+# Replaces each tensor, in place, by its mean over the ranks.
+Averager = Callable[[Sequence[Tensor]], None]
+
+
+class Data(ABC):
+    """All methods are collective, and give every rank the same bits."""
+
+    @abstractmethod
+    def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
+        """Prepare to average such tensors, any number of times. This call alone is local."""
+
+    @abstractmethod
+    def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
+        """Overwrite dense tensors, of any dtypes, devices and strides, with the source rank's."""
+
+    @abstractmethod
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """All ranks' tensors, stacked."""
+
+
+class Alone(Data):
+    """One rank, so that a script under plain `python` takes the same path as on many."""
+
+    def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
+        return lambda tensors: None
+
+    def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
+        pass
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return tensor[None]
