@@ -36,6 +36,7 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py $(ARGS)

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -20,21 +21,23 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from workloads import TABLE, WORKLOADS
 
-import instep
-from instep._runtime import runtime
-from instep._transport.shm.data import keep_freed_gradients_mapped
-
 STEPS_IN_A_BLOCK = {"mlp": 4, "gan": 3, "tiny": 10, "supernet": 8}
 ENGINES = ("no sync", "stock", "stock tuned", "instep", "instep group")
 SWEPT = "instep group, "  # and a bucket size in MB
+FROM = " from "  # and the folder of another instep
 TUNED = {"gradient_as_bucket_view": True, "batched_grad_copy": True, "bucket_cap_mb": 5}
 
 
 def wrap(engine, model, workload):
     if engine == "no sync":
-        keep_freed_gradients_mapped()  # or page faults would raise the floor
+        # Glibc keeps twice the largest block that it has seen freed. Without this, page faults would raise the floor.
+        torch.empty(31 << 20, dtype=torch.uint8)
         return model
     if engine.startswith("instep"):
+        engine, _, source = engine.partition(FROM)
+        sys.path[:0] = [source] if source else []
+        import instep
+
         os.environ["INSTEP_TRANSPORT"] = "auto" if engine == "instep" else "group"
         cap = float(engine.removeprefix(SWEPT)) if engine.startswith(SWEPT) else None
         return instep.replicate(model, bucket_cap_mb=cap)
@@ -43,8 +46,9 @@ def wrap(engine, model, workload):
     return DistributedDataParallel(model, find_unused_parameters=workload.has_unused_parameters, **tuning)
 
 
-def counters():
-    transports = [group.transport.control for group in runtime.groups]
+def counters(engine):
+    groups = sys.modules["instep._runtime"].runtime.groups if engine == "instep group" else ()
+    transports = [group.transport.control for group in groups]
     return {
         "seconds": time.perf_counter(),
         "page_faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt,
@@ -78,12 +82,12 @@ def serve(engine, name, device_type, pipe):
     optimizers = [torch.optim.SGD(model.parameters(), lr=1e-4) for model in models]
     while steps := pipe.recv():
         dist.barrier()
-        before = counters()
+        before = counters(engine)
         for _ in range(steps):
             workload.step(models, optimizers)
         torch.get_device_module(device).synchronize()
         dist.barrier()
-        pipe.send({key: (value - before[key]) / steps for key, value in counters().items()})
+        pipe.send({key: (value - before[key]) / steps for key, value in counters(engine).items()})
     peak = peak_data_bytes() if device_type == "cpu" else torch.accelerator.max_memory_allocated()
     weights = [p.detach().cpu().numpy() for model in workload.models for p in model.parameters()]
     pipe.send((workload.title, peak, weights if rank == 0 else []))
@@ -93,6 +97,7 @@ def serve(engine, name, device_type, pipe):
 def measure(name, args):
     context = multiprocessing.get_context("fork" if args.device == "cpu" else "spawn")
     engines = (*ENGINES, *(f"{SWEPT}{cap:g}" for cap in args.bucket_mb))
+    engines += tuple(f"{engine}{FROM}{source}" for source in args.beside for engine in ENGINES[3:])
     pipes, processes = {}, []
     for engine in engines:
         pipes[engine], theirs = context.Pipe()
@@ -156,6 +161,13 @@ def report(rows):
             rows,
             lambda row: [f"{speedup(row, engine):.2f}" for engine in ("instep group", *swept)],
         )
+    if others := [engine for engine in next(iter(rows.values())) if FROM in engine]:
+        table(
+            "this instep's time ÷ that of",
+            others,
+            rows,
+            lambda row: [f"{ratio(row, other.partition(FROM)[0], other):.3f}" for other in others],
+        )
     table(
         "peak MB above no sync",
         ENGINES[1:],
@@ -199,6 +211,7 @@ def main():
     parser.add_argument("--blocks", type=int, default=21, help="turns that each engine gets")
     parser.add_argument("--steps", type=int, help="steps in a block (default: 2 to 10, by workload)")
     parser.add_argument("--bucket-mb", type=float, nargs="+", default=[], metavar="MB", help="also try these buckets")
+    parser.add_argument("--beside", nargs="+", default=[], metavar="SRC", help="also time the insteps in these folders")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write all figures here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the ratios here")
     args = parser.parse_args()

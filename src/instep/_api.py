@@ -20,6 +20,7 @@ from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError
 from instep._runtime import Copies, Group, OnDrift, Options, Replica, runtime
 from instep._torch.autograd import untraced
 from instep._torch.ddp import StockDDP
+from instep._torch.distributed import is_registered
 from instep._torch.requirements import require_supported_torch
 from instep._torch.tensors import uncompiled, without_compile_prefix
 
@@ -77,13 +78,42 @@ def overlap_is_allowed() -> bool:
 
 
 def follow(
-    replica: Replica, group: dist.ProcessGroup | None, timeout: float | None, copies: Copies = "everything"
+    replica: Replica, given: dist.ProcessGroup | None, timeout: float | None, copies: Copies = "everything"
 ) -> Group:
     """`replicate` after the checks that the drop-in makes in its own way."""
     module = replica.scan.root()
     assert module is not None
     _refuse_stock_wrapper(module)
-    return _runtime.follow(runtime, replica, group, timeout, copies)
+    _runtime.chosen_transport()
+    if reasons := replica.unsupported_tensors():
+        raise _runtime.cannot_replicate(replica.title, reasons)
+    with runtime.between_backwards("replicate"):
+        _runtime.install(runtime)
+        device_type = next((device.type for device in replica.scan.devices.values() if device.type != "cpu"), "cpu")
+        group, earlier = group_of(given, device_type, timeout), runtime.find(module)
+        for other in runtime.groups:
+            for held in other.replicas() if other is not group and not other.closed else ():
+                if (other, held) != earlier and (shared := held.holding(replica.scan.ids)):
+                    raise ArgumentError(
+                        f"{shared.select(held.names)[0]} of {held.title} is already replicated on another "
+                        "process group.\nName it in ignore=[...], or call instep.release on that model first."
+                    )
+        if earlier is not None:
+            earlier[0].release([earlier[1]])
+        _runtime.follow(group, replica, copies)
+    runtime.note_followed(module, replica)
+    return group
+
+
+def group_of(given: dist.ProcessGroup | None, device_type: str, timeout: float | None = None) -> Group:
+    if isinstance(given, int) and given == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ArgumentError("this rank is not in process_group.\nMake the call on the group's members only.")
+    fix = "Pass a group from torch.distributed.new_group."
+    if not isinstance(given, dist.ProcessGroup | None):
+        raise ArgumentTypeError(f"process_group is a {type(given).__name__}.\n{fix}")
+    if given is not None and not is_registered(given):
+        raise ArgumentError(f"process_group has been destroyed.\n{fix}")
+    return runtime.group_for(given, device_type, timeout)
 
 
 @contextlib.contextmanager

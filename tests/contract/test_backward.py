@@ -5,7 +5,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import instep
-from instep._transport.c10d import buckets
 from support.ranks import assert_same_bits, data, error, grads, like_one_process, net, run, sgd, words
 
 TINY_BUCKETS = {"bucket_cap_mb": 1e-5}
@@ -299,11 +298,7 @@ ALIASES = {
 
 
 @pytest.mark.devices("cpu")
-@pytest.mark.parametrize("keeps_memory", [False, True])
-def test_whatever_aliases_a_big_gradient_sees_its_mean_and_keeps_it(group_transport, keeps_memory, monkeypatch):
-    if keeps_memory:
-        monkeypatch.setattr(buckets, "_KEPT_FROM_BYTES", 0)
-
+def test_whatever_aliases_a_big_gradient_sees_its_mean_and_keeps_it(group_transport):
     def scenario(job):
         model, kept = job.replicate(nn.ParameterList(torch.zeros(150_000) for _ in range(len(ALIASES) + 3))), []
         for parameter, alias in zip(model[3:], ALIASES.values(), strict=True):

@@ -129,6 +129,18 @@ def test_one_rank_alone_logs_the_norm(bring, log):
     assert_matches_one_process(scenario, 3)
 
 
+def test_one_rank_logs_the_norm_while_the_others_take_it_to_clip():
+    def scenario(job):
+        heads = job.replicate(nn.ModuleList(net() for _ in range(job.size)))
+        under_no_sync(job, heads, lambda r: error(heads[r](data(r, 0))))
+        get_total_norm(gradients(heads)) if job.rank == 0 else None
+        norm = in_two_calls(heads)
+        sgd(heads).step()
+        return [norm, *(parameter.detach() for parameter in heads.parameters())]
+
+    assert_matches_one_process(scenario, 3)
+
+
 def test_reading_the_norm_after_edits_waits_for_nobody():
     def scenario(job):
         model = job.replicate(net())

@@ -183,7 +183,7 @@ def test_ctrl_c_ends_a_wait(transport, at_start, tmp_path):
             with pytest.raises(instep.PeerError, match="rank 0 was interrupted by KeyboardInterrupt"):
                 job.train(model)
 
-    run(scenario, timeout=600, limit=30)
+    run(scenario, one_group=False, timeout=600, limit=30)
 
 
 @pytest.mark.devices("cpu")

@@ -21,6 +21,9 @@ class Program:
         self.paths = self.new_paths()
         self.norm = job.replicate((nn.BatchNorm1d if job.is_reference else instep.SyncBatchNorm)(3))
         self.normalises = self.random.random() < 0.5
+        self.spare = torch.zeros(1, requires_grad=True)  # torch cannot clip no gradients at all by value
+        self.spare.grad = torch.zeros(1)
+        self.logger = self.random.randrange(2 * job.size)  # if there is such a rank
 
     def new_model(self):
         model = nn.ModuleList(nn.Linear(3, 3) for _ in range(self.random.randint(1, 3)))
@@ -90,28 +93,70 @@ class Program:
         elif not self.job.is_reference:
             instep.skip()
 
+    def some(self, items):
+        return [item for item in items if self.random.random() < 0.5]
+
+    def dense(self):
+        return [p for p in self.parameters() if p.grad is not None and not p.grad.is_sparse]
+
+    def accumulate(self):
+        """Under no_sync, each rank reaches models of its own. Says whether the gradients are averaged afterwards."""
+        if is_local := self.random.random() < 0.4:
+            with self.job.no_sync():
+                self.backward()
+        for _ in range(self.random.randint(not is_local, 2)):
+            self.backward()
+        return not is_local
+
+    def clip(self):
+        """In parts, which every rank chooses alike: by its model, and not by its gradients."""
+        linears = nn.ModuleList(layer for layer in self.layers() if isinstance(layer, nn.Linear))
+        for _ in range(self.random.choice([0, 0, 1, 2])):
+            part = self.some(linears.parameters()) or [self.norm.weight]
+            match self.random.choice(["norm", "two calls", "value"]):
+                case "norm":
+                    nn.utils.clip_grad_norm_(part, 0.1)
+                case "two calls":
+                    norm = nn.utils.get_total_norm([p.grad for p in part if p.grad is not None])
+                    nn.utils.clip_grads_with_norm_(part, 0.1, norm)
+                case "value":
+                    nn.utils.clip_grad_value_([*part, self.spare], 0.05)
+
+    def flatten(self):
+        """As gradient surgery does: all gradients become views of one vector, with a term of each rank's own."""
+        parameters = [p for layer in self.layers() if isinstance(layer, nn.Linear) for p in layer.parameters()]
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in dict.fromkeys(parameters)]
+        flat = torch.cat([part.flatten() for part in parts] + [torch.zeros(1)])
+        flat += self.job.mean(lambda r: data(r, self.clock, len(flat))) / 10
+        for parameter, part in zip(dict.fromkeys(parameters), flat.split([*map(torch.numel, parts), 1]), strict=False):
+            parameter.grad = part.view_as(parameter)
+
+    def edit_on_one_rank(self):
+        editor, parameter = self.random.randrange(self.job.size), self.random.choice([*self.norm.parameters()])
+        if editor in self.job.ranks:
+            term = data(editor, self.clock, 3) / len(self.job.ranks)
+            parameter.grad = term if parameter.grad is None else parameter.grad.add_(term)
+
+    def log(self):
+        if self.job.rank == self.logger:
+            nn.utils.get_total_norm([parameter.grad for parameter in self.dense()])
+
     def step(self):
         while self.random.random() < 0.25:
             self.change()
-        optimizer = torch.optim.SGD(self.parameters(), 0.2)
-        optimizer.zero_grad(set_to_none=self.random.random() < 0.7)
-        if self.random.random() < 0.2:
-            with self.job.no_sync():
-                self.backward()
-            # What no_sync left in a model is averaged by the next backward that reaches the model.
-            trained = ([p for p in model.parameters() if p.requires_grad] for model in (*self.models, self.norm))
-            if firsts := [parameters[0] for parameters in trained if parameters]:
-                self.job.mean(lambda r: sum(first.sum() * r for first in firsts) / 10).backward()
-        for _ in range(self.random.randint(1, 2)):
-            self.backward()
-        seen = {name: g.to_dense().clone() for name, g in grads(nn.ModuleList(self.models)).items() if g is not None}
-        dense = [p for p in self.parameters() if p.grad is not None and not p.grad.is_sparse]
-        if self.random.random() < 0.3:
-            nn.utils.clip_grad_norm_(dense, 0.1)
-        if self.random.random() < 0.2:
-            for parameter in dense[:2]:
-                parameter.grad += self.job.mean(lambda r: data(r, self.clock, *parameter.shape)) / 10
-        optimizer.step()
+        first = set(self.some(self.parameters()))
+        shares = [[p for p in self.parameters() if (p in first) == is_first] for is_first in (True, False)]
+        optimizers = [torch.optim.SGD(share, 0.2) for share in shares if share]
+        set_to_none = self.random.random() < 0.7
+        for optimizer in optimizers:
+            optimizer.zero_grad(set_to_none)
+        named = grads(nn.ModuleList(self.models)) if self.accumulate() else {}
+        seen = {name: gradient.to_dense().clone() for name, gradient in named.items() if gradient is not None}
+        for action, share in ((self.log, 0.5), (self.flatten, 0.2), (self.clip, 1), (self.edit_on_one_rank, 0.2)):
+            if self.random.random() < share:
+                action()
+        for optimizer in optimizers:
+            optimizer.step()
         return seen
 
 

@@ -16,8 +16,11 @@ def test_checksum_sees_a_flipped_bit_a_swap_and_changes_that_cancel(size, random
     flipped[first] ^= 1 << random.randrange(8)
     swapped[[first, second]] = data[[second, first]]
     both_signs[first | 3 :: 8] ^= 128
-    assert checksum.of_each([data]) == checksum.of_each([torch.stack([data, data], 1)[:, 0]])
-    for of in (checksum.of_each, lambda pieces: int(checksum.weighted_sum(pieces, 256 << 10))):  # a GPU uses the second
+    assert checksum.of_groups([[data]]) == checksum.of_groups([[torch.stack([data, data], 1)[:, 0]]])
+    for of in (
+        checksum.of_bytes,
+        lambda pieces: int(checksum.weighted_sum(pieces, 256 << 10)),
+    ):  # a GPU uses the second
         for other in (flipped, swapped, both_signs, data.clone()):
             assert (of([other]) == of([data])) == torch.equal(other, data)
 

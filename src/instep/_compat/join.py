@@ -99,6 +99,10 @@ class Hook(JoinHook):
     def main_hook(self) -> None:
         if self._notices.leader() is not self:
             return
+        # As under stock DDP, a rank that has run out brings nothing, and keeps its last gradients.
+        kept = [(p, p.grad) for replica in self._group.replicas() for p in replica.named_parameters().values()]
+        for parameter, _ in kept:
+            parameter.grad = None
         disputes = self._group.disputes
         try:
             with self._notices.muted():
@@ -107,6 +111,9 @@ class Hook(JoinHook):
             # A failed backward is for the ranks that train to handle. A dead rank is not.
             if self._group.disputes == disputes:
                 raise
+        finally:
+            for parameter, gradient in reversed(kept):
+                parameter.grad = gradient
 
     def post_hook(self, is_last_joiner: bool) -> None:
         with self._notices.muted():

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from instep._api import group_of
 from instep._base.errors import ArgumentError, ArgumentTypeError
-from instep._runtime import runtime
 from instep._torch.autograd import applied, untraced
 
 
@@ -43,7 +43,7 @@ def global_mean(
     # A count on a GPU goes unchecked, since reading it would wait for the device.
     if (not isinstance(count, Tensor) or count.is_cpu) and not count >= 0:
         raise ArgumentError(f"count is {float(count)}.\nPass the number of this rank's items, which may be zero.")
-    group = runtime.group_for(process_group, total.device.type)
+    group = group_of(process_group, total.device.type)
     row = total.new_empty(total.numel() + 2, dtype=torch.float64)
     with torch.no_grad():
         row[:-2] = total.flatten()

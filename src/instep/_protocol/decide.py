@@ -32,11 +32,12 @@ def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
         return Dispute.FAILURE
     if tally.point.disputed or (tally.idle and tally.kind not in _SHADOWED):
         return Dispute.POINTS
-    if tally.clips and any(v.trail.disputed and v.clipped & v.asked & v.unsure for v in tally.votes):
+    in_doubt = [(vote, vote.asked & vote.unsure & vote.present) for vote in tally.votes]
+    if tally.clips and any(vote.trail.disputed and vote.clipped & mask for vote, mask in in_doubt):
         return Dispute.EARLY_CLIP
     if is_at_odds(tally):
         return None
-    if tally.given_norm.disputed and any(vote.asked & vote.unsure for vote in tally.votes):
+    if tally.given_norm.disputed and any(mask for _, mask in in_doubt):
         return Dispute.LOCAL_NORM
     return Dispute.SCALES if tally.scaled.disputed and any(each.wanted for each in work(agreed, tally)) else None
 

@@ -80,6 +80,7 @@ class Vote(NamedTuple):
     unsure: ModelMask = NOTHING  # not known to be the mean
     clipped: ModelMask = NOTHING
     asked: ModelMask = NOTHING  # about to be clipped or measured
+    measured: ModelMask = NOTHING  # those of them that make up a norm from `get_total_norm`
     held: ModelMask = NOTHING  # by the optimizer that is about to step
     unheld: ModelMask = NOTHING
 

@@ -97,6 +97,8 @@ def _close_all(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
     """Each group's members wait for this rank, whatever happens in another group."""
     first_error = None
     for group, occasion in occasions.items():
+        if len(occasions) > 1:  # a round may replace gradients that another group's models hold too
+            occasion = occasion._replace(readings={})
         if group.closed:
             runtime.drop(group)
             warn("the process group was destroyed, so its models are local now. Replicate them again if they are not.")
@@ -133,8 +135,9 @@ class _Share:
     def close(self) -> Occasion | None:
         """Note which gradients were written. The result is None unless the other ranks expect this one."""
         fired: dict[Replica, ModelMask] = {}
-        for replica, parameters in self._parameters.items():
-            written = replica.ledger.end_backward(Reading(parameters), is_local=replica not in self._syncing)
+        readings = {replica: Reading(parameters) for replica, parameters in self._parameters.items()}
+        for replica, now in readings.items():
+            written = replica.ledger.end_backward(now, is_local=replica not in self._syncing)
             if written:
                 replica.policy.end_backward()
             if replica in self._syncing:
@@ -148,7 +151,7 @@ class _Share:
             if id(self.group.stand_in) not in reached and not any(reached & r.scan.ids for r in self._syncing):
                 return None
         header = Header(point(Kind.BACKWARD), restarted=self._restarted)
-        return Occasion("backward", header, fired, retains_graph=self._retains_graph)
+        return Occasion("backward", header, fired, readings, retains_graph=self._retains_graph)
 
     def report(self, error: BaseException) -> None:
         if (occasion := self.close()) is None or self.group.closed:
@@ -172,12 +175,5 @@ def skip(runtime: Runtime) -> None:
 
 
 def shadow(group: Group) -> None:
-    """Go along with one round of the others. As under stock DDP, this rank brings nothing, and keeps its gradients."""
-    kept = [(p, p.grad) for replica in group.replicas() for p in replica.named_parameters().values()]
-    for parameter, _ in kept:
-        parameter.grad = None
-    try:
-        Round(group, Occasion("join", Header(idle=True))).run()
-    finally:
-        for parameter, gradient in reversed(kept):
-            parameter.grad = gradient
+    """Go along with one round of the others, whatever it is for."""
+    Round(group, Occasion("join", Header(idle=True))).run()

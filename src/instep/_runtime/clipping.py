@@ -6,7 +6,6 @@ local. Each call goes into the ledger's trail, by which the step finds ranks tha
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,27 +23,23 @@ from instep._sync.round import Round
 from instep._torch.autograd import in_backward
 from instep._torch.clipping import Call, Measure
 
-Held = Mapping[Replica, ModelMask]
-
-
-class _Norm(NamedTuple):
-    """The last result of `get_total_norm`, so that it can be taken again if its gradients turn out to differ."""
-
-    held: Held
-    measure: Measure
-    stamps: Stamps  # of the result and its gradients
-
-
-def _gradients(held: Held) -> list[Tensor]:
-    return [gradient for parameter in _parameters(held) if (gradient := parameter.grad) is not None]
+Held = dict[Replica, ModelMask]
 
 
 def _parameters(held: Held) -> list[Tensor]:
     return [p for replica, mask in held.items() for p in mask.select(replica.scan.parameters()) if p is not None]
 
 
-def _stamps(norm: Tensor, held: Held) -> Stamps:
-    return Stamps.of([norm, *_gradients(held)])
+def _gradients(held: Held) -> list[Tensor]:
+    return [gradient for parameter in _parameters(held) if (gradient := parameter.grad) is not None]
+
+
+class _Norm(NamedTuple):
+    """The last result of `get_total_norm`, so that it can be taken again if its gradients turn out to differ."""
+
+    measure: Measure
+    measured: Held
+    stamps: Stamps  # of the result and its gradients
 
 
 class Clipping:
@@ -55,48 +50,46 @@ class Clipping:
     def around_clipping(self, call: Call) -> Any:
         if not self._runtime.groups or in_backward():
             return call.run()
-        holdings, norm, known = Holdings(self._runtime, call.parameters), call.given_norm, self._norm
-        if not (known and isinstance(norm, Tensor) and known.stamps.matches(_stamps(norm, known.held))):
-            known = None
-        needed = Holdings(self._runtime, call.parameters + _parameters(known.held)) if known else holdings
+        norm, measure, measured = call.given_norm, None, {}
+        if (last := self._norm) and isinstance(norm, Tensor) and last.stamps.matches(_stamps(norm, last.measured)):
+            measure, measured = last.measure, last.measured
+        holdings = Holdings(self._runtime, call.parameters)
+        needed = Holdings(self._runtime, call.parameters + _parameters(measured)) if measured else holdings
         for group, held in needed.shared.items():
             if _known_to_be_local(group, held) or _seem_local(group, held):
                 header = Header(clips=True) if call.words else _measuring()
-                if norm is not None and known is None:
+                if norm is not None and measure is None:
                     header = header._replace(given_norm=Claim.of(digest(str(float(norm)))))
-                if self._meet(group, "gradient clipping", header, needed.ids) and known and norm is not None:
-                    norm.copy_(known.measure(_gradients(known.held)))
+                completed = self._meet(group, Occasion("gradient clipping", header, ids=needed.ids), measured)
+                if completed is not None and measure and norm is not None:
+                    norm.copy_(measure(_gradients(measured := measured | completed)))
         result = call.run()
         # A norm that takes in local gradients differs from rank to rank, and so may one from elsewhere.
         takes_in_local = holdings.local or any(p.requires_grad for p in call.parameters if id(p) in holdings.foreign)
-        keeps_equal = not (call.takes_a_norm and takes_in_local) and (norm is None or known is not None)
-        words = f"{call.words} {[hex(mask) for mask in known.held.values() if mask]}" if known else call.words
+        keeps_equal = not (call.takes_a_norm and takes_in_local) and (norm is None or measure is not None)
+        words = call.words + "".join(f" {mask:x}" for mask in measured.values() if mask)
         for held in holdings.shared.values():
             for replica, mask in held.items():
                 replica.ledger.note_clipping(Reading(replica.scan.parameters()), mask, words, keeps_equal)
-        if known and norm is not None:  # it may serve another part of the model next
-            self._norm = known._replace(stamps=_stamps(norm, known.held))
+        if measure and norm is not None:  # it may serve another part of the model next
+            self._norm = _Norm(measure, measured, _stamps(norm, measured))
         return result
 
     def around_norm(self, measure: Measure, tensors: list[Tensor]) -> Tensor:
         """After edits in place this does not meet, since a rank that only logs must not wait for the others."""
         if not self._runtime.groups or in_backward():
             return measure(tensors)
-        held: dict[Replica, ModelMask] = {}
+        measured: Held = {}
         for group in (group for group in self._runtime.groups if not group.closed):
             own = self._owners(group, tensors)
             if _known_to_be_local(group, own) or any(replica.has_assigned_gradients() for replica in own):
-                asked, ours = frozenset(map(id, _parameters(own))), set(map(id, _gradients(own)))
-                had = frozenset(
-                    id(p) for r in group.replicas() for p in r.named_parameters().values() if p.grad is not None
-                )
-                if everyones := self._meet(group, "get_total_norm", _measuring(), asked):
-                    # A list of the gradients that are not None lacks those that only other ranks had.
-                    own = {r: r.holding(asked) & r.owned | (mask - r.holding(had)) for r, mask in everyones.items()}
-                    tensors = [tensor for tensor in tensors if id(tensor) not in ours] + _gradients(own)
-            held |= own
+                ours = set(map(id, _gradients(own)))
+                if completed := self._meet(group, Occasion("get_total_norm", _measuring()), own):
+                    own, tensors = completed, [t for t in tensors if id(t) not in ours] + _gradients(completed)
+            measured |= own
         result = measure(tensors)
-        self._norm = _Norm(held, measure, _stamps(result, held)) if len(_gradients(held)) == len(tensors) else None
+        is_all_ours = len(_gradients(measured)) == len(tensors)
+        self._norm = _Norm(measure, measured, _stamps(result, measured)) if is_all_ours else None
         return result
 
     def _owners(self, group: Group, tensors: list[Tensor]) -> Held:
@@ -108,14 +101,27 @@ class Clipping:
                 found[replica] = mask & replica.owned
         return found
 
-    def _meet(self, group: Group, doing: str, header: Header, ids: frozenset[int]) -> Held | None:
-        """What any rank has asked for, unless this one has had to give way."""
+    def _meet(self, group: Group, occasion: Occasion, measured: Held) -> Held | None:
+        """Unless this rank has to give way, returns `measured` with the gradients that only other ranks had.
+
+        A list of the gradients that are not None would have held those too.
+        """
+        ids = frozenset(map(id, _parameters(measured)))
         with self._runtime.lock:
             self._runtime.refuse_outgrown(group)
             group.refresh()
-            replicas = [member.replica for member in group.members]
-            tally = Round(group, Occasion(doing, header, ids=ids)).run()
-        return tally and {replica: vote.asked for replica, vote in zip(replicas, tally.votes, strict=True)}
+            had = {member.replica: member.replica.observe().present for member in group.members}
+            tally = Round(group, occasion._replace(ids=occasion.ids | ids, measured_ids=ids)).run()
+        if tally is None:
+            return None
+        votes = zip(had, tally.votes, strict=True)
+        return {
+            replica: replica.holding(ids) & replica.owned | (vote.measured - had[replica]) for replica, vote in votes
+        }
+
+
+def _stamps(norm: Tensor, measured: Held) -> Stamps:
+    return Stamps.of([norm, *_gradients(measured)])
 
 
 def _measuring() -> Header:

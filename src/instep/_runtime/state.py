@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError
+from instep._base.errors import InstepError
 from instep._model.policy import Policy
 from instep._model.replica import Replica
 from instep._sync.group import Group
@@ -33,7 +33,7 @@ class Phase(enum.Enum):
 
 class Runtime:
     def __init__(self) -> None:
-        self._hooked = False
+        self._hooked, self._refusal = False, ""
         self._forget()
 
     def _forget(self) -> None:
@@ -52,8 +52,13 @@ class Runtime:
 
     def hook_once(self, hook_into_torch: Callable[[], None]) -> None:
         if not self._hooked:
-            hook_into_torch()
             self._hooked = True
+            try:
+                hook_into_torch()
+            except InstepError as error:
+                self._refusal = str(error)
+        if self._refusal:
+            raise InstepError(self._refusal)
 
     def replicas(self) -> list[Replica]:
         return [replica for group in self.groups for replica in group.replicas()]
@@ -110,7 +115,10 @@ class Runtime:
 
     def group_for(self, given: dist.ProcessGroup | None, device_type: str, timeout: float | None = None) -> Group:
         """Collective the first time. Without any process group, it is one for this process alone."""
-        process_group = self._resolve(given, device_type, timeout)
+        if given is None and not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+            default_group.start(device_type, timeout)
+            self._owns_default_group = True
+        process_group = dist.group.WORLD if given is None else given
         for group, reference in self._process_groups.items():
             if not group.closed and (reference() if reference else None) is process_group:
                 if timeout is not None and group.transport.link is not None:
@@ -123,21 +131,6 @@ class Runtime:
         )
         self.groups.append(group)
         return group
-
-    def _resolve(self, given: object, device_type: str, timeout: float | None) -> dist.ProcessGroup | None:
-        if given is None:
-            if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-                default_group.start(device_type, timeout)
-                self._owns_default_group = True
-            return dist.group.WORLD
-        if isinstance(given, int) and given == dist.GroupMember.NON_GROUP_MEMBER:
-            raise ArgumentError("this rank is not in process_group.\nMake the call on the group's members only.")
-        fix = "Pass a group from torch.distributed.new_group."
-        if not isinstance(given, dist.ProcessGroup):
-            raise ArgumentTypeError(f"process_group is a {type(given).__name__}.\n{fix}")
-        if not is_registered(given):
-            raise ArgumentError(f"process_group has been destroyed.\n{fix}")
-        return given
 
     def _launch_owed(self) -> None:
         for group in self.groups:

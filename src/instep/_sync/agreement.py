@@ -90,7 +90,7 @@ def compare(control: Control, tensors: Mapping[str, Tensor]) -> dict[str, list[A
     found: dict[str, list[Any]] = {}
     for same_nans in (False, True):  # the second look is dearer, and only for what failed the first
         named = [tensors[name] for name in differing]
-        sums = iter(checksum.of_each((tensor for tensor in named if not is_lazy(tensor)), same_nans))
+        sums = iter(checksum.of_groups(([tensor] for tensor in named if not is_lazy(tensor)), same_nans))
         own = [None if is_lazy(tensor) else [next(sums), tensor.shape] for tensor in named]
         columns = zip(differing, zip(*control.gather(own), strict=True), strict=True)
         found = {name: list(column) for name, column in columns if column.count(column[0]) < len(column)}

@@ -22,7 +22,9 @@ class Occasion(NamedTuple):
     doing: str  # in words, for messages
     header: Header  # all but its votes
     fired: Mapping[Replica, ModelMask] = MappingProxyType({})  # the gradients that its backward has written
+    readings: Mapping[Replica, Reading] = MappingProxyType({})  # which the ledgers have just observed
     ids: frozenset[int] = frozenset()  # of the parameters that it is about to step or clip
+    measured_ids: frozenset[int] = frozenset()
     needs_fresh: bool = False  # so a gradient that has been stepped on before is in doubt
     retains_graph: bool = False
     failure: str = ""
@@ -35,7 +37,7 @@ class Ballot:
         self.readings: list[Reading] = []
         self.forms: dict[int, Forms] = {}
         self._group, self._occasion = group, occasion
-        self._fired = occasion.fired
+        self._fired, self._offered = occasion.fired, occasion.readings
         self._hasty = occasion.header.hasty
         self._buffer_owners: list[nn.Module | None] = []  # held, so that no buffer is collected during the round
 
@@ -46,7 +48,8 @@ class Ballot:
 
     def cast(self) -> Header:
         group, own = self._group, self._occasion.header
-        self.readings, self.forms = [member.replica.observe() for member in group.members], {}
+        offered, self._offered, self.forms = self._offered, {}, {}
+        self.readings = [offered.get(member.replica) or member.replica.observe() for member in group.members]
         votes = tuple(map(self._vote_on, range(len(group.members))))
         if self._hasty and any(vote.reached for vote in votes):
             self.scan()  # which saves all ranks a second exchange
@@ -94,6 +97,7 @@ class Ballot:
             unsure=unsure,
             clipped=ledger.clipped - asked,
             asked=asked,
+            measured=replica.holding(occasion.measured_ids) & asked,
             held=held,
             unheld=NOTHING if own.idle else ModelMask.full(len(replica.names)) - held,
         )

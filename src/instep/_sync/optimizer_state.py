@@ -82,16 +82,15 @@ def copy(group: Group, members: Sequence[Member], source: int) -> None:
                 optimizer.state[parameter].update(state)
 
 
-def _share(transport: Transport, tree: Any, source: int, devices: list[torch.device]) -> Any:
+def _share(transport: Transport, nest: Any, source: int, devices: list[torch.device]) -> Any:
     """The source's nest of plain values and tensors, without pickle. Other objects are left out."""
-    tensors: list[Tensor] = []
+    is_source, tensors = transport.control.rank == source, []
 
     def outline(value: Any) -> Any:
         if isinstance(value, Tensor):
-            tensors.extend(plain_parts(value))
+            tensors.extend(parts := plain_parts(value))
             device = devices.index(value.device) if value.device in devices else None
-            parts = [[part.shape, dtype_name(part.dtype)] for part in plain_parts(value)]
-            return {"tensor": [value.shape, parts, device]}
+            return {"tensor": [value.shape, [[part.shape, dtype_name(part.dtype)] for part in parts], device]}
         if isinstance(value, dict):
             return {"dict": [[outline(k), outline(v)] for k, v in value.items() if _is_plain(k) and _is_plain(v)]}
         if isinstance(value, list | tuple):
@@ -113,8 +112,8 @@ def _share(transport: Transport, tree: Any, source: int, devices: list[torch.dev
         tensors.extend(sparse_parts(tensor) if tensor.is_sparse else made)
         return tensor
 
-    outlined = transport.control.announce(outline(tree) if transport.control.rank == source else None, source)
-    result = tree if transport.control.rank == source else build(outlined)
+    outlined = transport.control.announce(outline(nest) if is_source else None, source)
+    result = nest if is_source else build(outlined)
     transport.data.broadcast(tensors, source)
     return result
 

@@ -25,7 +25,7 @@ from instep._protocol.masks import NOTHING, ModelMask
 from instep._sync.member import Member
 from instep._tensors.kinds import is_lazy
 from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
-from instep._transport.c10d import buckets
+from instep._transport.c10d.bucket import PackedMean
 from instep._transport.c10d.link import Link
 
 _MOST_ALLOCATED = 256
@@ -36,15 +36,15 @@ class Queue:
 
     def __init__(self, link: Link | None, before_early_launch: Callable[[], None]) -> None:
         self.launched_early = False  # by a hook of the present backward
+        self.survey: list[int] = []  # the order in which its gradients came, if the plan asked for that
         self._link = link
         self._before_early_launch = before_early_launch
         self._plan = Plan()
         self._members: Sequence[Member] = ()
         self._lock = threading.RLock()  # backward has a thread for each device
         self._launched: list[tuple[Bucket, Stamps | None]] = []  # with what it took, if backward had not ended
-        self._allocated: dict[tuple[int, ModelMask], tuple[Bucket, buckets.Bucket]] = {}  # the least recent first
+        self._allocated: dict[tuple[int, ModelMask], tuple[Bucket, PackedMean]] = {}  # the least recent first
         self._hooks: list[tuple[Tensor, Callable[[Tensor], None]]] = []
-        self._seen: list[int] = []
         self._streams: set[torch.Stream] = set()  # those that have written a gradient in this backward
         self._late: dict[int, ModelMask] = {}  # by model: gradients that came after their bucket had left
 
@@ -53,16 +53,16 @@ class Queue:
         return len(self._launched)
 
     def follow(self, plan: Plan, members: Sequence[Member]) -> None:
-        self._plan, self._members = plan, members
+        self._plan, self._members, self.survey = plan, members, []
 
     def free_memory(self) -> None:
         self._allocated.clear()
 
     def open(self, syncing: Collection[Replica]) -> None:
         """Hook the models that have not changed and are not local in this backward."""
-        self._seen, self.launched_early = [], False
+        self.survey, self.launched_early = [], False
         if self._plan.surveying:
-            self._survey(syncing)
+            self._hook_survey(syncing)
         due: set[int] = set()  # the buckets whose last gradient has come
         for number, bucket in enumerate(self._plan.buckets):
             replica = self._members[bucket.model].replica
@@ -74,16 +74,12 @@ class Queue:
             if bucket.early and replica in syncing:
                 self._hook(parameters[bucket.last], functools.partial(self._launch_ready, due, number))
 
-    def _survey(self, syncing: Collection[Replica]) -> None:
+    def _hook_survey(self, syncing: Collection[Replica]) -> None:
         offset = 0
         for member in self._members:
             for index, parameter in enumerate(member.replica.scan.parameters() * (member.replica in syncing), offset):
-                self._hook(parameter, lambda _, index=index: self._seen.append(index))  # type: ignore[misc]
+                self._hook(parameter, lambda _, index=index: self.survey.append(index))  # type: ignore[misc]
             offset += len(member.reductions.specs)
-
-    def take_survey(self) -> list[int]:
-        seen, self._seen = self._seen, []
-        return seen
 
     def _hook(self, parameter: Tensor | None, hook: Callable[[Tensor], None]) -> None:
         if parameter is not None and not is_lazy(parameter):
@@ -121,7 +117,7 @@ class Queue:
             return [None] * bucket.mask.bit_count()
         return Reading(bucket.mask.select(replica.scan.parameters())).gradients
 
-    def _memory(self, bucket: Bucket) -> buckets.Bucket:
+    def _memory(self, bucket: Bucket) -> PackedMean:
         """Buckets outlive a round, but together never take more than the gradients do."""
         assert self._link is not None
         if (entry := self._allocated.pop((bucket.model, bucket.mask), None)) is None:
@@ -131,7 +127,7 @@ class Queue:
             for key in [key for key in self._allocated if key not in planned]:
                 if excess > 0 or len(self._allocated) > _MOST_ALLOCATED:
                     excess -= self._allocated.pop(key)[0].nbytes
-            entry = bucket, self._link.bucket(*self._members[bucket.model].reductions.layout(bucket.mask))
+            entry = bucket, PackedMean(self._link, *self._members[bucket.model].reductions.layout(bucket.mask))
         self._allocated[bucket.model, bucket.mask] = entry
         return entry[1]
 

@@ -39,7 +39,7 @@ class Round:
                 tally, is_surveyed = self._vote_again(tally), False
             self._refuse_absent(tally, works)
             self._average_all(tally, works)
-            self._commit(tally, works, self._control.gather(group.queue.take_survey()) if is_surveyed else ())
+            self._commit(tally, works, self._control.gather(group.queue.survey) if is_surveyed else ())
             return tally
 
     def _count_active_ranks(self) -> None:

@@ -68,35 +68,20 @@ def weighted_sum(pieces: list[Tensor], block_bytes: int = _BLOCK_BYTES) -> Tenso
     return total
 
 
-def of_each(tensors: Iterable[Tensor], same_nans: bool = False) -> list[int]:
-    """One checksum for each tensor. The host waits once for each device."""
-    sums = []
-    for tensor in tensors:
-        parts = plain_parts(tensor)
-        if same_nans:
-            parts = [_with_one_nan(part) for part in parts]
-        sums.append(of_bytes([packing.as_bytes(part) for part in parts]))
-    return _read(sums)
-
-
-def of_groups(groups: Iterable[Iterable[Tensor]]) -> list[int]:
+def of_groups(groups: Iterable[Iterable[Tensor]], same_nans: bool = False) -> list[int]:
     """One checksum for each group of tensors, in few kernels. The host waits once for each device."""
-    pieces: list[dict[torch.device, list[Tensor]]] = []
+    sums: list[list[Tensor | int]] = []
     for group in groups:
-        pieces.append({})
+        pieces: dict[torch.device, list[Tensor]] = {}
         for part in (part for tensor in group for part in plain_parts(tensor)):
-            pieces[-1].setdefault(part.device, []).append(packing.as_bytes(part))
-    sums = iter(_read([of_bytes(alike) for by_device in pieces for alike in by_device.values()]))
-    return [fold(next(sums) for _ in by_device) for by_device in pieces]
-
-
-def _read(sums: list[Tensor | int]) -> list[int]:
-    on_devices: dict[torch.device, list[Tensor]] = {}
-    for value in sums:
-        if isinstance(value, Tensor):
-            on_devices.setdefault(value.device, []).append(value)
-    values = {device: iter(torch.stack(alike).tolist()) for device, alike in on_devices.items()}
-    return [next(values[value.device]) if isinstance(value, Tensor) else value for value in sums]
+            pieces.setdefault(part.device, []).append(packing.as_bytes(_with_one_nan(part) if same_nans else part))
+        sums.append(list(map(of_bytes, pieces.values())))
+    on_devices = [value for own in sums for value in own if isinstance(value, Tensor)]
+    read = {
+        device: iter(torch.stack([value for value in on_devices if value.device == device]).tolist())
+        for device in {value.device for value in on_devices}
+    }
+    return [fold(next(read[value.device]) if isinstance(value, Tensor) else value for value in own) for own in sums]
 
 
 def _with_one_nan(tensor: Tensor) -> Tensor:

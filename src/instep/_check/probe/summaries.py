@@ -19,7 +19,7 @@ _COLUMNS, _SKETCH = 256, 16
 def digest(tensor: Tensor) -> int:
     """Equal for equal bits."""
     tensor = tensor.detach()
-    return checksum.fold(checksum.of_each([tensor.coalesce() if tensor.is_sparse else tensor]))
+    return checksum.of_groups([[tensor.coalesce() if tensor.is_sparse else tensor]])[0]
 
 
 def digest_all(nest: object) -> int | None:

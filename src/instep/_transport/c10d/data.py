@@ -11,6 +11,7 @@ from torch import Tensor
 
 from instep._tensors import packing
 from instep._torch.distributed import allgather_options
+from instep._transport.c10d.bucket import PackedMean
 from instep._transport.c10d.link import Link
 from instep._transport.control import Control
 from instep._transport.data import Averager, Data
@@ -33,7 +34,7 @@ class GroupData(Data):
 
         def start_large(tensor: Tensor) -> Callable[[], None]:
             dense = packing.plain(tensor)
-            wait = self._link.start_sum(packing.as_real(dense.view(-1)).mul_(1 / self._control.size))
+            wait = self._link.start_sum(packing.as_real(dense.view(-1)).mul_(self._link.share))
 
             def finish() -> None:
                 wait()
@@ -43,7 +44,7 @@ class GroupData(Data):
             return finish
 
         def start_pack(tensors: list[Tensor]) -> Callable[[], None]:
-            bucket = self._link.bucket([tensor.shape for tensor in tensors], dtype, device)
+            bucket = PackedMean(self._link, [tensor.shape for tensor in tensors], dtype, device)
             bucket.start(tensors)
             return lambda: bucket.finish(tensors)
 

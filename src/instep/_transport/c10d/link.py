@@ -10,7 +10,7 @@ import ctypes
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from torch import Tensor
 
 from instep._base.errors import InstepError, first_line
 from instep._torch.distributed import libraries_of
-from instep._transport.c10d import buckets
 from instep._transport.c10d.communicator import Communicator
 from instep._transport.c10d.gloo import Gloo
 from instep._transport.peers.rendezvous import Rendezvous
@@ -32,6 +31,7 @@ class Link:
     ) -> None:
         self.waiter = waiter
         self.gloo = Gloo(group.rank(), len(names), host, meeting, waiter)
+        self.share = 1 / len(names)  # of each rank, taken before a sum so that half precision does not overflow
         self._rank, self._names = group.rank(), names
         self._meeting = meeting
         self._libraries = libraries_of(group)
@@ -58,10 +58,6 @@ class Link:
 
     def start_sum(self, flat: Tensor) -> Callable[[], None]:
         return self.carrier(flat.device).launch("allreduce", dist.AllreduceOptions(), [flat])
-
-    def bucket(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> buckets.Bucket:
-        kind = buckets.Single if len(shapes) == 1 and device.type == "cpu" else buckets.Packed
-        return kind(self.start_sum, 1 / len(self._names), shapes, dtype, device)
 
     def count_bucket(self) -> None:
         """Let the other ranks see that this one is launching a planned bucket."""
