@@ -127,6 +127,23 @@ def test_nans_in_the_same_places_are_not_drift():
     run(scenario)
 
 
+def test_updates_with_no_optimizer_that_leave_no_gradient_are_checked_too():
+    def scenario(job):
+        idle, model = job.train(job.replicate(net())), job.replicate(net())
+
+        def update(parameter):
+            parameter.data -= parameter.grad / 10
+            parameter.grad = None
+
+        model[0].bias.register_post_accumulate_grad_hook(update)
+        for step in range(100):
+            model.zero_grad()
+            error(model(data(job.rank, step))).backward()
+        return idle
+
+    assert_raised(launch(scenario), instep.DriftError, "0.bias")
+
+
 def test_a_step_by_hand_inside_backward_is_caught_as_drift():
     def scenario(job):
         model = job.replicate(net())

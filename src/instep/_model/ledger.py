@@ -93,12 +93,12 @@ class Ledger:
         """Take whatever has been written since `observe` for instep's own work."""
         self.stamps, self._stamped = Stamps.of(now.gradients), now.present
 
-    def begin_backward(self, now: Reading) -> ModelMask:
-        """Returns the gradients that were cleared or edited since the last one."""
+    def begin_backward(self, now: Reading) -> bool:
+        """Says whether it adds to gradients that nothing has cleared or edited."""
         changed = self.observe(now)
         self.stamp(now)
         self.fresh &= now.present
-        return changed
+        return bool(now.present) and not changed
 
     def end_backward(self, now: Reading, is_local: bool) -> ModelMask:
         """Returns the gradients that it wrote."""

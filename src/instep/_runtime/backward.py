@@ -122,8 +122,7 @@ class _Share:
         self.group, self._leaves, self._retains_graph = group, leaves, retains_graph
         self._disputes = group.disputes
         self._parameters = {replica: replica.scan.parameters() for replica in group.replicas()}
-        changes = [r.ledger.begin_backward(Reading(own)) & r.owned for r, own in self._parameters.items()]
-        self._restarted = any(changes)
+        self._accumulating = [r for r, own in self._parameters.items() if r.ledger.begin_backward(Reading(own))]
         self._syncing = [replica for replica in self._parameters if not runtime.backward_is_local(replica)]
         local = (replica.scan.ids for replica in self._parameters if self._syncing and replica not in self._syncing)
         self._local_ids = frozenset[int]().union(*local)
@@ -150,7 +149,8 @@ class _Share:
             reached = set(map(id, self._leaves())) - self._local_ids
             if id(self.group.stand_in) not in reached and not any(reached & r.scan.ids for r in self._syncing):
                 return None
-        header = Header(point(Kind.BACKWARD), restarted=self._restarted)
+        restarted = any(mask & replica.owned and replica not in self._accumulating for replica, mask in fired.items())
+        header = Header(point(Kind.BACKWARD), restarted=restarted)
         return Occasion("backward", header, fired, readings, retains_graph=self._retains_graph)
 
     def report(self, error: BaseException) -> None:

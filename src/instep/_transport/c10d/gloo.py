@@ -26,7 +26,7 @@ _TEAM_SIZE = 8
 def teams_of(rank: int, size: int) -> list[range]:
     """This rank's teams in a tree, lowest first. The first member of each also joins the team above.
 
-    Gloo passes even one word round a ring of all ranks, twice. Up and down a tree is far shorter.
+    Gloo's all-reduce passes even one word round a ring of all ranks, twice. Up and down a tree is far shorter.
     """
     teams, stride = [], 1
     while stride < size and rank % stride == 0:
@@ -95,21 +95,29 @@ class Gloo:
 
     def combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
         """The bitwise OR of all ranks' numbers, which take `size` bytes."""
-        data = bytearray(bits.to_bytes(size, "little"))
-        words, options = torch.frombuffer(data, dtype=torch.int64), dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.BOR  # type: ignore[assignment]
-        # Headers go one at a time, and on busy cores a second thread only delays them.
-        stages = (_start(self._group(*stage, threads=1), "allreduce", options, [words]) for stage in self._route)
-        stage = next(stages, None)
+        stages = self._stages(bits, size)
+        stage = next(stages)
 
         def attempt(seconds: float) -> bool:
             nonlocal stage
-            while stage is not None and stage(seconds):
-                stage = next(stages, None)
-            return stage is None
+            while not isinstance(stage, int) and stage(seconds):
+                stage = next(stages)
+            return isinstance(stage, int)
 
         self._waiter.wait(attempt, meanwhile)  # as one wait, since ranks differ in their number of stages
-        return int.from_bytes(data, "little")
+        assert isinstance(stage, int)
+        return stage
+
+    def _stages(self, bits: int, size: int) -> Iterator[Attempt | int]:
+        """What to wait for in each team, and then the result. Each sends to all, which takes one hop."""
+        for name, team in self._route:
+            outgoing, incoming = bytearray(bits.to_bytes(size, "little") * len(team)), bytearray(size * len(team))
+            tensors = (torch.frombuffer(data, dtype=torch.int64) for data in (incoming, outgoing))
+            # Headers go one at a time, and on busy cores a second thread only delays them.
+            yield _start(self._group(name, team, threads=1), "alltoall_base", dist.AllToAllOptions(), *tensors, [], [])
+            for start in range(0, len(incoming), size):
+                bits |= int.from_bytes(incoming[start : start + size], "little")
+        yield bits
 
     def launch(self, method: str, options: Any, *tensors: Any) -> Callable[[], None]:
         """Start a collective of all ranks, and return the call that waits for it."""
