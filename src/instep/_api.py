@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import fnmatch
 import math
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from instep import _runtime
 from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError
-from instep._runtime import Copies, Group, OnDrift, Options, Replica, runtime
+from instep._runtime import Copies, Group, OnDrift, Options, Replica, Rule, matches, runtime
 from instep._torch.autograd import untraced
 from instep._torch.ddp import StockDDP
 from instep._torch.distributed import is_registered
+from instep._torch.optim import parameters_of
 from instep._torch.requirements import require_supported_torch
 from instep._torch.tensors import uncompiled, without_compile_prefix
 
@@ -42,6 +43,7 @@ def replicate(
     timeout: float | timedelta | None = None,
     bucket_cap_mb: float | None = None,
     overlap: bool = True,
+    buffers: Mapping[str, Rule] | None = None,
 ) -> Module:
     """Give all ranks rank 0's state, and from now on average this module's gradients. Collective.
 
@@ -55,6 +57,8 @@ def replicate(
         timeout: Seconds to wait for another rank, for all models on the group. By default, the group's.
         bucket_cap_mb: The size at which gradients leave during backward, on the process-group transport.
         overlap: Whether they may leave during backward. Turn it off if your own code has collectives there.
+        buffers: For names or glob patterns of buffers, how the ranks' values are combined: "sum", "mean", "min"
+            or "max". "sum" adds up each rank's change. Other buffers take rank 0's values.
     """
     inner = unwrapped(module, "replicate")
     if on_drift not in get_args(OnDrift):
@@ -63,7 +67,7 @@ def replicate(
     if not isinstance(overlap, bool):
         raise ArgumentTypeError(f"overlap is a {type(overlap).__name__}.\nPass True or False.")
     cap_mb = _positive("bucket_cap_mb", bucket_cap_mb, "megabytes")
-    options = Options(on_drift, cap_mb, overlap=overlap_is_allowed() and overlap)
+    options = Options(on_drift, cap_mb, overlap=overlap_is_allowed() and overlap, buffers=_rules(inner, buffers))
     require_supported_torch()
     follow(Replica(inner, _ignorer(inner, ignore), options), process_group, _positive("timeout", seconds, "seconds"))
     return module
@@ -98,6 +102,9 @@ def follow(
                         f"{shared.select(held.names)[0]} of {held.title} is already replicated on another "
                         "process group.\nName it in ignore=[...], or call instep.release on that model first."
                     )
+        _refuse_shared_rules(replica, [r for r in runtime.replicas() if earlier is None or r is not earlier[1]])
+        if any(rule == "sum" for _, rule in replica.options.buffers):
+            _runtime.watch_loading(runtime)
         if earlier is not None:
             earlier[0].release([earlier[1]])
         _runtime.follow(group, replica, copies)
@@ -128,10 +135,34 @@ def no_sync(*modules: nn.Module) -> Iterator[None]:
 
 
 @untraced
-def sync(module: nn.Module) -> None:
-    """Copy rank 0's parameters and persistent buffers to all ranks now. Collective."""
+def sync(module: Any, *others: Any) -> None:
+    """Copy rank 0's state to all ranks now: of models, optimizers, schedulers and loss scalers. Collective."""
     with runtime.between_backwards("sync"):
-        _runtime.sync(*_connected(module, "sync"))
+        placed = [_with_group(thing) for thing in (module, *others)]
+        usual = next((group for group, _ in placed if group is not None), None) or group_of(None, "cpu")
+        for group in runtime.groups:
+            if things := [thing for own, thing in placed if (own or usual) is group]:
+                _runtime.sync(group, things)
+
+
+def _with_group(thing: Any) -> tuple[Group | None, Any]:
+    """What `sync` copies, and the group that it belongs to, if it shows one."""
+    if isinstance(thing, nn.Module):
+        return _connected(thing, "sync")
+    if isinstance(thing, type) or not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+        raise ArgumentTypeError(
+            f"instep.sync got {_kind_of(thing)}, which has no state to copy.\nPass each torch.nn.Module, optimizer, "
+            "scheduler or loss scaler as an argument of its own."
+        )
+    optimizer = thing if isinstance(thing, Optimizer) else getattr(thing, "optimizer", None)
+    ids = frozenset(map(id, parameters_of(optimizer))) if isinstance(optimizer, Optimizer) else frozenset()
+    groups = [g for g in runtime.groups if not g.closed and any(replica.holding(ids) for replica in g.replicas())]
+    if isinstance(thing, Optimizer) and len(groups) != 1:
+        raise ArgumentError(
+            f"instep.sync got a {type(thing).__name__} whose parameters are replicated on {len(groups)} process "
+            "groups.\nCall instep.replicate on its model first, and give each process group an optimizer of its own."
+        )
+    return next(iter(groups), None), thing
 
 
 @untraced
@@ -153,15 +184,17 @@ def release(module: nn.Module) -> None:
     inner = unwrapped(module, "release")
     with runtime.between_backwards("release"):
         if not runtime.was_released(inner):
-            group, replica = _followed(module, "release")
-            group.release([replica])
+            runtime.release(*_followed(module, "release"))
+
+
+def _kind_of(thing: object) -> str:
+    return f"the class {thing.__name__}" if isinstance(thing, type) else f"a {type(thing).__name__}"
 
 
 def unwrapped(module: object, name: str) -> nn.Module:
     if not isinstance(module, nn.Module):
-        kind = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
         raise ArgumentTypeError(
-            f"instep.{name} takes a torch.nn.Module, but got {kind}.\n"
+            f"instep.{name} takes a torch.nn.Module, but got {_kind_of(module)}.\n"
             "Pass the model itself. Loose parameters can go in an nn.ParameterList."
         )
     module = uncompiled(module)
@@ -206,22 +239,55 @@ def _positive(name: str, value: object, unit: str) -> float | None:
     return float(value)
 
 
+def _check_pattern(argument: str, pattern: object, names: list[str], nouns: str) -> None:
+    if not isinstance(pattern, str):
+        raise ArgumentTypeError(
+            f"{argument} holds a {type(pattern).__name__}.\nPass names or glob patterns, as strings."
+        )
+    if not any(matches(pattern, name) for name in names):
+        plain, names = without_compile_prefix(pattern), list(map(without_compile_prefix, names))
+        inside = [f"{plain}.*"] if any(name.startswith(f"{plain}.") for name in names) else []
+        close = inside or difflib.get_close_matches(plain, names, 1)
+        hint = (
+            f"Did you mean {close[0]!r}?"
+            if close
+            else "Use the names that named_parameters() or named_buffers() gives."
+        )
+        raise ArgumentError(f"the {argument} pattern {pattern!r} matches no {nouns}.\n{hint}")
+
+
 def _ignorer(module: nn.Module, ignore: Iterable[str]) -> Callable[[str], bool]:
     given = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
-    names = [without_compile_prefix(name) for name, _ in named]
-    expressions = []
     for pattern in given:
-        if not isinstance(pattern, str):
-            raise ArgumentTypeError(
-                f"ignore holds a {type(pattern).__name__}.\nPass names or glob patterns, as strings."
+        _check_pattern("ignore", pattern, [name for name, _ in named], "parameter or buffer")
+    return lambda name: any(matches(pattern, name) for pattern in given)
+
+
+def _rules(module: nn.Module, buffers: Mapping[str, Rule] | None) -> tuple[tuple[str, Rule], ...]:
+    if not isinstance(buffers, Mapping | None):
+        raise ArgumentTypeError(f"buffers is {_kind_of(buffers)}.\nPass a dict, such as {{'count': 'sum'}}.")
+    named, rules = dict(module.named_buffers(remove_duplicate=False)), tuple((buffers or {}).items())
+    for pattern, rule in rules:
+        _check_pattern("buffers", pattern, list(named), "buffer")
+        if rule not in get_args(Rule):
+            raise ArgumentError(
+                f"the rule for {pattern!r} is {rule!r}.\nUse one of {', '.join(map(repr, get_args(Rule)))}."
             )
-        plain = without_compile_prefix(pattern)
-        expressions.append(rf"{re.escape(plain)}\Z|{fnmatch.translate(plain)}")
-        if not any(map(re.compile(expressions[-1]).match, names)):
-            inside = [f"{plain}.*"] if any(name.startswith(f"{plain}.") for name in names) else []
-            close = inside or difflib.get_close_matches(plain, names, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Use the names that named_parameters() gives."
-            raise ArgumentError(f"the ignore pattern {pattern!r} matches no parameter or buffer.\n{hint}")
-    matchers = [re.compile(expression).match for expression in expressions]
-    return lambda name: any(match(without_compile_prefix(name)) for match in matchers)
+    for name, buffer in named.items():
+        own = next((rule for pattern, rule in rules if matches(pattern, name)), None)
+        if own and (buffer.dtype == torch.bool if own in ("sum", "mean") else buffer.is_complex()):
+            raise ArgumentError(f"{name} is {buffer.dtype}, which has no {own}.\nGive it another rule or dtype.")
+    return rules
+
+
+def _refuse_shared_rules(new: Replica, others: list[Replica]) -> None:
+    """The other model's exchange would overwrite the ranks' changes, or count them twice."""
+    for first, second in (pair for other in others for pair in ((new, other), (other, new)) if pair[0].options.buffers):
+        theirs = set(map(id, second.scan.buffers(transient=True).values()))
+        for name, buffer in first.scan.buffers(transient=True).items():
+            if first.rule_for(name) and id(buffer) in theirs:
+                raise ArgumentError(
+                    f"the buffer {name} of {first.title} has a rule, and {second.title} holds it too.\n"
+                    "Give it its rule in one of them, and name it in ignore=[...] in the other."
+                )

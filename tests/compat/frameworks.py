@@ -22,7 +22,7 @@ def loss_of(model, batch):
     return (model(batch[0]) - batch[1]).square().mean()
 
 
-def with_lightning(automatic):
+def with_lightning(automatic, **options):
     import lightning
 
     wrappers = []
@@ -52,7 +52,8 @@ def with_lightning(automatic):
 
     extras = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3} if automatic else {}
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet, **extras)
+    strategy = lightning.pytorch.strategies.DDPStrategy(**options)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=2, **quiet, **extras)
     trainer.fit(Module(), make_loader(), make_loader())
     return wrappers[0]
 
@@ -120,6 +121,7 @@ TRAININGS = {
     "trainer": with_trainer,
     "lightning, automatic": lambda: with_lightning(True),
     "lightning, manual": lambda: with_lightning(False),
+    "lightning, manual, static": lambda: with_lightning(False, static_graph=True),
     "fabric": with_fabric,
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import io
+import logging
 import pickle
 import warnings
 
@@ -165,6 +166,121 @@ def test_join_aligns_optimizer_state_and_serves_custom_methods(job):
             optimizer.step()
     job.train(ddp, optimizer=optimizer)
     return model
+
+
+@pytest.mark.parametrize("fewest", [0, 1])
+def test_join_aligns_the_loss_scale(fewest):
+    def scenario(job):
+        ddp = DropIn(net().float())
+        optimizer, scaler = sgd(ddp), torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1)
+        with ddp.join():
+            for step in range(fewest + 2 * job.rank):
+                optimizer.zero_grad()
+                scaler.scale(error(ddp(data(job.rank, step).float()))).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        return scaler.get_scale()
+
+    assert run(scenario) == [16 * 2**fewest] * 2
+
+
+def test_a_stray_backward_under_join_is_refused_before_the_step():
+    def scenario(job):
+        ddp = DropIn(net())
+        before = copy.deepcopy(ddp.state_dict())
+        with pytest.raises(instep.MismatchError), ddp.join():
+            if job.rank == 1:
+                error(ddp(data(1, 9))).backward()
+            job.train(ddp, steps=job.rank)
+        assert_same_bits(ddp.state_dict(), before)
+
+    run(scenario, 3)
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("scale", torch.ones(()))
+        self.norm = nn.BatchNorm1d(3)
+
+    def forward(self, x):
+        return self.norm(super().forward(x)) * self.scale
+
+
+def warnings_of(scenario):
+    def heard(job):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            scenario(job)
+        return [str(warning.message) for warning in caught if warning.category is instep.InstepWarning]
+
+    return run(heard)
+
+
+@pytest.mark.parametrize(("where", "follows_advice"), [("rank 0", False), ("rank 0", True), ("all", False)])
+def test_a_buffer_that_is_set_between_steps(where, follows_advice):
+    def scenario(job):
+        ddp = DropIn(Scaled())
+        for step in range(12):
+            if where == "all" or job.rank == 0:
+                ddp.module.scale.fill_(2 + step) if step % 2 else setattr(ddp.module, "scale", torch.tensor(2.0 + step))
+            if follows_advice:
+                instep.sync(ddp)
+                assert ddp.module.scale == 2 + step
+            job.train(ddp, steps=1)
+
+    for heard in warnings_of(scenario):
+        assert len(heard) == (where == "rank 0" and not follows_advice)
+        assert all("different values on the ranks: scale" in text and "instep.sync(model)" in text for text in heard)
+
+
+@pytest.mark.parametrize("before", ["update_bn", "update_bn and sync", "load", "nothing"])
+def test_an_evaluation_after_buffers_were_set(before):
+    def scenario(job):
+        ddp = job.train(DropIn(Scaled()))
+        if before.startswith("update_bn") and job.rank == 0:
+            torch.optim.swa_utils.update_bn([data(0, 7), data(0, 8)], ddp.module)
+        instep.sync(ddp) if before.endswith("sync") else None
+        ddp.load_state_dict(copy.deepcopy(ddp.state_dict())) if before == "load" else None
+        with torch.no_grad():
+            for step in range(3):
+                ddp.eval()(data(job.rank, step))
+
+    first, second = warnings_of(scenario)
+    assert not second and len(first) == (before == "update_bn") and all("norm.running_mean" in text for text in first)
+
+
+def test_a_plain_checkpoint_that_matches_nothing_draws_a_warning():
+    def scenario(job):
+        ddp, plain = DropIn(net()), net().state_dict()
+        ddp.load_state_dict({"module.0.bias": plain["0.bias"], "other": plain["0.bias"]}, strict=False)
+        with pytest.warns(instep.InstepWarning, match=r"model\.module\.load_state_dict"):
+            ddp.load_state_dict(plain, strict=False)
+        ddp.module.load_state_dict(plain)
+        assert_same_bits(ddp.module.state_dict(), plain)
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_under_the_patch_a_backward_that_stock_left_local_is_logged_once(patched):
+    def scenario(job):
+        records, handler = [], logging.Handler()
+        handler.emit = records.append
+        logging.getLogger("instep").addHandler(handler)
+        with instep.patch() if patched else contextlib.nullcontext():
+            ddp = job.train(DropIn(net()))
+            with ddp.no_sync():
+                ddp.zero_grad()
+                error(ddp.module(data(job.rank, 0))).backward()
+            local, count = ddp.module[0].bias.grad.clone(), len(records)
+            for step in range(2):
+                error(ddp.module(data(job.rank, step))).backward()
+        return local, count, [record.getMessage() for record in records]
+
+    (first, count, messages), (second, *_) = run(scenario)
+    assert not torch.equal(first, second) and count == 0 and len(messages) == patched
+    assert all("test_dropin.py:" in text and "no_sync" in text for text in messages)
 
 
 def test_join_can_throw_or_be_off():

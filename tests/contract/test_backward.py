@@ -91,6 +91,32 @@ def test_checkpoints_nested_and_with_a_shared_block(job):
 
 
 @like_one_process
+def test_passes_inside_one_that_reaches_no_parameter_are_one_round(job):
+    model = job.replicate(net(), **TINY_BUCKETS)
+    optimizer = sgd(job.train(model))
+    for step in range(4):
+
+        def replay(_):
+            with torch.enable_grad():
+                for rank in job.ranks:
+                    for chunk in data(rank, step).chunk(1 + rank):
+                        (error(model(chunk)) / len(job.ranks)).backward()
+                    assert (rank, step) != (1, 2), "a failure after the last chunk"
+
+        optimizer.zero_grad()
+        outer = torch.zeros((), requires_grad=True)
+        outer.register_hook(replay)
+        if step == 2:
+            with pytest.raises(AssertionError if 1 in job.ranks else instep.PeerError, match="after the last chunk"):
+                outer.backward()
+            continue
+        outer.backward()
+        seen = {name: gradient.clone() for name, gradient in grads(model).items()}
+        optimizer.step()
+    return {"seen": seen, **dict(model.named_parameters())}
+
+
+@like_one_process
 def test_gradients_written_by_hand_in_every_way(job):
     model = job.replicate(net())
     optimizer, parameters = sgd(model), list(model.parameters())

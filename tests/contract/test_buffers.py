@@ -1,3 +1,6 @@
+import contextlib
+
+import pytest
 import torch
 from torch import nn
 
@@ -68,3 +71,84 @@ def test_buffers_that_differ_in_shape_at_the_start():
         instep.replicate(model)
 
     assert_raised(launch(scenario), instep.MismatchError, "queue", "[2]", "[3]", "ignore=")
+
+
+class Tally(nn.Module):
+    """It has no parameter, so no gradient reaches it."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.tensor(2**60))
+        self.register_buffer("total", torch.ones(3))
+        self.register_buffer("lowest", torch.full((3,), torch.inf))
+        self.register_buffer("highest", torch.full((3,), -torch.inf), persistent=False)
+
+    def forward(self, x):
+        self.count += len(x)
+        self.total = self.total + x.detach().sum(0)
+        self.lowest, self.highest = self.lowest.minimum(x.detach().amin(0)), self.highest.maximum(x.detach().amax(0))
+        return x
+
+
+RULES = {"*count": "sum", "*total": "sum", "*lowest": "min", "*highest": "max"}
+
+
+@like_one_process
+def test_buffers_with_rules_see_every_ranks_data(job):
+    inner, apart, results = nn.Sequential(Tally(), net()), Tally(), []
+    model = nn.Sequential(job.replicate(apart, buffers=RULES), job.replicate(inner, buffers=RULES))
+    optimizer = sgd(model)
+    for step in range(6):
+        optimizer.zero_grad()
+        if step == 4:  # a resume, on all ranks
+            model.load_state_dict({key: value + 7 for key, value in model.state_dict().items()})
+        for is_local in ([False], [True, False], [True, True])[step % 3]:
+            with job.no_sync() if is_local else contextlib.nullcontext():
+                job.mean(lambda r: error(model(data(r, step, 2 + r, 3)))).backward()
+        optimizer.step()
+        results.append({name: buffer.clone() for name, buffer in model.named_buffers()})
+    return [results, [int(result[key]) - 2**60 for result in results for key in ("0.count", "1.0.count")]]
+
+
+def test_a_mean_a_reset_and_a_buffer_that_grows(transport):
+    def scenario(job):
+        model = net()
+        model.register_buffer("level", torch.zeros(2).half())
+        model.register_buffer("bins", torch.ones(1, dtype=torch.int32))
+        model.register_buffer("other", torch.zeros(1))
+        instep.replicate(model, buffers={"level": "mean", "bins": "sum"})
+        model.level += 30_000 + 16 * job.rank
+        model.other += job.rank + 1
+        model.bins = torch.cat([model.bins + 1, torch.ones_like(model.bins)])
+        job.train(model, steps=2)
+        grown = model.bins.tolist()
+        model.bins.zero_()
+        instep.sync(model)
+        model.bins += 1
+        instep.verify(job.train(model, steps=2))
+        return model.level.tolist(), model.other.tolist(), grown, model.bins.tolist()
+
+    assert run(scenario, 3) == [([30_016] * 2, [1], [4, 3], [3, 3])] * 3
+
+
+def test_a_buffer_with_a_rule_must_have_one_shape():
+    def scenario(job):
+        model = job.replicate(nn.Sequential(Tally(), net()), buffers=RULES)
+        model[0].total = torch.zeros(1 + job.rank)
+        with pytest.raises(instep.MismatchError, match=r"the sum of the buffer 0\.total(.|\n)*\[2\]"):
+            job.train(model[1])
+        model[0].total = torch.ones(3)
+        instep.verify(job.train(model))
+
+    run(scenario)
+
+
+def test_a_buffer_with_a_rule_belongs_to_one_model():
+    def scenario(job):
+        both = nn.Sequential(job.replicate(Tally(), buffers=RULES), net())
+        with pytest.raises(instep.InstepError, match="has a rule, and Sequential holds it too"):
+            instep.replicate(both)
+        job.train(instep.replicate(both, ignore="0.*"), steps=1)
+        return int(both[0].count) - 2**60
+
+    assert run(scenario) == [10, 10]

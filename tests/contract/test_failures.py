@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import signal
 import threading
 import time
@@ -54,8 +55,9 @@ def test_training_goes_on_after_a_failed_backward(transport, size, culprits, dep
                 with pytest.raises(torch.OutOfMemoryError):
                     loss_of(job.rank, step).backward()
             elif not job.is_reference:
-                with pytest.raises(instep.PeerError, match=rf"ranks? {culprits[0]}(.|\n)*OutOfMemoryError: no room"):
+                with pytest.raises(instep.PeerError, match="OutOfMemoryError: no room") as caught:
                     loss_of(job.rank, step).backward()
+                assert caught.value.recoverable and pickle.loads(pickle.dumps(caught.value)).ranks == tuple(culprits)
         return layers
 
     assert_matches_one_process(scenario, size)
@@ -89,8 +91,9 @@ def test_a_dead_rank_is_named_long_before_the_timeout(transport, size, victim, i
             if not inside:
                 os.kill(os.getpid(), signal.SIGKILL)
             model[0].bias.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
-        with pytest.raises(instep.PeerError):
+        with pytest.raises(instep.PeerError) as caught:
             job.train(model)
+        assert (caught.value.ranks, caught.value.recoverable) == ((victim,), False)
         job.train(model)
 
     results = launch(scenario, size, timeout=5, absent=[victim])
@@ -163,9 +166,7 @@ def test_a_rank_that_never_calls_replicate():
 
 
 def interrupt_a_wait():
-    scripts.eventually(
-        lambda: {"_keep_waiting", "_hand_in", "_answer_all"} & {f.f_code.co_name for f in outward(main_frame())}
-    )
+    scripts.eventually(lambda: {"_keep_waiting", "attend"} & {f.f_code.co_name for f in outward(main_frame())})
     os.kill(os.getpid(), signal.SIGINT)
 
 

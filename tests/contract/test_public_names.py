@@ -11,9 +11,9 @@ import instep
 pytestmark = pytest.mark.devices("cpu")
 SIGNATURES = {
     "replicate": "(module, *, process_group=None, ignore=(), on_drift='raise', timeout=None, bucket_cap_mb=None, "
-    "overlap=True)",
+    "overlap=True, buffers=None)",
     "no_sync": "(*modules)",
-    "sync": "(module)",
+    "sync": "(module, *others)",
     "verify": "(module)",
     "skip": "()",
     "release": "(module)",

@@ -1,5 +1,6 @@
 """The liveness port, the choice of an address, and the options of a private communicator."""
 
+import contextlib
 import socket
 import types
 from datetime import timedelta
@@ -22,6 +23,24 @@ def test_the_responder_answers_only_its_own_job():
     assert liveness.ask(peers, {"a": 1}, 5) == {0: {"echo": {"a": 1}}}
     responder.close()
     assert liveness.ask(peers, {}, 5) == {0: liveness.REFUSED, 1: liveness.REFUSED}
+
+
+def test_idle_and_slow_clients_hold_up_no_rank_and_are_dropped(monkeypatch):
+    monkeypatch.setattr(liveness, "CLIENT_S", 60)
+    responder = liveness.Responder("127.0.0.1", lambda message: message)
+    with contextlib.ExitStack() as stack:
+        stack.callback(responder.close)
+
+        def idle():
+            line = stack.enter_context(socket.create_connection(responder.address, 20))
+            line.sendall(b"half a line")
+            return line
+
+        oldest, *_ = [idle() for _ in range(liveness.MOST_CLIENTS + 15)]
+        assert liveness.ask({0: (responder.address, responder.token)}, {"a": 1}, 20) == {0: {"a": 1}}
+        assert oldest.recv(1) == b""
+        monkeypatch.setattr(liveness, "CLIENT_S", 0.2)
+        assert idle().recv(1) == b""
 
 
 def test_a_refusal_that_shows_as_a_broken_pipe(monkeypatch):

@@ -22,7 +22,16 @@ class DriftError(InstepError):
 
 
 class PeerError(InstepError):
-    """Another rank failed or is gone."""
+    """Another rank failed or is gone.
+
+    Attributes:
+        ranks: Those that are known to have failed or left, numbered as in the whole job.
+        recoverable: Whether training can go on, if all ranks call `zero_grad()` and leave out the step.
+    """
+
+    def __init__(self, *args: object, ranks: Iterable[int] = (), recoverable: bool = False) -> None:
+        super().__init__(*args)
+        self.ranks, self.recoverable = tuple(sorted(ranks)), recoverable
 
 
 class StallError(InstepError):

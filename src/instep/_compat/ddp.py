@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from instep import _api
 from instep._base.errors import warn
-from instep._compat import comm_hooks, join
+from instep._base.source import user_line
+from instep._compat import comm_hooks, join, stale_buffers
 from instep._compat.shims import Shims, refuse
 from instep._runtime import Copies, Group, Options, Replica, install, runtime
 from instep._torch.autograd import untraced
@@ -90,6 +92,9 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         syncs_buffers = buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
         self._make_replica(Options("warn", cap_mb, bool(syncs_buffers)))
         self._follow("nothing" if not init_sync else "everything" if buffers_at_start else "parameters")
+        self._watch_buffers(is_before=False)
+        if nn.parallel.DistributedDataParallel is DistributedDataParallel:  # the script was written for torch's
+            self._replica.policy.tell_of_unannounced(_log_unannounced_backward)
 
     def _choose_group(self, group: dist.ProcessGroup | None, mesh: Any) -> Any:
         if mesh is None:
@@ -185,11 +190,13 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
             output = self._run_ddp_forward(*inputs, **kwargs)
         else:
             outer = self._split_graphs(self)
+            self._watch_buffers(is_before=True)
             try:
                 with torch.profiler.record_function("DistributedDataParallel.forward"):
                     output = self._run_ddp_forward(*inputs, **kwargs)
             finally:
                 self._split_graphs(outer)
+                self._watch_buffers(is_before=False)
         if torch.is_grad_enabled():
             policy.expect_backward(syncs=policy.enabled)
         self.require_forward_param_sync = torch.is_grad_enabled() and policy.enabled
@@ -205,6 +212,23 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         return (
             split_graphs_for(wrapper, DistributedDataParallel) if overlaps and self._replica.options.overlap else None
         )
+
+    @untraced
+    def _watch_buffers(self, is_before: bool) -> None:
+        group, replica = self._group, self._replica
+        if group is None or group.transport.link is None or replica.released or not replica.options.syncs_buffers:
+            return
+        stale_buffers.check(group, replica) if is_before else group.member_of(replica).buffers.mark()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        result = nn.Module.load_state_dict(self, state_dict, strict, assign)
+        plain = {f"module.{key}" for key in result.unexpected_keys}.intersection(result.missing_keys)
+        if plain and len(result.unexpected_keys) == len(state_dict):
+            warn(
+                "load_state_dict loaded nothing: the checkpoint's keys lack the wrapper's 'module.' prefix. "
+                "Load it into the module: model.module.load_state_dict(checkpoint)."
+            )
+        return result
 
     @untraced
     def _tell_joined_ranks(self) -> None:
@@ -272,6 +296,15 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 # In a pickle that stock DDP wrote, and that `patch` has sent here.
 _STOCK_ONLY = ("_module_parameters", "modules_buffers", "named_module_buffers", "_comm_hooks")
 DistributedDataParallel.__module__ = "instep"
+
+
+def _log_unannounced_backward() -> None:
+    logging.getLogger("instep").warning(
+        "instep: the backward pass at %s follows no forward pass through the DistributedDataParallel wrapper. Stock "
+        "DDP would have left its gradients local, and instep averages them. If they are meant to stay local, as for "
+        "per-sample statistics, put it inside model.no_sync().",
+        user_line(),
+    )
 
 
 def _warn_of_old_arguments(broadcast_buffers: bool | None, forward_sync_buffers: bool | None, check: bool) -> None:

@@ -103,13 +103,11 @@ class Hook(JoinHook):
         kept = [(p, p.grad) for replica in self._group.replicas() for p in replica.named_parameters().values()]
         for parameter, _ in kept:
             parameter.grad = None
-        disputes = self._group.disputes
         try:
             with self._notices.muted():
                 shadow(self._group)
-        except PeerError:
-            # A failed backward is for the ranks that train to handle. A dead rank is not.
-            if self._group.disputes == disputes:
+        except PeerError as error:
+            if not error.recoverable:  # a failed backward is for the ranks that train to handle
                 raise
         finally:
             for parameter, gradient in reversed(kept):
@@ -117,7 +115,7 @@ class Hook(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         with self._notices.muted():
-            self.wrapper._authoritative_rank = end_join(self._group, self._replica, is_last_joiner)
+            self.wrapper._authoritative_rank = end_join(self._group, self._replica, is_last_joiner, runtime.scalers())
 
 
 class SoleJoin(Join):

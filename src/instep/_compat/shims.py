@@ -33,6 +33,9 @@ class Reducer:
         """The engine plans its own buckets."""
         return False
 
+    def _delay_all_reduce(self) -> None:
+        """Lightning calls this after the first manual backward of a static graph, which is averaged by then."""
+
     def _check_reducer_finalized(self) -> None:
         """A round never outlasts its backward."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -34,6 +35,9 @@ def global_mean(
 
     Call `backward()` on it, and the averaged gradient is that of the mean over all ranks' items.
     """
+    total, count = (
+        torch.tensor(v, device="cpu") if isinstance(v, np.generic | np.ndarray) else v for v in (total, count)
+    )
     for name, value in (("total", total), ("count", count)):
         if not isinstance(value, Tensor | int | float):
             raise ArgumentTypeError(f"{name} is a {type(value).__name__}.\nPass a tensor or a number.")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 
 class Policy:
     def __init__(self) -> None:
         self.enabled = True  # the drop-in's `require_backward_grad_sync`
         self._pauses = 0  # depth of no_sync
         self._syncs_next_backward: bool | None = None  # overrides `enabled` once
+        self._on_unannounced: Callable[[], None] | None = None
 
     @property
     def backward_is_local(self) -> bool:
@@ -34,5 +37,12 @@ class Policy:
     def expect_backward(self, syncs: bool) -> None:
         self._syncs_next_backward = self._syncs_next_backward or syncs
 
-    def end_backward(self) -> None:
+    def tell_of_unannounced(self, callback: Callable[[], None]) -> None:
+        """Of the first backward that is averaged though no forward has asked for that."""
+        self._on_unannounced = callback
+
+    def end_backward(self, was_averaged: bool = False) -> None:
+        if was_averaged and self._syncs_next_backward is None and self._on_unannounced is not None:
+            self._on_unannounced()
+            self._on_unannounced = None
         self._syncs_next_backward = None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import fnmatch
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,15 +11,24 @@ from torch import Tensor, nn
 from instep._model.ledger import Ledger, Reading
 from instep._model.policy import Policy
 from instep._model.scan import Scan
-from instep._protocol.agreed import Options
+from instep._model.weights import Weights
+from instep._protocol.agreed import Options, Rule
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._tensors.kinds import unsupported
+from instep._torch.tensors import without_compile_prefix
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A name or a glob pattern, with or without what `torch.compile` puts in names."""
+    pattern, name = without_compile_prefix(pattern), without_compile_prefix(name)
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
 class Replica:
     def __init__(self, module: nn.Module, ignores: Callable[[str], bool], options: Options) -> None:
         self.title = type(module).__name__
         self.scan, self.ledger, self.policy = Scan(module, ignores), Ledger(), Policy()
+        self.weights = Weights()
         self.options = options
         self.released = False
         self.trains_locally = False  # it has been stepped under no_sync since the weights were last copied
@@ -47,6 +57,7 @@ class Replica:
         """Catch up with the scan. `first_holders` has the parameters of earlier models, and gains ours."""
         if (names := [spec.name for spec in self.scan.specs]) != self.names:
             self.ledger.rename(self.names, names)
+            self.weights.forget(self.scan.parameters())
             self.names = names
         owners = {}
         for name, parameter in zip(names, self.scan.parameters(), strict=True):
@@ -76,6 +87,23 @@ class Replica:
         self.observe()
         return bool(self.ledger.assigned & self.owned) and not self.options.replicas_may_differ
 
+    def has_written_weights(self) -> bool:
+        return bool(self.weights.observe(self.scan.parameters()) | self.weights.written)
+
+    def rule_for(self, buffer: str) -> Rule | None:
+        """That of the first pattern that matches."""
+        return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)
+
+    def begin_backward(self, parameters: Sequence[Tensor | None]) -> bool:
+        self.weights.begin_backward(parameters)
+        return self.ledger.begin_backward(Reading(parameters))
+
+    def end_backward(self, now: Reading, is_local: bool) -> ModelMask:
+        self.weights.end_backward(now.parameters)
+        if written := self.ledger.end_backward(now, is_local):
+            self.policy.end_backward(was_averaged=not is_local)
+        return written
+
     def absent(self) -> ModelMask:
         """The parameters that are collected or released."""
         if len(self.scan.ids) == len(self.names) and not self.scan.outdated:
@@ -103,11 +131,13 @@ class Replica:
 
     def note_step(self, mask: ModelMask, locally: bool) -> None:
         self.ledger.note_step(mask, locally)
+        self.weights.note_step(self.scan.parameters())
         self.trains_locally |= locally
 
     def note_copied(self) -> None:
         """All ranks have the same weights now."""
         self.scan.note_compared()
+        self.weights.forget(self.scan.parameters())
         self.trains_locally = False
 
     def release(self) -> None:

@@ -100,6 +100,7 @@ class Scan:
         self.devices: dict[str, torch.device] = {}  # by place
         self.new: set[str] = set()  # made, replaced or resized, and not yet compared between the ranks
         self.replaced = WeakIdKeyDictionary()  # parameters that were exchanged for new ones, with their old names
+        self.ignored: frozenset[int] = frozenset()  # the ids of parameters that are local on purpose
         self.outdated = True
         self._ignores = ignores
         self._top: _Node | None = _Node(self.root, {})
@@ -247,3 +248,4 @@ class Scan:
         self._parameters = None if found.has_ghosts else parameters
         living = [parameter for parameter in parameters if parameter is not None]
         self.ids, self._snapshot = frozenset(map(id, living)), Snapshot(living)
+        self.ignored = frozenset(ties) - self.ids

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from instep._protocol.masks import NOTHING, GroupMask, ModelMask
 
 OnDrift = Literal["raise", "warn", "heal", "ignore"]
+Rule = Literal["sum", "mean", "min", "max"]
 
 
 class Spec(NamedTuple):
@@ -33,6 +34,7 @@ class Options(NamedTuple):
     reducer_name: str = ""
     replicas_may_differ: bool = False
     overlap: bool = True
+    buffers: tuple[tuple[str, Rule], ...] = ()  # patterns of those that are combined, and not copied
 
 
 class Model(NamedTuple):
@@ -43,6 +45,7 @@ class Model(NamedTuple):
     plannable: ModelMask  # those whose gradients may leave during backward
     still_local: ModelMask = NOTHING  # gradients that some rank was known to hold unaveraged at the last meeting
     owes_buffers: bool = False  # their copy was put off until the step
+    written: ModelMask = NOTHING  # weights that something but a step of all ranks has written, and no check has had
 
 
 class Bucket(NamedTuple):

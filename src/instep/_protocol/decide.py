@@ -13,6 +13,7 @@ from instep._protocol.masks import NOTHING, ModelMask
 
 _RIDES_REMEMBERED = 8
 _RESTARTS_WITHOUT_A_STEP = 12  # after so many, the weights are taken to be updated by hand
+_WRITTEN_EVERY_TURNS = 4
 _STEPS = (Kind.STEP, Kind.IN_STEP)
 _SHADOWED = (Kind.NONE, Kind.BACKWARD, *_STEPS, Kind.PASS)  # what an idle rank can go along with
 
@@ -57,41 +58,60 @@ def gives_way(own: Header, tally: Header) -> bool:
 class Work(NamedTuple):
     """What is to be done for one model."""
 
-    reached: bool = False
-    wanted: ModelMask = NOTHING  # the gradients that are to be equal afterwards
-    may_be_equal: bool = False  # they were only edited, so checksums say whether they must travel
-    copies_buffers: bool = False
+    wanted: ModelMask  # the gradients that are to be equal afterwards
+    may_be_equal: bool  # they were only edited, so checksums say whether they must travel
+    copies_buffers: bool
+    owes_buffers: bool  # afterwards
 
 
 def work(agreed: Agreed, tally: Header) -> list[Work]:
-    return [_work(model, vote, tally) for model, vote in zip(agreed.models, tally.votes, strict=True)]
+    pairs = list(zip(agreed.models, tally.votes, strict=True))
+    wanted = [_wanted(model, vote, tally) for model, vote in pairs]
+    works = []
+    for (model, vote), mask in zip(pairs, wanted, strict=True):
+        # Buffers that are combined may be in a model that no gradient reaches, such as a normaliser.
+        combines, is_backward = bool(model.options.buffers), tally.kind == Kind.BACKWARD
+        if is_backward:
+            is_due, may_copy = vote.reached or combines, not vote.buffers_busy
+        else:
+            is_due = model.owes_buffers or bool(mask) or (combines and any(wanted))
+            may_copy = bool(tally.point) and (combines or bool(vote.held))
+        is_due &= model.options.syncs_buffers
+        may_be_equal = not is_backward and not mask & vote.pending
+        works.append(
+            Work(mask, may_be_equal, is_due and may_copy, (is_due or model.owes_buffers) and not (is_due and may_copy))
+        )
+    return works
 
 
-def _work(model: Model, vote: Vote, tally: Header) -> Work:
+def _wanted(model: Model, vote: Vote, tally: Header) -> ModelMask:
     if vote.changed:
-        return Work(vote.reached)
+        return NOTHING
     if tally.kind == Kind.BACKWARD:
-        wanted = (vote.fired | vote.pending) & model.owned if vote.reached else NOTHING
-        return Work(vote.reached, wanted, False, vote.reached and model.options.syncs_buffers and not vote.buffers_busy)
+        return (vote.fired | vote.pending) & model.owned if vote.reached else NOTHING
     suspect = (vote.asked | vote.held) & vote.unsure
     if vote.trail.disputed and not tally.scaled.disputed:
         # Ranks that step different parameters may clip different ones, too.
         suspect |= (vote.clipped & vote.held) - vote.unheld
-    wanted = NOTHING if model.options.replicas_may_differ else suspect & vote.present & model.owned
-    copies_buffers = bool(vote.held) and model.options.syncs_buffers and (bool(wanted) or model.owes_buffers)
-    return Work(bool(wanted) or copies_buffers, wanted, not wanted & vote.pending, copies_buffers)
+    return NOTHING if model.options.replicas_may_differ else suspect & vote.present & model.owned
 
 
 def needs_another_vote(tally: Header, works: Sequence[Work]) -> bool:
     """After all ranks have scanned their models, and agreed on those that have changed."""
-    return any(each.reached and (tally.hasty or vote.changed) for each, vote in zip(works, tally.votes, strict=True))
+    has_work = any(each.wanted or each.copies_buffers for each in works)
+    return (tally.hasty and has_work) or any(vote.changed and vote.reached for vote in tally.votes)
 
 
 def looks_for_drift(agreed: Agreed, tally: Header, works: Sequence[Work]) -> bool:
     """Weights may differ on purpose between two backward passes, and between two steps on the same gradients."""
     if tally.kind == Kind.BACKWARD:
-        return agreed.restarts >= _RESTARTS_WITHOUT_A_STEP
+        return agreed.restarts >= _RESTARTS_WITHOUT_A_STEP or any(vote.wrote_in_backward for vote in tally.votes)
     return tally.kind == Kind.STEP and (not agreed.just_stepped or any(each.wanted for each in works))
+
+
+def written_and_due(agreed: Agreed, model: Model, vote: Vote) -> ModelMask:
+    """The weights that this turn of the drift check sums whole. Equal writes at every step must stay cheap."""
+    return NOTHING if agreed.drift_turn % _WRITTEN_EVERY_TURNS else model.written | vote.written
 
 
 def is_watched(model: Model, vote: Vote, tally: Header) -> bool:
@@ -112,18 +132,19 @@ def after_exchange(agreed: Agreed, tally: Header) -> Agreed:
 def commit(agreed: Agreed, tally: Header, works: Sequence[Work], surveys: Sequence[Sequence[int]] = ()) -> Agreed:
     """The state after the work of a round."""
     steps, is_backward = tally.kind == Kind.STEP, tally.kind == Kind.BACKWARD
-    models = []
+    models, looked = [], looks_for_drift(agreed, tally, works)
     for model, vote, done in zip(agreed.models, tally.votes, works, strict=True):
         local = vote.pending if tally.point else vote.unsure & vote.present
-        owes_buffers = model.options.syncs_buffers and (model.owes_buffers or done.reached) and not done.copies_buffers
-        models.append(model._replace(still_local=local - done.wanted, owes_buffers=owes_buffers))
+        written = (model.written | vote.written) - (written_and_due(agreed, model, vote) if looked else NOTHING)
+        model = model._replace(written=written | vote.held & vote.unheld)
+        models.append(model._replace(still_local=local - done.wanted, owes_buffers=done.owes_buffers))
     after = agreed._replace(
         models=tuple(models),
         plan=plan.learn(agreed.plan, models, tally.votes, surveys) if is_backward else agreed.plan,
         steps=agreed.steps + steps,
         just_stepped=steps or (agreed.just_stepped and not any(done.wanted for done in works)),
         restarts=0 if steps else agreed.restarts + tally.restarted,
-        drift_turn=agreed.drift_turn + looks_for_drift(agreed, tally, works),
+        drift_turn=agreed.drift_turn + looked,
     )
     return without_unneeded(after, tally)
 
@@ -138,7 +159,7 @@ def with_model(agreed: Agreed, model: Model) -> Agreed:
     known = {other.number: other for other in agreed.models}
     if (old := known.get(model.number)) is not None:
         model = model._replace(owes_buffers=old.owes_buffers)
-        if old._replace(still_local=NOTHING) == model:
+        if old._replace(still_local=NOTHING, written=NOTHING) == model:
             return agreed
     models = tuple((known | {model.number: model}).values())
     return agreed._replace(models=models, plan=plan.first_plan(models), models_ever=agreed.models_ever + (old is None))

@@ -46,7 +46,9 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
         outcome = "no gradient was averaged" if doing == "backward" else "no weight was changed"
         return PeerError(
             f"{doing} failed on {name_ranks(failed)}, so {outcome}.\n{rank_table(failed)}\n"
-            "To go on, catch the error on every rank, call zero_grad() and leave out this step."
+            "To go on, catch the error on every rank, call zero_grad() and leave out this step.",
+            ranks=failed,
+            recoverable=True,
         )
     after = counted(steps, "optimizer step")
     table = rank_table({rank: [f"{report['doing']} after {after}", report["line"]] for rank, report in reports.items()})
@@ -128,6 +130,14 @@ def dropped(title: str, missing: Mapping[int, Sequence[str]], lines: Mapping[int
     return MismatchError(
         f"some ranks train {title}, and others no longer have it.\n{rank_table(rows)}\n"
         "Keep a model on every rank until all are done with it, then call instep.release on all."
+    )
+
+
+def cannot_combine(title: str, name: str, rule: str, facts: Mapping[int, Facts | None]) -> MismatchError:
+    table = rank_table({rank: [_in_words(own)] for rank, own in facts.items()})
+    return MismatchError(
+        f"the {rule} of the buffer {name} of {title} cannot be taken.\n{table}\n"
+        "Give it memory of its own, dense and with one shape and dtype on every rank, before the first backward pass."
     )
 
 

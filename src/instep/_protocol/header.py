@@ -68,6 +68,7 @@ class Vote(NamedTuple):
     may_drift: bool = False
     buffers_changed: bool = False
     buffers_busy: bool = False
+    wrote_in_backward: bool = False  # to weights
     sample_late: bool = False  # the device has not finished the checksum that is due
     checksum: Claim = Claim()  # of a slice of the weights
     trail: Claim = Claim()  # a digest of the calls that have clipped or unscaled gradients
@@ -83,6 +84,7 @@ class Vote(NamedTuple):
     measured: ModelMask = NOTHING  # those of them that make up a norm from `get_total_norm`
     held: ModelMask = NOTHING  # by the optimizer that is about to step
     unheld: ModelMask = NOTHING
+    written: ModelMask = NOTHING  # weights, outside a step
 
 
 class Header(NamedTuple):
@@ -98,6 +100,7 @@ class Header(NamedTuple):
     idle: bool = False
     hasty: bool = False  # nothing seemed amiss, so this rank has not scanned its models
     restarted: bool = False
+    has_remarks: bool = False  # rare matters that take an exchange of their own
     launched: int = 0  # buckets; in a tally, the most of any rank
     votes: tuple[Vote, ...] = ()
 

@@ -3,19 +3,20 @@
 import atexit
 import os
 
-from instep._model.replica import Replica
-from instep._protocol.agreed import OnDrift, Options, Spec
+from instep._model.replica import Replica, matches
+from instep._protocol.agreed import OnDrift, Options, Rule, Spec
 from instep._protocol.explain import cannot_replicate
 from instep._protocol.header import Kind
 from instep._runtime.backward import shadow, skip
-from instep._runtime.start import install
+from instep._runtime.start import install, watch_loading
 from instep._runtime.state import Runtime
 from instep._sync.copying import Copies, end_join, follow, sync, verify
 from instep._sync.group import Group
 from instep._transport.connect import chosen_transport
 
-__all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Replica", "Spec", "runtime"]
+__all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Replica", "Rule", "Spec", "runtime"]
 __all__ += ["cannot_replicate", "chosen_transport", "end_join", "follow", "install", "shadow", "skip", "sync", "verify"]
+__all__ += ["matches", "watch_loading"]
 
 runtime = Runtime()
 atexit.register(runtime.close_at_exit)

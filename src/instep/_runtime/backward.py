@@ -13,6 +13,7 @@ from instep._model.ledger import Reading
 from instep._model.replica import Replica
 from instep._protocol.header import Header, Kind, point
 from instep._protocol.masks import ModelMask
+from instep._runtime.nesting import Reached
 from instep._runtime.state import Phase, Runtime
 from instep._sync.ballot import Occasion
 from instep._sync.group import Group
@@ -49,7 +50,33 @@ def around_backward(runtime: Runtime, run: Callable[[], Any], roots: Roots, inpu
             return _run_and_close(runtime, run, leaves, reach, retains_graph)
     finally:
         runtime.lock.release()
-    return run()
+    return run() if autograd.in_backward() else _run_as_outer(runtime, run, retains_graph)
+
+
+def _run_as_outer(runtime: Runtime, run: Callable[[], Any], retains_graph: bool) -> Any:
+    """The passes inside it are one round, however many each rank makes."""
+
+    def close(failure: str) -> None:
+        with runtime.lock:
+            header = Header(point(Kind.BACKWARD), restarted=True)
+            fired = {
+                group: {r: r.ledger.pending for r in reached[group]} for group in runtime.groups if group in reached
+            }
+            occasion = Occasion("backward", header, retains_graph=retains_graph, failure=failure)
+            _close_all(runtime, {group: occasion._replace(fired=own) for group, own in fired.items()})
+
+    reached: Reached = {}
+    try:
+        with runtime.outer_passes.opened(reached):
+            result = run()
+    except Exception as error:
+        if reached:
+            with contextlib.suppress(InstepError):  # this rank's own error says more
+                close(first_line(error))
+        raise
+    if reached:
+        close("")
+    return result
 
 
 def _wake_dormant(runtime: Runtime, leaves: Leaves) -> None:
@@ -80,6 +107,16 @@ def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, rea
         for group in runtime.groups:
             group.refuse_capture("backward")
     shares = [_Share(runtime, group, leaves, retains_graph) for group in runtime.groups if group.members]
+    outer = runtime.outer_passes.enclosing() if autograd.in_backward() else None
+    runtime.passes.note_training()
+    if outer is not None:
+        try:
+            with runtime.in_backward(reach):
+                return run()
+        finally:
+            for share in shares:
+                if occasion := share.close():
+                    outer.setdefault(share.group, set()).update(r for r, mask in occasion.fired.items() if mask)
     try:
         with runtime.in_backward(reach):
             for share in shares:
@@ -122,7 +159,7 @@ class _Share:
         self.group, self._leaves, self._retains_graph = group, leaves, retains_graph
         self._disputes = group.disputes
         self._parameters = {replica: replica.scan.parameters() for replica in group.replicas()}
-        self._accumulating = [r for r, own in self._parameters.items() if r.ledger.begin_backward(Reading(own))]
+        self._accumulating = [r for r, own in self._parameters.items() if r.begin_backward(own)]
         self._syncing = [replica for replica in self._parameters if not runtime.backward_is_local(replica)]
         local = (replica.scan.ids for replica in self._parameters if self._syncing and replica not in self._syncing)
         self._local_ids = frozenset[int]().union(*local)
@@ -136,9 +173,7 @@ class _Share:
         fired: dict[Replica, ModelMask] = {}
         readings = {replica: Reading(parameters) for replica, parameters in self._parameters.items()}
         for replica, now in readings.items():
-            written = replica.ledger.end_backward(now, is_local=replica not in self._syncing)
-            if written:
-                replica.policy.end_backward()
+            written = replica.end_backward(now, is_local=replica not in self._syncing)
             if replica in self._syncing:
                 fired[replica] = written - replica.holding(self._local_ids)
         # After a dispute inside this backward, all ranks know already that it is void.

@@ -54,6 +54,8 @@ class Clipping:
         if (last := self._norm) and isinstance(norm, Tensor) and last.stamps.matches(_stamps(norm, last.measured)):
             measure, measured = last.measure, last.measured
         holdings = Holdings(self._runtime, call.parameters)
+        if call.scaler is not None and holdings.shared:
+            self._runtime.remember_scaler(call.scaler)
         needed = Holdings(self._runtime, call.parameters + _parameters(measured)) if measured else holdings
         for group, held in needed.shared.items():
             if _known_to_be_local(group, held) or _seem_local(group, held):

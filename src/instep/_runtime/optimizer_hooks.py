@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from instep._base.errors import InstepError, first_line, name_some, warn
+from instep._base.source import user_line
 from instep._protocol.header import Claim, Header, Kind, point
 from instep._runtime.holdings import Holdings
 from instep._runtime.state import Runtime
@@ -21,6 +22,8 @@ from instep._sync.group import Group
 from instep._sync.round import Round
 from instep._torch.autograd import in_backward, untraced
 from instep._torch.optim import after_closure, closure_of, in_nested_step, parameters_of, set_last_pre_hook
+from instep._torch.spying import is_sharded
+from instep._torch.tensors import is_dtensor
 
 
 class _Step(threading.local):
@@ -54,6 +57,8 @@ class OptimizerHooks:
             )
         if not met:
             self._runtime.remember(optimizer)
+            self._runtime.passes.note_training()
+            self._post_strays(optimizer, holdings, parameters)
         self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=closure_of(args, kwargs) is None)
         set_last_pre_hook(optimizer, self._after_own_hooks)
         return after_closure(args, kwargs, functools.partial(self._after_closure, optimizer, met))
@@ -65,7 +70,8 @@ class OptimizerHooks:
 
     @untraced
     def _after_closure(self, optimizer: Optimizer, met: frozenset[Group], loss: Any) -> Any:
-        holdings = Holdings(self._runtime, parameters_of(optimizer))
+        holdings = Holdings(self._runtime, parameters := parameters_of(optimizer))
+        self._post_strays(optimizer, holdings, parameters)
         self._meet(optimizer, holdings, Kind.IN_STEP, met, needs_fresh=True)
         for group in holdings.shared if _steers_by_loss(type(optimizer)) else ():
             loss = _mean_loss(group, loss)
@@ -108,6 +114,18 @@ class OptimizerHooks:
             for replica, held in replicas.items():
                 replica.note_step(held, locally=False)
 
+    def _post_strays(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
+        """Parameters outside all models that are trained beside replicated ones, such as a temperature."""
+        group, name = next(iter(holdings.shared), None), type(optimizer).__name__
+        if not holdings.foreign or group is None or group.transport.link is None:
+            return
+        strays = (p for p in parameters if id(p) in holdings.foreign)
+        for number, stray in enumerate(strays):
+            if stray.grad is None or is_dtensor(stray) or is_sharded(stray) or self._runtime.is_local_on_purpose(stray):
+                continue
+            warning = functools.partial(_stray_warning, name, list(stray.shape))
+            group.doubts.post(f"stray {number} of {name}, {list(stray.shape)}", [stray, stray.grad], warning)
+
     def _warn_of_replaced(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         heard, tables = self._warned.setdefault(optimizer, set()), [r.scan.replaced for r in self._runtime.replicas()]
         if names := sorted({table[p] for table in tables if table for p in parameters if p in table} - heard):
@@ -117,6 +135,14 @@ class OptimizerHooks:
                 f"{name_some(names)}. Steps on them do not change the model. Build a new optimizer, or put "
                 "the new parameters in its param_groups."
             )
+
+
+def _stray_warning(optimizer: str, shape: list[int]) -> str:
+    return (
+        f"the {optimizer} that steps at {user_line()} holds a parameter of shape {shape} that is in no replicated "
+        "model, so it trains apart on each rank. To share it, make it an nn.Parameter of the model, or call "
+        "instep.replicate(nn.ParameterList([it])). If it is local on purpose, pass ignore='*' to that call."
+    )
 
 
 def _steers_by_loss(kind: type[Optimizer]) -> bool:

@@ -8,17 +8,22 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep._base.errors import InstepError
 from instep._model.policy import Policy
 from instep._model.replica import Replica
+from instep._runtime.nesting import OuterPasses
+from instep._runtime.passes import Passes
 from instep._sync.group import Group
 from instep._torch.distributed import is_registered
+from instep._torch.tensors import identities
 from instep._transport import default_group
 from instep._transport.connect import connect
 
@@ -33,7 +38,7 @@ class Phase(enum.Enum):
 
 class Runtime:
     def __init__(self) -> None:
-        self._hooked, self._refusal = False, ""
+        self._refusals: dict[str, str] = {}  # for each hook into torch, why it failed, if it did
         self._forget()
 
     def _forget(self) -> None:
@@ -44,21 +49,25 @@ class Runtime:
         self.policy = Policy()  # for all models at once
         # Replicas that nobody follows yet, each with the call to make once a backward reaches it.
         self.dormant: weakref.WeakKeyDictionary[Replica, Callable[[], object]] = weakref.WeakKeyDictionary()
+        self.passes = Passes()
+        self.outer_passes = OuterPasses()
+        self._local: dict[int, object] = {}  # the identities of parameters that are local on purpose
+        self._scalers: weakref.WeakValueDictionary[int, GradScaler] = weakref.WeakValueDictionary()
         self._ever_followed = WeakIdKeyDictionary()
         self._places = WeakIdKeyDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._process_groups: dict[Group, weakref.ref[dist.ProcessGroup] | None] = {}
         self._owns_default_group = False
 
-    def hook_once(self, hook_into_torch: Callable[[], None]) -> None:
-        if not self._hooked:
-            self._hooked = True
+    def hook_once(self, name: str, hook_into_torch: Callable[[], None]) -> None:
+        if name not in self._refusals:
+            self._refusals[name] = ""
             try:
                 hook_into_torch()
             except InstepError as error:
-                self._refusal = str(error)
-        if self._refusal:
-            raise InstepError(self._refusal)
+                self._refusals[name] = str(error)
+        if self._refusals[name]:
+            raise InstepError(self._refusals[name])
 
     def replicas(self) -> list[Replica]:
         return [replica for group in self.groups for replica in group.replicas()]
@@ -71,6 +80,26 @@ class Runtime:
     def note_followed(self, module: nn.Module, replica: Replica) -> None:
         self._ever_followed[module] = True
         self.dormant.pop(replica, None)
+        self._note_local([p for p in module.parameters() if id(p) in replica.scan.ignored])
+
+    def release(self, group: Group, replica: Replica) -> None:
+        self._note_local(list(replica.named_parameters().values()))
+        group.release([replica])
+
+    def _note_local(self, parameters: list[Any]) -> None:
+        """This outlasts their model, which may be a container that is dropped at once."""
+        self._local.update((id(identity), identity) for identity in identities(parameters))
+
+    def is_local_on_purpose(self, parameter: Tensor) -> bool:
+        is_ignored = any(id(parameter) in replica.scan.ignored for replica in self.replicas())
+        return is_ignored or id(identities([parameter])[0]) in self._local
+
+    def remember_scaler(self, scaler: GradScaler) -> None:
+        self._scalers[id(scaler)] = scaler
+
+    def scalers(self) -> list[GradScaler]:
+        """In the order of their first use."""
+        return list(self._scalers.values())
 
     def was_released(self, module: nn.Module) -> bool:
         return module in self._ever_followed and self.find(module) is None
@@ -124,7 +153,7 @@ class Runtime:
                 if timeout is not None and group.transport.link is not None:
                     group.transport.link.waiter.set_timeout(timeout)
                 return group
-        group = Group(connect(process_group, timeout), self._launch_owed, self._known_optimizers)
+        group = Group(connect(process_group, timeout), self._launch_owed, self._known_optimizers, self.passes)
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._process_groups[group] = (
             None if process_group is None else weakref.ref(process_group, lambda _: group.close())

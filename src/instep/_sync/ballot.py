@@ -57,7 +57,9 @@ class Ballot:
         if own.kind == Kind.BACKWARD:
             ready = {index: votes[index].fired - forms.irregular for index, forms in self.forms.items()}
             group.queue.launch_rest(self.readings, {} if self._occasion.failure else ready)
-        return own._replace(failed=bool(self._occasion.failure), hasty=self._hasty, votes=votes)
+        return own._replace(
+            failed=bool(self._occasion.failure), hasty=self._hasty, has_remarks=group.has_remarks(), votes=votes
+        )
 
     def _vote_on(self, index: int) -> Vote:
         occasion, member, now = self._occasion, self._group.members[index], self.readings[index]
@@ -69,6 +71,8 @@ class Ballot:
         if replica.options.syncs_buffers and not self._hasty:
             self._buffer_owners += replica.scan.buffer_owners()
             buffers_changed, buffers_busy = member.buffers.state(occasion.retains_graph)
+        if own.kind in (Kind.STEP, Kind.IN_STEP):
+            replica.weights.observe(now.parameters)
         checksum = member.samples.due()
         vote = Vote(
             reached=bool(fired or chosen & unsure & now.present),
@@ -77,6 +81,7 @@ class Ballot:
             may_drift=replica.trains_locally or member.samples.silenced,
             buffers_changed=buffers_changed,
             buffers_busy=buffers_busy,
+            wrote_in_backward=replica.weights.wrote_in_last_backward,
             sample_late=checksum is None,
             checksum=checksum or Claim(),
             trail=Claim() if own.idle else Claim.of(ledger.trail),
@@ -99,5 +104,6 @@ class Ballot:
             asked=asked,
             measured=replica.holding(occasion.measured_ids) & asked,
             held=held,
+            written=replica.weights.written & replica.owned,
             unheld=NOTHING if own.idle else ModelMask.full(len(replica.names)) - held,
         )

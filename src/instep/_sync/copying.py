@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from instep._base.errors import DriftError
 from instep._model.replica import Replica
 from instep._protocol import decide
 from instep._protocol.header import Header, Kind, Vote, point
-from instep._sync import agreement, drift, optimizer_state
+from instep._sync import agreement, drift, optimizer_state, state
 from instep._sync.group import Group
 from instep._sync.member import Member
 
@@ -25,52 +29,76 @@ def follow(group: Group, replica: Replica, copies: Copies) -> None:
         if copies != "nothing":
             agreement.copy_parameters(group.transport, replica, agreed.usable, agreed.sources, 0)
         if copies == "everything":
-            member.buffers.copy(0, changed=True, transient=True)
+            member.buffers.copy(0, transient=True)
         replica.note_copied()
 
 
-def _meet_on(group: Group, member: Member, kind: Kind, name: str) -> None:
-    group.refresh(thoroughly=True)
-    group.meet_at(kind, f"instep.{name} of model {member.number} ({member.replica.title})", str(member.number))
+def _title(member: Member) -> str:
+    return f"model {member.number} ({member.replica.title})"
 
 
 def _copy(group: Group, member: Member, source: int, with_buffers: bool) -> None:
     agreed = group.agree_on(member, source)
     agreement.copy_parameters(group.transport, member.replica, agreed.usable, agreed.sources, source)
     if with_buffers:
-        member.buffers.copy(source, changed=True)
+        member.buffers.copy(source)
     member.replica.note_copied()
-    member.samples.clear()
-    member.samples.silence(False)
+    member.samples.start_afresh()
 
 
-def sync(group: Group, replica: Replica) -> None:
-    member = group.member_of(replica)
+def _copy_state(group: Group, thing: Any, source: int) -> None:
+    own = thing.state_dict()
+    shared = state.share(group.transport, own, source, group.devices())
+    if group.transport.control.rank != source:
+        thing.load_state_dict(own | shared)  # with this rank's own values for what cannot travel
+
+
+def sync(group: Group, things: Sequence[Any]) -> None:
+    """Each is a replica, an optimizer, or something else that has a `state_dict`."""
     with group.operation():
-        _meet_on(group, member, Kind.SYNC, "sync")
-        _copy(group, member, 0, with_buffers=True)
+        group.refresh(thoroughly=True)
+        titles = ", ".join(_title(group.member_of(t)) if isinstance(t, Replica) else type(t).__name__ for t in things)
+        held = [optimizer_state.identity(group, thing) for thing in things if isinstance(thing, Optimizer)]
+        group.meet_at(Kind.SYNC, f"instep.sync of {titles}", f"{titles} {held}")
+        for thing in things:
+            if isinstance(thing, Replica):
+                _copy(group, group.member_of(thing), 0, with_buffers=True)
+            elif isinstance(thing, Optimizer):
+                optimizer_state.copy_one(group, thing, {id for r in group.replicas() for id in r.scan.ids}, 0)
+            else:
+                _copy_state(group, thing, 0)
 
 
-def end_join(group: Group, replica: Replica, is_last_joiner: bool) -> int:
-    """Give all ranks the weights and optimizer state of one that trained to the end, and return that rank."""
-    member = group.member_of(replica)
+def end_join(group: Group, replica: Replica, is_last_joiner: bool, scalers: list[GradScaler]) -> int:
+    """Give all ranks the weights, optimizer state and loss scales of one that trained to the end, and return it."""
+    member, control = group.member_of(replica), group.transport.control
     with group.operation():
         group.meet_at(Kind.PASS, "the end of join")
-        source = max(rank for rank, is_last in enumerate(group.transport.control.gather(is_last_joiner)) if is_last)
+        source = max(rank for rank, is_last in enumerate(control.gather(is_last_joiner)) if is_last)
         group.refresh(thoroughly=True)
         _copy(group, member, source, replica.options.syncs_buffers)
         optimizer_state.copy(group, [member], source)
+        if len(scalers) < (count := control.announce(len(scalers), source)):
+            scalers += [
+                one for one in optimizer_state.all_instances(GradScaler) if one.is_enabled() and one not in scalers
+            ]
+        if count and set(control.gather(len(scalers))) != {count}:
+            group.warn_afterwards("the ranks' loss scalers could not be paired after join. Call instep.sync(scaler).")
+        else:
+            for scaler in scalers[:count]:
+                _copy_state(group, scaler, source)
     return source
 
 
 def verify(group: Group, replica: Replica) -> None:
     control, member = group.transport.control, group.member_of(replica)
     with group.operation():
-        _meet_on(group, member, Kind.VERIFY, "verify")
+        group.refresh(thoroughly=True)
+        group.meet_at(Kind.VERIFY, f"instep.verify of {_title(member)}", str(member.number))
         agreed = group.agree_on(member)
         agreement.copy_parameters(group.transport, replica, list(agreed.sources), agreed.sources, 0)
         if group.agreed.models[group.members.index(member)].owes_buffers:
-            member.buffers.copy(0, changed=True)
+            member.buffers.exchange(range(control.size), changed=True)
         parameters, buffers = replica.named_parameters(), replica.scan.buffers()
         tensors = {name: parameters[name] for name in agreed.usable}
         if replica.options.syncs_buffers:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from instep._base.errors import DriftError, counted, name_ranks, name_some, rank_table
 from instep._base.source import user_line
 from instep._protocol import decide
 from instep._protocol.header import Header
+from instep._protocol.masks import ModelMask
 from instep._sync import agreement, optimizer_state
 from instep._sync.group import Group
 from instep._sync.member import Member
@@ -27,8 +28,9 @@ def look(group: Group, tally: Header) -> None:
             _answer(group, member, wanted.select(member.replica.names))
         else:
             if not vote.sample_late:
-                samples.drop_oldest()
-            samples.take(member.replica.scan.parameters(), model.specs, wanted, group.agreed.drift_turn)
+                samples.note_equal(model.written | vote.written)
+            whole = decide.written_and_due(group.agreed, model, vote)
+            samples.take(member.replica.scan.parameters(), model.specs, wanted, whole, group.agreed.drift_turn)
 
 
 def _answer(group: Group, member: Member, names: list[str]) -> None:
@@ -41,7 +43,7 @@ def _answer(group: Group, member: Member, names: list[str]) -> None:
     if replica.options.on_drift == "raise":
         raise DriftError(text)
     if replica.options.on_drift == "warn":
-        member.samples.silence(True)
+        member.samples.silence()
         group.warn_afterwards(f"{text}\nTraining goes on with replicas that differ.")
     else:
         agreement.copy_parameters(group.transport, replica, list(differing), {}, 0)
@@ -67,14 +69,51 @@ def explain(group: Group, member: Member, differing: Mapping[str, Sequence[Any]]
     lines, steps = control.gather_by_name(user_line()), counted(group.agreed.steps, "optimizer step")
     table = rank_table({rank: [f"{verdict} {name_some(names)}", lines[rank]] for rank, names in odd.items()})
     text = f"the ranks' copies of {replica.title} have drifted apart after {steps}.\n{table}\n"
-    if settings := optimizer_state.differing_settings(group, [member]):
-        return text + (
-            f"Their optimizers' settings differ:\n{settings}\n"
-            "Give all ranks the same learning rate and settings, and step schedulers on averaged values."
+    return text + _cause(group, member, differing.keys())
+
+
+_CURE = "instep.sync(model, optimizer) on every rank"
+
+
+def _cause(group: Group, member: Member, names: Collection[str]) -> str:
+    replica, samples, gather = member.replica, member.samples, group.transport.control.gather_by_name
+    parameters = replica.named_parameters()
+    replica.weights.observe(replica.scan.parameters())
+
+    def on_any_rank(mask: ModelMask) -> str:
+        own = [name for name in mask.select(replica.names) if name in names]
+        return name_some(sorted({name for theirs in gather(own).values() for name in theirs}))
+
+    kinds = gather(optimizer_state.kinds_holding(group, (parameters[name] for name in names if name in parameters)))
+    apart = on_any_rank(samples.stepped_apart)
+    if apart or len(set(map(tuple, kinds.values()))) > 1:
+        table = rank_table({rank: [", ".join(own) or "none"] for rank, own in kinds.items()})
+        detail = f": only some of them stepped {apart}." if apart else f" on these weights:\n{table}"
+        return (
+            f"The ranks stepped different optimizers{detail}\n"
+            "Step the same ones on every rank, or broadcast the weights that a rank steps alone."
         )
-    if differing.keys() <= replica.scan.buffers().keys():
-        return text + "Buffers change in a forward pass, and are copied at backward. Call instep.sync(model) now."
-    return text + (
-        "Something changed weights, optimizer state or a gradient's .data on some ranks only, such as a\n"
-        "checkpoint that one rank loaded. Do it on every rank, or call instep.sync(model) after it."
+    if settings := optimizer_state.differing_settings(group, [member]):
+        return (
+            f"Their optimizers' settings differ:\n{settings}\n"
+            "Give all ranks the same learning rate and settings, and step schedulers on averaged values.\n"
+            "After one rank has loaded a checkpoint, call instep.sync(model, optimizer, scheduler) on every rank."
+        )
+    if not parameters.keys() & set(names):
+        return "Buffers change in a forward pass, and are copied at backward. Call instep.sync(model) now."
+    if written := on_any_rank(replica.weights.written_in_backward):
+        return (
+            f"Something outside optimizer.step wrote {written} during backward, such as a hook that updates weights.\n"
+            "A hook sees this rank's own gradient. Update the weights after backward() has returned."
+        )
+    if written := on_any_rank(samples.written | replica.weights.written):
+        return (
+            f"Something outside optimizer.step wrote {written}. The usual causes:\n"
+            f"  a checkpoint that one rank loaded, or initialisation from the first batch: call {_CURE} after it\n"
+            "  Embedding(max_norm=...): leave that out, and renormalise all rows with weight.renorm_ after the step\n"
+            "  an update in a gradient hook: update the weights after backward() has returned"
+        )
+    return (
+        "Something changed a weight's or a gradient's .data, or optimizer state, on some ranks only, such as a\n"
+        f"checkpoint that one rank loaded. Do it on every rank, or call {_CURE} after it."
     )

@@ -19,6 +19,7 @@ from instep._protocol.header import Claim, Header, Kind
 from instep._sync import agreement
 from instep._sync.member import Member
 from instep._sync.queue import Queue
+from instep._sync.remarks import Doubts, Topic
 from instep._tensors import packing
 from instep._torch.graphs import refuse_capture
 from instep._torch.optim import parameters_of
@@ -44,7 +45,11 @@ class Shadows(Protocol):
 
 class Group:
     def __init__(
-        self, transport: Transport, launch_owed: Callable[[], None], optimizers: Callable[[], list[Optimizer]]
+        self,
+        transport: Transport,
+        launch_owed: Callable[[], None],
+        optimizers: Callable[[], list[Optimizer]],
+        passes: Topic,
     ) -> None:
         """`launch_owed` launches, in all groups, the buckets for which another rank's device waits."""
         self.transport, self.optimizers = transport, optimizers
@@ -57,6 +62,8 @@ class Group:
         self.closed = False
         # A backward that reaches this leaf takes part in a round, as if it had reached a parameter.
         self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
+        self.doubts = Doubts(self.warn_afterwards)
+        self._topics = (self.doubts, passes)
         self._launch_owed = launch_owed
         self._warnings: list[str] = []
         if transport.link is not None:
@@ -64,6 +71,10 @@ class Group:
 
     def replicas(self) -> list[Replica]:
         return [member.replica for member in self.members if not member.replica.released]
+
+    def devices(self) -> list[torch.device]:
+        """In an order that is the same on all ranks."""
+        return [device for member in self.members for _, device in sorted(member.reductions.devices.items())]
 
     def member_of(self, replica: Replica) -> Member:
         return next(member for member in self.members if member.replica is replica)
@@ -170,6 +181,15 @@ class Group:
         # Before any other collective, since an accelerator's pair in the order of their launch.
         self.queue.catch_up(tally.launched)
         return tally, (bits >> width).to_bytes(room * control.size, "little")[: size * control.size]
+
+    def has_remarks(self) -> bool:
+        return any(topic.has_news(self.transport.control.size) for topic in self._topics)
+
+    def exchange_remarks(self) -> None:
+        control = self.transport.control
+        reports = control.gather_by_name([topic.report(control.size) for topic in self._topics])
+        for index, topic in enumerate(self._topics):
+            topic.hear({rank: report[index] for rank, report in reports.items()})
 
     def gather_rows(self, row: Tensor, doing: str) -> Tensor:
         """Every rank's `row`, stacked. Over Gloo it rides on the header, and so takes one collective."""

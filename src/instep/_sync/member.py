@@ -23,7 +23,7 @@ Reducer = Callable[[Sequence[Spec], dict[str, Tensor]], None]
 class Member:
     def __init__(self, replica: Replica, number: int, transport: Transport) -> None:
         self.replica, self.number = replica, number
-        self.buffers = Buffers(replica.scan, transport)
+        self.buffers = Buffers(replica, transport)
         self.samples = Samples()
         self.reductions = Reductions(transport.data, (), {})
         self.reducer: Reducer | None = None

@@ -22,7 +22,7 @@ class Round:
         self._group, self._occasion = group, occasion
         self._control = group.transport.control
         self._ballot = Ballot(group, occasion)
-        self._source = 0  # of buffers and new weights
+        self._active: Sequence[int] = range(self._control.size)  # the first is the source of buffers and new weights
         self._scale = 1.0
 
     def run(self) -> Header | None:
@@ -40,13 +40,14 @@ class Round:
             self._refuse_absent(tally, works)
             self._average_all(tally, works)
             self._commit(tally, works, self._control.gather(group.queue.survey) if is_surveyed else ())
+            if tally.has_remarks and tally.point and not tally.idle:
+                group.exchange_remarks()
             return tally
 
     def _count_active_ranks(self) -> None:
         shadows = self._group.shadows
-        active = [rank for rank, idle in enumerate(self._control.gather(self._occasion.header.idle)) if not idle]
-        self._source = active[0]
-        self._scale = 1.0 if shadows is None or shadows.count_in_the_mean else self._control.size / len(active)
+        self._active = [rank for rank, idle in enumerate(self._control.gather(self._occasion.header.idle)) if not idle]
+        self._scale = 1.0 if shadows is None or shadows.count_in_the_mean else self._control.size / len(self._active)
 
     def _vote_again(self, tally: Header) -> Header:
         group = self._group
@@ -56,14 +57,14 @@ class Round:
         group.queue.discard()
         self._ballot.scan(thoroughly=bool(changed))
         for member in changed:
-            agreed = group.agree_on(member, self._source)
-            if warning := agreement.adopt_new(group.transport, member, agreed, self._source):
+            agreed = group.agree_on(member, self._active[0])
+            if warning := agreement.adopt_new(group.transport, member, agreed, self._active[0]):
                 group.warn_afterwards(warning)
         return group.meet(self._ballot.cast, self._occasion.doing)[0]
 
     def _refuse_absent(self, tally: Header, works: Sequence[Work]) -> None:
         for member, vote, work in zip(self._group.members, tally.votes, works, strict=True):
-            if work.reached and (lacking := (vote.fired | work.wanted) & vote.absent):
+            if (vote.reached or work.wanted) and (lacking := (vote.fired | work.wanted) & vote.absent):
                 self._group.queue.discard()
                 replica, gather = member.replica, self._control.gather_by_name
                 missing = gather((replica.absent() & lacking).select(replica.names))
@@ -121,10 +122,12 @@ class Round:
             group.members, self._ballot.readings, before.models, tally.votes, works, strict=True
         ):
             if work.copies_buffers:
-                member.buffers.copy(self._source, vote.buffers_changed)
+                member.buffers.exchange(self._active, vote.buffers_changed)
             ledger = member.replica.ledger
             if not vote.changed:
                 ledger.note_meeting(now, work.wanted, model.owned)
+                member.replica.weights.note_meeting()
+                member.samples.suspect(vote.written, vote.held & vote.unheld)
             if tally.point:
                 ledger.keep_clipping(decide.clipping_left(vote, work.wanted))
             if self._occasion.header.idle:

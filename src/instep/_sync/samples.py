@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from instep._protocol.agreed import Spec
 from instep._protocol.header import Claim, digest
-from instep._protocol.masks import ModelMask
+from instep._protocol.masks import NOTHING, ModelMask
 from instep._tensors import checksum, packing
 from instep._tensors.kinds import is_ordinary
 from instep._torch.tensors import plain_parts
@@ -32,12 +33,19 @@ def schedule(specs: Sequence[Spec]) -> list[list[Piece]]:
     return turns
 
 
+class _Sum(NamedTuple):
+    parts: list[tuple[Tensor | int, torch.Event | None]]  # one for each device
+    whole: ModelMask  # the weights that are in it beside the turn's slice
+
+
 class Samples:
     """A sum is compared at the first later turn at which every rank's device has finished it."""
 
     def __init__(self) -> None:
         self.silenced = False  # one warning is enough, until the weights are copied
-        self._sums: deque[list[tuple[Tensor | int, torch.Event | None]]] = deque()
+        # What a difference can be blamed on, until a sum of the whole weight has been found equal.
+        self.written = self.stepped_apart = NOTHING
+        self._sums: deque[_Sum] = deque()
         self._specs: Sequence[Spec] = ()
         self._turns = schedule(())
 
@@ -45,25 +53,37 @@ class Samples:
         """The oldest sum, or None while the device is still behind it."""
         if not self._sums:
             return Claim()
-        if not all(copied is None or copied.query() for _, copied in self._sums[0]):
+        if not all(copied is None or copied.query() for _, copied in self._sums[0].parts):
             return None
-        return Claim.of(checksum.fold(int(value) for value, _ in self._sums[0]))
+        return Claim.of(checksum.fold(int(value) for value, _ in self._sums[0].parts))
 
-    def drop_oldest(self) -> None:
-        if self._sums:
-            self._sums.popleft()
+    def suspect(self, written: ModelMask, stepped_apart: ModelMask) -> None:
+        self.written |= written
+        self.stepped_apart |= stepped_apart
+
+    def note_equal(self, written_since: ModelMask) -> None:
+        """The oldest sum has been compared."""
+        cleared = self._sums.popleft().whole - written_since if self._sums else NOTHING
+        self.written -= cleared
+        self.stepped_apart -= cleared
 
     def clear(self) -> None:
         self._sums.clear()
 
-    def silence(self, silenced: bool) -> None:
-        self.silenced = silenced
+    def silence(self) -> None:
+        self.silenced = True
 
-    def take(self, parameters: Sequence[Tensor | None], specs: Sequence[Spec], wanted: ModelMask, turn: int) -> None:
+    def start_afresh(self) -> None:
+        self.silenced, self.written, self.stepped_apart = False, NOTHING, NOTHING
+        self.clear()
+
+    def take(
+        self, parameters: Sequence[Tensor | None], specs: Sequence[Spec], wanted: ModelMask, whole: ModelMask, turn: int
+    ) -> None:
         if specs is not self._specs:
             self._specs, self._turns = specs, schedule(specs)
         pieces: dict[str, list[Tensor]] = {}
-        for position, piece, count in self._turns[turn % PERIOD]:
+        for position, piece, count in self._turns[turn % PERIOD] + [(each, 0, 1) for each in whole.positions()]:
             parameter, spec = parameters[position], specs[position]
             if parameter is None or position not in wanted:
                 continue
@@ -76,7 +96,7 @@ class Samples:
                 if count > 1:
                     data = data[data.numel() * piece // count : data.numel() * (piece + 1) // count]
                 pieces.setdefault(spec.place, []).append(data)
-        self._sums.append([_to_host(checksum.of_bytes(data)) for data in pieces.values()])
+        self._sums.append(_Sum([_to_host(checksum.of_bytes(data)) for data in pieces.values()], whole))
 
 
 def _to_host(value: Tensor | int) -> tuple[Tensor | int, torch.Event | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -30,10 +31,12 @@ class Refusal:
         self._hooks += [optimizer.register_state_dict_pre_hook(self) for optimizer in optimizers]
 
     def __call__(self, *_: object) -> NoReturn:
-        raise type(self._cause)(
+        error = copy.copy(self._cause)
+        error.args = (
             "these weights cannot be saved: they were updated from a collective that never ended. "
-            f"Use the last checkpoint.\n{self._cause}"
+            f"Use the last checkpoint.\n{self._cause}",
         )
+        raise error
 
     def __reduce__(self) -> NoReturn:
         self()

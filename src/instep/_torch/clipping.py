@@ -30,6 +30,7 @@ class Call(NamedTuple):
     words: str  # what it does to the gradients, or nothing if it only measures them
     takes_a_norm: bool = False
     given_norm: Tensor | None = None
+    scaler: Any = None
 
 
 class _Watch(threading.local):
@@ -66,7 +67,7 @@ def intercept_clipping(
 
     def unscale(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         run = lambda: original(scaler, optimizer, *args, **kwargs)  # noqa: E731
-        return around_clipping(Call(run, parameters_of(optimizer), "unscale"))
+        return around_clipping(Call(run, parameters_of(optimizer), "unscale", scaler=scaler))
 
     def watched(original: Any, handle: Callable[..., Any]) -> Any:
         @untraced

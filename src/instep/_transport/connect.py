@@ -25,7 +25,7 @@ from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Waiter
 from instep._transport.shm import window
 from instep._transport.shm.data import SharedMemoryData
-from instep._transport.shm.segment import Segment
+from instep._transport.shm.segment import Segment, unlink
 
 
 class Transport(NamedTuple):
@@ -55,6 +55,20 @@ def connect(group: dist.ProcessGroup | None, timeout: float | None) -> Transport
         return Transport(Control(0, names, lambda bits, size, meanwhile: bits), Alone(), None)
     timeout = timeout or group_timeout(group)
     meeting = Rendezvous(group.get_group_store(), rank, names, timeout)
+    try:
+        transport, no_shared_memory = meeting.attend(lambda: _set_up(group, names, meeting, choice, timeout))
+    finally:
+        unlink(meeting.session)  # also the file of a rank that has died
+    if choice == "shm" and no_shared_memory:
+        warn(f"INSTEP_TRANSPORT is 'shm', but {no_shared_memory}. The process group is used instead.")
+    return transport
+
+
+def _set_up(
+    group: dist.ProcessGroup, names: list[int], meeting: Rendezvous, choice: str, timeout: float
+) -> tuple[Transport, str]:
+    """Also gives the reason why there is no shared memory, if that was tried."""
+    rank = group.rank()
     host = address.choose(meeting, only_gloo=all(library.name == "gloo" for library in libraries_of(group).values()))
     neighbours = Neighbours(rank, names, host)
     try:
@@ -64,18 +78,16 @@ def connect(group: dist.ProcessGroup | None, timeout: float | None) -> Transport
             raise MismatchError(f"the ranks differ in INSTEP_TRANSPORT.\n{answer['choices']}\nSet it alike on all.")
         neighbours.introduce(dict(zip(ring.contacts(rank, len(names)), answer["contacts"], strict=True)))
         link = Link(group, names, host, meeting, Waiter(neighbours, timeout))
-        if choice != "group":
-            apart = "" if answer["one_host"] else "the ranks are on different hosts"
-            found = apart or _share_memory(meeting, rank, names, spins=answer["a_core_each"])
-            if isinstance(found, Segment):
-                boxes = window.Window(found, link.waiter, rank, len(names))
-                control = Control(rank, names, boxes.combine)
-                return Transport(control, SharedMemoryData(boxes, GroupData(link, control)), link)
-            if choice == "shm":
-                warn(f"INSTEP_TRANSPORT is 'shm', but {found}. The process group is used instead.")
+        found: Segment | str = "" if answer["one_host"] else "the ranks are on different hosts"
+        if choice != "group" and not found:
+            found = _share_memory(meeting, rank, names, spins=answer["a_core_each"])
+        if isinstance(found, Segment):
+            boxes = window.Window(found, link.waiter, rank, len(names))
+            control = Control(rank, names, boxes.combine)
+            return Transport(control, SharedMemoryData(boxes, GroupData(link, control)), link), ""
         link.gloo.connect_teams()
         control = Control(rank, names, link.gloo.combine)
-        return Transport(control, GroupData(link, control), link)
+        return Transport(control, GroupData(link, control), link), found
     except BaseException:
         neighbours.close()
         raise
@@ -115,15 +127,10 @@ def _share_memory(meeting: Rendezvous, rank: int, names: list[int], spins: bool)
         return [f"{name_ranks(failed)} cannot use /dev/shm ({failed[min(failed)]})" if failed else ""] * len(names)
 
     segment, fault = None, "it needs Linux"
-    try:
-        if sys.platform == "linux":
-            try:
-                segment = Segment(meeting.session, rank, len(names), window.payload_bytes(len(names)), spins)
-                fault = ""
-            except OSError as error:
-                fault = str(error)
-        fault = meeting.ask("attached", fault, first_fault)
-    finally:
-        if segment is not None:
-            segment.unlink()
+    if sys.platform == "linux":
+        try:
+            segment, fault = Segment(meeting.session, rank, len(names), window.payload_bytes(len(names)), spins), ""
+        except OSError as error:
+            fault = str(error)
+    fault = meeting.ask("attached", fault, first_fault)
     return fault or (segment if segment and segment.has_all_ranks() else "the ranks do not share one /dev/shm")

@@ -7,6 +7,9 @@ import sys
 
 import torch.distributed as dist
 
+from instep._base.background import ends_within, in_background
+from instep._base.errors import StallError
+from instep._base.source import user_line
 from instep._torch.distributed import default_library
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
@@ -17,10 +20,20 @@ def start(device_type: str, timeout: float | None) -> None:
 
     So the group gets a part of the store that is new.
     """
-    store, rank, size = next(dist.rendezvous("env://"))
+    seconds = timeout or dist.default_pg_timeout.total_seconds()
+    dialling = in_background(lambda: next(dist.rendezvous("env://")))
+    if not ends_within(dialling, seconds):
+        raise StallError(
+            f"gave up after {seconds:g} s at {user_line()}: the store at MASTER_ADDR gives no answer, or still "
+            "waits for a rank.\nCheck that all ranks have started, and can reach that address."
+        )
+    store, rank, size = dialling.result()
     store.set_timeout(dist.default_pg_timeout)
-    meeting = Rendezvous(store, rank, list(range(size)), timeout or dist.default_pg_timeout.total_seconds())
-    library = default_library(device_type)
+    meeting = Rendezvous(store, rank, list(range(size)), seconds)
+    meeting.attend(lambda: _start(meeting, default_library(device_type), device_type, rank, size))
+
+
+def _start(meeting: Rendezvous, library: str, device_type: str, rank: int, size: int) -> None:
     interface = address.interface_of(address.choose(meeting, only_gloo=library == "gloo"))
     # Torch takes these only as variables. Beside an accelerator, Gloo may never be used, so it connects on demand.
     wanted = {"GLOO_SOCKET_IFNAME": interface, "TORCH_GLOO_LAZY_INIT": library != "gloo" and "1"}

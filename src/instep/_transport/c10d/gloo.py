@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from instep._base.background import ends_within, in_background
 from instep._base.errors import InstepError
 from instep._torch.distributed import private_gloo
 from instep._transport.peers import address
@@ -77,7 +79,7 @@ def _start(backend: Any, method: str, options: Any, *tensors: Any) -> Attempt:
 
 
 class Gloo:
-    """Each group is made on first use, which all ranks reach together.
+    """The group of all ranks is made on first use, which they reach together.
 
     So a job whose tensors are all on accelerators never connects every rank to every other.
     """
@@ -90,8 +92,10 @@ class Gloo:
         self._route = [(f"control-{team.start}-{team.step}", team) for team in header_route(rank, size)]
 
     def connect_teams(self) -> None:
+        """Headers go one at a time, and on busy cores a second thread would only delay them."""
         for name, team in self._route:
-            self._group(name, team, threads=1)
+            if name not in self._groups:
+                self._connect(name, team, threads=1)
 
     def combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
         """The bitwise OR of all ranks' numbers, which take `size` bytes."""
@@ -110,37 +114,38 @@ class Gloo:
 
     def _stages(self, bits: int, size: int) -> Iterator[Attempt | int]:
         """What to wait for in each team, and then the result. Each sends to all, which takes one hop."""
+        self._waiter.check()
         for name, team in self._route:
             outgoing, incoming = bytearray(bits.to_bytes(size, "little") * len(team)), bytearray(size * len(team))
             tensors = (torch.frombuffer(data, dtype=torch.int64) for data in (incoming, outgoing))
-            # Headers go one at a time, and on busy cores a second thread only delays them.
-            yield _start(self._group(name, team, threads=1), "alltoall_base", dist.AllToAllOptions(), *tensors, [], [])
+            yield _start(self._groups[name], "alltoall_base", dist.AllToAllOptions(), *tensors, [], [])
             for start in range(0, len(incoming), size):
                 bits |= int.from_bytes(incoming[start : start + size], "little")
         yield bits
 
     def launch(self, method: str, options: Any, *tensors: Any) -> Callable[[], None]:
         """Start a collective of all ranks, and return the call that waits for it."""
-        attempt = _start(self._group("data", range(self._size), threads=2), method, options, *tensors)
+        self._waiter.check()
+        if "data" not in self._groups:
+            connecting = in_background(lambda: self._connect("data", range(self._size), threads=2))
+            self._waiter.wait_uncounted(functools.partial(ends_within, connecting))
+            connecting.result()
+        attempt = _start(self._groups["data"], method, options, *tensors)
         return lambda: self._waiter.wait(attempt)
 
-    def _group(self, name: str, team: range, threads: int) -> Any:
-        self._waiter.check()
-        if name not in self._groups:
-            store, timeout = self._meeting.store_for(name), timedelta(seconds=max(self._waiter.timeout, 30))
-            places = [{"interface": name} for name in address.gloo_interfaces()] or [{"hostname": self._host}]
-            try:
-                with _new_threads_wait_their_turn():
-                    self._groups[name] = private_gloo(
-                        store, team.index(self._rank), len(team), timeout, places, threads
-                    )
-            except RuntimeError as error:
-                raise InstepError(
-                    f"the ranks could not connect over Gloo, which instep needs even beside NCCL: {error}\n"
-                    f"This rank listens at {self._host}. Set GLOO_SOCKET_IFNAME to a network interface on which "
-                    "all hosts reach each other."
-                ) from error
-        return self._groups[name]
+    def _connect(self, name: str, team: range, threads: int) -> None:
+        """This blocks until the whole team has come, and is deaf to Ctrl-C."""
+        store, timeout = self._meeting.store_for(name), timedelta(seconds=max(self._waiter.timeout, 30))
+        places = [{"interface": name} for name in address.gloo_interfaces()] or [{"hostname": self._host}]
+        try:
+            with _new_threads_wait_their_turn():
+                self._groups[name] = private_gloo(store, team.index(self._rank), len(team), timeout, places, threads)
+        except RuntimeError as error:
+            raise InstepError(
+                f"the ranks could not connect over Gloo, which instep needs even beside NCCL: {error}\n"
+                f"This rank listens at {self._host}. Set GLOO_SOCKET_IFNAME to a network interface on which "
+                "all hosts reach each other."
+            ) from error
 
     def close(self) -> None:
         # Gloo's destructor waits for collectives that will never end, and Gloo has no abort.

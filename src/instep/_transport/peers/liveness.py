@@ -1,6 +1,6 @@
 """Lets ranks ask after each other when a wait goes wrong.
 
-Each rank has a daemon thread that sleeps in `accept`, so nothing runs while all is well. The store
+Each rank has a daemon thread that sleeps until it is asked, so nothing runs while all is well. The store
 is not used: it often lives on rank 0, and a call to it cannot be given up when that rank is the
 one that is stuck. A refused connection also tells a dead rank from a slow one, which Gloo cannot
 do when forked data workers still hold the dead rank's sockets.
@@ -18,7 +18,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from instep._transport.peers.address import family
 
@@ -26,6 +26,12 @@ Message = dict[str, Any]
 Address = tuple[str, int]
 REFUSED: Message = {"refused": True}
 _LONGEST_MESSAGE = 1 << 16
+MOST_CLIENTS, CLIENT_S = 64, 2.0
+
+
+class _Client(NamedTuple):
+    deadline: float
+    received: bytearray
 
 
 class Responder:
@@ -34,25 +40,49 @@ class Responder:
     def __init__(self, host: str, answer: Callable[[Message], Message]) -> None:
         self._answer = answer
         self._listener = socket.create_server((host, 0), family=family(host), backlog=256)
+        self._listener.setblocking(False)
         self.address: Address = self._listener.getsockname()[:2]
         self.token = os.urandom(16).hex()
         threading.Thread(target=self._serve, name="instep-watch", daemon=True).start()
 
     def _serve(self) -> None:
-        while True:
-            try:
-                connection, _ = self._listener.accept()
-            except OSError as error:
-                if error.errno in (errno.EBADF, errno.EINVAL) or self._listener.fileno() < 0:
-                    return
-                time.sleep(0.05)  # out of descriptors, or the caller gave up
-                continue
-            with connection, contextlib.suppress(OSError, ValueError, RecursionError):
-                connection.settimeout(1)
-                with connection.makefile("rb") as stream:
-                    token, _, text = stream.readline(_LONGEST_MESSAGE).partition(b" ")
-                if hmac.compare_digest(token, self.token.encode()):
-                    connection.sendall(json.dumps(self._answer(json.loads(text))).encode())
+        """All clients side by side, so that idle connections, as from a port scanner, hold up no rank."""
+        with selectors.PollSelector() as selector, contextlib.suppress(ValueError):  # it may be closed already
+            selector.register(self._listener, selectors.EVENT_READ)
+            clients: dict[socket.socket, _Client] = {}  # the oldest first
+            while self._listener.fileno() >= 0:
+                ready = {key.fileobj for key, _ in selector.select(0.1 if clients else None)}
+                for line in list(clients):
+                    is_done = line in ready and self._read(line, clients[line].received)
+                    if is_done or time.monotonic() >= clients[line].deadline or len(clients) > MOST_CLIENTS:
+                        selector.unregister(line)
+                        line.close()
+                        del clients[line]
+                if self._listener in ready and (line := self._accept()):
+                    clients[line] = _Client(time.monotonic() + CLIENT_S, bytearray())
+                    selector.register(line, selectors.EVENT_READ)
+            for line in clients:
+                line.close()
+
+    def _accept(self) -> Any:
+        try:
+            line, _ = self._listener.accept()
+        except OSError:
+            time.sleep(0.01)  # closed, out of descriptors, or the caller gave up
+            return None
+        line.setblocking(False)
+        return line
+
+    def _read(self, line: socket.socket, received: bytearray) -> bool:
+        """Take what has come, answer a whole message, and say whether the client is done with."""
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            received += (part := line.recv(_LONGEST_MESSAGE - len(received)))
+            if part and not received.endswith(b"\n"):
+                return False
+            token, _, text = received.partition(b" ")
+            if hmac.compare_digest(token, self.token.encode()):
+                line.sendall(json.dumps(self._answer(json.loads(text))).encode())
+        return True
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from instep._base.errors import InstepError, PeerError, StallError, name_ranks, rank_table
@@ -28,9 +28,10 @@ class Need(NamedTuple):
 class Verdict(NamedTuple):
     text: str
     stalled: bool = False
+    ranks: Sequence[int] = ()
 
     def error(self) -> InstepError:
-        return (StallError if self.stalled else PeerError)(self.text)
+        return StallError(self.text) if self.stalled else PeerError(self.text, ranks=self.ranks)
 
 
 class Neighbours:
@@ -191,4 +192,4 @@ def _left(farewells: dict[int, Message | None], line: str | None) -> Verdict:
     )
     table = rank_table({name: [fate(farewell)] for name, farewell in farewells.items()})
     when = f"while the others waited at {line}" if line else "in the middle of a collective"
-    return Verdict(f"{name_ranks(farewells)} left {when}.\n{table}\n{fix}")
+    return Verdict(f"{name_ranks(farewells)} left {when}.\n{table}\n{fix}", ranks=list(farewells))

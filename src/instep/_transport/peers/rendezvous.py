@@ -6,13 +6,18 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from instep._base.errors import PeerError, StallError, name_ranks
+from instep._base.background import ends_within, in_background
+from instep._base.errors import MismatchError, PeerError, StallError, name_ranks
 from instep._base.source import user_line
 from instep._transport.peers import patience, ring
+from instep._transport.peers.heartbeat import Heartbeat
+
+Result = TypeVar("Result")
+_STORE_ANSWERS_WITHIN_S = 2.0
 
 
 class Rendezvous:
@@ -28,6 +33,7 @@ class Rendezvous:
         self._names = names
         self._timeout = timeout
         self._session_is_live = rank == 0
+        self._given_up = False
         self.session = os.urandom(12).hex() if rank == 0 else ""
 
     @property
@@ -40,6 +46,36 @@ class Rendezvous:
     def store_for(self, purpose: str) -> dist.Store:
         return dist.PrefixStore(f"instep/{self.session}/{purpose}", self._store)
 
+    def attend(self, work: Callable[[], Result]) -> Result:
+        """Do the work of the meeting on another thread, since any call of the store or of Gloo may block for good."""
+        heartbeat = Heartbeat(self._store, self._rank, len(self._names), self.store_host is not None)
+        future = in_background(work)
+        try:
+            while not ends_within(future, patience.SLICE_S):
+                self._refuse_losses(heartbeat)
+        except BaseException:
+            self._given_up = True
+            ends_within(future, 1)  # for it to clean up
+            raise
+        finally:
+            # After an error that only this rank has, the others must not go on waiting for it.
+            heartbeat.stop(not self._given_up and isinstance(future.exception(), MismatchError | StallError | None))
+        return future.result()
+
+    def _refuse_losses(self, heartbeat: Heartbeat) -> None:
+        if heartbeat.lost is not None:
+            name = self._names[heartbeat.lost]
+            raise PeerError(
+                f"rank {name} came to instep's first meeting, and then fell silent, while this rank waited at "
+                f"{user_line()}.\nIt was killed, interrupted or frozen. Its own log has the cause. Restart the job.",
+                ranks=[name],
+            )
+        if time.monotonic() - heartbeat.heard_at >= max(self._timeout, _STORE_ANSWERS_WITHIN_S):
+            raise StallError(
+                f"gave up after {self._timeout:g} s at {user_line()}: the process group's store gives no answer.\n"
+                f"It usually lives on rank {self._names[0]}. Check whether that host is frozen or cut off."
+            )
+
     def ask(self, topic: str, card: Any, answer: Callable[[list[Any]], list[Any]]) -> Any:
         """This rank's item of `answer(all cards)`. It polls, since the store's own wait is deaf to Ctrl-C."""
         mark = os.urandom(8).hex()
@@ -50,7 +86,8 @@ class Rendezvous:
         except dist.DistError as error:
             raise PeerError(
                 f"lost the process group's store while the ranks were meeting ({error}).\n"
-                f"It usually lives on rank {self._names[0]}, whose log has the cause."
+                f"It usually lives on rank {self._names[0]}, whose log has the cause.",
+                ranks=self._names[:1],
             ) from error
 
     def _key(self, topic: str, rank: int) -> str:
@@ -87,7 +124,7 @@ class Rendezvous:
         while True:
             yield
             waited = time.monotonic() - start
-            if waited >= self._timeout:
+            if waited >= self._timeout or self._given_up:
                 raise StallError(
                     f"gave up after {self._timeout:g} s at {user_line()}: {self._describe_absent(topic)}\n"
                     "Every rank of the process group must call instep.replicate. If that rank is only "

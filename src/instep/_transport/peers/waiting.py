@@ -9,7 +9,7 @@ from typing import NoReturn
 from instep._base.errors import InstepError
 from instep._base.source import user_line
 from instep._transport.peers import patience
-from instep._transport.peers.neighbours import Neighbours, Verdict, gave_up
+from instep._transport.peers.neighbours import Need, Neighbours, Verdict, gave_up
 
 # Waits for at most the given seconds, and says whether the thing waited for has happened.
 Attempt = Callable[[float], bool]
@@ -48,7 +48,7 @@ class Waiter:
         neighbours.begun["waits"] += 1
         try:
             if not attempt(patience.SLICE_S):
-                self._keep_waiting(attempt, meanwhile)
+                self._keep_waiting(attempt, meanwhile, neighbours.need("waits"))
         except LinkError as error:
             self.fail(self.find_dead("waits") or self._lost_link(error))
         except InstepError:
@@ -58,6 +58,10 @@ class Waiter:
             raise
         neighbours.ended["waits"] = neighbours.begun["waits"]
 
+    def wait_uncounted(self, attempt: Attempt) -> None:
+        """For what the ranks do at different places in their order of waits."""
+        self._keep_waiting(attempt, None, self.neighbours.need("waits", self.neighbours.ended["waits"] + 1))
+
     def abandon(self, cause: BaseException) -> None:
         """This rank has left an exchange halfway, and the others must not wait for it."""
         text = (
@@ -65,7 +69,7 @@ class Waiter:
             "in the middle of an exchange with the other ranks.\n"
             "The ranks cannot go on together. Restart the job from a checkpoint."
         )
-        self.neighbours.announce(Verdict(text))
+        self.neighbours.announce(Verdict(text, ranks=[self.neighbours.name]))
 
     def find_dead(self, counter: str) -> Verdict | None:
         """After a lost connection. A process closes its sockets one by one, and the library's may have gone first."""
@@ -79,9 +83,9 @@ class Waiter:
         who = f": {absent}" if absent else "."
         return Verdict(f"lost the connection to another rank ({error}){who}\nCheck the network, then restart the job.")
 
-    def _keep_waiting(self, attempt: Attempt, meanwhile: Callable[[], None] | None) -> None:
+    def _keep_waiting(self, attempt: Attempt, meanwhile: Callable[[], None] | None, need: Need) -> None:
         neighbours, start = self.neighbours, time.monotonic() - patience.SLICE_S
-        need, next_probe, logged = neighbours.need("waits"), start + patience.PROBE_EVERY_S, False
+        next_probe, logged = start + patience.PROBE_EVERY_S, False
         while True:
             self.check()
             if meanwhile is not None:

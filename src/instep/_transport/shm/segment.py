@@ -13,6 +13,13 @@ from collections.abc import Callable
 _SEMAPHORE_BYTES = 128  # more than any libc's sem_t, and a cache line of its own
 _MARK_BYTES = 64
 _SPIN_S = 0.002
+_PATH = "/dev/shm/instep-{}"
+
+
+def unlink(session: str) -> None:
+    """Those who have mapped the file keep its memory."""
+    with contextlib.suppress(OSError):
+        os.unlink(_PATH.format(session))
 
 
 class _Timespec(ctypes.Structure):
@@ -26,19 +33,15 @@ class Segment:
     """
 
     def __init__(self, session: str, rank: int, size: int, payload_bytes: int, spins: bool) -> None:
-        self.path = f"/dev/shm/instep-{session}"
         self._size = size
         self._mark = session.encode().ljust(_MARK_BYTES)
         self._marks_at = size * _SEMAPHORE_BYTES
         header = -(-size * (_SEMAPHORE_BYTES + _MARK_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
-        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        descriptor = os.open(_PATH.format(session), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             # Without this, a full /dev/shm would show as SIGBUS in the middle of training.
             os.posix_fallocate(descriptor, 0, header + payload_bytes)
             self._memory = mmap.mmap(descriptor, header + payload_bytes)
-        except BaseException:
-            self.unlink()
-            raise
         finally:
             os.close(descriptor)
         self.payload = memoryview(self._memory)[header:]
@@ -54,14 +57,9 @@ class Segment:
         self._owed = 0
         self._spins = spins
         if holding_gil.sem_init(self._own, 1, 0):
-            self.unlink()
             raise OSError("this system has no semaphores that processes can share")
         start = self._marks_at + rank * _MARK_BYTES
         self._memory[start : start + _MARK_BYTES] = self._mark
-
-    def unlink(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.path)
 
     def has_all_ranks(self) -> bool:
         marks = self._memory[self._marks_at : self._marks_at + self._size * _MARK_BYTES]

@@ -1,0 +1,28 @@
+"""Runs a call that may block beyond the reach of Ctrl-C."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+def in_background(call: Callable[[], Result]) -> Future[Result]:
+    """On a daemon thread. An executor's would keep the process from exiting."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="instep-connect", daemon=True).start()
+    return future
+
+
+def ends_within(future: Future[Any], seconds: float) -> bool:
+    return bool(wait([future], seconds).done)

@@ -1,0 +1,62 @@
+"""Combines the buffers that `replicate(..., buffers=...)` has given a rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from instep._protocol.agreed import Rule
+from instep._transport.connect import Transport
+
+_GATHERED_BYTES = 32 << 20  # at a time, from all ranks together
+
+
+class Combiner:
+    def __init__(self, transport: Transport) -> None:
+        self._control, self._data = transport.control, transport.data
+        self._starts: dict[str, Tensor] = {}  # what each summed buffer held after the last exchange
+
+    def start_from(self, buffers: Mapping[str, Tensor], rules: Mapping[str, Rule]) -> None:
+        """These values are no rank's own change."""
+        self._starts |= {name: buffers[name].detach().clone() for name, rule in rules.items() if rule == "sum"}
+
+    def combine(self, buffers: Mapping[str, Tensor], rules: Mapping[str, Rule], active: Sequence[int]) -> None:
+        """Each rank reduces the same rows in the same order, so all get the same bits."""
+        alike: dict[tuple[Rule, str, torch.dtype], list[str]] = {}
+        for name, rule in sorted(rules.items()):
+            alike.setdefault((rule, buffers[name].device.type, buffers[name].dtype), []).append(name)
+        results: list[tuple[str, Tensor]] = []
+        for (rule, *_), names in alike.items():
+            # One rank brings its whole value, and the others their changes.
+            as_change = rule == "sum" and self._control.rank != active[0]
+            own = [self._change(name, buffers[name]) if as_change else buffers[name] for name in names]
+            flat = torch.cat([tensor.flatten().to(own[0].device) for tensor in own])
+            pieces = flat.split(max(1, _GATHERED_BYTES // (flat.itemsize * self._control.size)))
+            flat = torch.cat([_reduced(self._data.all_gather(piece), rule, active) for piece in pieces])
+            results += zip(names, flat.split([tensor.numel() for tensor in own]), strict=True)
+        for name, values in results:  # only now, since one tensor may have two names
+            buffers[name].data.copy_(values.view(buffers[name].shape))
+        self.start_from(buffers, rules)
+
+    def _change(self, name: str, buffer: Tensor) -> Tensor:
+        """A buffer that is new started from zero, and so did the part by which one has grown."""
+        change, start = buffer.clone(), self._starts.get(name)
+        if start is not None and start.dim() == buffer.dim():
+            common = tuple(slice(min(sizes)) for sizes in zip(start.shape, buffer.shape, strict=True))
+            change[common] -= start[common].to(buffer)
+        return change
+
+
+def _reduced(rows: Tensor, rule: Rule, active: Iterable[int]) -> Tensor:
+    """An idle rank's values are old, so only its change counts."""
+    chosen = rows if rule == "sum" or len(ranks := list(active)) == len(rows) else torch.stack([rows[r] for r in ranks])
+    if rule in ("min", "max"):
+        return chosen.amin(0) if rule == "min" else chosen.amax(0)
+    is_exact = not (rows.is_floating_point() or rows.is_complex())
+    wide = chosen.to(torch.int64 if is_exact else torch.promote_types(rows.dtype, torch.float32))
+    total = sum(wide[1:], wide[0])  # `Tensor.sum` may choose its order by the number of threads
+    if rule == "mean":
+        total = total // len(chosen) if is_exact else total / len(chosen)
+    return total.to(rows.dtype)

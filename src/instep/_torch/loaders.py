@@ -1,0 +1,48 @@
+"""What a sampler can learn of the DataLoader that is reading it. Workers read ahead of the user's loop."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import BatchSampler, dataloader
+
+from instep._base.source import outward
+
+# Not their subclasses, which keep their own account of what has been read ahead.
+_ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
+
+
+class Reader:
+    """It does not keep the loader's iterator alive, and remembers its last counts."""
+
+    def __init__(self, iterator: Any, sampler: object) -> None:
+        batches = iterator._index_sampler
+        is_plain = type(batches) is BatchSampler and batches.sampler is sampler
+        self.batch_size: int | None = batches.batch_size if is_plain else 1 if batches is sampler else None
+        self.drops_last = is_plain and batches.drop_last
+        self.is_in_order: bool = getattr(iterator, "_in_order", True)
+        self.is_alive = True
+        self._iterator, self._last_counts = weakref.ref(iterator), (0, 0)
+        weakref.finalize(iterator, self._remember, vars(iterator)).atexit = False
+
+    def _remember(self, fields: dict[str, Any]) -> None:
+        self.is_alive, self._last_counts = False, _counts(fields)
+
+    def counts(self) -> tuple[int, int]:
+        """The batches that the user has taken, and those that have been read ahead of them."""
+        return self._last_counts if (iterator := self._iterator()) is None else _counts(vars(iterator))
+
+
+def _counts(fields: dict[str, Any]) -> tuple[int, int]:
+    taken = fields["_num_yielded"]
+    return taken, fields.get("_send_idx", taken) - taken
+
+
+def reader_of(sampler: object) -> Reader | None:
+    """From inside the sampler's own iterator."""
+    frames = (frame for frame in islice(outward(sys._getframe(1)), 10) if frame.f_globals is vars(dataloader))
+    found = next((frame.f_locals.get("self") for frame in frames), None)
+    return Reader(found, sampler) if type(found) in _ITERATORS else None
