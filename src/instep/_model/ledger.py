@@ -10,7 +10,7 @@ from torch import Tensor
 
 from instep._protocol.header import digest
 from instep._protocol.masks import NOTHING, ModelMask
-from instep._torch.tensors import identities, versions
+from instep._torch.tensors import gradients, identities, versions
 
 
 class Reading:
@@ -18,7 +18,7 @@ class Reading:
 
     def __init__(self, parameters: Sequence[Tensor | None]) -> None:
         self.parameters = parameters
-        self.gradients = [None if parameter is None else parameter.grad for parameter in parameters]
+        self.gradients = gradients(parameters)
         self.present = ModelMask.present(self.gradients)
 
     def chosen(self, mask: ModelMask) -> list[Tensor]:
@@ -91,7 +91,8 @@ class Ledger:
 
     def stamp(self, now: Reading) -> None:
         """Take whatever has been written since `observe` for instep's own work."""
-        self.stamps, self._stamped = Stamps.of(now.gradients), now.present
+        self.stamps = Stamps.of(now.gradients) if now.present else Stamps([*now.gradients], [*now.gradients])
+        self._stamped = now.present
 
     def begin_backward(self, now: Reading) -> bool:
         """Says whether it adds to gradients that nothing has cleared or edited."""

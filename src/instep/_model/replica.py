@@ -112,9 +112,9 @@ class Replica:
 
     def holding(self, ids: frozenset[int]) -> ModelMask:
         """Which of this model's parameters are among `ids`."""
-        if self.scan.ids.isdisjoint(ids):
+        if not ids or self.scan.ids.isdisjoint(ids):
             return NOTHING
-        if self.scan.ids <= ids:
+        if ids is self.scan.ids or self.scan.ids <= ids:
             return ModelMask.full(len(self.names)) - self.absent()
         return ModelMask.of(map(ids.__contains__, map(id, self.scan.parameters())))
 

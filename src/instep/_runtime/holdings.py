@@ -15,7 +15,10 @@ from instep._sync.group import Group
 class Holdings:
     def __init__(self, runtime: Runtime, parameters: Sequence[Tensor]) -> None:
         ids = frozenset(map(id, parameters))
-        self.foreign = ids.difference(*(replica.scan.ids for replica in runtime.replicas()))
+        # Usually they are just one model's. With its own set, every later question is answered by identity.
+        whole = next((replica.scan.ids for replica in runtime.replicas() if replica.scan.ids == ids), None)
+        self.foreign = frozenset() if whole else ids.difference(*(replica.scan.ids for replica in runtime.replicas()))
+        ids = whole or ids
         if runtime.lock.acquire(blocking=False):
             try:
                 scans = bool(self.foreign) or any(replica.scan.outdated for replica in runtime.replicas())

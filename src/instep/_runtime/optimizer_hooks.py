@@ -27,9 +27,10 @@ from instep._torch.tensors import is_dtensor
 
 
 class _Step(threading.local):
-    """The outermost step of this thread."""
+    """The step that this thread is in."""
 
-    groups: frozenset[Group] = frozenset()  # those that have met for it
+    groups: frozenset[Group] = frozenset()  # those that have met for it, or for the step around it
+    last: tuple[int, Holdings] | None = None  # of the optimizer, by its id, that began to step last
 
 
 class OptimizerHooks:
@@ -48,6 +49,7 @@ class OptimizerHooks:
         # An inner optimizer may step on some ranks only, as ZeRO's does, so the outer one's meeting serves it.
         met = self._step.groups if in_nested_step() else frozenset()
         self._step.groups = met.union(holdings.shared)
+        self._step.last = None if closure_of(args, kwargs) else (id(optimizer), holdings)  # a closure may change models
         if not holdings.shared:
             return None
         if in_backward():
@@ -106,13 +108,14 @@ class OptimizerHooks:
         if not self._runtime.groups:
             return
         set_last_pre_hook(optimizer, None)
-        holdings = Holdings(self._runtime, parameters_of(optimizer))
+        last, self._step.last = self._step.last, None
+        holdings = last[1] if last and last[0] == id(optimizer) else Holdings(self._runtime, parameters_of(optimizer))
         for replica, held in holdings.local.items():
             replica.note_step(held, locally=True)
         for group, replicas in holdings.shared.items():
             group.note_step()
-            for replica, held in replicas.items():
-                replica.note_step(held, locally=False)
+            for replica in replicas:  # its meeting may have found a change, which moves the masks
+                replica.note_step(replica.holding(holdings.ids), locally=False)
 
     def _post_strays(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
         """Parameters outside all models that are trained beside replicated ones, such as a temperature."""
