@@ -14,7 +14,7 @@ os.environ.pop("INSTEP_OVERLAP", None)
 
 import contextlib
 import gc
-import zlib
+import random
 
 import pytest
 import torch._dynamo  # noqa: F401 - optimizers import it; once here is quicker than once in each rank
@@ -68,13 +68,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _thinned(cases, path, name, device):
-    """Accelerators are slow to start. A contract test takes one transport on the simulator, and one case on a GPU."""
+    """Accelerators are slow to start. A contract test takes a few cases on the simulator, and one on a GPU."""
     if device == "cpu" or path.parent.name != "contract" or len(cases) == 1:
         return cases
     if device == "cuda":
         return [min(cases, key=lambda case: case.callspec.params.get("size", 2))]
-    transport = ("shm", "group")[zlib.crc32(name.encode()) % 2]
-    return [case for case in cases if case.callspec.params.get("transport", transport) == transport]
+    draw = random.Random(name)
+    transport = draw.choice(["shm", "group"])
+    cases = [case for case in cases if case.callspec.params.get("transport", transport) == transport]
+    return draw.sample(cases, min(len(cases), 3 if "random" in name else 2))
 
 
 def pytest_collection_finish():

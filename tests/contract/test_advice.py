@@ -85,7 +85,10 @@ def a_resized_parameter(job, model, follows):
 @advice(instep.MismatchError, "Edit gradients on every rank or after clipping")
 def an_edit_on_one_rank(job, model, follows):
     backward(job, model)
-    steps = [lambda: model[0].bias.grad.add_(1) if job.rank else None, lambda: nn.utils.clip_grad_norm_(model.parameters(), 1)]
+    steps = [
+        lambda: model[0].bias.grad.add_(1) if job.rank else None,
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1),
+    ]
     for step in steps[:: -1 if follows else 1]:
         step()
     sgd(model).step()

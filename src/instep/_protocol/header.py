@@ -7,6 +7,9 @@ result is called the tally, and has the same type: each of its fields is the OR 
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
+import operator
 import zlib
 from typing import Any, NamedTuple
 
@@ -109,37 +112,32 @@ class Header(NamedTuple):
         return Kind(self.point.value & 15)
 
 
-def _types(defaults: tuple[Any, ...]) -> list[tuple[Any, int | None]]:
-    """The type of each field, and its width in bits unless that is the number of parameters."""
-    return [(type(field), {bool: 1, Claim: 2 * _CLAIM_BITS}.get(type(field))) for field in defaults]
+@functools.lru_cache(16)
+def _layout(counts: tuple[int, ...], buckets: int) -> tuple[list[Any], list[int], list[int]]:
+    """For each field of a flattened header: its empty value, its first bit, and all its bits."""
+    empty, sizes = [*Header()[:-2], 0], {bool: 1, Claim: 2 * _CLAIM_BITS}
+    widths = [sizes.get(type(field), buckets) for field in empty]
+    for count in counts:
+        empty += Vote()
+        widths += [sizes.get(type(field), count) for field in Vote()]
+    return empty, [0, *itertools.accumulate(widths)], [(1 << width) - 1 for width in widths]
 
 
-_HEADER, _VOTE = _types(Header()[:-2]), _types(Vote())
-
-
-def _layout(agreed: Agreed) -> list[tuple[Any, int]]:
-    fields = [(kind, bits or 0) for kind, bits in _HEADER] + [(int, len(agreed.plan.buckets))]
-    return fields + [(kind, bits or len(model.specs)) for model in agreed.models for kind, bits in _VOTE]
+def _layout_of(agreed: Agreed) -> tuple[list[Any], list[int], list[int]]:
+    return _layout(tuple(len(model.specs) for model in agreed.models), len(agreed.plan.buckets))
 
 
 def encode(header: Header, agreed: Agreed) -> tuple[int, int]:
     """The bits, and how many there are on every rank."""
-    values: list[Any] = [*header[:-2], (1 << header.launched) - 1]
-    for vote in header.votes or [Vote()] * len(agreed.models):
-        values += vote
-    bits = width = 0
-    for value, (_, size) in zip(values, _layout(agreed), strict=True):
-        if value:
-            bits |= value << width
-        width += size
-    return bits, width
+    _, starts, _ = _layout_of(agreed)
+    values = itertools.chain(header[:-2], [(1 << header.launched) - 1], *header.votes)
+    return sum(map(operator.lshift, values, starts)), starts[-1]
 
 
 def decode(bits: int, agreed: Agreed) -> Header:
-    values = []
-    for kind, size in _layout(agreed):
-        values.append(kind(bits & (1 << size) - 1))
-        bits >>= size
-    count = len(_HEADER)
-    votes = (Vote._make(values[start : start + len(_VOTE)]) for start in range(count + 1, len(values), len(_VOTE)))
+    empty, starts, ones = _layout_of(agreed)
+    numbers = map(operator.and_, map(bits.__rshift__, starts), ones)
+    values = [type(field)(number) if number else field for field, number in zip(empty, numbers, strict=True)]
+    count, size = len(Header._fields) - 2, len(Vote._fields)
+    votes = (Vote._make(values[start : start + size]) for start in range(count + 1, len(values), size))
     return Header._make([*values[:count], values[count].bit_length(), tuple(votes)])

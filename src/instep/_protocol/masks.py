@@ -38,7 +38,7 @@ class Mask(int):
     def _result(self: Same, other: Same, bits: int) -> Same:
         if type(other) is not type(self):
             raise TypeError(f"a {type(self).__name__} does not combine with a {type(other).__name__}")
-        return type(self)(bits)
+        return self if bits == self else type(self)(bits)
 
     def __and__(self: Same, other: Same) -> Same:  # type: ignore[override]
         return self._result(other, int.__and__(self, other))

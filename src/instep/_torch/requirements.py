@@ -14,6 +14,7 @@ NEEDED = (
     "_C._ImperativeEngine",
     "_C._current_graph_task_id",
     "_C._functions.AccumulateGrad",
+    "_C._storage_Use_Count",
     "_C._dynamo.guards.TensorGuards",
     "_disable_dynamo",
     "_foreach_copy_",

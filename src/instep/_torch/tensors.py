@@ -53,6 +53,17 @@ def is_held_by_torch(tensor: Tensor) -> bool:
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
+def owns_memory_alone(gradient: Tensor) -> bool:
+    """Whether a gradient's memory is plain, and no view, array, graph or other process can see it."""
+    if gradient.requires_grad or gradient._use_count() > 2:  # type: ignore[attr-defined]  # its parameter, and Python
+        return False
+    storage = gradient.untyped_storage()
+    if torch._C._storage_Use_Count(storage._cdata) > 2:  # the tensor, and the line above
+        return False
+    is_plain = storage.resizable() and not storage.is_shared() and not gradient.is_pinned()
+    return is_plain and storage.nbytes() == gradient.nbytes
+
+
 def shape_watcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test that tensors still have today's type, dtype, device, shape and strides.
 
