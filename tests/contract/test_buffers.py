@@ -152,3 +152,14 @@ def test_a_buffer_with_a_rule_belongs_to_one_model():
         return int(both[0].count) - 2**60
 
     assert run(scenario) == [10, 10]
+
+
+def test_a_model_with_rules_may_be_dropped_at_different_moments():
+    def scenario(job):
+        model, tally = job.replicate(net()), job.replicate(Tally(), buffers=RULES)
+        for rank in range(job.size):
+            tally = None if rank == job.rank else tally
+            job.train(model, steps=2)
+        instep.verify(model)
+
+    run(scenario)

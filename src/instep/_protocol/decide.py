@@ -77,10 +77,8 @@ def work(agreed: Agreed, tally: Header) -> list[Work]:
             is_due = model.owes_buffers or bool(mask) or (combines and any(wanted))
             may_copy = bool(tally.point) and (combines or bool(vote.held))
         is_due &= model.options.syncs_buffers
-        may_be_equal = not is_backward and not mask & vote.pending
-        works.append(
-            Work(mask, may_be_equal, is_due and may_copy, (is_due or model.owes_buffers) and not (is_due and may_copy))
-        )
+        copies, may_be_equal = is_due and may_copy, not is_backward and not mask & vote.pending
+        works.append(Work(mask, may_be_equal, copies, owes_buffers=(is_due or model.owes_buffers) and not copies))
     return works
 
 
@@ -136,8 +134,8 @@ def commit(agreed: Agreed, tally: Header, works: Sequence[Work], surveys: Sequen
     for model, vote, done in zip(agreed.models, tally.votes, works, strict=True):
         local = vote.pending if tally.point else vote.unsure & vote.present
         written = (model.written | vote.written) - (written_and_due(agreed, model, vote) if looked else NOTHING)
-        model = model._replace(written=written | vote.held & vote.unheld)
-        models.append(model._replace(still_local=local - done.wanted, owes_buffers=done.owes_buffers))
+        written |= vote.held & vote.unheld  # stepped by some ranks only
+        models.append(model._replace(still_local=local - done.wanted, owes_buffers=done.owes_buffers, written=written))
     after = agreed._replace(
         models=tuple(models),
         plan=plan.learn(agreed.plan, models, tally.votes, surveys) if is_backward else agreed.plan,

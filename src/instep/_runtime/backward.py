@@ -107,9 +107,9 @@ def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, rea
         for group in runtime.groups:
             group.refuse_capture("backward")
     shares = [_Share(runtime, group, leaves, retains_graph) for group in runtime.groups if group.members]
-    outer = runtime.outer_passes.enclosing() if autograd.in_backward() else None
     runtime.passes.note_training()
-    if outer is not None:
+    if autograd.in_backward() and (outer := runtime.outer_passes.enclosing()) is not None:
+        # The round is put off until the outer pass ends, so no bucket may leave.
         try:
             with runtime.in_backward(reach):
                 return run()

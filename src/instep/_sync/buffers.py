@@ -134,9 +134,9 @@ class Buffers:
         self._known = list(buffers), Snapshot(list(buffers.values()))
 
     def _agreed_rules(self, described: list[dict[str, Any]], simple: list[set[str]]) -> dict[str, Rule]:
-        """Of the buffers that some rank has made."""
+        """Of the buffers that some rank has made, and all have. Ranks collect a dropped model at different times."""
         made = {name for description in described for name, facts in description.items() if facts[0] is not None}
-        rules = {name: rule for name in sorted(made) if (rule := self._replica.rule_for(name))}
+        rules = {name: rule for name in sorted(made.intersection(*described)) if (rule := self._replica.rule_for(name))}
         for name, rule in rules.items():
             facts = dict(zip(self._control.names, (description.get(name) for description in described), strict=True))
             if any(fact != facts[self._control.names[0]] for fact in facts.values()) or any(
