@@ -7,12 +7,18 @@ from instep._api import no_sync, release, replicate, skip, sync, verify
 from instep._base.errors import DriftError, InstepError, InstepWarning, MismatchError, PeerError, StallError
 from instep._compat.ddp import DistributedDataParallel
 from instep._compat.patching import patch
-from instep._job.mean import global_mean
+from instep._job.batches import Batches
+from instep._job.checkpoint import load, save
+from instep._job.gather import gather, global_sum
+from instep._job.job import init
+from instep._job.launch import launch
+from instep._job.mean import average_metrics, global_mean
 from instep._job.sampler import DistributedSampler
 from instep._nn.batch_norm import SyncBatchNorm
 from instep._nn.data_parallel import DataParallel
 
 __all__ = [
+    "Batches",
     "DataParallel",
     "DistributedDataParallel",
     "DistributedSampler",
@@ -23,11 +29,18 @@ __all__ = [
     "PeerError",
     "StallError",
     "SyncBatchNorm",
+    "average_metrics",
+    "gather",
     "global_mean",
+    "global_sum",
+    "init",
+    "launch",
+    "load",
     "no_sync",
     "patch",
     "release",
     "replicate",
+    "save",
     "skip",
     "sync",
     "verify",

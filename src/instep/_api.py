@@ -113,6 +113,10 @@ def follow(
 
 
 def group_of(given: dist.ProcessGroup | None, device_type: str, timeout: float | None = None) -> Group:
+    return runtime.group_for(check_group(given), device_type, timeout)
+
+
+def check_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     if isinstance(given, int) and given == dist.GroupMember.NON_GROUP_MEMBER:
         raise ArgumentError("this rank is not in process_group.\nMake the call on the group's members only.")
     fix = "Pass a group from torch.distributed.new_group."
@@ -120,7 +124,7 @@ def group_of(given: dist.ProcessGroup | None, device_type: str, timeout: float |
         raise ArgumentTypeError(f"process_group is a {type(given).__name__}.\n{fix}")
     if given is not None and not is_registered(given):
         raise ArgumentError(f"process_group has been destroyed.\n{fix}")
-    return runtime.group_for(given, device_type, timeout)
+    return given
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`instep run` is torchrun with the patch applied in every rank."""
 
 import importlib.metadata
+import re
 import signal
 
 import psutil
@@ -45,9 +46,14 @@ BYPASS = """
 """
 
 
-def test_a_script_that_bypasses_its_wrapper_trains_correctly(tmp_path):
-    output = finish([*INSTEP, "run", "-n", 3, *on_loopback(), write(tmp_path, BYPASS), "-n", "7", "--version"])
+def test_a_script_for_gpus_that_bypasses_its_wrapper_trains_correctly_on_the_cpu(tmp_path):
+    source = BYPASS.replace('"gloo"', '"nccl"').replace("DDP(Net(3, 2))", "DDP(Net(3, 2).cuda(rank), [rank])")
+    source = source.replace("range(size)", "range(torch.cuda.device_count())")
+    output = finish([*INSTEP, "run", "-n", 3, "--cpu", *on_loopback(), write(tmp_path, source), "-n", "7", "--version"])
     assert all(f"rank {rank} of 3 is right, given ['-n', '7', '--version']" in output for rank in range(3))
+    assert re.findall(r"instep: patched .*", output) == [
+        "instep: patched DistributedDataParallel, first used at train.py:23 on 3 ranks."
+    ]
 
 
 def test_ranks_that_the_script_starts_are_patched_and_its_sitecustomize_runs(tmp_path):
@@ -55,6 +61,7 @@ def test_ranks_that_the_script_starts_are_patched_and_its_sitecustomize_runs(tmp
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "PYTHONPATH": str(tmp_path)}
     output = finish([*INSTEP, "run", "--no-launch", write(tmp_path, BYPASS)], **variables)
     assert output.count("of 2 is right") == 2 and output.count("own start-up") >= 4
+    assert output.count("instep: patched") == 1
 
 
 def test_a_failed_rank_fails_the_command_and_torch_is_not_imported_for_it(tmp_path):

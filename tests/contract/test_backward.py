@@ -95,11 +95,12 @@ def test_passes_inside_one_that_reaches_no_parameter_are_one_round(job):
     model = job.replicate(net(), **TINY_BUCKETS)
     optimizer = sgd(job.train(model))
     for step in range(4):
+        chunks = {rank: data(rank, step).chunk(1 + rank) for rank in job.ranks}  # a hook has no default device
 
         def replay(_):
             with torch.enable_grad():
                 for rank in job.ranks:
-                    for chunk in data(rank, step).chunk(1 + rank):
+                    for chunk in chunks[rank]:
                         (error(model(chunk)) / len(job.ranks)).backward()
                     assert (rank, step) != (1, 2), "a failure after the last chunk"
 

@@ -19,6 +19,17 @@ SIGNATURES = {
     "release": "(module)",
     "patch": "()",
     "global_mean": "(total, count, *, process_group=None)",
+    "global_sum": "(value, *, process_group=None)",
+    "gather": "(tensor, *, process_group=None)",
+    "average_metrics": "(metrics, count=1, *, process_group=None)",
+    "init": "(seed=None)",
+    "launch": "(function, n, *args)",
+    "save": "(path, **things)",
+    "load": "(path, *, missing_ok=False, **things)",
+    "Batches": "(dataset, batch_size, *, parts=None, shuffle=False, seed=None, drop_last=False, process_group=None, "
+    "**options)",
+    "Batches.state_dict": "(self)",
+    "Batches.load_state_dict": "(self, state)",
     "DistributedDataParallel": "(module, device_ids=None, output_device=None, dim=0, broadcast_buffers=None, "
     "init_sync=True, process_group=None, bucket_cap_mb=None, find_unused_parameters=False, check_reduction=False, "
     "gradient_as_bucket_view=False, static_graph=False, delay_all_reduce_named_params=None, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import importlib.util
 import os
@@ -63,3 +64,8 @@ def describe_stack(start: FrameType | None, most: int = 4) -> str:
     own = [frame for frame in frames[1:] if is_users(frame)]
     shown = (frames[:1] + (own or frames[1:]))[:most]
     return " < ".join(f"{frame.f_code.co_name} ({_line(frame)})" for frame in shown)
+
+
+def is_in_for_statement(frame: FrameType) -> bool:
+    """Whether the frame is fetching the next item of a `for`, and is not in a call of `next` or `list`."""
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["FOR_ITER"]

@@ -13,9 +13,11 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from instep._cli.launch import launch
-from instep._compat.patching import patch
+from instep._cli.prepare import PRETENDED_GPUS, patch_on_cpu
+from instep._compat.patching import patch_and_confirm
 from instep._torch.distributed import accelerator_count
 
+_CPU = "map CUDA and NCCL to the CPU and Gloo"
 _NO_LAUNCH = "start the script once, for a script that starts its own ranks (mp.spawn, Lightning)"
 
 
@@ -35,12 +37,13 @@ def _add_run(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> a
         "run",
         parents=[torchrun.get_args_parser()],
         conflict_handler="resolve",
-        usage="instep run [-n N] [--no-launch] [torchrun options] script.py [args]",
+        usage="instep run [-n N] [--cpu] [--no-launch] [torchrun options] script.py [args]",
         help="run a DDP script on instep, unchanged",
         description="This is torchrun, with instep's DistributedDataParallel in the place of torch's in every rank.",
     )
     own = run.add_argument_group("options that torchrun lacks")
     own.add_argument("-n", dest="nproc_per_node", metavar="N", help="ranks on this host (default: its GPUs, else 2)")
+    own.add_argument("--cpu", action="store_true", help=_CPU)
     own.add_argument("--no-launch", action="store_true", help=_NO_LAUNCH)
     run.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"))
     return run
@@ -59,7 +62,7 @@ def _add_check(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     add("--steps", type=_positive(int), default=50, metavar="K", help="stop after K optimizer steps (default: 50)")
     add("--timeout", type=_positive(float), default=300, metavar="S", help="stop after S seconds (default: 300)")
     add("--json", type=Path, metavar="FILE", help="also write the findings to this file")
-    add("--cpu", action="store_true", help="map CUDA and NCCL to the CPU and Gloo, even if there are enough GPUs")
+    add("--cpu", action="store_true", help=f"{_CPU}, even if there are enough GPUs")
     add("--no-launch", action="store_true", help=_NO_LAUNCH)
     add("script", help="the training script")
     add("arguments", nargs=argparse.REMAINDER, metavar="args", help="the script's own arguments").required = False
@@ -68,13 +71,18 @@ def _add_check(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.no_launch:
-        usable = ("command", "no_launch", "module", "no_python", "training_script", "training_script_args")
+        usable = ["command", "cpu", "no_launch", "module", "no_python", "training_script", "training_script_args"]
+        usable += ["nproc_per_node"] if args.cpu else []  # then it is the number of GPUs that the script is told of
         defaults = vars(parser.parse_args(["script"]))
         if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
             option = "-n" if unused[0] == "nproc_per_node" else f"--{unused[0].replace('_', '-')}"
             parser.error(f"{option} has no effect with --no-launch, where the script starts its ranks. Drop one.")
+    if args.cpu:
+        args.nproc_per_node = "2" if args.nproc_per_node in (None, "gpu") else args.nproc_per_node
+        gpus = torchrun.determine_local_world_size(args.nproc_per_node)
+        os.environ.update({PRETENDED_GPUS: str(gpus), "CUDA_VISIBLE_DEVICES": ""})
     args.nproc_per_node = args.nproc_per_node or str(accelerator_count() or 2)
-    record(launch)(args, patch)
+    record(launch)(args, patch_on_cpu if args.cpu else patch_and_confirm)
     return 0
 
 

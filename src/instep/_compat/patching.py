@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 import sys
@@ -10,8 +11,11 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from instep._base.errors import counted
+from instep._base.source import user_line
 from instep._compat.ddp import DistributedDataParallel
 from instep._nn import batch_norm
 from instep._torch.ddp import StockDDP
@@ -92,3 +96,19 @@ def patch() -> Patch:
     Torch's `SyncBatchNorm` then works on the CPU too. The result is a context manager, and has `undo()`.
     """
     return Patch()
+
+
+def patch_and_confirm() -> None:
+    """For `instep run`. Rank 0 speaks at the first wrapper, which alone shows that the script has taken the patch."""
+    patch()
+    construct, has_spoken = DistributedDataParallel.__init__, False
+
+    @functools.wraps(construct)
+    def construct_and_confirm(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        nonlocal has_spoken
+        construct(self, *args, **kwargs)
+        if dist.get_rank() == 0 and not has_spoken:
+            has_spoken, ranks = True, counted(dist.get_world_size(self.process_group), "rank")
+            sys.stderr.write(f"instep: patched DistributedDataParallel, first used at {user_line()} on {ranks}.\n")
+
+    DistributedDataParallel.__init__ = construct_and_confirm  # type: ignore[method-assign]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from instep._api import group_of
-from instep._runtime import runtime
+from instep._runtime import gather_rows, runtime
 from instep._torch.autograd import applied, untraced
 from instep._torch.ddp import BatchNormBase
 from instep._torch.tensors import module_tables
@@ -80,10 +80,16 @@ def normalise(layer: Any, input: Tensor) -> Tensor:
     """The forward pass of instep's layer, or of torch's."""
     if not (layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1):
         return BatchNormBase.forward(layer, input)
-    return _normalise_together(layer, input)
+    return _take_part(layer, input)
 
 
 @untraced
+def _take_part(layer: Any, input: Tensor) -> Tensor:
+    if runtime.parts.is_stand_in:  # its samples count elsewhere, but its backward pass must still come here
+        return input + _normalise_together(layer, input[:0]).sum()
+    return _normalise_together(layer, input)
+
+
 def _normalise_together(layer: Any, input: Tensor) -> Tensor:
     layer._check_input_dim(input)
     if input.size(1) != layer.num_features:
@@ -93,7 +99,7 @@ def _normalise_together(layer: Any, input: Tensor) -> Tensor:
     name = f"SyncBatchNorm({layer.num_features}) {runtime.place_of(layer)}".strip()
 
     def gather(row: Tensor, phase: str) -> Tensor:
-        return group.gather_rows(row, f"the {phase} of {name}")
+        return gather_rows(group, row, f"the {phase} of {name}")
 
     with torch.autocast(input.device.type, enabled=False):
         input = _dense(input)

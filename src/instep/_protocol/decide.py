@@ -23,6 +23,7 @@ class Dispute(enum.Enum):
 
     FAILURE = enum.auto()
     POINTS = enum.auto()
+    BATCHES = enum.auto()
     EARLY_CLIP = enum.auto()
     LOCAL_NORM = enum.auto()
     SCALES = enum.auto()
@@ -33,6 +34,8 @@ def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
         return Dispute.FAILURE
     if tally.point.disputed or (tally.idle and tally.kind not in _SHADOWED):
         return Dispute.POINTS
+    if tally.batch.disputed:
+        return Dispute.BATCHES
     in_doubt = [(vote, vote.asked & vote.unsure & vote.present) for vote in tally.votes]
     if tally.clips and any(vote.trail.disputed and vote.clipped & mask for vote, mask in in_doubt):
         return Dispute.EARLY_CLIP
@@ -44,14 +47,16 @@ def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
 
 
 def is_at_odds(tally: Header) -> bool:
-    """Whether only some ranks have come to clip or measure. Those give way, and the others exchange again.
+    """Whether only some ranks have come to clip, measure or look on. Those give way, and the others exchange again.
 
     To average there and then would be wrong: a peer that is further on may have scaled its gradients since.
     """
-    return tally.measures.disputed or bool(tally.point) + tally.clips + bool(tally.measures) > 1
+    return tally.looks_on or tally.measures.disputed or bool(tally.point) + tally.clips + bool(tally.measures) > 1
 
 
 def gives_way(own: Header, tally: Header) -> bool:
+    if tally.looks_on:
+        return own.looks_on or own.idle
     return own.idle or bool(own.measures) or (own.clips and bool(tally.point))
 
 

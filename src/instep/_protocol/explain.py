@@ -21,6 +21,7 @@ class Report(TypedDict):
     line: str
     failure: str
     idle: bool
+    batch: str
 
 
 _CLIPPING = {
@@ -50,6 +51,13 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
             ranks=failed,
             recoverable=True,
         )
+    if dispute == Dispute.BATCHES:
+        table = rank_table({rank: [report["batch"] or "no batch", report["line"]] for rank, report in reports.items()})
+        return MismatchError(
+            f"the ranks train on different batches, so samples would be lost.\n{table}\n"
+            "Give instep.Batches the same arguments on every rank. Go through a batch's parts, set the epoch\n"
+            "or load a state on all ranks or on none."
+        )
     after = counted(steps, "optimizer step")
     table = rank_table({rank: [f"{report['doing']} after {after}", report["line"]] for rank, report in reports.items()})
     cause, fix = _CLIPPING.get(dispute) or ("the ranks are at different points of training.", _advice(reports))
@@ -59,11 +67,23 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
 def _advice(reports: Mapping[int, Report]) -> str:
     active = {rank: report for rank, report in reports.items() if not report["idle"]}
     kinds = {report["kind"] for report in active.values()}
+    if Kind.ROWS in kinds and any(report["batch"] for report in active.values()):
+        return (
+            "SyncBatchNorm, gather, global_sum and global_mean need every rank, in the same order. Inside the loop\n"
+            "over a batch's parts, call them in every part, before its backward pass. Or call them after that loop."
+        )
     if Kind.ROWS in kinds:
         return (
-            "SyncBatchNorm and global_mean need every rank, in the same order. A rank that has no data\n"
-            "must run them too, on an empty batch."
+            "SyncBatchNorm, gather, global_sum and global_mean need every rank, in the same order. A rank that\n"
+            "has no data must run them too, on an empty batch."
         )
+    if Kind.JOB in kinds:
+        return (
+            "Call instep.save and load, and the job's barrier, any and stop_requested, on every rank, at the\n"
+            "same point and with the same names. Put none of them under a test of the rank."
+        )
+    if Kind.END_OF_PARTS in kinds:
+        return "Go through a batch's parts on every rank, to the end. For a look, take next(iter(batch))."
     if kinds & {Kind.REPLICATE, Kind.SYNC, Kind.VERIFY} and len({r["doing"] for r in active.values()}) > 1:
         return "Call instep.replicate, sync and verify on every rank, at the same point and on the same model."
     if Kind.BACKWARD not in kinds:

@@ -55,6 +55,8 @@ class Kind(enum.IntEnum):
     VERIFY = 6
     ROWS = 7  # a gather of one small tensor from each rank
     PASS = 8  # nothing, for ranks that shadow the others
+    JOB = 9  # a barrier, an agreed flag, a checkpoint
+    END_OF_PARTS = 10  # of a batch that has fewer parts than there are ranks
 
 
 def point(kind: Kind, subject: str = "") -> Claim:
@@ -99,6 +101,9 @@ class Header(NamedTuple):
     given_norm: Claim = Claim()  # one to clip by, of which it is not known where it came from
     scaled: Claim = Claim()  # whether the optimizer will divide the gradients by a loss scale
     row_bytes: Claim = Claim()
+    batch: Claim = Claim()  # the one that a backward pass belongs to
+    flag: bool = False  # the user's own
+    looks_on: bool = False  # this rank only wants to see what the others have come for
     failed: bool = False
     idle: bool = False
     hasty: bool = False  # nothing seemed amiss, so this rank has not scanned its models

@@ -12,11 +12,13 @@ from instep._runtime.start import install, watch_loading
 from instep._runtime.state import Runtime
 from instep._sync.copying import Copies, end_join, follow, sync, verify
 from instep._sync.group import Group
+from instep._sync.parts import Visit
+from instep._sync.rows import gather_rows, sum_rows
 from instep._transport.connect import chosen_transport
 
 __all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Replica", "Rule", "Spec", "runtime"]
 __all__ += ["cannot_replicate", "chosen_transport", "end_join", "follow", "install", "shadow", "skip", "sync", "verify"]
-__all__ += ["matches", "watch_loading"]
+__all__ += ["Visit", "gather_rows", "matches", "sum_rows", "watch_loading"]
 
 runtime = Runtime()
 atexit.register(runtime.close_at_exit)

@@ -145,6 +145,7 @@ def _close_all(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
             Round(group, occasion).run()
         except InstepError as error:
             first_error = first_error or error
+    runtime.parts.forget_finished()
     if first_error is not None:
         try:
             raise first_error

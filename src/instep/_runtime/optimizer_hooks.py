@@ -20,6 +20,7 @@ from instep._runtime.state import Runtime
 from instep._sync.ballot import Occasion
 from instep._sync.group import Group
 from instep._sync.round import Round
+from instep._sync.rows import gather_rows
 from instep._torch.autograd import in_backward, untraced
 from instep._torch.optim import after_closure, closure_of, in_nested_step, parameters_of, set_last_pre_hook
 from instep._torch.spying import is_sharded
@@ -57,9 +58,13 @@ class OptimizerHooks:
                 f"{type(optimizer).__name__}.step() ran inside backward, before the gradients were averaged.\n"
                 "instep does not support an optimizer in backward: step after backward() returns."
             )
+        if self._runtime.parts.forbids_steps:
+            raise InstepError(
+                f"{type(optimizer).__name__}.step() ran inside the loop over a batch's parts, so the number of steps "
+                "would depend on the number of ranks.\nStep after that loop. Between two steps, go through it again."
+            )
         if not met:
-            self._runtime.remember(optimizer)
-            self._runtime.passes.note_training()
+            self._runtime.note_step(optimizer)
             self._post_strays(optimizer, holdings, parameters)
         self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=closure_of(args, kwargs) is None)
         set_last_pre_hook(optimizer, self._after_own_hooks)
@@ -158,7 +163,7 @@ def _mean_loss(group: Group, loss: Any) -> Any:
     is_number = isinstance(loss, int | float) or (isinstance(loss, Tensor) and loss.numel() == 1)
     value = loss.item() if is_number and isinstance(loss, Tensor) else loss
     row = torch.tensor([value if is_number else 0, is_number], dtype=torch.float64, device="cpu")
-    total, given = group.gather_rows(row, "the end of a closure").sum(0).tolist()
+    total, given = gather_rows(group, row, "the end of a closure").sum(0).tolist()
     if not given:
         return loss
     mean = total / group.transport.control.size

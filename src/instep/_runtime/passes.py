@@ -35,17 +35,17 @@ class Passes:
     """A pass is trained on once every rank has one at a backward or a step."""
 
     def __init__(self) -> None:
-        self._activity = 0
+        self.activity = 0  # backward passes and steps
         self._is_new: weakref.WeakKeyDictionary[Pass, bool] = weakref.WeakKeyDictionary()
         self._reported: dict[Pass, bool] = {}
         self._lock = threading.Lock()  # a loader may be read on another thread
 
     def note_training(self) -> None:
-        self._activity += 1
+        self.activity += 1
 
     def clocks(self) -> tuple[int, object]:
         """The first moves when instep sees training. Without instep, a new node of autograd is the only sign."""
-        return self._activity, graph_clock() if threading.current_thread() is threading.main_thread() else object()
+        return self.activity, graph_clock() if threading.current_thread() is threading.main_thread() else object()
 
     def add(self, new: Pass, in_place_of: Pass | None) -> None:
         with self._lock:

@@ -21,7 +21,9 @@ from instep._model.policy import Policy
 from instep._model.replica import Replica
 from instep._runtime.nesting import OuterPasses
 from instep._runtime.passes import Passes
+from instep._runtime.run import Run
 from instep._sync.group import Group
+from instep._sync.parts import Parts
 from instep._torch.distributed import is_registered
 from instep._torch.tensors import identities
 from instep._transport import default_group
@@ -50,6 +52,8 @@ class Runtime:
         # Replicas that nobody follows yet, each with the call to make once a backward reaches it.
         self.dormant: weakref.WeakKeyDictionary[Replica, Callable[[], object]] = weakref.WeakKeyDictionary()
         self.passes = Passes()
+        self.parts = Parts()
+        self.run = Run()
         self.outer_passes = OuterPasses()
         self._local: dict[int, object] = {}  # the identities of parameters that are local on purpose
         self._scalers: weakref.WeakValueDictionary[int, GradScaler] = weakref.WeakValueDictionary()
@@ -115,7 +119,7 @@ class Runtime:
         return str(self._places[layer])
 
     def backward_is_local(self, replica: Replica) -> bool:
-        return self.policy.backward_is_local or replica.policy.backward_is_local
+        return self.policy.backward_is_local or replica.policy.backward_is_local or self.parts.more_will_follow
 
     def step_is_local(self, replica: Replica) -> bool:
         return self.policy.step_is_local or replica.policy.step_is_local
@@ -134,7 +138,9 @@ class Runtime:
             for replica in replicas or self.replicas():
                 replica.ledger.note_local_work()  # a peer may have had a batch, even if this rank had none
 
-    def remember(self, optimizer: Optimizer) -> None:
+    def note_step(self, optimizer: Optimizer) -> None:
+        self.run.note_step()
+        self.passes.note_training()
         self._optimizers.pop(id(optimizer), None)
         self._optimizers[id(optimizer)] = optimizer
 
@@ -142,18 +148,23 @@ class Runtime:
         """In the order of their last steps."""
         return list(self._optimizers.values())
 
+    def start_default_group(self, device_type: str, timeout: float | None = None, gpu: str = "") -> None:
+        if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+            default_group.start(device_type, timeout, gpu)
+            self._owns_default_group = True
+
     def group_for(self, given: dist.ProcessGroup | None, device_type: str, timeout: float | None = None) -> Group:
         """Collective the first time. Without any process group, it is one for this process alone."""
-        if given is None and not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-            default_group.start(device_type, timeout)
-            self._owns_default_group = True
+        if given is None:
+            self.start_default_group(device_type, timeout)
         process_group = dist.group.WORLD if given is None else given
         for group, reference in self._process_groups.items():
             if not group.closed and (reference() if reference else None) is process_group:
                 if timeout is not None and group.transport.link is not None:
                     group.transport.link.waiter.set_timeout(timeout)
                 return group
-        group = Group(connect(process_group, timeout), self._launch_owed, self._known_optimizers, self.passes)
+        transport = connect(process_group, timeout)
+        group = Group(transport, self._launch_owed, self._known_optimizers, self.passes, self.parts)
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._process_groups[group] = (
             None if process_group is None else weakref.ref(process_group, lambda _: group.close())
@@ -219,4 +230,5 @@ class Runtime:
         """A forked worker is no rank, so its models are local."""
         for group in self.groups:
             group.close(in_forked_child=True)
+        self.run.forget_in_child()
         self._forget()

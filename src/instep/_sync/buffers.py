@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Buffers:
         self._loose: list[str] = []
         self._rules: dict[str, Rule] = {}
         self._marks: dict[str, tuple[object, Any]] | None = None
+        self._held: dict[str, Tensor] | None = None  # values to go back to
 
     def _shared(self) -> dict[str, Tensor]:
         """The persistent ones, and any that have a rule."""
@@ -66,11 +68,33 @@ class Buffers:
     def exchange(self, active: Sequence[int], changed: bool) -> None:
         """Combine those that have a rule. The others take the values of the first rank that is not idle."""
         buffers = self._shared()
+        self._go_back()
         if changed:
             self._agree(active[0], buffers, combines=True)
         self._broadcast(active[0], buffers)
         if self._rules:
             self._combiner.combine(buffers, self._rules, active)
+        if self._held is not None:
+            self._hold()
+
+    @contextlib.contextmanager
+    def dropping_changes(self) -> Iterator[None]:
+        """To those that have a rule, for a forward pass whose samples another one has counted."""
+        self._hold()
+        try:
+            yield
+        finally:
+            self._go_back()
+            self._held = None
+
+    def _hold(self) -> None:
+        ruled = ((name, b) for name, b in self._shared().items() if self._replica.rule_for(name) and not is_lazy(b))
+        self._held = {name: buffer.detach().clone() for name, buffer in ruled}
+
+    def _go_back(self) -> None:
+        for name, buffer in self._shared().items() if self._held else ():
+            if self._held and name in self._held and self._held[name].shape == buffer.shape:
+                buffer.data.copy_(self._held[name])
 
     def note_loaded(self, tensors: Collection[int]) -> None:
         """By their ids. A checkpoint's count is no change that each rank has made."""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from instep._base.errors import InstepError, warn
@@ -18,14 +17,12 @@ from instep._protocol.agreed import Agreed
 from instep._protocol.header import Claim, Header, Kind
 from instep._sync import agreement
 from instep._sync.member import Member
+from instep._sync.parts import Parts
 from instep._sync.queue import Queue
 from instep._sync.remarks import Doubts, Topic
-from instep._tensors import packing
 from instep._torch.graphs import refuse_capture
 from instep._torch.optim import parameters_of
 from instep._transport.connect import Transport
-
-_MOST_RIDING_BYTES = 128 << 10  # of all ranks' rows together
 
 
 class Shadows(Protocol):
@@ -50,9 +47,10 @@ class Group:
         launch_owed: Callable[[], None],
         optimizers: Callable[[], list[Optimizer]],
         passes: Topic,
+        parts: Parts,
     ) -> None:
         """`launch_owed` launches, in all groups, the buckets for which another rank's device waits."""
-        self.transport, self.optimizers = transport, optimizers
+        self.transport, self.optimizers, self.parts = transport, optimizers, parts
         self.agreed = Agreed()
         self.members: list[Member] = []  # one for each agreed model
         self.queue = Queue(transport.link, lambda: self.shadows.wake() if self.shadows else None)
@@ -160,19 +158,28 @@ class Group:
                 self.queue.discard()
             if dispute:
                 self.disputes += 1
-                report = explain.Report(kind=own.kind, doing=doing, line=user_line(), failure=failure, idle=own.idle)
+                report = explain.Report(
+                    kind=own.kind, doing=doing, line=user_line(), failure=failure, idle=own.idle, batch=self.parts.batch
+                )
                 raise explain.error_for(dispute, self.transport.control.gather_by_name(report), self.agreed.steps)
             if not at_odds or decide.gives_way(own, tally):
                 return tally, rows
             if self.shadows is not None:
                 self.shadows.begin_operation()
 
-    def meet_at(self, kind: Kind, doing: str, subject: str = "") -> None:
-        self.meet(lambda: Header(header.point(kind, subject)), doing)
+    def meet_at(self, kind: Kind, doing: str, subject: str = "", flag: bool = False) -> bool:
+        """Says whether any rank has raised the flag."""
+        return self.meet(lambda: Header(header.point(kind, subject), flag=flag), doing)[0].flag
+
+    def look_on(self, doing: str) -> Kind:
+        """Wait for the others' next exchange, and say what it is for. They then exchange again."""
+        return self.meet(lambda: Header(looks_on=True), doing)[0].kind
 
     def _exchange(self, own: Header, row: bytes) -> tuple[Header, bytes]:
         control, room = self.transport.control, max(self.agreed.rides)
-        bits, width = header.encode(own._replace(launched=self.queue.launched), self.agreed)
+        batch = self.parts.batch if own.kind == Kind.BACKWARD else ""
+        claim = Claim.of(header.digest(batch)) if batch else Claim()
+        bits, width = header.encode(own._replace(launched=self.queue.launched, batch=claim), self.agreed)
         size = len(row) if len(row) <= room else 0
         bits |= int.from_bytes(row[:size], "little") << width + 8 * size * control.rank
         bits = control.combine(bits, width + 8 * room * control.size, self._launch_owed)
@@ -190,21 +197,6 @@ class Group:
         reports = control.gather_by_name([topic.report(control.size) for topic in self._topics])
         for index, topic in enumerate(self._topics):
             topic.hear({rank: report[index] for rank, report in reports.items()})
-
-    def gather_rows(self, row: Tensor, doing: str) -> Tensor:
-        """Every rank's `row`, stacked. Over Gloo it rides on the header, and so takes one collective."""
-        transport = self.transport
-        if transport.link is not None:
-            refuse_capture(doing, [row.device])
-        with self.operation():
-            row = row.detach()
-            may_ride = row.is_cpu and transport.overlaps("cpu")
-            offer = (
-                packing.to_bytes(row) if may_ride and row.nbytes * transport.control.size <= _MOST_RIDING_BYTES else b""
-            )
-            point = header.point(Kind.ROWS, f"{doing} {list(row.shape)} {row.dtype} {row.device.type}")
-            _, rows = self.meet(lambda: Header(point, row_bytes=Claim.of(len(offer))), doing, row=offer)
-            return packing.stacked(rows, like=row) if rows else transport.data.all_gather(row)
 
     def refuse_capture(self, doing: str) -> None:
         if self.transport.link is not None:

@@ -1,13 +1,15 @@
-"""What a sampler can learn of the DataLoader that is reading it. Workers read ahead of the user's loop."""
+"""What instep needs from inside a DataLoader: how far its workers have read ahead, and how they start."""
 
 from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import BatchSampler, dataloader
+from torch.utils.data import BatchSampler, dataloader, get_worker_info
+from torch.utils.data._utils import signal_handling
 
 from instep._base.source import outward
 
@@ -46,3 +48,20 @@ def reader_of(sampler: object) -> Reader | None:
     frames = (frame for frame in islice(outward(sys._getframe(1)), 10) if frame.f_globals is vars(dataloader))
     found = next((frame.f_locals.get("self") for frame in frames), None)
     return Reader(found, sampler) if type(found) in _ITERATORS else None
+
+
+def after_worker_signals(call: Callable[[], None]) -> None:
+    """In a forked child. If it becomes a loader's worker, `call` runs once torch has set its own signal handlers."""
+    handling: Any = signal_handling
+    set_handlers = handling._set_worker_signal_handlers
+
+    def set_handlers_and_call() -> None:
+        set_handlers()
+        call()
+
+    handling._set_worker_signal_handlers = set_handlers_and_call
+
+
+def show_worker(dataset: object) -> None:
+    """Make this the dataset of `get_worker_info()`, which is frozen. The worker goes on reading its own."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)

@@ -27,6 +27,7 @@ NEEDED = (
     "nn.utils.clip_grad._get_total_norm",
     "distributed.ProcessGroupGloo._Options._threads",
     "distributed.ProcessGroupGloo._Options._devices",
+    "utils.data._utils.signal_handling._set_worker_signal_handlers",
     "distributed.Backend._plugins",
     "distributed.ProcessGroup.get_group_store",
     "distributed.ProcessGroup._get_backend",

@@ -8,17 +8,17 @@ import sys
 import torch.distributed as dist
 
 from instep._base.background import ends_within, in_background
-from instep._base.errors import StallError
+from instep._base.errors import StallError, warn
 from instep._base.source import user_line
 from instep._torch.distributed import default_library
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
 
 
-def start(device_type: str, timeout: float | None) -> None:
+def start(device_type: str, timeout: float | None, gpu: str = "") -> None:
     """Torchrun may keep its store across a restart, and Gloo would then dial the dead ranks' addresses.
 
-    So the group gets a part of the store that is new.
+    So the group gets a part of the store that is new. `gpu` is this rank's, if its library cannot share one.
     """
     seconds = timeout or dist.default_pg_timeout.total_seconds()
     dialling = in_background(lambda: next(dist.rendezvous("env://")))
@@ -30,7 +30,19 @@ def start(device_type: str, timeout: float | None) -> None:
     store, rank, size = dialling.result()
     store.set_timeout(dist.default_pg_timeout)
     meeting = Rendezvous(store, rank, list(range(size)), seconds)
-    meeting.attend(lambda: _start(meeting, default_library(device_type), device_type, rank, size))
+
+    def agree_and_start() -> bool:
+        is_shared: bool = meeting.ask("gpus", gpu, _any_is_shared)
+        _start(meeting, "gloo" if is_shared else default_library(device_type), device_type, rank, size)
+        return is_shared
+
+    if meeting.attend(agree_and_start):
+        warn("some ranks share a GPU, which NCCL refuses, so the slower Gloo is used. Start one rank for each GPU.")
+
+
+def _any_is_shared(gpus: list[str]) -> list[bool]:
+    named = list(filter(None, gpus))
+    return [len(set(named)) < len(named)] * len(gpus)
 
 
 def _start(meeting: Rendezvous, library: str, device_type: str, rank: int, size: int) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from instep._check.probe import changes, collectives, inputs, on_cpu, passes, steps, wrappers
 from instep._check.probe.recorder import recorder
+from instep._torch.ddp import StockDDP
 
 
 def install(sync_batch_norm: Callable[..., Tensor]) -> None:
@@ -15,4 +16,4 @@ def install(sync_batch_norm: Callable[..., Tensor]) -> None:
     for part in (recorder, collectives, wrappers, changes, passes, steps, inputs):
         part.install()
     if recorder.settings["on_cpu"]:
-        on_cpu.install(recorder.settings["ranks"], sync_batch_norm)
+        on_cpu.install(recorder.settings["ranks"], sync_batch_norm, StockDDP)

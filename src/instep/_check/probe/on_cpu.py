@@ -21,7 +21,6 @@ from instep._base.source import is_users
 from instep._check.probe.recorder import around
 from instep._torch import spying
 from instep._torch.autograd import intercept_backward
-from instep._torch.ddp import StockDDP
 
 _CPU = torch.device("cpu")
 _INSISTS = re.compile(r"\s*(assert\b|if not .*:\s*(raise\b|(sys\.)?exit\())")
@@ -87,7 +86,8 @@ def _answer_the_script(owner: Any, name: str, answer: Callable[..., Any], only_i
         return answer(*args, **kwargs) if pretends else original(*args, **kwargs)
 
 
-def install(gpus: int, sync_batch_norm: Callable[..., Tensor]) -> None:
+def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) -> None:
+    """The script is told of so many `gpus`. `wrapper` is the class that it gets for DistributedDataParallel."""
     devices = _Devices()
     contextlib.ExitStack().enter_context(devices)  # for good
 
@@ -99,7 +99,7 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor]) -> None:
     torch.serialization.register_package(0, lambda _: None, lambda storage, place: storage if _is_gpu(place) else None)
     for name in ("init_process_group", "new_group", "barrier"):
         _without_gpus([dist, distributed_c10d], name, device_id=None, device_ids=None)
-    _without_gpus([StockDDP], "__init__", device_ids=None, output_device=None)
+    _without_gpus([wrapper], "__init__", device_ids=None, output_device=None)
     spying.allow_sync_batch_norm_on_cpu()
     nn.SyncBatchNorm.forward = sync_batch_norm  # type: ignore[method-assign]
     for name in _NOTHING_TO_DO:

@@ -1,0 +1,72 @@
+"""The place of `Batches`, and what moves it. A look never does."""
+
+from __future__ import annotations
+
+from instep._base.errors import InstepError
+
+_MOST_IDLE_PASSES = 20
+
+
+class Cursor:
+    """After an epoch's last batch it stays in that epoch until the loop is over.
+
+    So a job that resumes from there still runs what follows the loop, such as a scheduler's step.
+    """
+
+    def __init__(self) -> None:
+        self.epoch = self.batch = 0  # the next to be used
+        self.jumps = 0
+        self.owes_end = False  # it was loaded at the end of an epoch, and no loop has ended that since
+        self._idle_passes = 0
+
+    def jump(self, epoch: int, batch: int, owes_end: bool = False) -> None:
+        self.epoch, self.batch, self.owes_end = epoch, batch, owes_end
+        self.jumps, self._idle_passes = self.jumps + 1, 0
+
+    def move_on(self, epoch: int, batch: int) -> None:
+        """Never back: a batch that somebody has kept may be gone through later."""
+        if (epoch, batch) > (self.epoch, self.batch):
+            self.epoch, self.batch, self.owes_end, self._idle_passes = epoch, batch, False, 0
+
+    def note_idle_pass(self) -> None:
+        self._idle_passes += 1
+        if self._idle_passes > _MOST_IDLE_PASSES:
+            raise InstepError(
+                f"{_MOST_IDLE_PASSES} loops over instep.Batches have used no batch, so epoch {self.epoch} never ends.\n"
+                "A batch is used by `for data, weight in batch`. To leave an epoch, set batches.epoch."
+            )
+
+
+class Walk:
+    """One pass, from the cursor's place to the end of the epoch."""
+
+    def __init__(self, cursor: Cursor, batches: int) -> None:
+        self.epoch, self.first = (cursor.epoch, cursor.batch) if cursor.batch < batches else (cursor.epoch + 1, 0)
+        self._cursor, self._batches, self._jumps = cursor, batches, cursor.jumps
+        self._used = self.first  # the batch after the furthest that was used
+        self._is_over = False
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a state was loaded, or the epoch set, since it began."""
+        return self._jumps != self._cursor.jumps
+
+    def note_used(self, index: int) -> None:
+        self._used = max(self._used, index + 1)
+        self._report()
+
+    def note_exhausted(self) -> None:
+        """The user may have passed over the last batches."""
+        if self._used == self.first:
+            self._cursor.note_idle_pass()
+        else:
+            self._used = self._batches
+
+    def close(self) -> None:
+        self._is_over = True
+        self._report()
+
+    def _report(self) -> None:
+        if self._used > self.first and not self.is_outdated:
+            ends_epoch = self._is_over and self._used == self._batches
+            self._cursor.move_on(*((self.epoch + 1, 0) if ends_epoch else (self.epoch, self._used)))

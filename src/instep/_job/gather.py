@@ -1,0 +1,154 @@
+"""Joins or adds up the ranks' tensors, with the gradients that one process would get."""
+
+from __future__ import annotations
+
+import functools
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep._api import group_of
+from instep._base.errors import ArgumentError, ArgumentTypeError, MismatchError, rank_table
+from instep._base.source import user_line
+from instep._runtime import Group, gather_rows, runtime, sum_rows
+from instep._tensors.kinds import dtype_name, dtype_named
+from instep._torch.autograd import applied, untraced
+
+
+class _Sum(torch.autograd.Function):
+    """Every rank's loss depends on every rank's term, so the gradients are summed too."""
+
+    @staticmethod
+    def forward(context: Any, term: Tensor, stand_in: Tensor | None, group: Group, doing: str) -> Tensor:
+        context.group, context.doing = group, doing
+        return sum_rows(group, term, doing)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        total = applied(_Sum, gradient, None, context.group, f"the backward pass of {context.doing}")
+        return total if context.needs_input_grad[0] else None, None, None, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, own: Tensor, stand_in: Tensor | None, group: Group, lengths: list[int]) -> Tensor:
+        context.group, context.lengths = group, lengths
+        padded = own.new_zeros((max(lengths), *own.shape[1:]))
+        padded[: len(own)] = own
+        rows = gather_rows(group, padded, "instep.gather")
+        return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        total = applied(_Sum, gradient, None, context.group, "the backward pass of instep.gather")
+        own = total.split(context.lengths)[context.group.transport.control.rank]
+        return own if context.needs_input_grad[0] else None, None, None, None
+
+
+@untraced
+def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGroup | None = None) -> Tensor:
+    """All ranks' tensors, concatenated in the order of the ranks. Collective, and so is its backward pass.
+
+    The first dimension may differ, and be zero. A list counts as its concatenation, and may be empty.
+    """
+    own = _joined(tensor)
+    group = group_of(process_group, own.device.type)
+    if group.transport.link is None:
+        return own
+    own = own[:0] if runtime.parts.is_stand_in else own
+    form = [own.shape[1:], dtype_name(own.dtype), own.device.type]
+    facts = [len(own), _has_graph(own), zlib.crc32(json.dumps(form).encode())]
+    lengths, graphs, forms = gather_rows(group, torch.tensor(facts, device="cpu"), "instep.gather").T.tolist()
+    if len(set(forms)) > 1:
+        own = _in_common_form(group, own, form, lengths, graphs)
+    return applied(_Gather, own, group.stand_in if any(graphs) and not _has_graph(own) else None, group, lengths)
+
+
+def _joined(tensor: object) -> Tensor:
+    if isinstance(tensor, list | tuple):
+        return torch.cat([_joined(one) for one in tensor]) if tensor else torch.empty(0)
+    if not isinstance(tensor, Tensor):
+        raise ArgumentTypeError(f"instep.gather got a {type(tensor).__name__}.\nPass a tensor, or a list of tensors.")
+    if tensor.dim() == 0 or tensor.layout != torch.strided:
+        raise ArgumentError(
+            "instep.gather joins dense tensors along their first dimension.\nPass tensor[None] for a scalar, "
+            "or tensor.to_dense()."
+        )
+    return tensor
+
+
+def _in_common_form(group: Group, own: Tensor, form: list[Any], lengths: list[int], graphs: list[int]) -> Tensor:
+    """A rank that has no rows cannot know their shape, and takes the others'."""
+    with group.operation():
+        reports = group.transport.control.gather_by_name([form, user_line()])
+    forms = [form for form, _ in reports.values()]
+    filled = [form for form, length in zip(forms, lengths, strict=True) if length]
+    filled = filled or [max(zip(graphs, forms, strict=True), key=lambda pair: (pair[0], len(pair[1][0])))[1]]
+    if filled.count(filled[0]) < len(filled):
+        rows = {
+            rank: [f"{[length, *shape]}, {dtype}, on {device}", line]
+            for length, (rank, ((shape, dtype, device), line)) in zip(lengths, reports.items(), strict=True)
+        }
+        raise MismatchError(
+            f"the ranks' tensors cannot be concatenated.\n{rank_table(rows)}\n"
+            "Only the first dimension may differ. Pad the others, and use one dtype and one kind of device."
+        )
+    shape, dtype, device = filled[0]
+    device = own.device if own.device.type == device else device
+    return own if len(own) else own.reshape(0, *shape).to(device, dtype_named(dtype))
+
+
+@untraced
+def global_sum(value: Tensor | float, *, process_group: dist.ProcessGroup | None = None) -> Tensor:
+    """The sum of all ranks' values, exact for integers. Collective, and so is its backward pass."""
+    value = tensor_or_number("value", value)
+    is_number = not isinstance(value, Tensor)
+    own = value if isinstance(value, Tensor) else torch.tensor(value, dtype=_wide(value), device="cpu")
+    group = group_of(process_group, own.device.type)
+    own = nothing_of(own) if runtime.parts.is_stand_in else own
+    form = [own.shape, dtype_name(own.dtype), own.device.type, is_number]
+    facts = [_has_graph(own), zlib.crc32(json.dumps(form).encode())]
+    graphs, forms = gather_rows(group, torch.tensor(facts, device="cpu"), "instep.global_sum").T.tolist()
+    if len(set(forms)) > 1:
+        own = _like_the_tensors(group, own, form)
+    stand_in = group.stand_in if any(graphs) and not _has_graph(own) else None
+    return applied(_Sum, own, stand_in, group, "instep.global_sum")
+
+
+def _like_the_tensors(group: Group, own: Tensor, form: list[Any]) -> Tensor:
+    """`sum` of nothing is the number 0, where other ranks have a tensor."""
+    with group.operation():
+        forms = group.transport.control.gather(form)
+    tensors = [form for form in forms if not form[-1]]
+    shape, _, device, _ = (tensors or forms)[0]
+    dtype = functools.reduce(torch.promote_types, (dtype_named(form[1]) for form in tensors or forms))
+    if not (dtype.is_floating_point or dtype.is_complex) and any(form[1] == "float64" for form in forms):
+        dtype = torch.float64
+    return own.to(device, dtype).expand(shape) if form[-1] else own.to(dtype)
+
+
+def _wide(number: float) -> torch.dtype:
+    return torch.int64 if isinstance(number, int) else torch.float64
+
+
+def _has_graph(tensor: Tensor) -> bool:
+    return torch.is_grad_enabled() and tensor.requires_grad
+
+
+def nothing_of(tensor: Tensor) -> Tensor:
+    """Zeros that keep its graph."""
+    return tensor.where(tensor.new_zeros((), dtype=torch.bool), tensor.new_zeros(()))
+
+
+def tensor_or_number(name: str, value: object) -> Tensor | float:
+    if isinstance(value, np.generic | np.ndarray):
+        return torch.tensor(value, device="cpu")
+    if not isinstance(value, Tensor | int | float):
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}.\nPass a tensor or a number.")
+    return value

@@ -1,0 +1,90 @@
+"""The global random generators: torch's on the CPU and the accelerator, numpy's and Python's."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from instep._torch.distributed import accelerator_count
+
+
+def derive(*key: object) -> int:
+    """A seed of 63 bits, which depends on numbers and strings alone, and never on the process."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def _accelerator() -> Any:
+    """Its module, once it is in use. A forked worker cannot use it, and not every backend has generators."""
+    device = torch.accelerator.current_accelerator()
+    module = None if device is None else torch.get_device_module(device)
+    has_started = hasattr(module, "get_rng_state") and getattr(module, "is_initialized", bool)()
+    return module if has_started and accelerator_count() else None
+
+
+def start(seed: int) -> None:
+    """As users do by hand."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def seed_from(*key: object) -> None:
+    """Each gets a seed of its own, since three of them are the same algorithm. `torch.manual_seed` is far slower."""
+    torch.default_generator.manual_seed(derive("torch", *key))
+    np.random.seed(derive("numpy", *key) % 2**32)
+    random.seed(derive("python", *key))
+    if accelerator := _accelerator():
+        accelerator.manual_seed_all(derive("accelerator", *key))
+
+
+def keep() -> Callable[[], None]:
+    """Gives the call that puts them back as they are now."""
+    of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    accelerator = _accelerator()
+    of_devices = [accelerator.get_rng_state(index) for index in range(accelerator.device_count() if accelerator else 0)]
+
+    def put_back() -> None:
+        torch.set_rng_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+        for index, state in enumerate(of_devices):
+            accelerator.set_rng_state(state, index)
+
+    return put_back
+
+
+def state() -> dict[str, Any]:
+    """In hexadecimal, so that it travels as JSON, and opens wherever a checkpoint does."""
+    _, key, *numpy_rest = np.random.get_state()
+    version, words, next_gauss = random.getstate()
+    own = {
+        "torch": _hex(torch.get_rng_state()),
+        "numpy": [np.asarray(key, "<u4").tobytes().hex(), *numpy_rest],
+        "python": [version, np.asarray(words, "<u4").tobytes().hex(), next_gauss],
+    }
+    if accelerator := _accelerator():
+        own[accelerator.__name__] = _hex(accelerator.get_rng_state(accelerator.current_device()))
+    return own
+
+
+def set_state(saved: dict[str, Any]) -> None:
+    """The generator of another kind of accelerator is left out."""
+    (key, place, has_gauss, gauss), (version, words, next_gauss) = saved["numpy"], saved["python"]
+    torch.set_rng_state(_bytes(saved["torch"]))
+    np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(key), "<u4"), place, has_gauss, gauss))
+    random.setstate((version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), next_gauss))
+    if (accelerator := _accelerator()) and accelerator.__name__ in saved:
+        accelerator.set_rng_state(_bytes(saved[accelerator.__name__]), accelerator.current_device())
+
+
+def _hex(state: torch.Tensor) -> str:
+    return state.numpy().tobytes().hex()
+
+
+def _bytes(text: str) -> torch.Tensor:
+    return torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")

@@ -1,0 +1,89 @@
+"""Which part of which batch this rank is in, as far as the engine needs to know."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+
+class Visit:
+    """One loop over this rank's parts of a batch. The rank with the most parts takes `turns` turns."""
+
+    def __init__(self, batch: str, source: object, own: int, turns: int, allows_steps: bool) -> None:
+        self.batch, self.source, self.allows_steps = batch, source, allows_steps  # `batch` reads alike on all ranks
+        self.own, self.turn, self._turns = own, 0, turns
+        self._has_collectives = False
+
+    def note_collective(self) -> None:
+        self._has_collectives = True
+
+    def advance(self) -> None:
+        self.turn += 1
+
+    @property
+    def turns_left(self) -> int:
+        """With this one. Where parts hold collectives, all ranks must take equally many."""
+        return (self._turns if self._has_collectives or not self.own else self.own) - self.turn
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether this turn only repeats a part, so that the rank takes part in the others' collectives."""
+        return self.turn >= self.own
+
+
+class Parts:
+    """Visits may overlap without nesting, as they do under `zip`. The latest counts."""
+
+    def __init__(self) -> None:
+        self._open: dict[Visit, Callable[[], None]] = {}  # each with the call that puts back what it found
+        self._finished = ""
+
+    def enter(self, visit: Visit, put_back: Callable[[], None]) -> None:
+        self._open[visit] = put_back
+
+    def leave(self, visit: Visit) -> None:
+        if visit not in self._open:
+            return
+        later = list(self._open)[list(self._open).index(visit) + 1 :]
+        put_back = self._open.pop(visit)
+        if later:
+            self._open[later[0]] = put_back
+        else:
+            put_back()
+
+    def finish(self, visit: Visit) -> None:
+        """An open visit to another batch of the same source was a look, whose iterator somebody has kept."""
+        self._finished = visit.batch
+        for other in [other for other in self._open if other.source is visit.source and other.batch != visit.batch]:
+            self.leave(other)
+
+    def forget_finished(self) -> None:
+        self._finished = ""
+
+    def note_collective(self) -> None:
+        for visit in self._open:
+            visit.note_collective()
+
+    @property
+    def latest(self) -> Visit | None:
+        return next(reversed(self._open), None)
+
+    @property
+    def batch(self) -> str:
+        """A backward pass may also come just after the parts."""
+        return self._finished if self.latest is None else self.latest.batch
+
+    @property
+    def more_will_follow(self) -> bool:
+        return self.latest is not None and self.latest.turns_left > 1
+
+    @property
+    def is_stand_in(self) -> bool:
+        return self.latest is not None and self.latest.is_stand_in
+
+    @property
+    def has_own(self) -> bool:
+        return self.latest is not None and self.latest.own > 0
+
+    @property
+    def forbids_steps(self) -> bool:
+        return self.latest is not None and not self.latest.allows_steps
