@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow lint bench bench-memory bench-growth bench-link bench-check
+.PHONY: demo test test-cpu test-sim test-gpu test-slow lint bench bench-memory bench-growth bench-link bench-check bench-batches
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -52,6 +52,9 @@ bench-growth: $(VENV)/has-examples
 
 bench-link: $(VENV)/has-examples
 	$(BIN)/python benchmarks/link.py --rate 1gbit mlp transformer supernet --blocks 7 --steps 2 --bucket-mb 1 25
+
+bench-batches: $(VENV)/has-examples
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/batches.py
 
 bench-check: $(VENV)/has-examples
 	$(BIN)/python benchmarks/checker.py

@@ -1,13 +1,16 @@
 """A ConvNet that is trained only through its own methods, which stock DDP would not sync.
 
-torchrun --nproc-per-node 2 examples/convnet.py
+torchrun --nproc-per-node 2 examples/convnet.py [checkpoint.pt]
+
+With a checkpoint, stop it with Ctrl-C, and start it again on any number of ranks.
 """
 
-import os
+import sys
 
 import digits
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 import instep
 
@@ -26,40 +29,39 @@ class ConvNet(nn.Module):
         return self.head(features)
 
 
-def own_device():
-    """This rank's GPU, if the host has one for each of its ranks."""
-    ranks, accelerator = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.accelerator.current_accelerator()
-    if accelerator is None or accelerator.type == "mps" or torch.accelerator.device_count() < ranks:
-        return torch.device("cpu")
-    torch.accelerator.set_device_index(index := int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device(accelerator.type, index)
-
-
-def main(device, epochs=12):
-    torch.manual_seed(digits.RANK)
-    training, (test_images, test_labels) = digits.load()
-    model = instep.replicate(ConvNet().to(device))
+def main(checkpoint=None, epochs=12):
+    job = instep.init(seed=0)
+    training, held_out = digits.load()
+    model = instep.replicate(ConvNet().to(job.device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    batches = instep.Batches(training, batch_size=64, parts=4, shuffle=True)
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "batches": batches}
+    if checkpoint:
+        instep.load(checkpoint, missing_ok=True, **state)
 
-    for epoch in (bar := digits.epochs(epochs)):
-        for images, labels in digits.batches(*training, epoch):
-            images, labels = images.to(device), labels.to(device)
-            loss = nn.functional.cross_entropy(model.classifier(model.feature_extractor(images)), labels)
+    def scores(images):
+        return model.classifier(model.feature_extractor(images))
+
+    while batches.epoch < epochs:
+        for batch in batches:
             optimizer.zero_grad()
-            loss.backward()
+            for (images, labels), weight in batch:
+                (weight * cross_entropy(scores(images.to(job.device)), labels.to(job.device))).backward()
             optimizer.step()
+            if checkpoint and job.stop_requested():
+                instep.save(checkpoint, **state)
+                job.print(f"saved {checkpoint}")
+                return
         schedule.step()
-        bar.set_postfix(loss=loss.item())
+        job.print(f"epoch {batches.epoch} of {epochs}")
 
-    if digits.RANK == 0:
-        model.eval()
-        with torch.no_grad():
-            guesses = model.classifier(model.feature_extractor(test_images.to(device))).argmax(1).cpu()
-        print(f"held-out accuracy: {(guesses == test_labels).float().mean():.1%}")
+    model.eval()
+    accuracy = digits.accuracy(lambda images: scores(images).argmax(1), held_out, job.device)
+    job.print(f"held-out accuracy: {accuracy:.1%}")
     instep.verify(model)
-    digits.say(f"verified: the weights are identical on all {digits.RANKS} ranks")
+    job.print(f"verified: the weights are identical on all {job.size} ranks")
 
 
 if __name__ == "__main__":
-    main(own_device())
+    main(*sys.argv[1:2])

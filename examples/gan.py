@@ -8,6 +8,7 @@ import torch
 from matplotlib.image import imsave
 from torch import nn
 from torch.nn.functional import one_hot, softplus
+from tqdm import trange
 
 import instep
 
@@ -24,42 +25,51 @@ class Conditional(nn.Sequential):
 
 
 def draw(generator, labels):
-    return generator(torch.randn(len(labels), NOISE), labels).sigmoid()
+    return generator(torch.randn(len(labels), NOISE, device=labels.device), labels).sigmoid()
 
 
 @torch.no_grad()
 def recognised(generator, images, labels):
     """The share of drawings whose nearest real image is of the digit that was asked for."""
-    asked = torch.arange(500) % 10
+    asked = torch.arange(500, device=labels.device) % 10
     nearest = torch.cdist(draw(generator, asked), images.flatten(1)).argmin(1)
     return (labels[nearest] == asked).float().mean().item()
 
 
+def save_sheet(generator, device):
+    sheet = draw(generator, torch.arange(60, device=device) % 10).detach().cpu().view(6, 10, 8, 8)
+    sheet = nn.functional.pad(sheet, (1, 1, 1, 1)).transpose(1, 2).reshape(60, 100)
+    imsave("gan_samples.png", torch.kron(sheet, torch.ones(6, 6)).numpy(), cmap="gray_r")
+
+
 def main():
-    torch.manual_seed(digits.RANK)
+    job = instep.init(seed=0)
     training, held_out = digits.load()
-    generator, critic = instep.replicate(Conditional(NOISE, 64)), instep.replicate(Conditional(64, 1))
+    held_out = [tensor.to(job.device) for tensor in held_out.tensors]
+    generator = instep.replicate(Conditional(NOISE, 64).to(job.device))
+    critic = instep.replicate(Conditional(64, 1).to(job.device))
     for_generator, for_critic = (torch.optim.Adam(m.parameters(), 1e-3, (0.5, 0.99)) for m in (generator, critic))
+    batches = instep.Batches(training, batch_size=64, parts=2, shuffle=True)
     before = recognised(generator, *held_out)
 
-    for epoch in digits.epochs(EPOCHS):
-        for real, labels in digits.batches(*training, epoch):
-            fake = draw(generator, labels)
+    for _ in trange(EPOCHS, unit="epoch", disable=job.rank != 0):
+        for batch in batches:
             for_critic.zero_grad()
-            (softplus(-critic(real, labels)) + softplus(critic(fake.detach(), labels))).mean().backward()
+            for (real, labels), weight in batch:
+                real, labels = real.to(job.device), labels.to(job.device)
+                fake = draw(generator, labels).detach()
+                (weight * (softplus(-critic(real, labels)) + softplus(critic(fake, labels))).mean()).backward()
             for_critic.step()
 
             for_generator.zero_grad()
-            softplus(-critic(fake, labels)).mean().backward()
+            for (_, labels), weight in batch:  # the same data, with fresh noise
+                labels = labels.to(job.device)
+                (weight * softplus(-critic(draw(generator, labels), labels)).mean()).backward()
             for_generator.step()
 
-    instep.verify(generator)
-    instep.verify(critic)
-    if digits.RANK == 0:
-        sheet = draw(generator, torch.arange(60) % 10).detach().view(6, 10, 8, 8)
-        sheet = nn.functional.pad(sheet, (1, 1, 1, 1)).transpose(1, 2).reshape(60, 100)
-        imsave("gan_samples.png", torch.kron(sheet, torch.ones(6, 6)).numpy(), cmap="gray_r")
-        print(f"drawings recognised: {before:.1%} before, {recognised(generator, *held_out):.1%} after")
+    job.print(f"drawings recognised: {before:.1%} before, {recognised(generator, *held_out):.1%} after")
+    if job.rank == 0:
+        save_sheet(generator, job.device)
         print("saved gan_samples.png")
 
 

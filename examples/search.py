@@ -1,4 +1,4 @@
-"""Architecture search: each rank samples its own path, and the controller is rebuilt halfway.
+"""Architecture search: each part of a batch samples its own path, and the controller is rebuilt halfway.
 
 torchrun --nproc-per-node 2 examples/search.py
 """
@@ -6,6 +6,8 @@ torchrun --nproc-per-node 2 examples/search.py
 import digits
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
+from tqdm import trange
 
 import instep
 
@@ -52,35 +54,36 @@ class Controller(nn.Module):
 
 
 def main():
-    torch.manual_seed(digits.RANK)
-    training, (test_images, test_labels) = digits.load()
-    supernet, controller = instep.replicate(Supernet()), instep.replicate(Controller())
+    job = instep.init(seed=0)
+    training, held_out = digits.load()
+    supernet, controller = instep.replicate(Supernet().to(job.device)), instep.replicate(Controller().to(job.device))
     for_weights = torch.optim.Adam(supernet.parameters(), 1e-2)
     for_controller = torch.optim.Adam(controller.parameters(), 5e-2)
+    batches = instep.Batches(training, batch_size=64, parts=2, shuffle=True)
     usual_loss = 2.3
 
-    for epoch in (bar := digits.epochs(EPOCHS)):
+    for epoch in (bar := trange(EPOCHS, unit="epoch", disable=job.rank != 0)):
         if epoch == EPOCHS // 2:
             controller.keep_best(2)
             for_controller = torch.optim.Adam(controller.parameters(), 5e-2)
-        for images, labels in digits.batches(*training, epoch):
-            path, log_probability = controller.sample()
-            loss = nn.functional.cross_entropy(supernet(images, path), labels)
+        for batch in batches:
             for_weights.zero_grad()
             for_controller.zero_grad()
-            (loss + (loss.item() - usual_loss) * log_probability).backward()
+            own_loss = 0
+            for (images, labels), weight in batch:
+                path, log_probability = controller.sample()
+                loss = cross_entropy(supernet(images.to(job.device), path), labels.to(job.device))
+                (weight * (loss + (loss.item() - usual_loss) * log_probability)).backward()
+                own_loss += weight * loss.item()
             for_weights.step()
             for_controller.step()
-            usual_loss += (loss.item() - usual_loss) / 20
+            usual_loss += (instep.average_metrics({"loss": own_loss})["loss"] - usual_loss) / 20
         bar.set_postfix(loss=usual_loss)
 
-    instep.verify(supernet)
-    instep.verify(controller)
     best = controller.path(controller.logits.argmax(1))
-    with torch.no_grad():
-        accuracy = (supernet(test_images, best).argmax(1) == test_labels).float().mean()
-    digits.say(f"found: {', '.join(list(CHOICES)[choice] for choice in best)}")
-    digits.say(f"held-out accuracy: {accuracy:.1%}")
+    accuracy = digits.accuracy(lambda images: supernet(images, best).argmax(1), held_out, job.device)
+    job.print(f"found: {', '.join(list(CHOICES)[choice] for choice in best)}")
+    job.print(f"held-out accuracy: {accuracy:.1%}")
 
 
 if __name__ == "__main__":

@@ -87,21 +87,41 @@ def test_data_parallel_splits_own_methods():
     assert_matches_one_process(scenario)
 
 
+def test_the_devices_generator_follows_the_parts_and_a_checkpoint(tmp_path):
+    def scenario(_):
+        module = torch.get_device_module(instep.init(seed=0).device)
+
+        def state():
+            return hash(tuple(module.get_rng_state().tolist()))
+
+        outside = state()
+        in_parts = [state() for batch in instep.Batches(range(4), 2, parts=2) for _ in batch]
+        assert state() == outside
+        instep.save(tmp_path / "run.pt")
+        module.manual_seed_all(1)
+        instep.load(tmp_path / "run.pt")
+        assert state() == outside
+        return in_parts
+
+    (one,), (first, second) = run(scenario, 1), run(scenario, 2)
+    assert len(set(one)) == 4 and (one[::2], one[1::2]) == (first, second)
+
+
 @pytest.mark.timeout(300)
 def test_the_demo_learns_on_two_ranks(tmp_path):
-    for package in ("sklearn", "tqdm"):
-        if not importlib.util.find_spec(package):
-            pytest.skip(f"the demo needs {package}")
+    if not importlib.util.find_spec("sklearn"):
+        pytest.skip("the demo needs scikit-learn")
     source = f"""
         import os, sys, torch
         from support import platforms
         platform = platforms.ALL[sys.argv[1]]()
-        device = platform.enter(int(os.environ["RANK"]), 2)
+        platform.enter(int(os.environ["RANK"]), 2)
+        sys.path.insert(0, "{scripts.ROOT}/examples")
         if platform.backend == "gloo":
             torch.distributed.init_process_group("gloo")
-        sys.path.insert(0, "{scripts.ROOT}/examples")
         import convnet
-        convnet.main(device, epochs=3)
+        convnet.main(epochs=3)
+        assert torch.accelerator.max_memory_allocated() if platform.name == "cuda" else platform.launches()
     """
     output = scripts.finish([*scripts.torchrun(), scripts.write(tmp_path, source), platforms.current.name], limit=280)
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 95

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import instep
-from support.ranks import alone, assert_raised, data, error, launch, net, run, sgd
+from support.ranks import alone, assert_raised, assert_same_bits, data, error, launch, net, run, sgd
 
 pytestmark = pytest.mark.devices("cpu")
 
@@ -201,3 +201,15 @@ def test_ranks_that_cut_differently_are_told(name):
 )
 def test_what_must_not_happen_inside_a_part(inside, phrase):
     assert_raised(launch(lambda job: training(job, inside=inside)), instep.InstepError, phrase)
+
+
+@pytest.mark.parametrize("joint", [instep.gather, instep.SyncBatchNorm(3, dtype=torch.float64)])
+def test_a_loss_over_only_the_parts_that_run_together_draws_a_warning(joint):
+    def scenario(job):
+        model = instep.replicate(net())
+        with pytest.warns(instep.InstepWarning, match="depends on the number of ranks"):
+            for x, weight in next(iter(instep.Batches(data(0, 0, 9, 3), 9, parts=3))):
+                (weight * error(joint(model(x)))).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_same_bits(*run(scenario))

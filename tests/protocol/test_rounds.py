@@ -108,6 +108,14 @@ def test_a_clip_that_came_before_a_peers_edit_was_known_is_refused(size):
     assert disputes == [Dispute.EARLY_CLIP] * size and not any(rank.stepped_on for rank in ranks)
 
 
+@pytest.mark.parametrize("size", [2, 1024])
+def test_ranks_that_look_on_give_way_and_change_nothing(size):
+    program, look = [("backward", {(0, 0): 1}), ("step", {(0, 0)})], ("round", Header(looks_on=True))
+    ranks, disputes, _ = play([1], [[look] * (rank % 2) + program for rank in range(size)])
+    assert not disputes and ranks[0].stepped_on == [{(0, 0): 1}]
+    assert_in_step(ranks)
+
+
 def test_buckets_that_one_rank_launches_early_are_launched_by_all():
     values = {(0, position): 1 for position in range(6)}
     *_, sequence = play([6], [[("backward", values, rank == 77)] * 2 for rank in range(128)])

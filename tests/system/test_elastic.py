@@ -14,6 +14,7 @@ from support import scripts
 from support.job import train
 from support.ranks import alone
 
+LAUNCHERS = [["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *scripts.TORCHRUN], [*scripts.INSTEP, "run", "-n", 1]]
 # The test lets the job go on by making files, and learns of it by the files that rank 0 makes.
 ELASTIC = """
     import os, sys, time, torch, instep
@@ -43,7 +44,8 @@ class Cluster(contextlib.ExitStack):
 
     def add(self):
         name, self.made = str(self.made), self.made + 1
-        command = [*scripts.TORCHRUN, "--nnodes=1:3", "--max-restarts=99", "--local-addr=127.0.0.1", "--rdzv-id=job"]
+        launcher = LAUNCHERS[self.made % 2]
+        command = [*launcher, "--nnodes=1:3", "--max-restarts=99", "--local-addr=127.0.0.1", "--rdzv-id=job"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self.store.port}"]
         command += ["--rdzv-conf=is_host=false,last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=4"]
         log = self.enter_context((self.folder / f"agent-{name}.log").open("w"))

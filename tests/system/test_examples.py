@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.scripts import ROOT, finish, torchrun
+from support.scripts import ROOT, finish, torchrun, write
 
 
 def percent(pattern, output):
@@ -17,10 +17,33 @@ def percent(pattern, output):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "least"), [("convnet", 97), ("search", 93)])
+@pytest.mark.parametrize(("name", "least"), [("convnet", 97), ("search", 93), ("contrastive", 90)])
 def test_a_classifier_learns(name, least, tmp_path):
     output = finish([*torchrun(), ROOT / f"examples/{name}.py"], cwd=tmp_path)
     assert percent("held-out accuracy: %", output)[0] >= least
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("name", ["contrastive", "search"])
+def test_in_float64_an_example_prints_the_same_alone_and_on_five_ranks(name, tmp_path):
+    source = f"""
+        import runpy, sys, torch
+        torch.set_default_dtype(torch.float64)
+        sys.path.insert(0, "{ROOT}/examples")
+        runpy.run_module("{name}", run_name="__main__")
+    """
+    script = write(tmp_path, source)
+    alone, five = (
+        finish([*start, script], limit=190, TQDM_MININTERVAL="999") for start in ([sys.executable], torchrun(5))
+    )
+    assert alone.splitlines()[-2:] == five.splitlines()[-2:]
+
+
+@pytest.mark.slow
+def test_the_curves_lie_on_one_another(tmp_path):
+    output = finish([sys.executable, ROOT / "examples/curves.py"], cwd=tmp_path)
+    assert float(re.search(r"largest difference: (\S+);", output)[1]) < 1e-9 and (tmp_path / "curves.png").exists()
 
 
 @pytest.mark.slow

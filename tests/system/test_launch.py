@@ -50,7 +50,7 @@ def test_functions_and_classes_of_a_cell_in_a_real_kernel(tmp_path):
         assert "[(True, 0, 2.0), (True, 1, 2.0)]" in shown and "printed by a rank" in shown
         reply, _ = execute("instep.launch(fail, 2)")
         trace = "\n".join(reply["traceback"])
-        assert reply["ename"] == "KeyError" and "rank 1 failed" in trace and '{}["the key"]' in trace
+        assert reply["ename"] == "KeyError" and "rank 1 failed" in trace and '{}["the key"]' in trace, trace
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

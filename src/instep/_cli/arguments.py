@@ -77,6 +77,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
             option = "-n" if unused[0] == "nproc_per_node" else f"--{unused[0].replace('_', '-')}"
             parser.error(f"{option} has no effect with --no-launch, where the script starts its ranks. Drop one.")
+    if ":" in args.nnodes:  # with the store that torchrun's agents share, a host that comes later never gets in
+        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     if args.cpu:
         args.nproc_per_node = "2" if args.nproc_per_node in (None, "gpu") else args.nproc_per_node
         gpus = torchrun.determine_local_world_size(args.nproc_per_node)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import sys
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
@@ -130,9 +129,9 @@ class Batches:
         portions = functools.partial(
             order.portions, order.samples(walk.epoch), walk.epoch, walk.first, parts, rank, ranks
         )
-        with self._loaders.reading(_parts_of(portions())) as loaded:
+        with self._loaders.reading(_parts_of(portions())) as take:
             for portion in portions():
-                batch = Batch(portion, list(itertools.islice(loaded, len(portion.parts))), source)
+                batch = Batch(portion, take(len(portion.parts)), source)
                 before = runtime.passes.activity
                 yield batch
                 if walk.is_outdated:

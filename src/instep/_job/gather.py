@@ -58,6 +58,8 @@ def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGrou
     The first dimension may differ, and be zero. A list counts as its concatenation, and may be empty.
     """
     own = _joined(tensor)
+    if _has_graph(own):
+        runtime.parts.warn_if_partial("instep.gather", "Gather a list of all parts' tensors after that loop")
     group = group_of(process_group, own.device.type)
     if group.transport.link is None:
         return own

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,9 @@ def seed_from(*key: object) -> None:
 
 def keep() -> Callable[[], None]:
     """Gives the call that puts them back as they are now."""
-    of_torch, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    of_torch, of_python = torch.get_rng_state(), random.getstate()
+    name, key, *numpy_rest = np.random.get_state()
+    of_numpy: Any = (name, np.asarray(key).tolist(), *numpy_rest)  # it reads a list twenty times as fast as an array
     accelerator = _accelerator()
     of_devices = [accelerator.get_rng_state(index) for index in range(accelerator.device_count() if accelerator else 0)]
 
@@ -56,6 +59,15 @@ def keep() -> Callable[[], None]:
             accelerator.set_rng_state(state, index)
 
     return put_back
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    put_back = keep()
+    try:
+        yield
+    finally:
+        put_back()
 
 
 def state() -> dict[str, Any]:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from instep._base.errors import ArgumentTypeError, InstepError, PeerError, first_line
+from instep._base.errors import ArgumentTypeError, InstepError, PeerError
 from instep._job.checks import whole_number
 
 Result = TypeVar("Result")
@@ -43,6 +43,8 @@ def launch(function: Callable[..., Result], n: int, *args: Any) -> list[Result]:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import LaunchConfig, elastic_launch
 
+    from instep._job.pickling import pickled  # so that only `launch` needs cloudpickle
+
     if not callable(function):
         raise ArgumentTypeError(
             f"function is a {type(function).__name__}.\nPass the function itself, and do not call it."
@@ -51,7 +53,7 @@ def launch(function: Callable[..., Result], n: int, *args: Any) -> list[Result]:
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) > 1 and not os.path.exists(name)}
     with tempfile.TemporaryDirectory(prefix="instep-") as name, _keeping_signal_handlers():
         folder = Path(name)
-        (folder / "call").write_bytes(_pickled((function, args, cells), "the function or its arguments"))
+        (folder / "call").write_bytes(pickled((function, args, cells), "the function or its arguments"))
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -86,18 +88,6 @@ def _keeping_signal_handlers() -> Iterator[None]:
                 signal.signal(number, handler)
 
 
-def _pickled(value: object, title: str) -> bytes:
-    import cloudpickle  # it takes what a cell has defined along; nothing else needs it
-
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except Exception as error:
-        raise ArgumentTypeError(
-            f"{title} cannot go to another process ({first_line(error)}).\n"
-            "Open files, make locks and build loaders inside the function, and return plain values or tensors."
-        ) from error
-
-
 def _result(folder: Path, rank: int) -> Any:
     if not (path := folder / f"{rank}.result").exists():
         raise InstepError(f"rank {rank} left before its function returned.\nReturn from it, and do not exit.")
@@ -122,6 +112,8 @@ def _first_error(folder: Path, exits: dict[int, int]) -> BaseException:
 
 
 def be_a_rank() -> None:
+    from instep._job.pickling import pickled
+
     folder, rank = Path(sys.argv[2]), int(os.environ["RANK"])
     del sys.argv[1:]
     if "OMP_NUM_THREADS" not in os.environ:
@@ -129,12 +121,12 @@ def be_a_rank() -> None:
     try:
         function, args, cells = pickle.loads((folder / "call").read_bytes())
         linecache.cache.update(cells)
-        (folder / f"{rank}.result").write_bytes(_pickled(function(*args), "the function's result"))
+        (folder / f"{rank}.result").write_bytes(pickled(function(*args), "the function's result"))
     except Exception as error:
-        pickled = b""
+        sendable = b""
         with contextlib.suppress(InstepError):
-            pickled = _pickled(error, "the error")
-        failure = _Failure(isinstance(error, PeerError), time.time(), rank, traceback.format_exc(), pickled)
+            sendable = pickled(error, "the error")
+        failure = _Failure(isinstance(error, PeerError), time.time(), rank, traceback.format_exc(), sendable)
         (partial := folder / f"{rank}.partial").write_bytes(pickle.dumps(tuple(failure)))
         partial.rename(folder / f"{rank}.failure")
         os._exit(1)  # an orderly exit may wait for the other ranks

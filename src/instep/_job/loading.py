@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -37,14 +38,10 @@ class _ByPart(Dataset[Any]):
         self.dataset, self._collate = dataset, collate
 
     def __getitem__(self, part: Part) -> Any:
-        put_back = generators.keep()
-        try:
-            generators.seed_from("loading", *part.key)
-            if getattr(self.dataset, "__getitems__", None):
-                return self._collate(self.dataset.__getitems__(part.samples))
-            return self._collate([self.dataset[index] for index in part.samples])
-        finally:
-            put_back()
+        generators.seed_from("loading", *part.key)
+        if getattr(self.dataset, "__getitems__", None):
+            return self._collate(self.dataset.__getitems__(part.samples))
+        return self._collate([self.dataset[index] for index in part.samples])
 
 
 class _Orders:
@@ -82,18 +79,24 @@ class Loaders:
         self._idle = [self._new()]  # so that torch checks the options now
 
     def _new(self) -> tuple[DataLoader[Any], _Orders]:
-        # Its own generator, since a loader draws a seed from the global one at each pass.
-        orders, generator = _Orders(), torch.Generator(torch.get_default_device())
-        loader = DataLoader(self._parts, None, None, orders, collate_fn=_as_it_is, generator=generator, **self._options)
-        return loader, orders
+        orders = _Orders()
+        return DataLoader(self._parts, None, None, orders, collate_fn=_as_it_is, **self._options), orders
 
     @contextlib.contextmanager
-    def reading(self, parts: Iterable[Part]) -> Iterator[Iterator[Any]]:
+    def reading(self, parts: Iterable[Part]) -> Iterator[Callable[[int], list[Any]]]:
+        """Gives the call that takes the data of so many more parts."""
         loader, orders = self._idle.pop() if self._idle else self._new()
         orders.parts, stopping = parts, runtime.run.stopping
         shield = None if stopping is None else stopping.shield
         loader.worker_init_fn = functools.partial(_start_worker, shield, self._users_start)
+
+        def take(count: int) -> list[Any]:
+            with contextlib.nullcontext() if loader.num_workers else generators.kept():
+                return list(itertools.islice(loaded, count))
+
         try:
-            yield iter(loader)
+            with generators.kept():  # a loader draws a seed at each pass, also for a look on one rank
+                loaded = iter(loader)
+            yield take
         finally:
             orders.parts, self._idle = (), [(loader, orders)]

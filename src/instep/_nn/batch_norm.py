@@ -85,6 +85,7 @@ def normalise(layer: Any, input: Tensor) -> Tensor:
 
 @untraced
 def _take_part(layer: Any, input: Tensor) -> Tensor:
+    runtime.parts.warn_if_partial("SyncBatchNorm", "Use plain BatchNorm")
     if runtime.parts.is_stand_in:  # its samples count elsewhere, but its backward pass must still come here
         return input + _normalise_together(layer, input[:0]).sum()
     return _normalise_together(layer, input)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from instep._base.errors import warn
+
 
 class Visit:
     """One loop over this rank's parts of a batch. The rank with the most parts takes `turns` turns."""
 
     def __init__(self, batch: str, source: object, own: int, turns: int, allows_steps: bool) -> None:
         self.batch, self.source, self.allows_steps = batch, source, allows_steps  # `batch` reads alike on all ranks
-        self.own, self.turn, self._turns = own, 0, turns
+        self.own, self.turns, self.turn = own, turns, 0
         self._has_collectives = False
 
     def note_collective(self) -> None:
@@ -22,7 +24,7 @@ class Visit:
     @property
     def turns_left(self) -> int:
         """With this one. Where parts hold collectives, all ranks must take equally many."""
-        return (self._turns if self._has_collectives or not self.own else self.own) - self.turn
+        return (self.turns if self._has_collectives or not self.own else self.own) - self.turn
 
     @property
     def is_stand_in(self) -> bool:
@@ -62,6 +64,13 @@ class Parts:
     def note_collective(self) -> None:
         for visit in self._open:
             visit.note_collective()
+
+    def warn_if_partial(self, what: str, fix: str) -> None:
+        if self.latest is not None and self.latest.turns > 1:
+            warn(
+                f"{what} runs inside the loop over a batch's parts, so it sees only the parts that run at the same "
+                f"time, and the result depends on the number of ranks. {fix}, or leave out `parts`."
+            )
 
     @property
     def latest(self) -> Visit | None:

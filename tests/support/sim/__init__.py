@@ -57,7 +57,7 @@ def load():
 
 def _device_module():
     """What `torch.cuda` is to CUDA."""
-    module = types.ModuleType("sim")
+    module, generator = types.ModuleType("sim"), torch.Generator()  # it only keeps a state: kernels draw from the CPU's
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
@@ -66,9 +66,9 @@ def _device_module():
         current_device=lambda: 0,
         set_device=lambda device: None,
         device=lambda _: contextlib.nullcontext(),
-        manual_seed_all=lambda seed: None,
-        get_rng_state=lambda *device: torch.empty(0, device="cpu"),
-        set_rng_state=lambda *state: None,
+        manual_seed_all=generator.manual_seed,
+        get_rng_state=lambda *device: generator.get_state(),
+        set_rng_state=lambda state, *device: generator.set_state(state),
         get_amp_supported_dtype=lambda: [torch.bfloat16],
         current_stream=lambda *device: torch.accelerator.current_stream(),
         synchronize=lambda *device: torch.accelerator.synchronize(),

@@ -1,0 +1,56 @@
+"""What the loops of `instep.Batches` cost beside the MLP's step. Run it under torchrun.
+
+The loops are timed by themselves, between real steps, since their cost is less than a step's noise.
+"""
+
+import itertools
+import statistics
+import time
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+from workloads import WORKLOADS
+
+import instep
+
+STEPS, SAMPLES_FOR_A_RANK = 60, 64
+
+
+def measure(model, batches):
+    """The median seconds of a step outside the model and the optimizer, and inside them."""
+    optimizer, outside, inside = torch.optim.SGD(model.parameters(), 1e-4), [], []
+    start = time.perf_counter()
+
+    def timed(work, *arguments):
+        before = time.perf_counter()
+        work(*arguments)
+        inside[-1] += time.perf_counter() - before
+
+    for batch in batches:
+        inside.append(0)
+        timed(optimizer.zero_grad)
+        for (x,), weight in batch:
+            timed(lambda x, weight: (weight * model(x).square().mean()).backward(), x, weight)
+        timed(optimizer.step)
+        outside.append(time.perf_counter() - start - inside[-1])
+        start = time.perf_counter()
+    return statistics.median(outside), statistics.median(inside)
+
+
+def main():
+    job = instep.init(seed=0)
+    size = SAMPLES_FOR_A_RANK * job.size
+    dataset = TensorDataset(torch.randn(STEPS * size, 1024))
+    model = instep.replicate(WORKLOADS["mlp"](torch.randn).models[0])
+    loader = DataLoader(dataset, SAMPLES_FOR_A_RANK, sampler=instep.DistributedSampler(dataset))
+    ways = {"DataLoader": ([part] for part in zip(loader, itertools.repeat(1.0)))}
+    ways |= {f"Batches, {parts} parts": instep.Batches(dataset, size, parts=parts, shuffle=True) for parts in (2, 8)}
+    job.print("| | Loading and loops, ms | Model and optimizer, ms | Beyond the DataLoader |\n" + "| --- " * 4 + "|")
+    times = {name: measure(model, batches) for name, batches in ways.items()}
+    for name, (outside, inside) in times.items():
+        share = (outside - times["DataLoader"][0]) / (outside + inside)
+        job.print(f"| {name} | {outside * 1e3:.2f} | {inside * 1e3:.0f} | {share:.1%} |")
+
+
+if __name__ == "__main__":
+    main()
