@@ -196,6 +196,61 @@ def test_two_datasets_side_by_side(job):
 
 
 @like_one_process
+def test_the_parts_of_two_batches_zipped(job):
+    first, second = numbers(shuffle=True, seed=1), numbers(shuffle=True, seed=2)
+    model = instep.replicate(dropping_net())
+    optimizer = sgd(model)
+    for one, other in zip(first, second, strict=False):
+        optimizer.zero_grad()
+        for (x, weight), (y, _) in zip(one, other, strict=False):
+            (weight * error(model(x) - model(y))).backward()
+        optimizer.step()
+    assert (first.epoch, second.epoch) == (1, 1)
+    return [*model.parameters(), torch.rand(1)]
+
+
+@like_one_process
+def test_parts_that_are_skipped(job):
+    batches, model = numbers(size=21), instep.replicate(net())
+    optimizer = sgd(model)
+    for batch in batches:
+        optimizer.zero_grad()
+        for x, weight in batch:
+            (weight * error(model(x))).backward() if x[0, 0] > 0 else instep.skip()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    return model
+
+
+@like_one_process(tolerance=1e-8)
+def test_the_parts_inside_a_closure(job):
+    batches, model = numbers(size=21), instep.replicate(net())
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+    for batch in batches:
+
+        def closure():
+            optimizer.zero_grad()
+            loss = 0
+            for x, weight in batch:
+                (own := weight * error(model(x))).backward()
+                loss += own.item()
+            return loss
+
+        optimizer.step(closure)
+    return model
+
+
+@like_one_process
+def test_the_drop_in(job):
+    instep.init(seed=0)
+    model = dropping_net()
+    wrapped, optimizer = model if job.is_reference else instep.DistributedDataParallel(model), sgd(model)
+    for batch in instep.Batches(Augmented(41), 20, parts=8):
+        descend(wrapped, optimizer, batch)
+    return model
+
+
+@like_one_process
 def test_an_evaluation_and_a_look_on_one_rank_change_nothing(job):
     def disturb(epoch, index):
         if not job.is_reference:

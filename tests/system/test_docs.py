@@ -3,10 +3,10 @@
 import inspect
 import os
 import re
+from itertools import cycle
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import instep
@@ -29,7 +29,7 @@ def snippets():
 
 
 SNIPPETS = dict(snippets())
-SET_UP = SNIPPETS.pop("recipes#recipes")
+SET_UP, LOADER = SNIPPETS.pop("recipes#recipes"), SNIPPETS.pop("recipes#your-own-dataloader")
 
 
 def results_of(names):
@@ -38,19 +38,18 @@ def results_of(names):
 
 
 def test_no_snippet_is_missed():
-    assert sum(page.read_text().count("```python") for page in PAGES) == 1 + len(SNIPPETS)
+    assert sum(page.read_text().count("```python") for page in PAGES) == 2 + len(SNIPPETS)
 
 
-@pytest.mark.parametrize("name", SNIPPETS)
+@pytest.mark.parametrize(("name", "transport"), list(zip(SNIPPETS, cycle(["shm", "group"]))), indirect=["transport"])
 def test_a_snippet_ends_alike_on_one_rank_and_on_three(name, transport, tmp_path):
     def scenario(job):
-        os.chdir(tmp_path)
+        (tmp_path / str(job.size)).mkdir(exist_ok=True)
+        os.chdir(tmp_path / str(job.size))
         names = {}
-        exec(SET_UP, names)
+        exec(SET_UP + LOADER * ("loader" in SNIPPETS[name]), names)
         before = str(results_of(names))
-        for part in SNIPPETS[name].split("# After a restart"):
-            exec(part.removeprefix(":"), names)
-            dist.barrier()
+        exec(SNIPPETS[name], names)
         assert str(results_of(names)) != before
         return results_of(names)
 
@@ -63,7 +62,7 @@ def test_a_snippet_ends_alike_on_one_rank_and_on_three(name, transport, tmp_path
 def test_the_recipe_for_running_out_of_memory(transport):
     def scenario(job):
         names, steps = {}, []
-        exec(SET_UP, names)
+        exec(SET_UP + LOADER, names)
         calls = iter(range(8))
 
         def fail(_):

@@ -68,4 +68,5 @@ def describe_stack(start: FrameType | None, most: int = 4) -> str:
 
 def is_in_for_statement(frame: FrameType) -> bool:
     """Whether the frame is fetching the next item of a `for`, and is not in a call of `next` or `list`."""
-    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["FOR_ITER"]
+    operations = frame.f_code.co_code[: frame.f_lasti + 1 : 2].rstrip(b"\0")  # zeros are the interpreter's caches
+    return operations[-1] == dis.opmap["FOR_ITER"]
