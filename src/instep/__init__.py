@@ -14,6 +14,8 @@ from instep._job.job import init
 from instep._job.launch import launch
 from instep._job.mean import average_metrics, global_mean
 from instep._job.sampler import DistributedSampler
+from instep._job.sharding import shard
+from instep._job.stats import stats
 from instep._nn.batch_norm import SyncBatchNorm
 from instep._nn.data_parallel import DataParallel
 
@@ -41,7 +43,9 @@ __all__ = [
     "release",
     "replicate",
     "save",
+    "shard",
     "skip",
+    "stats",
     "sync",
     "verify",
 ]

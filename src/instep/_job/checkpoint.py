@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from instep._api import group_of, unwrapped
 from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, first_line, name_ranks, name_some
-from instep._job import checkpoint_file, generators, nests
+from instep._job import checkpoint_file, generators, nests, sharded_state
 from instep._job.checkpoint_file import RESERVED, VERSION
-from instep._runtime import Group, Kind, runtime
+from instep._runtime import Group, Kind, runtime, shard_of
 from instep._tensors.kinds import is_lazy
 from instep._torch.autograd import untraced
 
@@ -43,6 +43,7 @@ def save(path: str | os.PathLike[str], **things: Any) -> None:
         for thing in things.values():
             if hasattr(thing, "consolidate_state_dict"):  # torch's ZeroRedundancyOptimizer
                 thing.consolidate_state_dict(0)
+        gathered = {name: _gather(group, name, thing, path) for name, thing in things.items() if shard_of(thing)}
         states = control.gather(generators.state())
         own = {
             "version": VERSION,
@@ -54,7 +55,7 @@ def save(path: str | os.PathLike[str], **things: Any) -> None:
         }
         with _on_all_ranks(group, f"could not save {path}", "Any former file is whole."):
             if control.rank == 0:
-                content = {name: nests.mapped(_plain, _state_of(thing)) for name, thing in things.items()}
+                content = {name: gathered.get(name) or _state_of(thing) for name, thing in things.items()}
                 checkpoint_file.write(path, content | {RESERVED: own})
 
 
@@ -71,7 +72,7 @@ def load(path: str | os.PathLike[str], *, missing_ok: bool = False, **things: An
         with _on_all_ranks(group, failure, "Nothing has changed."):
             if group.transport.control.rank == 0:
                 found = _read(path, list(things), missing_ok)
-        content: dict[str, Any] | None = nests.from_first_rank(group, found)
+        content: dict[str, Any] | None = nests.from_rank(0, group, found)
         if content is None:
             return {name: value for name, value in things.items() if name not in stateful}
         own = content.pop(RESERVED)
@@ -142,7 +143,14 @@ def _inner(thing: Any) -> Any:
 
 
 def _state_of(thing: Any) -> Any:
-    return _inner(thing).state_dict() if _has_state(thing) else thing
+    return nests.mapped(_plain, _inner(thing).state_dict() if _has_state(thing) else thing)
+
+
+def _gather(group: Group, name: str, optimizer: Any, path: str) -> dict[str, Any] | None:
+    with _on_all_ranks(group, f"could not save {path}", "Any former file is whole."):
+        part = nests.mapped(_plain, sharded_state.part_on_host(optimizer))
+        checkpoint_file.refuse_objects({name: nests.mapped(lambda v: None if type(v) is Tensor else v, part)})
+    return sharded_state.gather(optimizer, part)
 
 
 def _plain(value: Any) -> Any:
@@ -171,6 +179,8 @@ def _keep(thing: Any) -> Callable[[], object]:
     def copy(value: Any) -> Any:
         return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) and not is_lazy(value) else value
 
+    if shard_of(thing):
+        return sharded_state.keep(thing)
     if hasattr(thing, "consolidate_state_dict"):  # its state is spread over the ranks
         return lambda: None
     before = nests.mapped(copy, thing.state_dict())
@@ -184,7 +194,7 @@ def _keep(thing: Any) -> Callable[[], object]:
 
 def _load_one(name: str, thing: Any, state: Any) -> None:
     try:
-        thing.load_state_dict(state)
+        sharded_state.load(thing, state) if shard_of(thing) else thing.load_state_dict(state)
     except InstepError:
         raise
     except Exception as error:

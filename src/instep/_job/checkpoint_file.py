@@ -36,7 +36,7 @@ def write(path: str, content: dict[str, Any]) -> None:
             file.flush()
             os.fsync(file.fileno())
         if torch.serialization.get_unsafe_globals_in_checkpoint(partial):
-            _refuse_objects(content)
+            refuse_objects(content)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
@@ -49,7 +49,7 @@ def _dump(content: dict[str, Any], file: Any) -> None:
     except RuntimeError as error:  # torch's writer hides a full disk behind an error of its own
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
     except (pickle.PicklingError, TypeError, AttributeError):
-        _refuse_objects(content)
+        refuse_objects(content)
         raise
 
 
@@ -63,7 +63,7 @@ def _with_checksums() -> Iterator[None]:
         torch.serialization.set_crc32_options(before)
 
 
-def _refuse_objects(content: dict[str, Any]) -> None:
+def refuse_objects(content: dict[str, Any]) -> None:
     for name, value in content.items():
         try:
             torch.save(value, saved := io.BytesIO())

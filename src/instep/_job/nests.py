@@ -25,7 +25,7 @@ def mapped(change: Callable[[Any], Any], nest: Any) -> Any:
     return type(nest)(mapped(change, value) for value in nest) if type(nest) in (list, tuple) else change(nest)
 
 
-def from_first_rank(group: Group, nest: Any) -> Any:
+def from_rank(source: int, group: Group, nest: Any) -> Any:
     """Anything that `weights_only` allows. Dense tensors travel apart from the rest, so no rank holds them twice."""
     control, data = group.transport.control, group.transport.data
     tensors: list[Tensor] = []
@@ -46,12 +46,12 @@ def from_first_rank(group: Group, nest: Any) -> Any:
         return tensors[-1].detach().requires_grad_(value.requires_grad)
 
     outline = io.BytesIO()
-    if control.rank == 0:
+    if control.rank == source:
         torch.save(mapped(take_out, nest), outline)
-    length = control.announce(outline.tell(), 0)
+    length = control.announce(outline.tell(), source)
     sent = torch.frombuffer(bytearray(outline.getvalue().ljust(length)), dtype=torch.uint8)
-    data.broadcast([sent], 0)
-    if control.rank != 0:
+    data.broadcast([sent], source)
+    if control.rank != source:
         nest = mapped(put_in, torch.load(io.BytesIO(packing.to_bytes(sent)), weights_only=True))
-    data.broadcast(tensors, 0)
+    data.broadcast(tensors, source)
     return nest

@@ -46,6 +46,7 @@ class Model(NamedTuple):
     still_local: ModelMask = NOTHING  # gradients that some rank was known to hold unaveraged at the last meeting
     owes_buffers: bool = False  # their copy was put off until the step
     written: ModelMask = NOTHING  # weights that something but a step of all ranks has written, and no check has had
+    state_owners: tuple[int | None, ...] = ()  # for each parameter, the rank that steps it if its optimizer is sharded
 
 
 class Bucket(NamedTuple):

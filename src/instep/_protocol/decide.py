@@ -27,6 +27,8 @@ class Dispute(enum.Enum):
     EARLY_CLIP = enum.auto()
     LOCAL_NORM = enum.auto()
     SCALES = enum.auto()
+    SHARDS = enum.auto()
+    IDLE_OWNER = enum.auto()
 
 
 def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
@@ -36,6 +38,10 @@ def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
         return Dispute.POINTS
     if tally.batch.disputed:
         return Dispute.BATCHES
+    if tally.shard.disputed or (tally.shard.value and any(vote.held & vote.unheld for vote in tally.votes)):
+        return Dispute.SHARDS
+    if tally.shard.value and tally.idle:
+        return Dispute.IDLE_OWNER
     in_doubt = [(vote, vote.asked & vote.unsure & vote.present) for vote in tally.votes]
     if tally.clips and any(vote.trail.disputed and vote.clipped & mask for vote, mask in in_doubt):
         return Dispute.EARLY_CLIP
@@ -162,7 +168,7 @@ def with_model(agreed: Agreed, model: Model) -> Agreed:
     known = {other.number: other for other in agreed.models}
     if (old := known.get(model.number)) is not None:
         model = model._replace(owes_buffers=old.owes_buffers)
-        if old._replace(still_local=NOTHING, written=NOTHING) == model:
+        if old._replace(still_local=NOTHING, written=NOTHING, state_owners=()) == model:
             return agreed
     models = tuple((known | {model.number: model}).values())
     return agreed._replace(models=models, plan=plan.first_plan(models), models_ever=agreed.models_ever + (old is None))

@@ -24,7 +24,7 @@ class Report(TypedDict):
     batch: str
 
 
-_CLIPPING = {
+_CAUSES_AND_FIXES = {
     Dispute.EARLY_CLIP: (
         "some ranks clipped or unscaled gradients that another rank had changed, and not yet shared.",
         "Edit gradients on every rank or after clipping, and enter instep.no_sync() on every rank.",
@@ -36,6 +36,15 @@ _CLIPPING = {
     Dispute.SCALES: (
         "gradients must be averaged that are unscaled on some ranks, and still scaled on others.",
         "Call scaler.unscale_(optimizer) on every rank, or on none.",
+    ),
+    Dispute.SHARDS: (
+        "the ranks differ in a sharded optimizer: in its parameters, its settings, or the state that it was given.",
+        "Build and shard it alike on every rank, and step its scheduler on all, on averaged values. Load its state\n"
+        "on every rank, or on rank 0 and then call instep.sync(model, optimizer, scheduler) on all.",
+    ),
+    Dispute.IDLE_OWNER: (
+        "a sharded optimizer needs every rank at every step, and some have run out of inputs under join.",
+        "Use instep.Batches in place of join, or let those ranks go on with instep.skip() and optimizer.step().",
     ),
 }
 
@@ -60,7 +69,7 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
         )
     after = counted(steps, "optimizer step")
     table = rank_table({rank: [f"{report['doing']} after {after}", report["line"]] for rank, report in reports.items()})
-    cause, fix = _CLIPPING.get(dispute) or ("the ranks are at different points of training.", _advice(reports))
+    cause, fix = _CAUSES_AND_FIXES.get(dispute) or ("the ranks are at different points of training.", _advice(reports))
     return MismatchError(f"{cause}\n{table}\n{fix}")
 
 

@@ -102,6 +102,8 @@ class Header(NamedTuple):
     scaled: Claim = Claim()  # whether the optimizer will divide the gradients by a loss scale
     row_bytes: Claim = Claim()
     batch: Claim = Claim()  # the one that a backward pass belongs to
+    shard: Claim = Claim()  # a digest of the sharded optimizer that is about to step, or 0 for a plain one
+    reshards: bool = False  # this rank's state may not be where the agreed owners say
     flag: bool = False  # the user's own
     looks_on: bool = False  # this rank only wants to see what the others have come for
     failed: bool = False

@@ -7,6 +7,7 @@ from instep._model.replica import Replica, matches
 from instep._protocol.agreed import OnDrift, Options, Rule, Spec
 from instep._protocol.explain import cannot_replicate
 from instep._protocol.header import Kind
+from instep._protocol.owners import balance
 from instep._runtime.backward import shadow, skip
 from instep._runtime.start import install, watch_loading
 from instep._runtime.state import Runtime
@@ -14,11 +15,12 @@ from instep._sync.copying import Copies, end_join, follow, sync, verify
 from instep._sync.group import Group
 from instep._sync.parts import Visit
 from instep._sync.rows import gather_rows, sum_rows
+from instep._sync.shard import Shard, shard_of
 from instep._transport.connect import chosen_transport
 
 __all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Replica", "Rule", "Spec", "runtime"]
 __all__ += ["cannot_replicate", "chosen_transport", "end_join", "follow", "install", "shadow", "skip", "sync", "verify"]
-__all__ += ["Visit", "gather_rows", "matches", "sum_rows", "watch_loading"]
+__all__ += ["Shard", "Visit", "balance", "gather_rows", "matches", "shard_of", "sum_rows", "watch_loading"]
 
 runtime = Runtime()
 atexit.register(runtime.close_at_exit)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from instep._base.errors import InstepError, first_line, warn
+from instep._base.timings import Activity
 from instep._model.ledger import Reading
 from instep._model.replica import Replica
 from instep._protocol.header import Header, Kind, point
@@ -47,7 +48,8 @@ def around_backward(runtime: Runtime, run: Callable[[], Any], roots: Roots, inpu
         _wake_dormant(runtime, leaves)
         runtime.refresh()
         if (reach := _reach(runtime, leaves)) != Phase.OUTSIDE:
-            return _run_and_close(runtime, run, leaves, reach, retains_graph)
+            with runtime.clock.doing(Activity.BACKWARD, "instep.backward"):
+                return _run_and_close(runtime, run, leaves, reach, retains_graph)
     finally:
         runtime.lock.release()
     return run() if autograd.in_backward() else _run_as_outer(runtime, run, retains_graph)

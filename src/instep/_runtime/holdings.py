@@ -29,6 +29,7 @@ class Holdings:
         paused = [replica for replica in runtime.replicas() if runtime.step_is_local(replica)]
         self.local = {replica: held for replica in paused if (held := replica.holding(ids))}
         self.ids = ids.difference(*(replica.scan.ids for replica in self.local)) if self.local else ids
+        self.followed = self.ids - self.foreign if self.foreign else self.ids
         self.shared: dict[Group, dict[Replica, ModelMask]] = {}
         for group in runtime.groups:
             for replica in () if group.closed else group.replicas():

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from instep._base.errors import InstepError, first_line, name_some, warn
 from instep._base.source import user_line
+from instep._base.timings import Activity
 from instep._protocol.header import Claim, Header, Kind, point
 from instep._runtime.holdings import Holdings
 from instep._runtime.state import Runtime
@@ -21,8 +22,18 @@ from instep._sync.ballot import Occasion
 from instep._sync.group import Group
 from instep._sync.round import Round
 from instep._sync.rows import gather_rows
+from instep._sync.shard import shard_of
 from instep._torch.autograd import in_backward, untraced
-from instep._torch.optim import after_closure, closure_of, in_nested_step, parameters_of, set_last_pre_hook
+from instep._torch.optim import (
+    around_closure,
+    closure_of,
+    has_own_pre_hooks,
+    in_nested_step,
+    in_own_step,
+    parameters_of,
+    set_last_pre_hook,
+    steers_by_loss,
+)
 from instep._torch.spying import is_sharded
 from instep._torch.tensors import is_dtensor
 
@@ -31,6 +42,7 @@ class _Step(threading.local):
     """The step that this thread is in."""
 
     groups: frozenset[Group] = frozenset()  # those that have met for it, or for the step around it
+    is_nested = False  # false until an inner step begins, which spares the usual step a look at the stack
     last: tuple[int, Holdings] | None = None  # of the optimizer, by its id, that began to step last
 
 
@@ -41,15 +53,18 @@ class OptimizerHooks:
 
     @untraced
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._runtime.groups:
+        shard = shard_of(optimizer)
+        if in_own_step(optimizer) if shard else not self._runtime.groups:
             return None
         parameters = parameters_of(optimizer)
         holdings = Holdings(self._runtime, parameters)
+        if shard is not None:
+            shard.begin_step(holdings.shared, holdings.followed)
         if holdings.foreign:
             self._warn_of_replaced(optimizer, [p for p in parameters if id(p) in holdings.foreign])
         # An inner optimizer may step on some ranks only, as ZeRO's does, so the outer one's meeting serves it.
         met = self._step.groups if in_nested_step() else frozenset()
-        self._step.groups = met.union(holdings.shared)
+        self._step.groups, self._step.is_nested = met.union(holdings.shared), bool(met)
         self._step.last = None if closure_of(args, kwargs) else (id(optimizer), holdings)  # a closure may change models
         if not holdings.shared:
             return None
@@ -67,21 +82,42 @@ class OptimizerHooks:
             self._runtime.note_step(optimizer)
             self._post_strays(optimizer, holdings, parameters)
         self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=closure_of(args, kwargs) is None)
-        set_last_pre_hook(optimizer, self._after_own_hooks)
-        return after_closure(args, kwargs, functools.partial(self._after_closure, optimizer, met))
+        self._runtime.clock.switch(Activity.OPTIMIZER)
+        set_last_pre_hook(optimizer, self._after_own_hooks if shard or has_own_pre_hooks(optimizer) else None)
+        return around_closure(args, kwargs, functools.partial(self._run_closure, optimizer, met))
 
     @untraced
     def _after_own_hooks(self, optimizer: Optimizer, *_: object) -> None:
-        holdings = Holdings(self._runtime, parameters_of(optimizer))
-        self._meet(optimizer, holdings, Kind.IN_STEP, frozenset(holdings.shared), needs_fresh=False)
+        if (shard := shard_of(optimizer)) and in_own_step(optimizer):
+            return
+        if has_own_pre_hooks(optimizer):
+            holdings = Holdings(self._runtime, parameters_of(optimizer))
+            self._meet(optimizer, holdings, Kind.IN_STEP, frozenset(holdings.shared), needs_fresh=False)
+        if shard is not None:
+            shard.hide_others(optimizer)
+
+    def _run_closure(self, optimizer: Optimizer, met: frozenset[Group], closure: Callable[[], Any]) -> Any:
+        self._before_closure(optimizer)
+        return self._after_closure(optimizer, met, closure())
+
+    @untraced
+    def _before_closure(self, optimizer: Optimizer) -> None:
+        self._runtime.clock.switch(Activity.FORWARD)
+        if shard := shard_of(optimizer):
+            shard.show_all()
 
     @untraced
     def _after_closure(self, optimizer: Optimizer, met: frozenset[Group], loss: Any) -> Any:
         holdings = Holdings(self._runtime, parameters := parameters_of(optimizer))
         self._post_strays(optimizer, holdings, parameters)
+        if shard := shard_of(optimizer):
+            shard.begin_step(holdings.shared, holdings.followed)
         self._meet(optimizer, holdings, Kind.IN_STEP, met, needs_fresh=True)
-        for group in holdings.shared if _steers_by_loss(type(optimizer)) else ():
+        for group in holdings.shared if steers_by_loss(type(optimizer)) else ():
             loss = _mean_loss(group, loss)
+        self._runtime.clock.switch(Activity.OPTIMIZER)
+        if shard is not None:
+            shard.hide_others(optimizer)
         return loss
 
     def _meet(
@@ -89,14 +125,17 @@ class OptimizerHooks:
     ) -> None:
         """The groups in `met` meet again only over gradients that were written since."""
         scaled = Claim.of(getattr(optimizer, "grad_scale", None) is not None)
-        errors: list[InstepError] = []
+        shard, errors = shard_of(optimizer), list[InstepError]()
         for group, held in holdings.shared.items():
             group.refuse_capture("optimizer.step")
             group.note_step()
             always = group not in met and group.meets_at_steps
-            if always or (not group.is_idle and any(r.doubts(mask) for r, mask in held.items())):
-                header = Header(point(kind if always else Kind.IN_STEP), scaled=scaled, hasty=True)
+            is_sharded_here = shard is not None and shard.is_spread_over(group)
+            if always or is_sharded_here or (not group.is_idle and any(r.doubts(mask) for r, mask in held.items())):
+                header = Header(point(kind if always else Kind.IN_STEP), scaled=scaled, shard=Claim.of(0), hasty=True)
                 occasion = Occasion("optimizer.step", header, ids=holdings.ids, needs_fresh=needs_fresh and not met)
+                if shard is not None and is_sharded_here:
+                    occasion = shard.add_to(occasion, optimizer, group, holdings.followed)
                 try:
                     with self._runtime.lock:
                         self._runtime.refuse_outgrown(group)
@@ -110,9 +149,11 @@ class OptimizerHooks:
 
     @untraced
     def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._runtime.groups:
+        if not self._runtime.groups or (shard_of(optimizer) and in_own_step(optimizer)):
             return
         set_last_pre_hook(optimizer, None)
+        if not self._step.is_nested or not in_nested_step():
+            self._runtime.clock.switch(Activity.FORWARD)
         last, self._step.last = self._step.last, None
         holdings = last[1] if last and last[0] == id(optimizer) else Holdings(self._runtime, parameters_of(optimizer))
         for replica, held in holdings.local.items():
@@ -151,12 +192,6 @@ def _stray_warning(optimizer: str, shape: list[int]) -> str:
         "model, so it trains apart on each rank. To share it, make it an nn.Parameter of the model, or call "
         "instep.replicate(nn.ParameterList([it])). If it is local on purpose, pass ignore='*' to that call."
     )
-
-
-def _steers_by_loss(kind: type[Optimizer]) -> bool:
-    """An optimizer that cannot do without a closure, like LBFGS, decides by the value that it returns."""
-    closure = inspect.signature(kind.step).parameters.get("closure")
-    return issubclass(kind, torch.optim.LBFGS) or (closure is not None and closure.default is closure.empty)
 
 
 def _mean_loss(group: Group, loss: Any) -> Any:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep._base.errors import InstepError
+from instep._base.timings import Clock
 from instep._model.policy import Policy
 from instep._model.replica import Replica
 from instep._runtime.nesting import OuterPasses
@@ -54,6 +55,7 @@ class Runtime:
         self.passes = Passes()
         self.parts = Parts()
         self.run = Run()
+        self.clock = Clock()
         self.outer_passes = OuterPasses()
         self._local: dict[int, object] = {}  # the identities of parameters that are local on purpose
         self._scalers: weakref.WeakValueDictionary[int, GradScaler] = weakref.WeakValueDictionary()
@@ -140,6 +142,7 @@ class Runtime:
 
     def note_step(self, optimizer: Optimizer) -> None:
         self.run.note_step()
+        self.clock.count_step()
         self.passes.note_training()
         self._optimizers.pop(id(optimizer), None)
         self._optimizers[id(optimizer)] = optimizer
@@ -164,7 +167,7 @@ class Runtime:
                     group.transport.link.waiter.set_timeout(timeout)
                 return group
         transport = connect(process_group, timeout)
-        group = Group(transport, self._launch_owed, self._known_optimizers, self.passes, self.parts)
+        group = Group(transport, self._launch_owed, self._known_optimizers, self.passes, self.parts, self.clock)
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._process_groups[group] = (
             None if process_group is None else weakref.ref(process_group, lambda _: group.close())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Occasion(NamedTuple):
     needs_fresh: bool = False  # so a gradient that has been stepped on before is in doubt
     retains_graph: bool = False
     failure: str = ""
+    before_commit: Callable[[Header], None] | None = None  # gets the tally, whose votes still match the members
 
 
 class Ballot:
@@ -74,8 +75,9 @@ class Ballot:
         if own.kind in (Kind.STEP, Kind.IN_STEP):
             replica.weights.observe(now.parameters)
         checksum = member.samples.due()
+        needs_masks = own.shard.value and chosen and replica.changed  # so the ranks must first agree on the model
         vote = Vote(
-            reached=bool(fired or chosen & unsure & now.present),
+            reached=bool(fired or chosen & unsure & now.present or needs_masks),
             changed=replica.changed,
             needed=self._group.is_needed(replica),
             may_drift=replica.trains_locally or member.samples.silenced,

@@ -33,6 +33,13 @@ def look(group: Group, tally: Header) -> None:
             samples.take(member.replica.scan.parameters(), model.specs, wanted, whole, group.agreed.drift_turn)
 
 
+def compare_written(group: Group, tally: Header) -> None:
+    """Before a sharded step, whose owners would overwrite a difference before the rolling check had found it."""
+    for member, model, vote in zip(group.members, group.agreed.models, tally.votes, strict=True):
+        if (written := (model.written | vote.written) & vote.held) and decide.is_watched(model, vote, tally):
+            _answer(group, member, written.select(member.replica.names))
+
+
 def _answer(group: Group, member: Member, names: list[str]) -> None:
     replica, control = member.replica, group.transport.control
     parameters = replica.named_parameters()

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from instep._base.errors import InstepError, warn
 from instep._base.source import user_line
+from instep._base.timings import Activity, Clock
 from instep._model.replica import Replica
 from instep._protocol import decide, explain, header
 from instep._protocol.agreed import Agreed
@@ -48,9 +49,10 @@ class Group:
         optimizers: Callable[[], list[Optimizer]],
         passes: Topic,
         parts: Parts,
+        clock: Clock,
     ) -> None:
         """`launch_owed` launches, in all groups, the buckets for which another rank's device waits."""
-        self.transport, self.optimizers, self.parts = transport, optimizers, parts
+        self.transport, self.optimizers, self.parts, self.clock = transport, optimizers, parts, clock
         self.agreed = Agreed()
         self.members: list[Member] = []  # one for each agreed model
         self.queue = Queue(transport.link, lambda: self.shadows.wake() if self.shadows else None)
@@ -119,6 +121,8 @@ class Group:
         self.members = members
         if member.accept(result.model.specs):
             self.queue.free_memory()
+        for device in self.devices():
+            self.clock.use_device(device)
         self.advance(decide.with_model(self.agreed, result.model))
         return result
 
@@ -182,7 +186,8 @@ class Group:
         bits, width = header.encode(own._replace(launched=self.queue.launched, batch=claim), self.agreed)
         size = len(row) if len(row) <= room else 0
         bits |= int.from_bytes(row[:size], "little") << width + 8 * size * control.rank
-        bits = control.combine(bits, width + 8 * room * control.size, self._launch_owed)
+        with self.clock.doing(Activity.WAITING, "instep.wait_for_peers"):
+            bits = control.combine(bits, width + 8 * room * control.size, self._launch_owed)
         tally = header.decode(bits, self.agreed)
         self.agreed, self.is_idle = decide.after_exchange(self.agreed, tally), own.idle
         # Before any other collective, since an accelerator's pair in the order of their launch.

@@ -14,6 +14,7 @@ from instep._base.errors import rank_table
 from instep._sync import state
 from instep._sync.group import Group
 from instep._sync.member import Member
+from instep._sync.shard import shard_of
 from instep._torch.optim import parameters_of
 
 Thing = TypeVar("Thing")
@@ -85,13 +86,18 @@ def all_instances(kind: type[Thing]) -> list[Thing]:
 def copy_one(group: Group, optimizer: Optimizer | None, ids: Container[int], source: int) -> None:
     """The state of parameters that are not among `ids` is local, and stays."""
     followed = [p for p in parameters_of(optimizer) if id(p) in ids] if optimizer else []
-    groups = optimizer.param_groups if optimizer else []
-    local = [[_settings(g) for g in groups], [optimizer.state.get(p) for p in followed] if optimizer else []]
-    settings, states = state.share(group.transport, local, source, group.devices())
+    groups, shard = optimizer.param_groups if optimizer else [], shard_of(optimizer)
+    # State that is spread over the ranks has one copy, which cannot differ.
+    own = [optimizer.state.get(p) for p in followed] if optimizer and (shard is None or shard.is_whole) else None
+    settings, states = state.share(group.transport, [[_settings(g) for g in groups], own], source, group.devices())
     if optimizer is None or group.transport.control.rank == source:
         return
     for own_settings, shared in zip(groups, settings, strict=True):
         own_settings.update(shared)
+    if states is None:
+        return
+    if shard is not None:
+        shard.note_new_state(spread=())
     for parameter, theirs in zip(followed, states, strict=True):
         if theirs is None:
             optimizer.state.pop(parameter, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from instep._base.source import user_line
+from instep._base.timings import Activity
 from instep._protocol import decide, explain
 from instep._protocol.decide import Work
 from instep._protocol.header import Claim, Header, Kind
@@ -38,7 +39,12 @@ class Round:
             while decide.needs_another_vote(tally, works := decide.work(group.agreed, tally)):
                 tally, is_surveyed = self._vote_again(tally), False
             self._refuse_absent(tally, works)
-            self._average_all(tally, works)
+            with group.clock.doing(Activity.TRANSFER, "instep.average", ends_turn=tally.kind == Kind.BACKWARD):
+                self._average_all(tally, works)
+            if tally.shard.value:
+                drift.compare_written(group, tally)
+            if occasion.before_commit is not None:
+                occasion.before_commit(tally)
             self._commit(tally, works, self._control.gather(group.queue.survey) if is_surveyed else ())
             if tally.has_remarks and tally.point and not tally.idle:
                 group.exchange_remarks()

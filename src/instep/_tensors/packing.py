@@ -58,6 +58,10 @@ class Pack:
         self._places = [places[index] for index in range(len(shapes))]
         self._pick_copied = picker(copied)
 
+    @classmethod
+    def new(cls, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Pack:
+        return cls(torch.empty(sum(shape.numel() for shape in shapes), dtype=dtype, device=device), shapes)
+
     def load(self, tensors: Sequence[Tensor | None]) -> None:
         """None stands for zeros."""
         if not _all_present(tensors):

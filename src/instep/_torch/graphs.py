@@ -7,14 +7,14 @@ from collections.abc import Iterable
 import torch
 
 from instep._base.errors import InstepError
+from instep._base.timings import is_capturing_a_graph
 
 
 def refuse_capture(doing: str, devices: Iterable[torch.device]) -> None:
-    for kind in {device.type for device in devices} - {"cpu"}:
-        # Streams themselves can tell only from torch 2.12 on.
-        if getattr(torch.get_device_module(kind), "is_current_stream_capturing", bool)():
+    for device in devices:
+        if device.type != "cpu" and is_capturing_a_graph(device):
             raise InstepError(
-                f"{doing} is being captured in a {kind.upper()} graph, whose replays would leave out the ranks' "
-                "agreement.\nCapture only the model, with torch.cuda.make_graphed_callables or "
+                f"{doing} is being captured in a {device.type.upper()} graph, whose replays would leave out the "
+                "ranks' agreement.\nCapture only the model, with torch.cuda.make_graphed_callables or "
                 'torch.compile(mode="reduce-overhead"), and keep backward() and the step outside.'
             )

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType, MethodType
 from typing import Any
+from unittest import mock
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from instep._base.source import outward
 
@@ -22,34 +29,95 @@ def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., A
     return closure if callable(closure) else None
 
 
-def after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], then: Callable[[Any], Any]) -> Any:
-    """What a step's pre-hook returns so that the closure's loss, if there is a closure, goes through `then`."""
+def around_closure(args: tuple[Any, ...], kwargs: dict[str, Any], around: Callable[[Callable[[], Any]], Any]) -> Any:
+    """What a step's pre-hook returns so that each call of the closure, if there is one, goes through `around`."""
     if (closure := closure_of(args, kwargs)) is None:
         return None
 
     def followed(*args: Any, **kwargs: Any) -> Any:
-        return then(closure(*args, **kwargs))
+        return around(functools.partial(closure, *args, **kwargs))
 
     if "closure" in kwargs:
         return args, {**kwargs, "closure": followed}
     return (args[0], followed, *args[2:]), kwargs
 
 
+def steers_by_loss(kind: type[Optimizer]) -> bool:
+    """An optimizer that cannot do without a closure, like LBFGS, decides by the value that it returns."""
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    return issubclass(kind, LBFGS) or (closure is not None and closure.default is closure.empty)
+
+
+def plain_settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    """Those of a group that can be read without waiting for a device."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return list(map(plain, value))
+        if isinstance(value, Tensor):
+            return value.tolist() if value.is_cpu else None
+        return value if isinstance(value, int | float | str) else None
+
+    return {key: plain(group.get(key)) for key in optimizer.defaults}
+
+
+def has_own_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks.keys() - {"instep"})
+
+
 def set_last_pre_hook(optimizer: Optimizer, hook: Callable[..., None] | None) -> None:
-    """From a global hook: have `hook` follow the optimizer's own pre-hooks, if it has any. They run later."""
+    """From a global hook: have `hook` follow all other pre-hooks. The optimizer's own run after the global ones."""
     own: Any = optimizer._optimizer_step_pre_hooks
     own.pop("instep", None)
-    if own and hook is not None:
+    if hook is not None:
         own["instep"] = hook
 
 
-def in_nested_step() -> bool:
-    """From a step hook: whether another `step()` made this call, as ZeRO and subclasses do.
+def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    own: Any = optimizer._optimizer_step_post_hooks
+    own.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
 
-    A counter would stay raised after an exception, since torch then runs no post-hook.
-    """
-    steps = sum(
-        frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        for frame in outward(sys._getframe(1))
-    )
-    return steps > 1
+
+def guard_step(optimizer: Optimizer, on_error: Callable[[BaseException], None]) -> None:
+    """Torch runs no hook after an exception, so this wraps `step` on the instance, as schedulers do."""
+    reference, earlier = weakref.ref(optimizer), vars(optimizer).get("step")
+
+    @functools.wraps(type(optimizer).step)
+    def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        own: Any = reference()
+        try:
+            return earlier(*args, **kwargs) if earlier else type(own).step(own, *args, **kwargs)
+        except BaseException as error:
+            on_error(error)
+            raise
+
+    vars(step).update(getattr(earlier, "__dict__", {}))  # a scheduler looks for its mark
+    # A later scheduler needs a method. A strong reference would leave the state's memory to the cycle collector.
+    vars(optimizer)["step"] = MethodType(step, weakref.proxy(optimizer))
+
+
+def _steps_under_way() -> Iterator[FrameType]:
+    """A counter would stay raised after an exception, since torch then runs no post-hook."""
+    for frame in outward(sys._getframe(1)):
+        if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer":
+            yield frame
+
+
+def in_nested_step() -> bool:
+    """From a step hook: whether another `step()` made this call, as ZeRO and subclasses do."""
+    return len(list(_steps_under_way())) > 1
+
+
+def in_own_step(optimizer: Optimizer) -> bool:
+    """From a step hook: whether a `step()` of the same optimizer made this call, as `super().step()` does."""
+    return any(frame.f_locals.get("self") is optimizer for frame in list(_steps_under_way())[1:])
+
+
+@contextlib.contextmanager
+def only_global_hook(hook: Callable[..., None]) -> Iterator[None]:
+    """For trial steps, of which neither the engine nor the user's own global hooks must hear."""
+    with (
+        mock.patch.dict(_global_optimizer_pre_hooks, {0: hook}, True),
+        mock.patch.dict(_global_optimizer_post_hooks, (), True),
+    ):
+        yield

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from instep._torch.optim import in_nested_step
+from instep._torch.optim import in_nested_step, in_own_step, only_global_hook
 from instep._torch.requirements import refuse_torch
 from instep._torch.tensors import identities, in_functional_call, versions
 
@@ -19,7 +17,7 @@ def probe_observations() -> None:
     with torch.inference_mode(False):
         if not _sees_writes():
             refuse_torch("does not show when a gradient is written or replaced")
-        if _nesting_of_steps() != [False, True]:
+        if _nesting_of_steps() != [(False, False), (True, False), (False, False), (True, True)]:
             refuse_torch("does not show when an optimizer steps, or steps inside another")
         if _Asker()() or not torch.func.functional_call(_Asker(), {}, ()):
             refuse_torch("does not show when functional_call has lent a module other tensors")
@@ -37,20 +35,16 @@ def _sees_writes() -> bool:
     return identities([parameter.grad])[0] is not identity
 
 
-def _nesting_of_steps() -> list[bool]:
+def _nesting_of_steps() -> list[tuple[bool, bool]]:
     class Outer(Optimizer):
         def step(self, inner: Any = None) -> Any:
             return inner and inner.step()
 
-    seen: list[bool] = []
+    seen: list[tuple[bool, bool]] = []
     outer, inner = (Outer([torch.zeros(1, device="cpu")], {}) for _ in range(2))
-    hooks = {0: lambda *_: seen.append(in_nested_step())}
-    # The user's own global hooks must not hear of these steps.
-    with (
-        mock.patch.dict(_global_optimizer_pre_hooks, hooks, True),
-        mock.patch.dict(_global_optimizer_post_hooks, (), True),
-    ):
+    with only_global_hook(lambda optimizer, *_: seen.append((in_nested_step(), in_own_step(optimizer)))):
         outer.step(inner)
+        outer.step(outer)
     return seen
 
 

@@ -37,6 +37,12 @@ class Transport(NamedTuple):
         """Whether such gradients can travel in the background."""
         return self.link is not None and (device_type != "cpu" or isinstance(self.data, GroupData))
 
+    def name(self, device_type: str) -> str:
+        """Of what carries such tensors."""
+        if self.link is None:
+            return "none"
+        return self.link.library_name(device_type) if self.overlaps(device_type) else "shared memory"
+
 
 def chosen_transport() -> str:
     choice = os.environ.get("INSTEP_TRANSPORT") or "auto"

@@ -10,6 +10,8 @@ from torch import Tensor
 
 # Replaces each tensor, in place, by its mean over the ranks.
 Averager = Callable[[Sequence[Tensor]], None]
+# Overwrites each contiguous tensor with that of the rank that owns it.
+Publisher = Callable[[Sequence[Tensor]], None]
 
 
 class Data(ABC):
@@ -18,6 +20,12 @@ class Data(ABC):
     @abstractmethod
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
         """Prepare to average such tensors, any number of times. This call alone is local."""
+
+    @abstractmethod
+    def publisher(
+        self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
+    ) -> Publisher:
+        """As `averager`, for tensors of which one rank each has the new value."""
 
     @abstractmethod
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
@@ -32,6 +40,11 @@ class Alone(Data):
     """One rank, so that a script under plain `python` takes the same path as on many."""
 
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
+        return lambda tensors: None
+
+    def publisher(
+        self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
+    ) -> Publisher:
         return lambda tensors: None
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:

@@ -20,7 +20,7 @@ from instep._check.probe.summaries import summarise
 from instep._check.probe.wrappers import Wrapper
 from instep._tensors.kinds import is_lazy, unsupported
 from instep._torch.autograd import in_backward, untraced
-from instep._torch.optim import after_closure, in_nested_step, parameters_of
+from instep._torch.optim import around_closure, in_nested_step, parameters_of
 from instep._torch.spying import is_sharded
 from instep._torch.tensors import without_compile_prefix
 
@@ -69,7 +69,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         _take_gradients(optimizer)
         return loss
 
-    return after_closure(args, kwargs, take_again)
+    return around_closure(args, kwargs, lambda closure: take_again(closure()))
 
 
 @untraced

@@ -14,8 +14,7 @@ from instep._transport.c10d.link import Link
 
 class PackedMean:
     def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> None:
-        memory = torch.empty(sum(shape.numel() for shape in shapes), dtype=dtype, device=device)
-        self._link, self._pack = link, packing.Pack(memory, shapes)
+        self._link, self._pack = link, packing.Pack.new(shapes, dtype, device)
         self._waits: list[Callable[[], None]] = []
 
     def start(self, tensors: Sequence[Tensor | None]) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from instep._torch.distributed import allgather_options
 from instep._transport.c10d.bucket import PackedMean
 from instep._transport.c10d.link import Link
 from instep._transport.control import Control
-from instep._transport.data import Averager, Data
+from instep._transport.data import Averager, Data, Publisher
 
 _PACK_BYTES = 32 << 20
 _CPU_PACK_BYTES = 4 << 20
@@ -22,15 +23,33 @@ _PACKS_IN_FLIGHT = 8
 _TREE_ROW_BYTES = 1 << 10  # rows up to this size travel as control traffic
 
 
+def _runs(
+    indices: Iterable[int], shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
+) -> list[list[int]]:
+    """The tensors that travel together. A large one goes alone, and in place."""
+    limit = _CPU_PACK_BYTES if device.type == "cpu" else _PACK_BYTES
+    sizes = {index: shapes[index].numel() * dtype.itemsize for index in indices if shapes[index].numel()}
+    large = [[index] for index, size in sizes.items() if size >= limit // 4]
+    return large + list(packing.runs(((i, size) for i, size in sizes.items() if size < limit // 4), limit))
+
+
+def _finish_in_turn(starts: Iterable[Callable[[], None]]) -> None:
+    """Taking an item starts a collective, and the item finishes it. Only so many hold memory at once."""
+    in_flight: deque[Callable[[], None]] = deque()
+    for finish in starts:
+        in_flight.append(finish)
+        if len(in_flight) == _PACKS_IN_FLIGHT:
+            in_flight.popleft()()
+    for finish in in_flight:
+        finish()
+
+
 class GroupData(Data):
     def __init__(self, link: Link, control: Control) -> None:
         self._link, self._control = link, control
 
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
-        limit = _CPU_PACK_BYTES if device.type == "cpu" else _PACK_BYTES
-        sizes = [shape.numel() * dtype.itemsize for shape in shapes]
-        large = [index for index, size in enumerate(sizes) if size >= limit // 4]
-        packs = list(packing.runs(((i, size) for i, size in enumerate(sizes) if size < limit // 4), limit))
+        runs = _runs(range(len(shapes)), shapes, dtype, device)
 
         def start_large(tensor: Tensor) -> Callable[[], None]:
             dense = packing.plain(tensor)
@@ -48,24 +67,49 @@ class GroupData(Data):
             bucket.start(tensors)
             return lambda: bucket.finish(tensors)
 
-        def average(tensors: Sequence[Tensor]) -> None:
-            in_flight: deque[Callable[[], None]] = deque()
-            for run in [*([index] for index in large), *packs]:
-                if len(in_flight) == _PACKS_IN_FLIGHT:
-                    in_flight.popleft()()
-                members = [tensors[index] for index in run]
-                in_flight.append(start_large(members[0]) if len(run) == 1 else start_pack(members))
-            for finish in in_flight:
-                finish()
+        def start(tensors: Sequence[Tensor], run: list[int]) -> Callable[[], None]:
+            members = [tensors[index] for index in run]
+            return start_large(members[0]) if len(run) == 1 else start_pack(members)
 
-        return average
+        return lambda tensors: _finish_in_turn(start(tensors, run) for run in runs)
+
+    def publisher(
+        self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
+    ) -> Publisher:
+        owned: dict[int, list[int]] = {}
+        for index, owner in enumerate(owners):
+            owned.setdefault(owner, []).append(index)
+        # The owners take turns, so that all links are busy.
+        turns = itertools.zip_longest(*(_runs(indices, shapes, dtype, device) for indices in owned.values()))
+        runs = [run for turn in turns for run in turn if run is not None]
+
+        def start(tensors: Sequence[Tensor], run: list[int]) -> Callable[[], None]:
+            members, source = [tensors[index] for index in run], owners[run[0]]
+            if len(run) == 1:
+                return self._start_broadcast(packing.as_bytes(members[0]), source)
+            pack = packing.Pack.new([member.shape for member in members], dtype, device)
+            if self._control.rank == source:
+                pack.load(members)
+            wait = self._start_broadcast(packing.as_bytes(pack.flat), source)
+
+            def finish() -> None:
+                wait()
+                if self._control.rank != source:
+                    pack.store(members)
+
+            return finish
+
+        return lambda tensors: _finish_in_turn(start(tensors, run) for run in runs)
+
+    def _start_broadcast(self, data: Tensor, source: int) -> Callable[[], None]:
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        return self._link.carrier(data.device).launch("broadcast", options, [data])
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         for pack in packing.broadcast_packs(tensors, _PACK_BYTES):
             data = packing.pack_bytes(pack, filled=self._control.rank == source)
-            options = dist.BroadcastOptions()
-            options.rootRank = source
-            self._link.carrier(data.device).launch("broadcast", options, [data])()
+            self._start_broadcast(data, source)()
             if self._control.rank != source:
                 packing.unpack_bytes(pack, data)
 

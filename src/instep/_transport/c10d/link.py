@@ -56,6 +56,9 @@ class Link:
             self._communicator = Communicator(backend, device, self.waiter, self._on_spoiled_weights)
         return self._communicator
 
+    def library_name(self, device_type: str) -> str:
+        return "gloo" if device_type == "cpu" else self._libraries[device_type].name
+
     def start_sum(self, flat: Tensor) -> Callable[[], None]:
         return self.carrier(flat.device).launch("allreduce", dist.AllreduceOptions(), [flat])
 

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from instep._base.errors import InstepError
 from instep._base.source import user_line
+from instep._base.timings import named_range
 from instep._transport.peers import patience
 from instep._transport.peers.neighbours import Need, Neighbours, Verdict, gave_up
 
@@ -47,8 +48,9 @@ class Waiter:
         neighbours = self.neighbours
         neighbours.begun["waits"] += 1
         try:
-            if not attempt(patience.SLICE_S):
-                self._keep_waiting(attempt, meanwhile, neighbours.need("waits"))
+            with named_range("instep.wait"):
+                if not attempt(patience.SLICE_S):
+                    self._keep_waiting(attempt, meanwhile, neighbours.need("waits"))
         except LinkError as error:
             self.fail(self.find_dead("waits") or self._lost_link(error))
         except InstepError:

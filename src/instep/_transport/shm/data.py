@@ -7,13 +7,15 @@ through a window that stays in cache.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from instep._tensors import packing
-from instep._transport.data import Averager, Data
+from instep._transport.data import Averager, Data, Publisher
+from instep._transport.shm.parcels import Packed, Parcel, Piece
 from instep._transport.shm.window import Window
 
 _PACKED_BELOW_BYTES = 64 << 10
@@ -60,6 +62,38 @@ class SharedMemoryData(Data):
                     tensor.copy_(dense)
 
         return average
+
+    def publisher(
+        self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
+    ) -> Publisher:
+        if device.type != "cpu":
+            return self._group.publisher(shapes, dtype, device, owners)
+        window, capacity = self._window, self._window.box_bytes // dtype.itemsize
+        owned = ([index for index, owner in enumerate(owners) if owner == rank] for rank in range(window.size))
+        turns = list(itertools.zip_longest(*(self._parcels(indices, shapes, dtype) for indices in owned)))
+
+        def publish(tensors: Sequence[Tensor]) -> None:
+            for parcels in turns:
+                outboxes = window.outboxes(dtype, capacity)
+                if (own := parcels[window.rank]) is not None:
+                    own.put(tensors, outboxes[window.rank])
+                window.barrier()
+                for parcel, outbox in zip(parcels, outboxes, strict=True):
+                    if parcel is not None and parcel is not own:
+                        parcel.take(tensors, outbox)
+
+        return publish
+
+    def _parcels(self, indices: list[int], shapes: Sequence[torch.Size], dtype: torch.dtype) -> list[Parcel]:
+        """One rank's tensors, in lots that fit its outbox."""
+        sizes, box = {index: shapes[index].numel() * dtype.itemsize for index in indices}, self._window.box_bytes
+        small = ((index, size) for index, size in sizes.items() if size < _PACKED_BELOW_BYTES)
+        pickers = map(packing.picker, packing.runs(small, box))
+        parcels: list[Parcel] = [Packed(pick, self._pack(tuple(pick(shapes)), dtype)) for pick in pickers]
+        for index in (index for index, size in sizes.items() if size >= _PACKED_BELOW_BYTES):
+            length, most = shapes[index].numel(), box // dtype.itemsize
+            parcels += [Piece(index, start, min(most, length - start)) for start in range(0, length, most)]
+        return parcels
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         window = self._window
