@@ -23,7 +23,7 @@ CHECKED = ("instep", "check", "--cpu")
 def train(workload, steps):
     """The median time of a step."""
     models = [DistributedDataParallel(model) for model in workload.models]
-    optimizers, times = [torch.optim.SGD(model.parameters(), lr=1e-4) for model in models], []
+    optimizers, times = [[torch.optim.SGD(model.parameters(), lr=1e-4)] for model in models], []
     for _ in range(steps):
         start = time.perf_counter()
         workload.step(models, optimizers)

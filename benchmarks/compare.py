@@ -5,7 +5,7 @@ heap. They take turns at short blocks of steps, and the table gives the median b
 """
 
 import argparse
-import inspect
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -18,36 +18,16 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+from engines import SUITES, Instep, NoSync
+from torch.distributed.tensor import DTensor
 from workloads import TABLE, WORKLOADS
 
 STEPS_IN_A_BLOCK = {"mlp": 4, "gan": 3, "tiny": 10, "supernet": 8}
-ENGINES = ("no sync", "stock", "stock tuned", "instep", "instep group")
-SWEPT = "instep group, "  # and a bucket size in MB
-FROM = " from "  # and the folder of another instep
-TUNED = {"gradient_as_bucket_view": True, "batched_grad_copy": True, "bucket_cap_mb": 5}
+NO_SYNC = "no sync"
 
 
-def wrap(engine, model, workload):
-    if engine == "no sync":
-        # Glibc keeps twice the largest block that it has seen freed. Without this, page faults would raise the floor.
-        torch.empty(31 << 20, dtype=torch.uint8)
-        return model
-    if engine.startswith("instep"):
-        engine, _, source = engine.partition(FROM)
-        sys.path[:0] = [source] if source else []
-        import instep
-
-        os.environ["INSTEP_TRANSPORT"] = "auto" if engine == "instep" else "group"
-        cap = float(engine.removeprefix(SWEPT)) if engine.startswith(SWEPT) else None
-        return instep.replicate(model, bucket_cap_mb=cap)
-    accepted = inspect.signature(DistributedDataParallel).parameters
-    tuning = {key: value for key, value in TUNED.items() if key in accepted and engine == "stock tuned"}
-    return DistributedDataParallel(model, find_unused_parameters=workload.has_unused_parameters, **tuning)
-
-
-def counters(engine):
-    groups = sys.modules["instep._runtime"].runtime.groups if engine == "instep group" else ()
+def counters():
+    groups = sys.modules["instep._runtime"].runtime.groups if "instep._runtime" in sys.modules else ()
     transports = [group.transport.control for group in groups]
     return {
         "seconds": time.perf_counter(),
@@ -64,7 +44,12 @@ def peak_data_bytes():
     return (int(status["VmHWM"].split()[0]) - int(status["RssFile"].split()[0])) * 1024
 
 
-def serve(engine, name, device_type, pipe):
+def flat_weights(models):
+    whole = (p.full_tensor() if isinstance(p, DTensor) else p for model in models for p in model.parameters())
+    return torch.cat([parameter.detach().cpu().flatten() for parameter in whole]).numpy()
+
+
+def serve(label, engine, suite, name, device_type, pipe):
     """One engine on one rank: run as many steps as the pipe asks for, until it asks for none."""
     store, rank, size = next(dist.rendezvous("env://"))
     device = torch.device("cpu")
@@ -73,56 +58,61 @@ def serve(engine, name, device_type, pipe):
         torch.accelerator.set_device_index(device.index)
         torch.backends.cudnn.deterministic = True
     backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, store=dist.PrefixStore(f"{name}/{engine}", store), rank=rank, world_size=size)
+    dist.init_process_group(backend, store=dist.PrefixStore(f"{name}/{label}", store), rank=rank, world_size=size)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     own_data = torch.Generator().manual_seed(rank)
     workload = WORKLOADS[name](lambda *shape: torch.randn(shape, generator=own_data).to(device))
-    models = [wrap(engine, model.to(device), workload) for model in workload.models]
-    optimizers = [torch.optim.SGD(model.parameters(), lr=1e-4) for model in models]
+    models = [engine.wrap(model.to(device), workload) for model in workload.models]
+    optimizers = [suite.optimizers(engine, model) for model in models]
+    # This backend makes one node of each graph, as Inductor does, and needs no compiler.
+    models = [torch.compile(model, backend="aot_eager") if suite.compiles else model for model in models]
     while steps := pipe.recv():
         dist.barrier()
-        before = counters(engine)
+        before = counters()
         for _ in range(steps):
             workload.step(models, optimizers)
         torch.get_device_module(device).synchronize()
         dist.barrier()
-        pipe.send({key: (value - before[key]) / steps for key, value in counters(engine).items()})
+        pipe.send({key: (value - before[key]) / steps for key, value in counters().items()})
     peak = peak_data_bytes() if device_type == "cpu" else torch.accelerator.max_memory_allocated()
-    weights = [p.detach().cpu().numpy() for model in workload.models for p in model.parameters()]
-    pipe.send((workload.title, peak, weights if rank == 0 else []))
+    torch.manual_seed(0)
+    change = flat_weights(workload.models) - flat_weights(WORKLOADS[name](torch.zeros).models)
+    pipe.send((workload.title, peak, change))
     dist.destroy_process_group()
 
 
-def measure(name, args):
+def measure(name, suite, args):
     context = multiprocessing.get_context("fork" if args.device == "cpu" else "spawn")
-    engines = (*ENGINES, *(f"{SWEPT}{cap:g}" for cap in args.bucket_mb))
-    engines += tuple(f"{engine}{FROM}{source}" for source in args.beside for engine in ENGINES[3:])
-    pipes, processes = {}, []
-    for engine in engines:
-        pipes[engine], theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(engine, name, args.device, theirs), daemon=True))
+    engines = {NO_SYNC: NoSync(), **suite.rivals, **suite.others, **suite.ours}
+    labels, pipes, processes = list(engines), {}, []
+    for label, engine in engines.items():
+        pipes[label], theirs = context.Pipe()
+        arguments = label, engine, suite, name, args.device, theirs
+        processes.append(context.Process(target=serve, args=arguments, daemon=True))
         processes[-1].start()
         theirs.close()
 
-    def block(engine, steps):
-        pipes[engine].send(steps)
-        return pipes[engine].recv()
+    def block(label, steps):
+        pipes[label].send(steps)
+        return pipes[label].recv()
 
-    for engine in engines:
-        block(engine, 5)  # until buckets are planned
-    blocks = {engine: [] for engine in engines}
+    for label in labels:
+        block(label, 5)  # until buckets are planned
+    blocks = {label: [] for label in labels}
     for turn in range(args.blocks):
-        for engine in engines[turn % len(engines) :] + engines[: turn % len(engines)]:
-            blocks[engine].append(block(engine, args.steps or STEPS_IN_A_BLOCK.get(name, 2)))
-    row, weights = {}, {}
-    for engine, process in zip(engines, processes, strict=True):
-        title, peak, weights[engine] = block(engine, 0)
-        medians = {key: statistics.median(one[key] for one in blocks[engine]) for key in blocks[engine][0]}
-        row[engine] = medians | {"peak_bytes": peak, "blocks": [one["seconds"] for one in blocks[engine]]}
+        for label in labels[turn % len(labels) :] + labels[: turn % len(labels)]:
+            blocks[label].append(block(label, args.steps or STEPS_IN_A_BLOCK.get(name, 2)))
+    row, changes = {}, {}
+    for label, process in zip(labels, processes, strict=True):
+        title, peak, changes[label] = block(label, 0)
+        medians = {key: statistics.median(one[key] for one in blocks[label]) for key in blocks[label][0]}
+        row[label] = medians | {"peak_bytes": peak, "blocks": [one["seconds"] for one in blocks[label]]}
         process.join()
-    for engine in engines[2:]:
-        torch.testing.assert_close(weights[engine], weights["stock"], rtol=1e-4, atol=1e-5)
+    expected = changes[next(iter(suite.rivals))]
+    for label in labels[1:]:
+        off = abs(changes[label] - expected).sum() / abs(expected).sum()
+        assert off <= suite.tolerance, f"the weights of {label} are off by {off:.2%} of their change"
     return title, row
 
 
@@ -131,8 +121,8 @@ def ratio(row, first, second):
     return statistics.median(a / b for a, b in zip(row[first]["blocks"], row[second]["blocks"], strict=True))
 
 
-def speedup(row, engine):
-    return min(ratio(row, stock, engine) for stock in ("stock", "stock tuned"))
+def speedup(row, suite, engine):
+    return min(ratio(row, rival, engine) for rival in suite.rivals)
 
 
 def table(heading, columns, rows, cells):
@@ -141,59 +131,42 @@ def table(heading, columns, rows, cells):
     print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n")
 
 
-def report(rows):
-    ours = ENGINES[3:]
+def report(rows, suite):
+    labels, ours = list(next(iter(rows.values()))), list(suite.ours)
+    table("ms per step", labels, rows, lambda row: [f"{row[label]['seconds'] * 1e3:.1f}" for label in labels])
     table(
-        "ms per step",
-        [*ENGINES, *(f"stock ÷ {engine}" for engine in ours), "instep ÷ no sync", "stock ÷ no sync"],
+        f"the faster of {' and '.join(suite.rivals)} ÷",
+        compared := [*ours, *suite.others, NO_SYNC],
         rows,
-        lambda row: [
-            *(f"{row[engine]['seconds'] * 1e3:.1f}" for engine in ENGINES),
-            *(f"{speedup(row, engine):.2f}" for engine in ours),
-            f"{ratio(row, 'instep', 'no sync'):.2f}",
-            f"{speedup(row, 'no sync'):.2f}",
-        ],
+        lambda row: [f"{speedup(row, suite, label):.2f}" for label in compared],
     )
-    if swept := [engine for engine in next(iter(rows.values())) if engine.startswith(SWEPT)]:
-        table(
-            "stock ÷ instep group, by bucket size",
-            ["default", *(f"{engine.removeprefix(SWEPT)} MB" for engine in swept)],
-            rows,
-            lambda row: [f"{speedup(row, engine):.2f}" for engine in ("instep group", *swept)],
-        )
-    if others := [engine for engine in next(iter(rows.values())) if FROM in engine]:
-        table(
-            "this instep's time ÷ that of",
-            others,
-            rows,
-            lambda row: [f"{ratio(row, other.partition(FROM)[0], other):.3f}" for other in others],
-        )
+    table("time ÷ no sync", labels[1:], rows, lambda row: [f"{ratio(row, e, NO_SYNC):.2f}" for e in labels[1:]])
     table(
         "peak MB above no sync",
-        ENGINES[1:],
+        labels[1:],
         rows,
-        lambda row: [f"{(row[e]['peak_bytes'] - row['no sync']['peak_bytes']) / 2**20:.0f}" for e in ENGINES[1:]],
+        lambda row: [f"{(row[e]['peak_bytes'] - row[NO_SYNC]['peak_bytes']) / 2**20:.0f}" for e in labels[1:]],
     )
     table(
-        "per step",
-        [*(f"MB sent, {engine}" for engine in ENGINES[1:]), "control exchanges", "control bytes"],
+        "MB sent per step",
+        [*labels[1:], "control exchanges", "control bytes"],
         rows,
         lambda row: [
-            *(f"{row[engine]['bytes_sent'] / 2**20:.1f}" for engine in ENGINES[1:]),
-            *(f"{row['instep group'][key]:g}" for key in ("exchanges", "control_bytes")),
+            *(f"{row[label]['bytes_sent'] / 2**20:.1f}" for label in labels[1:]),
+            *(f"{row[ours[0]][key]:g}" for key in ("exchanges", "control_bytes")),
         ],
     )
 
 
-def plot(rows, path):
+def plot(rows, suite, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3.8), layout="constrained")
     axes = figure.subplots()
-    series = (("instep", "instep, default transport", -0.2), ("instep group", "instep, process group", 0.2))
-    for engine, label, shift in series:
-        places = [index + shift for index in range(len(rows))]
-        bars = axes.barh(places, [speedup(row, engine) for row in rows.values()], 0.4, label=label)
+    height = 0.8 / len(suite.ours)
+    for number, label in enumerate(suite.ours):
+        places = [index - 0.4 + (number + 0.5) * height for index in range(len(rows))]
+        bars = axes.barh(places, [speedup(row, suite, label) for row in rows.values()], height, label=label)
         axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(rows)), rows)
@@ -207,6 +180,7 @@ def plot(rows, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument("--suite", choices=SUITES, default="sgd", help="the optimizer and the engines")
     parser.add_argument("--device", default="cpu", help="a type of device, such as cuda or xpu")
     parser.add_argument("--blocks", type=int, default=21, help="turns that each engine gets")
     parser.add_argument("--steps", type=int, help="steps in a block (default: 2 to 10, by workload)")
@@ -221,13 +195,17 @@ def main():
         parser.error("run this under torchrun, for example: torchrun --nproc-per-node 2 benchmarks/compare.py")
     import torch._dynamo  # noqa: F401 - once before the forks, not once in each
 
-    rows = dict(measure(name, args) for name in args.workloads or TABLE)
+    suite = SUITES[args.suite]
+    for label, engine in list(suite.ours.items()):
+        suite.ours |= {f"{label}, from {folder}": dataclasses.replace(engine, source=folder) for folder in args.beside}
+    suite.ours |= {f"{cap:g} MB": Instep("group", options={"bucket_cap_mb": cap}) for cap in args.bucket_mb}
+    rows = dict(measure(name, suite, args) for name in args.workloads or TABLE)
     if os.environ["RANK"] == "0":
-        report(rows)
+        report(rows, suite)
         if args.json:
             args.json.write_text(json.dumps(rows, indent=1))
         if args.plot:
-            plot(rows, args.plot)
+            plot(rows, suite, args.plot)
 
 
 if __name__ == "__main__":

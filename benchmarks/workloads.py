@@ -13,7 +13,9 @@ def stack(depth, width):
 
 
 class Workload:
-    """`models` are built alike in every process. `step` gets them as the engine has wrapped them."""
+    """`models` are built alike in every process. `step` gets them as the engine has wrapped them, and a list of
+    optimizers for each.
+    """
 
     has_unused_parameters = False
 
@@ -27,10 +29,12 @@ class Workload:
         return model(self.batch)
 
     @staticmethod
-    def descend(optimizer, loss):
-        optimizer.zero_grad()
+    def descend(optimizers, loss):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         loss.backward()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
 
 
 class Gan(Workload):

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from instep import _runtime
 from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError
 from instep._runtime import Copies, Group, OnDrift, Options, Replica, Rule, matches, runtime
+from instep._tensors.kinds import dtype_name
 from instep._torch.autograd import untraced
 from instep._torch.ddp import StockDDP
 from instep._torch.distributed import is_registered
@@ -44,6 +45,7 @@ def replicate(
     bucket_cap_mb: float | None = None,
     overlap: bool = True,
     buffers: Mapping[str, Rule] | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> Module:
     """Give all ranks rank 0's state, and from now on average this module's gradients. Collective.
 
@@ -59,6 +61,7 @@ def replicate(
         overlap: Whether they may leave during backward. Turn it off if your own code has collectives there.
         buffers: For names or glob patterns of buffers, how the ranks' values are combined: "sum", "mean", "min"
             or "max". "sum" adds up each rank's change. Other buffers take rank 0's values.
+        reduce_dtype: A narrower dtype in which gradients travel, such as torch.bfloat16. `.grad` keeps its own.
     """
     inner = unwrapped(module, "replicate")
     if on_drift not in get_args(OnDrift):
@@ -68,9 +71,22 @@ def replicate(
         raise ArgumentTypeError(f"overlap is a {type(overlap).__name__}.\nPass True or False.")
     cap_mb = _positive("bucket_cap_mb", bucket_cap_mb, "megabytes")
     options = Options(on_drift, cap_mb, overlap=overlap_is_allowed() and overlap, buffers=_rules(inner, buffers))
+    options = options._replace(reduce_dtype=_reduce_dtype_name(reduce_dtype))
     require_supported_torch()
     follow(Replica(inner, _ignorer(inner, ignore), options), process_group, _positive("timeout", seconds, "seconds"))
+    _runtime.split_compiled_graphs(runtime)
     return module
+
+
+def _reduce_dtype_name(dtype: object) -> str:
+    fix = "Pass torch.bfloat16, torch.float16, torch.float32 or None."
+    if dtype is None:
+        return ""
+    if not isinstance(dtype, torch.dtype):
+        raise ArgumentTypeError(f"reduce_dtype is {_kind_of(dtype)}.\n{fix}")
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise ArgumentError(f"reduce_dtype is {dtype}, in which no mean can be taken.\n{fix}")
+    return dtype_name(dtype)
 
 
 def overlap_is_allowed() -> bool:

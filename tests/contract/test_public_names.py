@@ -11,7 +11,9 @@ import instep
 pytestmark = pytest.mark.devices("cpu")
 SIGNATURES = {
     "replicate": "(module, *, process_group=None, ignore=(), on_drift='raise', timeout=None, bucket_cap_mb=None, "
-    "overlap=True, buffers=None)",
+    "overlap=True, buffers=None, reduce_dtype=None)",
+    "shard": "(optimizer)",
+    "stats": "(*, process_group=None)",
     "no_sync": "(*modules)",
     "sync": "(module, *others)",
     "verify": "(module)",

@@ -86,9 +86,7 @@ class Clock:
 
     @staticmethod
     def _record_event(device: torch.device) -> torch.Event:
-        event = torch.Event(device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(device))
-        return event
+        return torch.accelerator.current_stream(device).record_event(torch.Event(device, enable_timing=True))
 
     @contextlib.contextmanager
     def doing(self, activity: Activity, name: str, ends_turn: bool = False) -> Iterator[None]:

@@ -246,16 +246,17 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         return join.Hook(self, self._follow("nothing"), self._replica, kwargs.get("divide_by_initial_world_size", True))
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Let `hook(state, bucket)` reduce the dense gradients, after backward."""
+        """Let `hook(state, bucket)` reduce the dense gradients."""
         comm_hooks.check_hook(hook)
         replica, group = self._replica, self._follow("nothing")
         if replica.options.reducer_name:
             raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once.")
         caps = self.bucket_bytes_cap_list or [_MB] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
         group.use_users_group(self.device)
-        group.member_of(replica).use_reducer(comm_hooks.HookReducer(group, replica, state, hook, caps))
+        group.member_of(replica).use_reducer(comm_hooks.reducer(state, hook))
         replica.change_options(
             reducer_name=getattr(hook, "__qualname__", type(hook).__name__),
+            reducer_caps=tuple(caps),
             replicas_may_differ=not keeps_replicas_equal(hook),
         )
 

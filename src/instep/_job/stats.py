@@ -106,7 +106,8 @@ def summarise(records: list[Record], names: list[int], transport: str) -> Stats:
     for name, record, totals in zip(names, records, seconds.sum(1).tolist(), strict=True):
         by_activity = {activity.name.lower(): totals[activity] for activity in Activity}
         share = record.overlapped_bytes / max(1, record.sent_bytes)
-        ranks.append(RankStats(name, **by_activity, bytes_sent=record.sent_bytes, overlapped=share))
+        sent = record.sent_bytes if len(records) > 1 else 0
+        ranks.append(RankStats(name, **by_activity, bytes_sent=sent, overlapped=share))
     steps = max(record.steps for record in records)
     if (late := straggler.find(seconds)) is None:
         return Stats(steps, transport, tuple(ranks), None, None, 0.0)

@@ -37,6 +37,7 @@ class Replica:
         self.names: list[str] = []
         self._accepted: tuple[Any, ...] | None = None  # its description when the ranks last agreed on it
         self._differs = True
+        self._ever_trained: frozenset[str] = frozenset()  # kept only for a communication hook
         self.follow_scan({}, 0)
 
     @property
@@ -44,7 +45,7 @@ class Replica:
         return self._differs or bool(self.scan.new)
 
     def _description(self) -> tuple[Any, ...]:
-        return self.scan.specs, self.scan.devices, self.owners, self.options
+        return self.scan.specs, self.scan.devices, self.owners, self.options, self._ever_trained
 
     def accept(self) -> None:
         self._accepted, self._differs = self._description(), False
@@ -94,7 +95,18 @@ class Replica:
         """That of the first pattern that matches."""
         return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)
 
+    def for_reducer(self) -> list[int]:
+        """The positions of a hook's gradients: last parameter first, about the order in which stock DDP ends up."""
+        root, parameters = self.scan.root(), self.scan.parameters()
+        defined = {id(parameter): number for number, parameter in enumerate(root.parameters() if root else ())}
+        positions = (self.mask_of(self._ever_trained) & self.owned).positions()
+        return sorted(positions, key=lambda position: -defined.get(id(parameters[position]), -1))
+
     def begin_backward(self, parameters: Sequence[Tensor | None]) -> bool:
+        if self.options.reducer_name:
+            named = zip(self.names, parameters, strict=True)
+            if not self._ever_trained.issuperset(trained := [n for n, p in named if p is not None and p.requires_grad]):
+                self._ever_trained, self._differs = self._ever_trained.union(trained), True
         self.weights.begin_backward(parameters)
         return self.ledger.begin_backward(Reading(parameters))
 

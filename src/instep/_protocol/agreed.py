@@ -32,9 +32,11 @@ class Options(NamedTuple):
     bucket_cap_mb: float | None = None
     syncs_buffers: bool = True
     reducer_name: str = ""
+    reducer_caps: tuple[int, ...] = ()  # the bytes of its first buckets; the last serves all further ones
     replicas_may_differ: bool = False
     overlap: bool = True
     buffers: tuple[tuple[str, Rule], ...] = ()  # patterns of those that are combined, and not copied
+    reduce_dtype: str = ""  # in which wider gradients travel
 
 
 class Model(NamedTuple):
@@ -43,6 +45,7 @@ class Model(NamedTuple):
     options: Options
     owned: ModelMask  # all but the parameters that an earlier model holds too
     plannable: ModelMask  # those whose gradients may leave during backward
+    reducer_buckets: tuple[tuple[int, ...], ...] = ()  # fixed, since a communication hook keeps state for each
     still_local: ModelMask = NOTHING  # gradients that some rank was known to hold unaveraged at the last meeting
     owes_buffers: bool = False  # their copy was put off until the step
     written: ModelMask = NOTHING  # weights that something but a step of all ranks has written, and no check has had
@@ -56,6 +59,7 @@ class Bucket(NamedTuple):
     last: int  # the position of the gradient that comes last
     early: bool  # whether a hook launches it, or the close
     on_cpu: bool
+    for_reducer: int | None = None  # its index among the model's `reducer_buckets`
 
 
 class Plan(NamedTuple):

@@ -88,7 +88,7 @@ def _advice(reports: Mapping[int, Report]) -> str:
         )
     if Kind.JOB in kinds:
         return (
-            "Call instep.save and load, and the job's barrier, any and stop_requested, on every rank, at the\n"
+            "Call instep.save, load and stats, and the job's barrier, any and stop_requested, on every rank, at the\n"
             "same point and with the same names. Put none of them under a test of the rank."
         )
     if Kind.END_OF_PARTS in kinds:

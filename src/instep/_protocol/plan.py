@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from instep._protocol.agreed import Bucket, Model, Plan
+from instep._protocol.agreed import Bucket, Model, Plan, Spec
 from instep._protocol.header import Vote
-from instep._protocol.masks import GroupMask, ModelMask
+from instep._protocol.masks import NOTHING, GroupMask, ModelMask
 
 _CPU_CAP_MB, _CAP_MB, _FIRST_CAP_MB = 4, 25, 1
 _ALONE_FROM_BYTES = 1 << 20  # on the CPU, a collective costs about as much as copying this
@@ -37,8 +38,10 @@ def learn(plan: Plan, models: Sequence[Model], votes: Sequence[Vote], surveys: S
         return plan
     reached = _joined(models, (vote.fired & model.owned for model, vote in zip(models, votes, strict=True)))
     unsteady = _joined(models, (vote.irregular | vote.rewritten for vote in votes))
-    if (plan.rounds + 1) % _RETRY_AFTER_ROUNDS:
-        unsteady |= plan.unsteady
+    unsteady |= GroupMask.at(index for seen in surveys for index, count in Counter(seen).items() if count > 1)
+    # A failed retry would take gradients past their hook.
+    with_hooks = _joined(models, (model.plannable if model.reducer_buckets else NOTHING for model in models))
+    unsteady |= plan.unsteady if (plan.rounds + 1) % _RETRY_AFTER_ROUNDS else plan.unsteady & with_hooks
     plan = remember(_with_surveys(plan, surveys, reached) if surveys else plan, reached)
     predicted = (predict(plan) & plannable) - unsteady
     surveying, cuts = bool(predicted - plan.ordered), dict(plan.cuts)
@@ -88,6 +91,43 @@ def merge_order(known: Sequence[int], seen: Sequence[int]) -> list[int]:
     return [each for index in reversed(ahead_of) for each in (*ahead_of[index], index)] + waiting
 
 
+def cap_bytes(cap_mb: float | None, on_cpu: bool) -> int:
+    return int((cap_mb or (_CPU_CAP_MB if on_cpu else _CAP_MB)) * 2**20)
+
+
+def cut_for_reducer(specs: Sequence[Spec], order: Iterable[int], caps: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """The positions in each bucket of a communication hook, cut as stock DDP cuts them."""
+    buckets: list[list[int]] = []
+    filling: dict[tuple[str, str], tuple[list[int], int]] = {}
+    for position in order:
+        spec = specs[position]
+        members, room = filling.pop((spec.place, spec.dtype), ([], caps[min(len(buckets), len(caps) - 1)]))
+        buckets += [] if members else [members]
+        members.append(position)
+        if room > spec.nbytes:
+            filling[spec.place, spec.dtype] = members, room - spec.nbytes
+    return tuple(map(tuple, buckets))
+
+
+def reducer_bucket(models: Sequence[Model], number: int, index: int) -> Bucket:
+    positions = models[number].reducer_buckets[index]
+    specs = [models[number].specs[position] for position in positions]
+    nbytes, on_cpu = sum(spec.nbytes for spec in specs), specs[0].place == "cpu"
+    return Bucket(number, ModelMask.at(positions), nbytes, positions[-1], True, on_cpu, for_reducer=index)
+
+
+def _reducer_buckets(models: Sequence[Model], turn: Mapping[tuple[int, int], int]) -> Iterator[tuple[int, Bucket]]:
+    """Each with the turn at which it can leave. A hook gets its buckets in order, so the first gap ends them."""
+    for number, model in enumerate(models):
+        leaves_at = 0
+        for index, positions in enumerate(model.reducer_buckets):
+            if any((number, position) not in turn for position in positions):
+                break
+            last = max(positions, key=lambda position: turn[number, position])
+            leaves_at = max(leaves_at, turn[number, last])
+            yield leaves_at, reducer_bucket(models, number, index)._replace(last=last)
+
+
 def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Model]) -> tuple[Bucket, ...]:
     """The predicted gradients as buckets, in the order in which they fill."""
     places = [(number, position) for number, model in enumerate(models) for position in range(len(model.specs))]
@@ -97,10 +137,10 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Mod
     last_layer = [places[index] for index in order[-2:]]
     filling: dict[tuple[int, str, str], tuple[list[int], int]] = {}
     groups: list[tuple[int, list[int]]] = []
-    for number, position in coming:
+    for number, position in (place for place in coming if not models[place[0]].options.reducer_name):
         spec, cap_mb = models[number].specs[position], models[number].options.bucket_cap_mb
         on_cpu = spec.place == "cpu"
-        cap = int((cap_mb or (_CPU_CAP_MB if on_cpu else _CAP_MB)) * 2**20)
+        cap = cap_bytes(cap_mb, on_cpu)
         if on_cpu and spec.nbytes >= max(cap // 4, _ALONE_FROM_BYTES):
             # One that comes last is averaged in place at the close, with no second copy in memory.
             groups += [] if (number, position) in coming[-2:] else [(number, [position])]
@@ -113,11 +153,11 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Mod
         if room > spec.nbytes:
             filling[number, spec.place, spec.dtype] = members, room - spec.nbytes
     turn = {place: turn for turn, place in enumerate(coming)}
-    buckets = []
-    for number, members in sorted(groups, key=lambda group: turn[group[0], group[1][-1]]):
+    buckets = list(_reducer_buckets(models, turn))
+    for number, members in groups:
         specs, last = [models[number].specs[position] for position in members], members[-1]
-        on_cpu = specs[0].place == "cpu"
+        on_cpu, nbytes = specs[0].place == "cpu", sum(spec.nbytes for spec in specs)
         # A launch from a hook needs checks of its own, which on the CPU take time from the step itself.
         early = not (on_cpu and (number, last) in last_layer)
-        buckets.append(Bucket(number, ModelMask.at(members), sum(spec.nbytes for spec in specs), last, early, on_cpu))
-    return tuple(buckets)
+        buckets.append((turn[number, last], Bucket(number, ModelMask.at(members), nbytes, last, early, on_cpu)))
+    return tuple(bucket for _, bucket in sorted(buckets, key=operator.itemgetter(0)))

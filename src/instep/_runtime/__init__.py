@@ -4,23 +4,25 @@ import atexit
 import os
 
 from instep._model.replica import Replica, matches
-from instep._protocol.agreed import OnDrift, Options, Rule, Spec
+from instep._protocol.agreed import OnDrift, Options, Rule
 from instep._protocol.explain import cannot_replicate
 from instep._protocol.header import Kind
 from instep._protocol.owners import balance
 from instep._runtime.backward import shadow, skip
-from instep._runtime.start import install, watch_loading
+from instep._runtime.start import install, split_compiled_graphs, watch_loading
 from instep._runtime.state import Runtime
 from instep._sync.copying import Copies, end_join, follow, sync, verify
 from instep._sync.group import Group
+from instep._sync.member import Reducer
 from instep._sync.parts import Visit
 from instep._sync.rows import gather_rows, sum_rows
 from instep._sync.shard import Shard, shard_of
 from instep._transport.connect import chosen_transport
 
-__all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Replica", "Rule", "Spec", "runtime"]
-__all__ += ["cannot_replicate", "chosen_transport", "end_join", "follow", "install", "shadow", "skip", "sync", "verify"]
-__all__ += ["Shard", "Visit", "balance", "gather_rows", "matches", "shard_of", "sum_rows", "watch_loading"]
+__all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Reducer", "Replica", "Rule", "Shard", "Visit", "runtime"]
+__all__ += ["balance", "cannot_replicate", "chosen_transport", "end_join", "follow", "gather_rows", "install"]
+__all__ += ["matches", "shadow", "shard_of", "skip", "split_compiled_graphs", "sum_rows", "sync", "verify"]
+__all__ += ["watch_loading"]
 
 runtime = Runtime()
 atexit.register(runtime.close_at_exit)

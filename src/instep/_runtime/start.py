@@ -8,12 +8,15 @@ import torch
 from torch import UntypedStorage, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from instep._protocol import plan
 from instep._runtime import backward
 from instep._runtime.clipping import Clipping
 from instep._runtime.optimizer_hooks import OptimizerHooks
 from instep._runtime.state import Runtime
 from instep._torch import autograd, clipping, probes
+from instep._torch.ddp import split_graphs_at
 from instep._torch.loading import intercept_loading
+from instep._torch.optim import in_step
 from instep._torch.tensors import module_tables
 
 
@@ -31,6 +34,23 @@ def watch_loading(runtime: Runtime) -> None:
                 member.buffers.note_loaded(loaded)
 
     runtime.hook_once("loading", lambda: intercept_loading(after_loading))
+
+
+def split_compiled_graphs(runtime: Runtime) -> None:
+    """A compiled graph gives all its gradients at once, so none could leave early unless it is cut at the buckets."""
+
+    def bucket_bytes() -> int | None:
+        if not torch.is_grad_enabled() or torch.compiler.is_exporting() or in_step():
+            return None
+        models = (model for group in runtime.groups if not group.closed for model in group.agreed.models)
+        caps = (
+            plan.cap_bytes(model.options.bucket_cap_mb, on_cpu=place == "cpu")
+            for model in models
+            for place in {spec.place for spec in model.plannable.select(model.specs)}
+        )
+        return max(caps, default=None)
+
+    runtime.hook_once("compiling", lambda: split_graphs_at(bucket_bytes))
 
 
 def _hook_into_torch(runtime: Runtime) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from instep._base.errors import name_some
 from instep._base.source import user_line
 from instep._model.replica import Replica
-from instep._protocol import explain
+from instep._protocol import explain, plan
 from instep._protocol.agreed import Model
-from instep._protocol.masks import ModelMask
+from instep._protocol.masks import NOTHING, ModelMask
 from instep._sync import buffers
 from instep._sync.member import Member
 from instep._tensors import checksum
@@ -39,6 +39,7 @@ def agree(transport: Transport, member: Member, source: int, with_buffers: bool)
             "buffers": buffers.describe(scan.buffers()) if with_buffers else {},
             "options": options._asdict(),
             "orders": [spec.order for spec in scan.specs],
+            "for_reducer": replica.for_reducer(),
             "new": sorted(scan.new),
             "absent": replica.absent().select(replica.names),
             "unsupported": replica.unsupported_tensors(),
@@ -56,9 +57,14 @@ def agree(transport: Transport, member: Member, source: int, with_buffers: bool)
         specs.append(spec._replace(shape=tuple(shapes[made[0]]) if made else None, order=order and tuple(order)))
     absent, new = ({name for report in reports for name in report[key]} for key in ("absent", "new"))
     usable = [spec.name for spec in specs if spec.shape is not None and spec.name not in absent]
-    may_overlap = options.overlap and not options.reducer_name
-    plannable = ModelMask.of(may_overlap and transport.overlaps(scan.devices[spec.place].type) for spec in specs)
-    model = Model(member.number, tuple(specs), options, replica.owned, plannable)
+    # A hook has collectives of its own, which run in the background whatever the transport.
+    has_hook = bool(options.reducer_name) and transport.link is not None
+    overlaps = (has_hook or transport.overlaps(scan.devices[spec.place].type) for spec in specs)
+    plannable = ModelMask.of(overlaps) if options.overlap else NOTHING
+    reduced = dict.fromkeys(position for report in reports for position in report["for_reducer"])
+    in_order = (position for position in reduced if specs[position].shape is not None)
+    for_reducer = plan.cut_for_reducer(specs, in_order, options.reducer_caps)
+    model = Model(member.number, tuple(specs), options, replica.owned, plannable, for_reducer)
     return Agreement(model, usable, [name for name in usable if name in new], sources)
 
 

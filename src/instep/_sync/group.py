@@ -55,7 +55,7 @@ class Group:
         self.transport, self.optimizers, self.parts, self.clock = transport, optimizers, parts, clock
         self.agreed = Agreed()
         self.members: list[Member] = []  # one for each agreed model
-        self.queue = Queue(transport.link, lambda: self.shadows.wake() if self.shadows else None)
+        self.queue = Queue(transport.link, clock, lambda: self.shadows.wake() if self.shadows else None)
         self.shadows: Shadows | None = None
         self.is_idle = False  # at the last exchange
         self.disputes = 0  # exchanges that ended in an error on all ranks
@@ -111,7 +111,7 @@ class Group:
             self.members = [member for member in self.members if member.number in numbers]
             self.queue.free_memory()
         self.agreed = agreed
-        self.queue.follow(agreed.plan, self.members)
+        self.queue.follow(agreed, self.members)
 
     def agree_on(self, member: Member, source: int = 0, with_buffers: bool = False) -> agreement.Agreement:
         """Bring the ranks to one view of a model that is new or has changed."""

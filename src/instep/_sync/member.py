@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -16,8 +18,13 @@ from instep._sync.samples import Samples
 from instep._sync.spoiled import Refusal
 from instep._transport.connect import Transport
 
-# Takes the place of the mean. It gets the agreed specs and the gradients by name, and overwrites those.
-Reducer = Callable[[Sequence[Spec], dict[str, Tensor]], None]
+
+class Reducer(NamedTuple):
+    """A communication hook, which takes the place of the mean."""
+
+    # Takes a bucket's index, whether it is the last, its parameters, and their gradients end to end.
+    start: Callable[[int, bool, list[Tensor], Tensor], torch.futures.Future[Any]]
+    has_one_collective: bool
 
 
 class Member:
@@ -25,7 +32,7 @@ class Member:
         self.replica, self.number = replica, number
         self.buffers = Buffers(replica, transport)
         self.samples = Samples()
-        self.reductions = Reductions(transport.data, (), {})
+        self.reductions = Reductions(transport.data, (), {}, "")
         self.reducer: Reducer | None = None
         self.refusal: Refusal | None = None  # of checkpoints, once the weights are spoiled
         self._data = transport.data
@@ -34,9 +41,10 @@ class Member:
     def accept(self, specs: tuple[Spec, ...]) -> bool:
         """Take the specs that the ranks have agreed on, and say whether memory made for the old ones is void."""
         self.replica.accept()
-        is_void = (specs, self.replica.scan.devices) != (self.reductions.specs, self.reductions.devices)
+        devices, reduce_dtype = self.replica.scan.devices, self.replica.options.reduce_dtype
+        is_void = (specs, devices) != (self.reductions.specs, self.reductions.devices)
         if is_void:
-            self.reductions = Reductions(self._data, specs, self.replica.scan.devices)
+            self.reductions = Reductions(self._data, specs, devices, reduce_dtype)
         return is_void
 
     def not_yet_warned_of(self, names: Iterable[str]) -> list[str]:
@@ -55,4 +63,4 @@ class Member:
         self.replica.release()
         if self.refusal is not None:
             self.refusal.lift()
-        self.reducer = self.refusal = None
+        self.refusal = None  # the reducer stays, since the other ranks may have launched its buckets

@@ -7,6 +7,9 @@ and the others follow. Hooks exist only during a backward, and never wait for an
 A rank that synchronises its accelerator waits there for its buckets, and so for its peers to launch
 theirs. So a rank launches the whole plan before the header that closes a backward, and at any other
 header it asks, if it has to wait, what it owes.
+
+A communication hook must see each of its buckets once in a backward that reaches its model, and not
+otherwise. So those never leave on a guess. The hook may block, so a waiting rank asks after them too.
 """
 
 from __future__ import annotations
@@ -14,37 +17,51 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from instep._base.timings import Clock, named_range
 from instep._model.ledger import Reading, Stamps
 from instep._model.replica import Replica
-from instep._protocol.agreed import Bucket, Plan
+from instep._protocol.agreed import Agreed, Bucket, Model, Plan
 from instep._protocol.masks import NOTHING, ModelMask
+from instep._protocol.plan import reducer_bucket
+from instep._sync.hooks import Hooks
 from instep._sync.member import Member
 from instep._tensors.kinds import is_lazy
 from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
-from instep._transport.c10d.bucket import PackedMean
+from instep._transport.c10d.bucket import Mean, mean_in_background
 from instep._transport.c10d.link import Link
+from instep._transport.data import Finish
 
 _MOST_ALLOCATED = 256
+
+
+class _Launch(NamedTuple):
+    bucket: Bucket
+    finish: Finish  # takes the gradients in the order of the bucket's mask
+    took: Stamps | None  # if backward had not ended
+    is_early: bool
 
 
 class Queue:
     """A rank that runs alone has no link, and no plan."""
 
-    def __init__(self, link: Link | None, before_early_launch: Callable[[], None]) -> None:
+    def __init__(self, link: Link | None, clock: Clock, before_early_launch: Callable[[], None]) -> None:
         self.launched_early = False  # by a hook of the present backward
         self.survey: list[int] = []  # the order in which its gradients came, if the plan asked for that
-        self._link = link
+        self._link, self._clock, self._hooks = link, clock, Hooks(link)
         self._before_early_launch = before_early_launch
         self._plan = Plan()
+        self._models: Sequence[Model] = ()
         self._members: Sequence[Member] = ()
         self._lock = threading.RLock()  # backward has a thread for each device
-        self._launched: list[tuple[Bucket, Stamps | None]] = []  # with what it took, if backward had not ended
-        self._allocated: dict[tuple[int, ModelMask], tuple[Bucket, PackedMean]] = {}  # the least recent first
-        self._hooks: list[tuple[Tensor, Callable[[Tensor], None]]] = []
+        self._launched: list[_Launch] = []
+        self._allocated: dict[tuple[int, ModelMask], tuple[Bucket, Mean]] = {}  # the least recent first
+        self._listeners: list[tuple[Tensor, Callable[[Tensor], None]]] = []
         self._streams: set[torch.Stream] = set()  # those that have written a gradient in this backward
         self._late: dict[int, ModelMask] = {}  # by model: gradients that came after their bucket had left
 
@@ -52,8 +69,8 @@ class Queue:
     def launched(self) -> int:
         return len(self._launched)
 
-    def follow(self, plan: Plan, members: Sequence[Member]) -> None:
-        self._plan, self._members, self.survey = plan, members, []
+    def follow(self, agreed: Agreed, members: Sequence[Member]) -> None:
+        self._plan, self._models, self._members, self.survey = agreed.plan, agreed.models, members, []
 
     def free_memory(self) -> None:
         self._allocated.clear()
@@ -61,6 +78,8 @@ class Queue:
     def open(self, syncing: Collection[Replica]) -> None:
         """Hook the models that have not changed and are not local in this backward."""
         self.survey, self.launched_early = [], False
+        if any(member.reducer for member in self._members):
+            self._hooks.begin_backward()
         if self._plan.surveying:
             self._hook_survey(syncing)
         due: set[int] = set()  # the buckets whose last gradient has come
@@ -68,7 +87,6 @@ class Queue:
             replica = self._members[bucket.model].replica
             parameters = replica.scan.parameters()
             if not bucket.on_cpu and not replica.changed:
-                self._memory(bucket)  # here, on the stream that will free it
                 for position in bucket.mask.positions():
                     self._hook(parameters[position], functools.partial(self._note_arrival, number, position))
             if bucket.early and replica in syncing:
@@ -84,11 +102,12 @@ class Queue:
     def _hook(self, parameter: Tensor | None, hook: Callable[[Tensor], None]) -> None:
         if parameter is not None and not is_lazy(parameter):
             add_gradient_hook(parameter, hook)
-            self._hooks.append((parameter, hook))
+            self._listeners.append((parameter, hook))
 
     def unhook(self) -> None:
-        while self._hooks:
-            remove_gradient_hook(*self._hooks.pop())
+        while self._listeners:
+            remove_gradient_hook(*self._listeners.pop())
+        self._hooks.end_backward()
         self._streams.clear()  # autograd has made the caller's stream wait for them
 
     def _note_arrival(self, number: int, position: int, parameter: Tensor) -> None:
@@ -101,7 +120,7 @@ class Queue:
     def _launch_ready(self, due: set[int], number: int, _: Tensor) -> None:
         with self._lock, torch.no_grad():
             due.add(number)
-            while self.launched in due:
+            while self.launched in due and not self._must_wait(self._plan.buckets[self.launched]):
                 bucket = self._plan.buckets[self.launched]
                 before, chosen = self._members[bucket.model].replica.ledger.stamps.part(bucket.mask), self._read(bucket)
                 now = Stamps.of(chosen)
@@ -109,7 +128,11 @@ class Queue:
                     break
                 self._before_early_launch()
                 self.launched_early = True
-                self._launch_as_it_is(bucket, chosen, now)
+                self._launch_as_it_is(bucket, chosen, now, is_early=True)
+
+    def _must_wait(self, bucket: Bucket) -> bool:
+        """Until the ranks have met, or until its hook is done with the bucket before."""
+        return bucket.for_reducer is not None and not self._hooks.may_start_early()
 
     def _read(self, bucket: Bucket) -> list[Tensor | None]:
         replica = self._members[bucket.model].replica
@@ -117,7 +140,7 @@ class Queue:
             return [None] * bucket.mask.bit_count()
         return Reading(bucket.mask.select(replica.scan.parameters())).gradients
 
-    def _memory(self, bucket: Bucket) -> PackedMean:
+    def _memory(self, bucket: Bucket) -> Mean:
         """Buckets outlive a round, but together never take more than the gradients do."""
         assert self._link is not None
         if (entry := self._allocated.pop((bucket.model, bucket.mask), None)) is None:
@@ -127,17 +150,27 @@ class Queue:
             for key in [key for key in self._allocated if key not in planned]:
                 if excess > 0 or len(self._allocated) > _MOST_ALLOCATED:
                     excess -= self._allocated.pop(key)[0].nbytes
-            entry = bucket, PackedMean(self._link, *self._members[bucket.model].reductions.layout(bucket.mask))
+            entry = bucket, mean_in_background(self._link, *self._members[bucket.model].reductions.layout(bucket.mask))
         self._allocated[bucket.model, bucket.mask] = entry
         return entry[1]
 
-    def _launch(self, bucket: Bucket, chosen: list[Tensor | None], took: Stamps | None = None) -> None:
+    def _launch(
+        self, bucket: Bucket, chosen: list[Tensor | None], took: Stamps | None = None, is_early: bool = False
+    ) -> None:
         assert self._link is not None
         self._link.count_bucket()
-        self._memory(bucket).start(self._members[bucket.model].reductions.oriented(chosen, bucket.mask))
-        self._launched.append((bucket, took))
+        with named_range("instep.launch_bucket"):
+            self._launched.append(_Launch(bucket, self._start(bucket, chosen), took, is_early))
 
-    def _launch_as_it_is(self, bucket: Bucket, chosen: list[Tensor | None], took: Stamps) -> None:
+    def _start(self, bucket: Bucket, chosen: list[Tensor | None]) -> Finish:
+        member = self._members[bucket.model]
+        if bucket.for_reducer is not None:
+            return self._hooks.start(member, self._models[bucket.model], bucket.for_reducer, chosen)
+        oriented = functools.partial(member.reductions.oriented, mask=bucket.mask)
+        finish = self._memory(bucket).start(oriented(chosen))
+        return lambda targets: finish(oriented(list(targets)))
+
+    def _launch_as_it_is(self, bucket: Bucket, chosen: list[Tensor | None], took: Stamps, is_early: bool) -> None:
         """Backward may still add to these gradients, so this records what the bucket took."""
         reductions = self._members[bucket.model].reductions
         if not bucket.on_cpu:
@@ -145,55 +178,65 @@ class Queue:
             current = torch.accelerator.current_stream(reductions.devices[reductions.specs[bucket.last].place])
             for stream in self._streams - {current}:
                 current.wait_stream(stream)
-        self._launch(bucket, reductions.regular_only(chosen, bucket.mask), took)
-
-    @property
-    def _owes_a_device(self) -> bool:
-        return not all(bucket.on_cpu for bucket in self._plan.buckets[self.launched :])
+        self._launch(bucket, reductions.regular_only(chosen, bucket.mask), took, is_early)
 
     def launch_rest(self, readings: Sequence[Reading], ready: Mapping[int, ModelMask]) -> None:
         """When backward has ended: the next buckets, while their gradients are `ready`, and all on a device."""
         for bucket in self._plan.buckets[self.launched :]:
-            if bucket.mask - ready.get(bucket.model, NOTHING):
+            if bucket.mask - ready.get(bucket.model, NOTHING) or self._must_wait(bucket):
                 break
             self._launch(bucket, bucket.mask.select(readings[bucket.model].gradients))
-        if self._owes_a_device:
-            self.catch_up(len(self._plan.buckets))
+        unhooked = list(takewhile(lambda bucket: bucket.for_reducer is None, self._plan.buckets[self.launched :]))
+        if not all(bucket.on_cpu for bucket in unhooked):
+            self.catch_up(self.launched + len(unhooked))
 
     def launch_owed(self) -> None:
         """While this rank waits at a header, of any group."""
-        if self._link is not None and self._owes_a_device:
+        rest = self._plan.buckets[self.launched :]
+        if self._link is not None and any(not bucket.on_cpu or bucket.for_reducer is not None for bucket in rest):
             with self._lock:
                 self.catch_up(self.launched + self._link.buckets_owed())
+
+    def launch_for_reducer(self, model: int, now: Sequence[Tensor | None], wanted: ModelMask) -> None:
+        """After the header: those of its buckets that have not left."""
+        gone = sum(launch.bucket.model == model for launch in self._launched)
+        for index in range(gone, len(self._models[model].reducer_buckets)):
+            bucket = reducer_bucket(self._models, model, index)
+            chosen = [now[position] if position in wanted else None for position in bucket.mask.positions()]
+            self._launched.append(_Launch(bucket, self._start(bucket, chosen), took=None, is_early=False))
 
     def catch_up(self, count: int) -> None:
         with self._lock, torch.no_grad():
             for bucket in self._plan.buckets[self.launched : count]:
                 chosen = self._read(bucket)
-                self._launch_as_it_is(bucket, chosen, Stamps.of(chosen))
+                self._launch_as_it_is(bucket, chosen, Stamps.of(chosen), is_early=False)
 
     def rewritten(self, model: int, now: Reading) -> ModelMask:
         """The gradients that are no longer what their buckets took."""
         mask = self._late.get(model, NOTHING)
-        for bucket, took in self._launched:
+        for bucket, _, took, _ in self._launched:
             if bucket.model == model and took is not None:
                 mask |= took.changed_in(Stamps.of(bucket.mask.select(now.gradients)), bucket.mask)
         return mask
 
     def launched_of(self, model: int) -> ModelMask:
-        return ModelMask(sum(bucket.mask for bucket, _ in self._launched if bucket.model == model))
+        return ModelMask(sum(launch.bucket.mask for launch in self._launched if launch.bucket.model == model))
 
     def collect(self, model: int, now: Sequence[Tensor | None], wanted: ModelMask) -> None:
         """Write the launched means of the `wanted` gradients."""
         if self.launched_of(model) - wanted:
             now = [gradient if position in wanted else None for position, gradient in enumerate(now)]
-        for bucket, _ in self._launched:
-            if bucket.model == model:
-                chosen = bucket.mask.select(now)
-                self._memory(bucket).finish(self._members[model].reductions.oriented(chosen, bucket.mask))
-        self._launched = [entry for entry in self._launched if entry[0].model != model]
+        own = [launch for launch in self._launched if launch.bucket.model == model]
+        self._launched = [launch for launch in self._launched if launch.bucket.model != model]
+        for launch in own:
+            self._finish(launch, launch.bucket.mask.select(now))
 
     def discard(self) -> None:
         launched, self._launched, self._late = self._launched, [], {}
-        for bucket, _ in launched:
-            self._memory(bucket).finish([None] * bucket.mask.bit_count())
+        for launch in launched:
+            self._finish(launch, [None] * launch.bucket.mask.bit_count())
+
+    def _finish(self, launch: _Launch, targets: Sequence[Tensor | None]) -> None:
+        launch.finish(targets)
+        sent_bytes = self._members[launch.bucket.model].reductions.sent_bytes(launch.bucket.mask)
+        self._clock.count_bytes(sent_bytes, overlapped=launch.is_early)

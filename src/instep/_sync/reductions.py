@@ -47,9 +47,12 @@ def sharing_memory(readings: Iterable[tuple[Reading, Forms]]) -> set[int]:
 class Reductions:
     """For the specs that the ranks have agreed on. A list called `chosen` has just the gradients in the mask."""
 
-    def __init__(self, data: Data, specs: Sequence[Spec], devices: Mapping[str, torch.device]) -> None:
+    def __init__(
+        self, data: Data, specs: Sequence[Spec], devices: Mapping[str, torch.device], reduce_dtype: str
+    ) -> None:
         self.specs, self.devices = specs, devices
-        self._data = data
+        self._data, self._reduce_dtype = data, dtype_named(reduce_dtype) if reduce_dtype else None
+        self.sent_bytes = functools.lru_cache(1024)(self._count_bytes)
         self._reordered = ModelMask.of(spec.order is not None for spec in specs)
         self._seen: Callable[[ModelMask], list[Any]] = functools.lru_cache(256)(lambda mask: [])
         self._averagers = functools.lru_cache(8)(self._prepare)
@@ -95,11 +98,18 @@ class Reductions:
         return [one if one is None or spec.order is None else one.permute(spec.order) for one, spec in pairs]
 
     def layout(self, mask: ModelMask) -> tuple[list[torch.Size], torch.dtype, torch.device]:
-        """The oriented shapes of some gradients that have one dtype and one device, and those two."""
+        """The oriented shapes of some gradients that have one dtype and one device, and how they travel."""
         specs = mask.select(self.specs)
         shapes = [(spec.shape or (), spec.order) for spec in specs]
         sizes = [torch.Size(shape if order is None else [shape[dim] for dim in order]) for shape, order in shapes]
-        return sizes, dtype_named(specs[0].dtype), self.devices[specs[0].place]
+        return sizes, self._travels_as(specs[0]), self.devices[specs[0].place]
+
+    def _travels_as(self, spec: Spec) -> torch.dtype:
+        own, asked = dtype_named(spec.dtype), self._reduce_dtype
+        return asked if asked is not None and own.is_floating_point and asked.itemsize < own.itemsize else own
+
+    def _count_bytes(self, mask: ModelMask) -> int:
+        return sum(spec.nbytes // spec.itemsize * self._travels_as(spec).itemsize for spec in mask.select(self.specs))
 
     def average(self, gradients: Sequence[Tensor | None], mask: ModelMask) -> None:
         for part, averager in self._averagers(mask):

@@ -14,6 +14,7 @@ from instep._sync import agreement, drift, reductions, sparse
 from instep._sync.ballot import Ballot, Occasion
 from instep._sync.group import Group
 from instep._tensors import checksum
+from instep._torch.tensors import plain_parts
 
 _CLAIM_WIDTH = 128
 
@@ -110,13 +111,15 @@ class Round:
         member, now, vote = self._group.members[index], self._ballot.readings[index], tally.votes[index]
         queue, specs, regular = self._group.queue, member.reductions.specs, wanted - vote.irregular
         if member.reducer is not None and tally.kind == Kind.BACKWARD:
-            member.reducer(specs, dict(zip(regular.select(member.replica.names), now.chosen(regular), strict=True)))
-        else:
-            # The rest leaves first, so that it travels while the buckets are still on their way.
-            launched = (queue.launched_of(index) & regular) - vote.rewritten
-            member.reductions.average(now.gradients, regular - launched)
-            queue.collect(index, now.gradients, launched)
+            queue.launch_for_reducer(index, now.gradients, regular)
+        # The rest leaves first, so that it travels while the buckets are still on their way.
+        launched = (queue.launched_of(index) & regular) - vote.rewritten
+        member.reductions.average(now.gradients, regular - launched)
+        queue.collect(index, now.gradients, launched)
+        self._group.clock.count_bytes(member.reductions.sent_bytes(regular - launched))
         if wanted & vote.irregular:
+            own = now.chosen(wanted & vote.irregular & now.present)
+            self._group.clock.count_bytes(sum(part.nbytes for gradient in own for part in plain_parts(gradient)))
             sparse.average(self._group.transport, now, specs, wanted & vote.irregular)
         if self._scale != 1 and member.reducer is None:
             for mean in now.chosen(wanted):

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep._torch.tensors import joined
+
 _JOINED_FROM = 8  # on the CPU, one `cat` of so many tensors takes half the time of their copies
 
 
@@ -64,30 +66,57 @@ class Pack:
 
     def load(self, tensors: Sequence[Tensor | None]) -> None:
         """None stands for zeros."""
-        if not _all_present(tensors):
+        if not all_present(tensors):
             self.flat.zero_()
-            _copy(*self._present_pairs(tensors))
+            copy_present(self._places, tensors)
             return
         for pick, block in self._joined:
             torch.cat(pick(tensors), out=block)  # type: ignore[arg-type]
         _copy(self._pick_copied(self._places), self._pick_copied(tensors))
 
     def store(self, tensors: Sequence[Tensor | None]) -> None:
-        places, present = (self._places, tensors) if _all_present(tensors) else self._present_pairs(tensors)
-        _copy(present, places)
-
-    def _present_pairs(self, tensors: Sequence[Tensor | None]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        pick = picker([index for index, tensor in enumerate(tensors) if tensor is not None])
-        return pick(self._places), pick(tensors)
+        copy_present(tensors, self._places)
 
 
-def _all_present(tensors: Sequence[Tensor | None]) -> bool:
+def all_present(tensors: Sequence[Tensor | None]) -> bool:
     return all(map(is_not, tensors, repeat(None)))
+
+
+def copy_present(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
+    """A pair that has a None is left out."""
+    if not (all_present(targets) and all_present(sources)):
+        pick = picker([index for index, pair in enumerate(zip(targets, sources, strict=True)) if all_present(pair)])
+        targets, sources = pick(targets), pick(sources)
+    _copy(targets, sources)
 
 
 def _copy(targets: Any, sources: Any) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def end_to_end(
+    tensors: Sequence[Tensor | None], shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A copy in new memory, with zeros for None."""
+    if all_present(tensors):
+        return joined(tensors).to(dtype, copy=len(tensors) == 1)
+    flat = torch.zeros(sum(shape.numel() for shape in shapes), dtype=dtype, device=device)
+    copy_present(views(flat, shapes), tensors)
+    return flat
+
+
+def lease(memory: Tensor) -> Callable[[], None]:
+    """For memory that the current stream has made. Make the returned call on the stream that uses it last."""
+    if memory.is_cpu:
+        return lambda: None
+    device, maker = memory.device, torch.accelerator.current_stream(memory.device)
+
+    def release() -> None:
+        if (user := torch.accelerator.current_stream(device)) != maker:
+            maker.wait_stream(user)  # it may hand the memory out again as soon as that is freed
+
+    return release
 
 
 def is_plain(tensor: Tensor) -> bool:

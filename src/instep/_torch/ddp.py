@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel.distributed import DistributedDataParallel
 from torch.utils import _pytree
@@ -32,6 +33,10 @@ def keeps_replicas_equal(hook: Any) -> bool:
     return getattr(hook, "__module__", "") in [_HOOKS + name for name in modules]
 
 
+def has_one_collective(hook: Any) -> bool:
+    return hook in (default_hooks.allreduce_hook, default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
+
+
 def steps_an_optimizer(hook: Any) -> bool:
     return getattr(hook, "__module__", "") in [_HOOKS + "ddp_zero_hook", _HOOKS + "optimizer_overlap_hooks"]
 
@@ -54,6 +59,17 @@ def split_graphs_for(wrapper: Any, *classes: Any) -> Any:
     for kind in (StockDDP, *classes):
         kind._active_ddp_module = wrapper
     return previous
+
+
+def split_graphs_at(bucket_bytes: Callable[[], int | None]) -> None:
+    """As `split_graphs_for`, for models that have no wrapper. Dynamo asks whenever it compiles a frame."""
+
+    def active(kind: Any) -> Any:
+        wrapper = kind._active_ddp_module
+        size = None if wrapper is not None else bucket_bytes()
+        return wrapper if size is None else SimpleNamespace(bucket_bytes_cap=size)
+
+    StockDDP._get_active_ddp_module = classmethod(active)  # type: ignore[method-assign,assignment]
 
 
 def replica(module: nn.Module, move: Callable[[Tensor, bool], Tensor], made: dict[int, nn.Module]) -> nn.Module:

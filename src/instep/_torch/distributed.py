@@ -119,3 +119,11 @@ def private_gloo(
 def allgather_options() -> Any:
     """The one class of options that `torch.distributed` does not export."""
     return torch._C._distributed_c10d.AllgatherOptions()
+
+
+def collectives_so_far(group: Any) -> int | None:
+    """How many this rank has launched on the group's backends, or None if one of them does not count."""
+    try:
+        return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
+    except RuntimeError:
+        return None

@@ -103,6 +103,10 @@ def _steps_under_way() -> Iterator[FrameType]:
             yield frame
 
 
+def in_step() -> bool:
+    return any(_steps_under_way())
+
+
 def in_nested_step() -> bool:
     """From a step hook: whether another `step()` made this call, as ZeRO and subclasses do."""
     return len(list(_steps_under_way())) > 1

@@ -64,6 +64,11 @@ def owns_memory_alone(gradient: Tensor) -> bool:
     return is_plain and storage.nbytes() == gradient.nbytes
 
 
+def joined(tensors: Sequence[Tensor | None]) -> Tensor:
+    """End to end, with one kernel and no loop in Python. A single contiguous tensor is not copied."""
+    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
 def shape_watcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test that tensors still have today's type, dtype, device, shape and strides.
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 # Replaces each tensor, in place, by its mean over the ranks.
 Averager = Callable[[Sequence[Tensor]], None]
+# Waits for a mean that was started, and writes it to each tensor that is not None.
+Finish = Callable[[Sequence[Tensor | None]], None]
 # Overwrites each contiguous tensor with that of the rank that owns it.
 Publisher = Callable[[Sequence[Tensor]], None]
 
@@ -19,7 +21,10 @@ class Data(ABC):
 
     @abstractmethod
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
-        """Prepare to average such tensors, any number of times. This call alone is local."""
+        """Prepare to average such tensors, any number of times. This call alone is local.
+
+        They travel as `dtype`, which may be narrower than their own.
+        """
 
     @abstractmethod
     def publisher(

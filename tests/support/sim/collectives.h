@@ -130,6 +130,7 @@ class Communicator : public c10d::Backend {
       launches.emplace_back(number_, what);
     }
     used_ = true;
+    kernels_launched++;
     Event::now(current).hold_up(stream_);
     streams[stream_].push([wire = wire_, what, kernel] {
       if (wire->peers_do_the_same(what)) kernel(*wire);

@@ -32,9 +32,14 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   }
 
   // An event is null until it has been recorded.
-  void record(void** event, const c10::Stream& stream, const c10::DeviceIndex, const c10::EventFlag) const override {
+  void record(void** event, const c10::Stream& stream, const c10::DeviceIndex, const c10::EventFlag flag) const override {
     if (!*event) *event = new Event;
-    *static_cast<Event*>(*event) = Event::now(stream.id());
+    *static_cast<Event*>(*event) = (flag == c10::EventFlag::BACKEND_DEFAULT ? Event::timed : Event::now)(stream.id());
+  }
+
+  double elapsedTime(void* start, void* end, const c10::DeviceIndex) const override {
+    auto between = *static_cast<Event*>(end)->reached_at - *static_cast<Event*>(start)->reached_at;
+    return std::chrono::duration<double, std::milli>(between).count();
   }
 
   void block(void* event, const c10::Stream& stream) const override {
@@ -42,6 +47,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   }
 
   void synchronizeEvent(void* event) const override {
+    host_waits++;
     if (event) static_cast<Event*>(event)->wait();
   }
 

@@ -68,6 +68,7 @@ std::vector<Tensor> tensors_in(const Stack& values) {
 }
 
 Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
+  kernels_launched++;
   Tensor from = on_device(source) ? as_host(source) : source.detach().clone();
   Tensor to = on_device(target) ? as_host(target) : target.tensor_data();
   streams[current].push([from, to] {
@@ -155,6 +156,7 @@ Stack run_now(const c10::OperatorHandle& op, const Stack& arguments) {
 }
 
 void any_kernel(const c10::OperatorHandle& op, Stack* stack) {
+  kernels_launched++;
   Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
   bool needs_data = op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
   auto run = op.schema().is_mutable() ? run_in_place : needs_data ? run_now : run_late;

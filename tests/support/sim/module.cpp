@@ -47,7 +47,9 @@ PYBIND11_MODULE(_sim, module) {
   at::RegisterPrivateUse1HooksInterface(new sim::Hooks);
 
   module.def("host_waits", [] { return sim::host_waits.load(); });
+  module.def("kernels_launched", [] { return sim::kernels_launched.load(); });
   module.def("peak_bytes", [] { return sim::Allocator::peak.load(); });
+  module.def("reset_peak", [] { sim::Allocator::peak = sim::Allocator::used.load(); });
   module.def("launches", [] {
     std::lock_guard lock(sim::launches_mutex);
     return sim::launches;

@@ -71,7 +71,7 @@ class Stream {
 constexpr int STREAM_COUNT = 32;
 Stream* const streams = new Stream[STREAM_COUNT];  // never destroyed, since their threads outlive `main`
 thread_local int current = 0;
-std::atomic<long> host_waits{0};
+std::atomic<long> host_waits{0}, kernels_launched{0};
 
 // As in torch's pool for CUDA, the numbers come round again.
 int new_stream() {
@@ -87,8 +87,16 @@ void host_waits_for(int stream) {
 struct Event {
   int stream;
   long ticket;
+  std::shared_ptr<std::chrono::steady_clock::time_point> reached_at;  // if it is timed
 
   static Event now(int stream) { return {stream, streams[stream].ticket()}; }
+
+  static Event timed(int stream) {
+    auto time = std::make_shared<std::chrono::steady_clock::time_point>();
+    streams[stream].push([time] { *time = std::chrono::steady_clock::now(); });
+    return {stream, streams[stream].ticket(), time};
+  }
+
   bool reached() const { return streams[stream].reached(ticket); }
   void wait() const { streams[stream].wait(ticket); }
   void hold_up(int waiting) const { streams[waiting].push([event = *this] { event.wait(); }); }

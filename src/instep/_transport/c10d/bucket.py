@@ -1,8 +1,9 @@
-"""An average that runs in the background on a process group, in memory of its own."""
+"""Averages that run in the background on a process group, in memory of their own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,35 +11,63 @@ from torch import Tensor
 from instep._tensors import packing
 from instep._torch.tensors import owns_memory_alone
 from instep._transport.c10d.link import Link
+from instep._transport.data import Finish
 
 
-class PackedMean:
-    def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> None:
-        self._link, self._pack = link, packing.Pack.new(shapes, dtype, device)
-        self._waits: list[Callable[[], None]] = []
-
-    def start(self, tensors: Sequence[Tensor | None]) -> None:
+class Mean(Protocol):
+    def start(self, tensors: Sequence[Tensor | None]) -> Finish:
         """Copy the tensors, with None for zeros, and begin. This never waits for another rank."""
+
+
+def mean_in_background(link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Mean:
+    return _HostMean(link, shapes, dtype) if device.type == "cpu" else _DeviceMean(link, shapes, dtype, device)
+
+
+class _HostMean:
+    """It keeps its memory, since new pages would each cost a fault."""
+
+    def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype) -> None:
+        self._link, self._pack = link, packing.Pack.new(shapes, dtype, torch.device("cpu"))
+
+    def start(self, tensors: Sequence[Tensor | None]) -> Finish:
         flat, first = self._pack.flat, tensors[0]
-        if len(tensors) == 1 and first is not None and not first.is_complex():
+        if len(tensors) == 1 and first is not None and first.dtype == flat.dtype and not first.is_complex():
             torch.mul(first, self._link.share, out=flat.view(first.shape))  # one pass through a large tensor
         else:
             self._pack.load(tensors)
             packing.as_real(flat).mul_(self._link.share)
-        self._waits = [self._link.start_sum(packing.as_real(flat))]
+        wait = self._link.start_sum(packing.as_real(flat))
 
-    def finish(self, tensors: Sequence[Tensor | None]) -> None:
-        """Wait, and write each mean to the tensor in its place, where there is one."""
-        self._waits.pop()()
+        def finish(targets: Sequence[Tensor | None]) -> None:
+            wait()
+            self._store(targets)
+
+        return finish
+
+    def _store(self, tensors: Sequence[Tensor | None]) -> None:
         flat, first = self._pack.flat, tensors[0]
-        if (
-            len(tensors) == 1
-            and first is not None
-            and first.is_cpu
-            and first.is_contiguous()
-            and owns_memory_alone(first)
-        ):
+        is_alike = len(tensors) == 1 and first is not None and first.dtype == flat.dtype and first.is_contiguous()
+        if is_alike and first is not None and owns_memory_alone(first):
             # Nothing else could notice, so they trade memory. That saves 2% of a dense step over Gloo.
             self._pack, first.data = packing.Pack(first.data.view(-1), [first.shape]), flat.view(first.shape)
         else:
             self._pack.store(tensors)
+
+
+class _DeviceMean:
+    """It has memory only from start to finish, which is memory that the activations have just freed."""
+
+    def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> None:
+        self._link, self._shapes, self._dtype, self._device = link, shapes, dtype, device
+
+    def start(self, tensors: Sequence[Tensor | None]) -> Finish:
+        flat = packing.end_to_end(tensors, self._shapes, self._dtype, self._device)
+        release = packing.lease(flat)
+        wait = self._link.start_sum(packing.as_real(flat).mul_(self._link.share))
+
+        def finish(targets: Sequence[Tensor | None]) -> None:
+            wait()
+            packing.copy_present(targets, packing.views(flat, self._shapes))
+            release()
+
+        return finish

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from instep._tensors import packing
 from instep._torch.distributed import allgather_options
-from instep._transport.c10d.bucket import PackedMean
+from instep._transport.c10d.bucket import mean_in_background
 from instep._transport.c10d.link import Link
 from instep._transport.control import Control
 from instep._transport.data import Averager, Data, Publisher
@@ -52,7 +52,7 @@ class GroupData(Data):
         runs = _runs(range(len(shapes)), shapes, dtype, device)
 
         def start_large(tensor: Tensor) -> Callable[[], None]:
-            dense = packing.plain(tensor)
+            dense = packing.plain(tensor).to(dtype)
             wait = self._link.start_sum(packing.as_real(dense.view(-1)).mul_(self._link.share))
 
             def finish() -> None:
@@ -63,9 +63,8 @@ class GroupData(Data):
             return finish
 
         def start_pack(tensors: list[Tensor]) -> Callable[[], None]:
-            bucket = PackedMean(self._link, [tensor.shape for tensor in tensors], dtype, device)
-            bucket.start(tensors)
-            return lambda: bucket.finish(tensors)
+            finish = mean_in_background(self._link, [tensor.shape for tensor in tensors], dtype, device).start(tensors)
+            return lambda: finish(tensors)
 
         def start(tensors: Sequence[Tensor], run: list[int]) -> Callable[[], None]:
             members = [tensors[index] for index in run]

@@ -10,6 +10,7 @@ import ctypes
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,11 +19,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep._base.errors import InstepError, first_line
-from instep._torch.distributed import libraries_of
+from instep._torch.distributed import collectives_so_far, libraries_of
 from instep._transport.c10d.communicator import Communicator
 from instep._transport.c10d.gloo import Gloo
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Waiter
+
+
+def _done(future: torch.futures.Future[Any]) -> threading.Event:
+    done = threading.Event()
+    future.add_done_callback(lambda _: done.set())
+    return done
 
 
 class Link:
@@ -33,7 +40,7 @@ class Link:
         self.gloo = Gloo(group.rank(), len(names), host, meeting, waiter)
         self.share = 1 / len(names)  # of each rank, taken before a sum so that half precision does not overflow
         self._rank, self._names = group.rank(), names
-        self._meeting = meeting
+        self._meeting, self._users_group = meeting, weakref.ref(group)
         self._libraries = libraries_of(group)
         self._communicator: Communicator | None = None
         self._on_spoiled_weights: Callable[[InstepError], None] = lambda error: None
@@ -71,14 +78,26 @@ class Link:
         neighbours = self.waiter.neighbours
         return max(0, neighbours.most_buckets() - neighbours.begun["buckets"])
 
-    def wait_for(self, future: torch.futures.Future[Any], device: torch.device) -> Any:
-        """The value of a future that depends on other ranks."""
-        done = threading.Event()
-        future.add_done_callback(lambda _: done.set())
-        self.waiter.wait(done.wait)
-        if isinstance(carrier := self.carrier(device), Communicator):
-            carrier.watch(future.wait, device)()
-        return future.wait()
+    def wait_until_done(self, future: torch.futures.Future[Any]) -> None:
+        """The ranks' timing decides whether this has to wait at all."""
+        if not future.done():
+            self.waiter.wait_uncounted(_done(future).wait)
+
+    def follow(self, future: torch.futures.Future[Any], device: torch.device) -> Callable[[], Any]:
+        """Gives the call that waits for the value of a future that depends on other ranks."""
+        carrier = self.carrier(device)
+        hold_up_stream = carrier.watch(future.wait, device) if isinstance(carrier, Communicator) else lambda: None
+
+        def value() -> Any:
+            self.waiter.wait(_done(future).wait)
+            hold_up_stream()
+            return future.wait()
+
+        return value
+
+    def users_collectives(self) -> int | None:
+        """How many have been launched on the user's own group, if its backends count them."""
+        return collectives_so_far(group) if (group := self._users_group()) is not None else None
 
     def use_users_group(self, device: torch.device) -> None:
         """Note that a hook or `Join` has collectives on the user's own group, which a failure must end too."""

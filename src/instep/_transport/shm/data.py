@@ -56,7 +56,7 @@ class SharedMemoryData(Data):
                 pack.store(picked)
             for index in large:
                 # Ranks may differ in strides, so the chunks must be those of the plain tensor.
-                dense = packing.plain(tensor := tensors[index])
+                dense = packing.plain(tensor := tensors[index]).to(dtype)
                 self._window.average(packing.as_real(dense.view(-1)))
                 if dense is not tensor:
                     tensor.copy_(dense)

@@ -1,0 +1,51 @@
+"""The verdict of `stats`, on made-up times with the noise of a busy machine."""
+
+import numpy as np
+import pytest
+
+from instep._base.timings import Activity, Record
+from instep._job.stats import summarise
+
+USUAL = np.array([0.010, 0.020, 0.001, 0.003, 0.005])
+
+
+def times(draw, ranks, turns=40):
+    hiccups = draw.exponential(0.02, (ranks, turns, 5)) * (draw.random((ranks, turns, 5)) < 0.02)
+    return USUAL * draw.lognormal(0, 0.06, (ranks, turns, 5)) + hiccups
+
+
+def verdict(seconds):
+    records = [Record(own.tolist(), len(own), 1000, 500) for own in seconds]
+    return summarise(records, list(range(len(seconds))), "nccl")
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 64])
+def test_a_tenth_is_found_and_an_even_run_blames_nobody(ranks):
+    draw, right, silent = np.random.default_rng(ranks), 0, 0
+    for trial in range(100):
+        silent += verdict(seconds := times(draw, ranks)).straggler is None
+        rank, activity = trial % ranks, [Activity.FORWARD, Activity.BACKWARD, Activity.OPTIMIZER][trial % 3]
+        seconds[rank, :, activity] += 0.1 * USUAL.sum()
+        found = verdict(seconds)
+        right += (found.straggler, found.late_in) == (rank, activity.name.lower())
+    assert right >= 98 and silent >= 98
+
+
+@pytest.mark.parametrize(("turns", "seconds_each"), [(slice(7, 8), 2.5), (slice(None, None, 3), 0.03)])
+def test_a_rank_that_is_late_once_or_now_and_then(turns, seconds_each):
+    seconds = times(np.random.default_rng(0), 4, 60)
+    seconds[2, turns, Activity.FORWARD] += seconds_each
+    assert verdict(seconds).straggler == 2
+
+
+def test_the_table_is_as_short_at_512_ranks_as_at_4():
+    seconds = times(np.random.default_rng(0), 512)
+    seconds[300, :, Activity.BACKWARD] *= 1.5
+    many, few = (str(verdict(part)).splitlines() for part in (seconds, seconds[:4]))
+    assert len(many) == len(few) == 7 and any(line.split()[0] == "300" for line in many)
+
+
+def test_ranks_with_different_numbers_of_turns_compare_by_their_totals():
+    seconds = times(np.random.default_rng(0), 2)
+    seconds[1, :, Activity.FORWARD] += 0.1
+    assert verdict([seconds[0], seconds[1, :30]]).straggler == 1
