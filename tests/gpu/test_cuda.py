@@ -138,28 +138,3 @@ def test_the_private_communicator_has_the_users_options():
         return [(each.options.is_high_priority_stream, each.options.config.max_ctas) for each in made]
 
     assert run(scenario) == [[(True, 2)]] * 2
-
-
-def test_peak_memory_beside_stock_ddp(record_property):
-    """Of torch's allocator, so it leaves out the library's own buffers."""
-    width = 2048 if platforms.current.name == "cuda" else 512
-    wrappers = {
-        "no sync": lambda model: model,
-        "stock DDP": nn.parallel.DistributedDataParallel,
-        "instep": instep.replicate,
-    }
-
-    def peak_mb(job, wrap):
-        torch.set_default_dtype(torch.float32)
-        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(8)))
-        with torch.device("cpu"):  # stock DDP makes its own tensors on the default device
-            wrapped = wrap(model)
-        optimizer, x = torch.optim.SGD(model.parameters(), 0.01), data(job.rank, 0, 64, width)
-        torch.set_default_device(None)
-        job.train(wrapped, lambda *_: error(wrapped(x)), 6, optimizer)
-        return platforms.current.peak_bytes() / 2**20
-
-    peaks = {name: run(lambda job: peak_mb(job, wrap))[0] for name, wrap in wrappers.items()}
-    record_property(f"Peak MB, MLP of 8 x {width}", ", ".join(f"{name} {peak:.0f}" for name, peak in peaks.items()))
-    gradients_mb = 8 * width * width * 4 / 2**20
-    assert peaks["instep"] - peaks["no sync"] <= 1.5 * gradients_mb

@@ -45,6 +45,14 @@ class Simulator(Cpu):
     def peak_bytes(self):
         return sim.native.peak_bytes()
 
+    def reset_peak(self):
+        sim.native.reset_peak()
+
+    def kernels_launched_by(self, work):
+        before = sim.native.kernels_launched()
+        work()
+        return sim.native.kernels_launched() - before
+
     @contextlib.contextmanager
     def counting_host_waits(self):
         waits, before = [], sim.native.host_waits()
@@ -75,6 +83,15 @@ class Cuda(Cpu):
 
     def peak_bytes(self):
         return torch.cuda.max_memory_allocated()
+
+    def reset_peak(self):
+        torch.cuda.reset_peak_memory_stats()
+
+    def kernels_launched_by(self, work):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            work()
+            torch.cuda.synchronize()
+        return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
 
     @contextlib.contextmanager
     def counting_host_waits(self):
