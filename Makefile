@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow lint bench bench-memory bench-growth bench-link bench-check bench-batches
+.PHONY: demo test test-cpu test-sim test-gpu test-slow lint bench bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -41,6 +41,14 @@ lint: $(VENV)/has-dev
 bench: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py $(ARGS)
 
+bench-shard: $(VENV)/has-examples
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py --suite adamw mlp transformer tiny --blocks 15
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py --suite muon small-mlp --blocks 7 --steps 1
+
+bench-stats: $(VENV)/has-examples
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/straggler.py
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/straggler.py
+
 # With this setting glibc gives every big block back when it is freed, so resident memory is what is in use.
 bench-memory: $(VENV)/has-examples
 	MALLOC_MMAP_THRESHOLD_=65536 $(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py --blocks 1 --steps 2 $(ARGS)
@@ -52,6 +60,8 @@ bench-growth: $(VENV)/has-examples
 
 bench-link: $(VENV)/has-examples
 	$(BIN)/python benchmarks/link.py --rate 1gbit mlp transformer supernet --blocks 7 --steps 2 --bucket-mb 1 25
+	$(BIN)/python benchmarks/link.py --rate 1gbit --suite bf16 mlp transformer --blocks 7 --steps 2
+	$(BIN)/python benchmarks/link.py --rate 1gbit --suite compiled transformer --blocks 7 --steps 2
 
 bench-batches: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/batches.py

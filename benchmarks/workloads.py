@@ -91,6 +91,7 @@ TABLE = {
     "supernet": lambda data: Search("Supernet, 8 x 8 choices of 512", [Supernet()], data(64, 512)),
 }
 WORKLOADS = TABLE | {
+    "small-mlp": lambda data: Workload("MLP, 6 x 256", [stack(6, 256)], data(64, 256)),
     "mlp-x10": lambda data: Workload("MLP, 6 x 3238", [stack(6, 3238)], data(64, 3238)),
     "tiny-x10": lambda data: Workload("5,000 tiny tensors", [tiny(2500)], data(32, 32)),
 }

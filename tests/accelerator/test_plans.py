@@ -85,13 +85,14 @@ def test_overlap_comes_back_after_a_gradient_came_twice():
     assert run(scenario) == [(4, 3, 4)] * 2
 
 
-def test_the_first_bucket_is_small():
+def test_the_first_bucket_is_small_and_none_outgrows_the_gradients_still_to_come():
     def scenario(job):
-        model = job.replicate(nn.Sequential(nn.Linear(3, 256), *(nn.Linear(256, 256, bias=False) for _ in range(6))))
+        model = job.replicate(nn.Sequential(nn.Linear(3, 256), *(nn.Linear(256, 256, bias=False) for _ in range(9))))
         return [early_launches(job, model) for _ in range(3)][-1]
 
-    rest = 4 * 256 * 256 + 4 * 256
-    assert run(scenario)[0] == [f"all-reduce of {1 << 20} bytes", f"all-reduce of {8 * rest} bytes"]
+    layer = 8 * 256 * 256
+    sizes = [2 * layer, 4 * layer, 2 * layer, layer + 8 * 256, 8 * 3 * 256]
+    assert run(scenario)[0] == [f"all-reduce of {size} bytes" for size in sizes]
 
 
 def test_sync_batch_norm_gathers_into_one_tensor():

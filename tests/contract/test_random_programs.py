@@ -72,8 +72,13 @@ class Program:
             else:
                 x = (layer(x) if reentrant is None else checkpoint(layer, x, use_reentrant=reentrant)).tanh()
             if synchronises:
-                x.register_hook(platforms.synchronise)
+                x.register_hook(self.peek if self.clock % 2 else platforms.synchronise)
         return x, trains
+
+    def peek(self, _):
+        """At gradients that may be travelling."""
+        for parameter in self.dense():
+            parameter.grad.sum().item()
 
     def backward(self):
         self.clock += 1

@@ -59,6 +59,7 @@ class Bucket(NamedTuple):
     last: int  # the position of the gradient that comes last
     early: bool  # whether a hook launches it, or the close
     on_cpu: bool
+    in_place: bool = False  # it takes the gradients themselves, and no copies
     for_reducer: int | None = None  # its index among the model's `reducer_buckets`
 
 

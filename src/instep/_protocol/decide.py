@@ -29,6 +29,7 @@ class Dispute(enum.Enum):
     SCALES = enum.auto()
     SHARDS = enum.auto()
     IDLE_OWNER = enum.auto()
+    EDITS = enum.auto()
 
 
 def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
@@ -42,6 +43,9 @@ def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
         return Dispute.SHARDS
     if tally.shard.value and tally.idle:
         return Dispute.IDLE_OWNER
+    # A mean that is scaled on all ranks is still right, but not beside values that are scaled before they are summed.
+    if any(vote.edits.disputed or (vote.edits.value and is_at_odds(tally)) for vote in tally.votes):
+        return Dispute.EDITS
     in_doubt = [(vote, vote.asked & vote.unsure & vote.present) for vote in tally.votes]
     if tally.clips and any(vote.trail.disputed and vote.clipped & mask for vote, mask in in_doubt):
         return Dispute.EARLY_CLIP
@@ -103,6 +107,11 @@ def _wanted(model: Model, vote: Vote, tally: Header) -> ModelMask:
         # Ranks that step different parameters may clip different ones, too.
         suspect |= (vote.clipped & vote.held) - vote.unheld
     return NOTHING if model.options.replicas_may_differ else suspect & vote.present & model.owned
+
+
+def final(vote: Vote, wanted: ModelMask) -> ModelMask:
+    """The gradients for which a bucket that has left brings the right mean."""
+    return wanted - vote.irregular - vote.rewritten - vote.withheld
 
 
 def needs_another_vote(tally: Header, works: Sequence[Work]) -> bool:

@@ -77,11 +77,13 @@ class Vote(NamedTuple):
     sample_late: bool = False  # the device has not finished the checksum that is due
     checksum: Claim = Claim()  # of a slice of the weights
     trail: Claim = Claim()  # a digest of the calls that have clipped or unscaled gradients
+    edits: Claim = Claim()  # a digest of which gradients were edited after a bucket had taken them in place, or 0
     absent: ModelMask = NOTHING  # parameters that are collected or released
     present: ModelMask = NOTHING  # those that have a gradient
     irregular: ModelMask = NOTHING
     fired: ModelMask = NOTHING  # written by this backward
     rewritten: ModelMask = NOTHING  # written again after their bucket was launched
+    withheld: ModelMask = NOTHING  # there, but left out of a bucket that works in place
     pending: ModelMask = NOTHING  # written by a backward that no round followed
     unsure: ModelMask = NOTHING  # not known to be the mean
     clipped: ModelMask = NOTHING

@@ -17,6 +17,7 @@ from instep._protocol.masks import NOTHING, GroupMask, ModelMask
 
 _CPU_CAP_MB, _CAP_MB, _FIRST_CAP_MB = 4, 25, 1
 _ALONE_FROM_BYTES = 1 << 20  # on the CPU, a collective costs about as much as copying this
+_LEAST_SPARE_BYTES = 256 << 10  # a smaller saving of memory is not worth another collective
 _RETRY_AFTER_ROUNDS = 100
 _ROUNDS_REMEMBERED, _SEQUELS_REMEMBERED, _CUTS_REMEMBERED = 4, 64, 8
 
@@ -37,7 +38,7 @@ def learn(plan: Plan, models: Sequence[Model], votes: Sequence[Vote], surveys: S
     if not (plannable := _joined(models, (model.plannable for model in models))):
         return plan
     reached = _joined(models, (vote.fired & model.owned for model, vote in zip(models, votes, strict=True)))
-    unsteady = _joined(models, (vote.irregular | vote.rewritten for vote in votes))
+    unsteady = _joined(models, (vote.irregular | (vote.rewritten & vote.fired) for vote in votes))
     unsteady |= GroupMask.at(index for seen in surveys for index, count in Counter(seen).items() if count > 1)
     # A failed retry would take gradients past their hook.
     with_hooks = _joined(models, (model.plannable if model.reducer_buckets else NOTHING for model in models))
@@ -135,23 +136,31 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Mod
     coming = [places[index] for index in order if index in wanted]
     # After a weight and its bias, backward has nothing left for a bucket to hide behind.
     last_layer = [places[index] for index in order[-2:]]
-    filling: dict[tuple[int, str, str], tuple[list[int], int]] = {}
+    filling: dict[tuple[int, str, str], tuple[list[int], int, int]] = {}
     groups: list[tuple[int, list[int]]] = []
-    for number, position in (place for place in coming if not models[place[0]].options.reducer_name):
-        spec, cap_mb = models[number].specs[position], models[number].options.bucket_cap_mb
+    sizes = [models[number].specs[position].nbytes for number, position in coming]
+    spare = sum(sizes) + max([_LEAST_SPARE_BYTES, *sizes])
+    for number, position in coming:
+        spec, options = models[number].specs[position], models[number].options
+        spare -= spec.nbytes
+        if options.reducer_name:
+            continue
         on_cpu = spec.place == "cpu"
-        cap = cap_bytes(cap_mb, on_cpu)
+        cap = cap_bytes(options.bucket_cap_mb, on_cpu)
         if on_cpu and spec.nbytes >= max(cap // 4, _ALONE_FROM_BYTES):
             # One that comes last is averaged in place at the close, with no second copy in memory.
             groups += [] if (number, position) in coming[-2:] else [(number, [position])]
             continue
         if not on_cpu and not groups:  # a small first bucket puts the link to work early
             cap = min(cap, _FIRST_CAP_MB << 20)
-        members, room = filling.pop((number, spec.place, spec.dtype), ([], cap))
+        members, size, limit = filling.pop((number, spec.place, spec.dtype), ([], 0, cap))
+        # While a bucket is filled, its gradients are there twice. Later ones do not need their memory yet.
+        if not on_cpu and size + spec.nbytes > spare:
+            members, size, limit = [], 0, cap
         groups += [] if members else [(number, members)]
         members.append(position)
-        if room > spec.nbytes:
-            filling[number, spec.place, spec.dtype] = members, room - spec.nbytes
+        if size + spec.nbytes < limit:
+            filling[number, spec.place, spec.dtype] = members, size + spec.nbytes, limit
     turn = {place: turn for turn, place in enumerate(coming)}
     buckets = list(_reducer_buckets(models, turn))
     for number, members in groups:
@@ -159,5 +168,7 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Mod
         on_cpu, nbytes = specs[0].place == "cpu", sum(spec.nbytes for spec in specs)
         # A launch from a hook needs checks of its own, which on the CPU take time from the step itself.
         early = not (on_cpu and (number, last) in last_layer)
-        buckets.append((turn[number, last], Bucket(number, ModelMask.at(members), nbytes, last, early, on_cpu)))
+        in_place = not on_cpu and not models[number].options.reduce_dtype
+        bucket = Bucket(number, ModelMask.at(members), nbytes, last, early, on_cpu, in_place)
+        buckets.append((turn[number, last], bucket))
     return tuple(bucket for _, bucket in sorted(buckets, key=operator.itemgetter(0)))

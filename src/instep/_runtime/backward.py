@@ -169,7 +169,7 @@ class _Share:
 
     def open(self) -> None:
         if not self.group.closed:
-            self.group.queue.open([replica for replica in self._syncing if not replica.changed])
+            self.group.queue.open([replica for replica in self._syncing if not replica.changed], self._local_ids)
 
     def close(self) -> Occasion | None:
         """Note which gradients were written. The result is None unless the other ranks expect this one."""

@@ -55,7 +55,7 @@ class Group:
         self.transport, self.optimizers, self.parts, self.clock = transport, optimizers, parts, clock
         self.agreed = Agreed()
         self.members: list[Member] = []  # one for each agreed model
-        self.queue = Queue(transport.link, clock, lambda: self.shadows.wake() if self.shadows else None)
+        self.queue = Queue(transport, clock, lambda: self.shadows.wake() if self.shadows else None)
         self.shadows: Shadows | None = None
         self.is_idle = False  # at the last exchange
         self.disputes = 0  # exchanges that ended in an error on all ranks

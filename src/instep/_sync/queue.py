@@ -1,8 +1,8 @@
 """Launches the planned buckets while backward still runs.
 
-A bucket takes copies, since autograd may yet add to a gradient. It leaves only when all its
-gradients have come, and in the plan's order. The header then tells how many any rank has launched,
-and the others follow. Hooks exist only during a backward, and never wait for another rank.
+A bucket leaves only when all its gradients have come, and in the plan's order. The header then tells
+how many any rank has launched, and the others follow. Autograd may yet add to a gradient, so a bucket
+takes copies, or on an accelerator a loan. Hooks exist only during a backward, and never wait for a peer.
 
 A rank that synchronises its accelerator waits there for its buckets, and so for its peers to launch
 theirs. So a rank launches the whole plan before the header that closes a backward, and at any other
@@ -14,10 +14,10 @@ otherwise. So those never leave on a guess. The hook may block, so a waiting ran
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,14 +27,16 @@ from instep._base.timings import Clock, named_range
 from instep._model.ledger import Reading, Stamps
 from instep._model.replica import Replica
 from instep._protocol.agreed import Agreed, Bucket, Model, Plan
+from instep._protocol.header import Vote
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.plan import reducer_bucket
 from instep._sync.hooks import Hooks
+from instep._sync.loans import Loans
 from instep._sync.member import Member
 from instep._tensors.kinds import is_lazy
 from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
 from instep._transport.c10d.bucket import Mean, mean_in_background
-from instep._transport.c10d.link import Link
+from instep._transport.connect import Transport
 from instep._transport.data import Finish
 
 _MOST_ALLOCATED = 256
@@ -47,13 +49,27 @@ class _Launch(NamedTuple):
     is_early: bool
 
 
+@contextlib.contextmanager
+def _in_step_with(streams: set[torch.Stream], device: torch.device) -> Iterator[None]:
+    """Each gradient was written on the stream of its own forward pass, which may reuse its memory once it has moved."""
+    current = None if device.type == "cpu" else torch.accelerator.current_stream(device)
+    others = [(current, stream) for stream in streams if current is not None and stream != current]
+    for own, stream in others:
+        own.wait_stream(stream)
+    yield
+    for own, stream in others:
+        stream.wait_stream(own)
+
+
 class Queue:
     """A rank that runs alone has no link, and no plan."""
 
-    def __init__(self, link: Link | None, clock: Clock, before_early_launch: Callable[[], None]) -> None:
+    def __init__(self, transport: Transport, clock: Clock, before_early_launch: Callable[[], None]) -> None:
         self.launched_early = False  # by a hook of the present backward
         self.survey: list[int] = []  # the order in which its gradients came, if the plan asked for that
-        self._link, self._clock, self._hooks = link, clock, Hooks(link)
+        self._link, self._clock = transport.link, clock
+        self._hooks, self._loans = Hooks(transport.link), Loans(transport)
+        self._lenders: Collection[Replica] = ()  # while a backward runs
         self._before_early_launch = before_early_launch
         self._plan = Plan()
         self._models: Sequence[Model] = ()
@@ -75,9 +91,11 @@ class Queue:
     def free_memory(self) -> None:
         self._allocated.clear()
 
-    def open(self, syncing: Collection[Replica]) -> None:
+    def open(self, syncing: Collection[Replica], local_ids: frozenset[int]) -> None:
         """Hook the models that have not changed and are not local in this backward."""
         self.survey, self.launched_early = [], False
+        self._lenders = [replica for replica in syncing if not replica.holding(local_ids)]
+        self._loans.begin_backward()
         if any(member.reducer for member in self._members):
             self._hooks.begin_backward()
         if self._plan.surveying:
@@ -87,6 +105,7 @@ class Queue:
             replica = self._members[bucket.model].replica
             parameters = replica.scan.parameters()
             if not bucket.on_cpu and not replica.changed:
+                self._streams.add(torch.accelerator.current_stream(self._device(bucket)))
                 for position in bucket.mask.positions():
                     self._hook(parameters[position], functools.partial(self._note_arrival, number, position))
             if bucket.early and replica in syncing:
@@ -108,13 +127,15 @@ class Queue:
         while self._listeners:
             remove_gradient_hook(*self._listeners.pop())
         self._hooks.end_backward()
+        self._loans.end_backward()
+        self._lenders = ()
         self._streams.clear()  # autograd has made the caller's stream wait for them
 
     def _note_arrival(self, number: int, position: int, parameter: Tensor) -> None:
         with self._lock:
             self._streams.add(torch.accelerator.current_stream(parameter.device))
+            self._loans.note_arrival(model := self._plan.buckets[number].model, position)
             if number < self.launched:
-                model = self._plan.buckets[number].model
                 self._late[model] = self._late.get(model, NOTHING) | ModelMask.at([position])
 
     def _launch_ready(self, due: set[int], number: int, _: Tensor) -> None:
@@ -122,13 +143,13 @@ class Queue:
             due.add(number)
             while self.launched in due and not self._must_wait(self._plan.buckets[self.launched]):
                 bucket = self._plan.buckets[self.launched]
-                before, chosen = self._members[bucket.model].replica.ledger.stamps.part(bucket.mask), self._read(bucket)
-                now = Stamps.of(chosen)
+                before = self._members[bucket.model].replica.ledger.stamps.part(bucket.mask)
+                now = Stamps.of(self._read(bucket))
                 if None in now.versions or before.changed_in(now, bucket.mask) != bucket.mask:
                     break
                 self._before_early_launch()
                 self.launched_early = True
-                self._launch_as_it_is(bucket, chosen, now, is_early=True)
+                self._launch_as_it_is(bucket, is_early=True)
 
     def _must_wait(self, bucket: Bucket) -> bool:
         """Until the ranks have met, or until its hook is done with the bucket before."""
@@ -155,12 +176,15 @@ class Queue:
         return entry[1]
 
     def _launch(
-        self, bucket: Bucket, chosen: list[Tensor | None], took: Stamps | None = None, is_early: bool = False
+        self, bucket: Bucket, start: Callable[[], Finish], took: Stamps | None = None, is_early: bool = False
     ) -> None:
         assert self._link is not None
         self._link.count_bucket()
         with named_range("instep.launch_bucket"):
-            self._launched.append(_Launch(bucket, self._start(bucket, chosen), took, is_early))
+            self._launched.append(_Launch(bucket, start(), took, is_early))
+
+    def _lend(self, bucket: Bucket, offered: ModelMask, guards: bool) -> Finish:
+        return self._loans.start(self._members[bucket.model], bucket, offered, guards).finish
 
     def _start(self, bucket: Bucket, chosen: list[Tensor | None]) -> Finish:
         member = self._members[bucket.model]
@@ -170,25 +194,36 @@ class Queue:
         finish = self._memory(bucket).start(oriented(chosen))
         return lambda targets: finish(oriented(list(targets)))
 
-    def _launch_as_it_is(self, bucket: Bucket, chosen: list[Tensor | None], took: Stamps, is_early: bool) -> None:
-        """Backward may still add to these gradients, so this records what the bucket took."""
+    def _device(self, bucket: Bucket) -> torch.device:
         reductions = self._members[bucket.model].reductions
-        if not bucket.on_cpu:
-            # Each gradient was written on the stream of its own forward pass.
-            current = torch.accelerator.current_stream(reductions.devices[reductions.specs[bucket.last].place])
-            for stream in self._streams - {current}:
-                current.wait_stream(stream)
-        self._launch(bucket, reductions.regular_only(chosen, bucket.mask), took, is_early)
+        return reductions.devices[reductions.specs[bucket.last].place]
+
+    def _launch_as_it_is(self, bucket: Bucket, is_early: bool) -> None:
+        """Backward may still add to these gradients, so this records what the bucket took."""
+        member = self._members[bucket.model]
+        with _in_step_with(self._streams, self._device(bucket)):
+            if bucket.in_place:
+                offered = self._loans.arrived(bucket) if member.replica in self._lenders else NOTHING
+                self._launch(bucket, functools.partial(self._lend, bucket, offered, guards=True), None, is_early)
+            else:
+                chosen = self._read(bucket)
+                regular = member.reductions.regular_only(chosen, bucket.mask)
+                self._launch(bucket, functools.partial(self._start, bucket, regular), Stamps.of(chosen), is_early)
 
     def launch_rest(self, readings: Sequence[Reading], ready: Mapping[int, ModelMask]) -> None:
         """When backward has ended: the next buckets, while their gradients are `ready`, and all on a device."""
-        for bucket in self._plan.buckets[self.launched :]:
-            if bucket.mask - ready.get(bucket.model, NOTHING) or self._must_wait(bucket):
+        rest = self._plan.buckets[self.launched :]
+        for place, bucket in enumerate(rest):
+            offered = ready.get(bucket.model, NOTHING)
+            if bucket.in_place:
+                self._launch(bucket, functools.partial(self._lend, bucket, offered, guards=False))
+            elif not bucket.mask - offered and not self._must_wait(bucket):
+                chosen = bucket.mask.select(readings[bucket.model].gradients)
+                self._launch(bucket, functools.partial(self._start, bucket, chosen))
+            elif bucket.for_reducer is None and not all(later.on_cpu for later in rest[place:]):
+                self._launch_as_it_is(bucket, is_early=False)
+            else:
                 break
-            self._launch(bucket, bucket.mask.select(readings[bucket.model].gradients))
-        unhooked = list(takewhile(lambda bucket: bucket.for_reducer is None, self._plan.buckets[self.launched :]))
-        if not all(bucket.on_cpu for bucket in unhooked):
-            self.catch_up(self.launched + len(unhooked))
 
     def launch_owed(self) -> None:
         """While this rank waits at a header, of any group."""
@@ -208,8 +243,7 @@ class Queue:
     def catch_up(self, count: int) -> None:
         with self._lock, torch.no_grad():
             for bucket in self._plan.buckets[self.launched : count]:
-                chosen = self._read(bucket)
-                self._launch_as_it_is(bucket, chosen, Stamps.of(chosen), is_early=False)
+                self._launch_as_it_is(bucket, is_early=False)
 
     def rewritten(self, model: int, now: Reading) -> ModelMask:
         """The gradients that are no longer what their buckets took."""
@@ -218,6 +252,13 @@ class Queue:
             if bucket.model == model and took is not None:
                 mask |= took.changed_in(Stamps.of(bucket.mask.select(now.gradients)), bucket.mask)
         return mask
+
+    def add_loans_to(self, vote: Vote, model: int, now: Reading) -> Vote:
+        planned = sum(bucket.mask for bucket in self._plan.buckets if bucket.in_place and bucket.model == model)
+        return self._loans.add_to(vote, model, now, ModelMask(planned)) if planned else vote
+
+    def settle_loans(self, final: Mapping[int, ModelMask]) -> None:
+        self._loans.settle(final)
 
     def launched_of(self, model: int) -> ModelMask:
         return ModelMask(sum(launch.bucket.mask for launch in self._launched if launch.bucket.model == model))
@@ -232,6 +273,8 @@ class Queue:
             self._finish(launch, launch.bucket.mask.select(now))
 
     def discard(self) -> None:
+        """Collective, after a header."""
+        self._loans.settle({})
         launched, self._launched, self._late = self._launched, [], {}
         for launch in launched:
             self._finish(launch, [None] * launch.bucket.mask.bit_count())

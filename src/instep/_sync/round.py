@@ -82,6 +82,9 @@ class Round:
         wanted = {index: work.wanted for index, work in enumerate(works) if work.wanted}
         equal = self._found_equal({index: mask for index, mask in wanted.items() if works[index].may_be_equal})
         if moving := {index: mask for index, mask in wanted.items() if index not in equal}:
+            self._group.queue.settle_loans(
+                {index: decide.final(tally.votes[index], mask) for index, mask in moving.items()}
+            )
             # Before any mean is written, since the gradients of two models may share memory too.
             shared = reductions.sharing_memory((readings[index], forms) for index, forms in self._ballot.forms.items())
             for index, mask in moving.items():
@@ -113,7 +116,7 @@ class Round:
         if member.reducer is not None and tally.kind == Kind.BACKWARD:
             queue.launch_for_reducer(index, now.gradients, regular)
         # The rest leaves first, so that it travels while the buckets are still on their way.
-        launched = (queue.launched_of(index) & regular) - vote.rewritten
+        launched = queue.launched_of(index) & decide.final(vote, wanted)
         member.reductions.average(now.gradients, regular - launched)
         queue.collect(index, now.gradients, launched)
         self._group.clock.count_bytes(member.reductions.sent_bytes(regular - launched))

@@ -53,6 +53,11 @@ def is_held_by_torch(tensor: Tensor) -> bool:
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
+def is_view(tensor: Tensor) -> bool:
+    """A view shares its version counter with its base, and with all other views of that."""
+    return tensor._is_view()
+
+
 def owns_memory_alone(gradient: Tensor) -> bool:
     """Whether a gradient's memory is plain, and no view, array, graph or other process can see it."""
     if gradient.requires_grad or gradient._use_count() > 2:  # type: ignore[attr-defined]  # its parameter, and Python
@@ -60,8 +65,8 @@ def owns_memory_alone(gradient: Tensor) -> bool:
     storage = gradient.untyped_storage()
     if torch._C._storage_Use_Count(storage._cdata) > 2:  # the tensor, and the line above
         return False
-    is_plain = storage.resizable() and not storage.is_shared() and not gradient.is_pinned()
-    return is_plain and storage.nbytes() == gradient.nbytes
+    is_special = gradient.is_cpu and (storage.is_shared() or gradient.is_pinned())  # a device's always counts as shared
+    return storage.resizable() and not is_special and storage.nbytes() == gradient.nbytes
 
 
 def joined(tensors: Sequence[Tensor | None]) -> Tensor:

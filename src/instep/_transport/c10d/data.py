@@ -19,26 +19,24 @@ from instep._transport.data import Averager, Data, Publisher
 
 _PACK_BYTES = 32 << 20
 _CPU_PACK_BYTES = 4 << 20
+_LEAST_PACK_BYTES = 256 << 10
 _PACKS_IN_FLIGHT = 8
 _TREE_ROW_BYTES = 1 << 10  # rows up to this size travel as control traffic
 
 
-def _runs(
-    indices: Iterable[int], shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
-) -> list[list[int]]:
+def _runs(indices: Iterable[int], sizes: Sequence[int], limit: int) -> list[list[int]]:
     """The tensors that travel together. A large one goes alone, and in place."""
-    limit = _CPU_PACK_BYTES if device.type == "cpu" else _PACK_BYTES
-    sizes = {index: shapes[index].numel() * dtype.itemsize for index in indices if shapes[index].numel()}
-    large = [[index] for index, size in sizes.items() if size >= limit // 4]
-    return large + list(packing.runs(((i, size) for i, size in sizes.items() if size < limit // 4), limit))
+    solid = [(index, sizes[index]) for index in indices if sizes[index]]
+    large = [[index] for index, size in solid if size >= limit // 4]
+    return large + list(packing.runs(((index, size) for index, size in solid if size < limit // 4), limit))
 
 
-def _finish_in_turn(starts: Iterable[Callable[[], None]]) -> None:
-    """Taking an item starts a collective, and the item finishes it. Only so many hold memory at once."""
+def _finish_in_turn(starts: Iterable[Callable[[], None]], most_in_flight: int) -> None:
+    """Taking an item starts a collective, and the item finishes it."""
     in_flight: deque[Callable[[], None]] = deque()
     for finish in starts:
         in_flight.append(finish)
-        if len(in_flight) == _PACKS_IN_FLIGHT:
+        if len(in_flight) == most_in_flight:
             in_flight.popleft()()
     for finish in in_flight:
         finish()
@@ -49,7 +47,10 @@ class GroupData(Data):
         self._link, self._control = link, control
 
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
-        runs = _runs(range(len(shapes)), shapes, dtype, device)
+        sizes = [shape.numel() * dtype.itemsize for shape in shapes]
+        # On an accelerator this takes no more memory than the largest gradient, and the host need not run ahead.
+        limit = _CPU_PACK_BYTES if device.type == "cpu" else min(_PACK_BYTES, max([_LEAST_PACK_BYTES, *sizes]))
+        runs, in_flight = _runs(range(len(sizes)), sizes, limit), _PACKS_IN_FLIGHT if device.type == "cpu" else 1
 
         def start_large(tensor: Tensor) -> Callable[[], None]:
             dense = packing.plain(tensor).to(dtype)
@@ -70,7 +71,7 @@ class GroupData(Data):
             members = [tensors[index] for index in run]
             return start_large(members[0]) if len(run) == 1 else start_pack(members)
 
-        return lambda tensors: _finish_in_turn(start(tensors, run) for run in runs)
+        return lambda tensors: _finish_in_turn((start(tensors, run) for run in runs), in_flight)
 
     def publisher(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
@@ -78,8 +79,10 @@ class GroupData(Data):
         owned: dict[int, list[int]] = {}
         for index, owner in enumerate(owners):
             owned.setdefault(owner, []).append(index)
+        sizes = [shape.numel() * dtype.itemsize for shape in shapes]
+        limit = _CPU_PACK_BYTES if device.type == "cpu" else _PACK_BYTES
         # The owners take turns, so that all links are busy.
-        turns = itertools.zip_longest(*(_runs(indices, shapes, dtype, device) for indices in owned.values()))
+        turns = itertools.zip_longest(*(_runs(indices, sizes, limit) for indices in owned.values()))
         runs = [run for turn in turns for run in turn if run is not None]
 
         def start(tensors: Sequence[Tensor], run: list[int]) -> Callable[[], None]:
@@ -98,7 +101,7 @@ class GroupData(Data):
 
             return finish
 
-        return lambda tensors: _finish_in_turn(start(tensors, run) for run in runs)
+        return lambda tensors: _finish_in_turn((start(tensors, run) for run in runs), _PACKS_IN_FLIGHT)
 
     def _start_broadcast(self, data: Tensor, source: int) -> Callable[[], None]:
         options = dist.BroadcastOptions()
