@@ -26,20 +26,18 @@ from torch import Tensor
 from instep._base.timings import Clock, named_range
 from instep._model.ledger import Reading, Stamps
 from instep._model.replica import Replica
-from instep._protocol.agreed import Agreed, Bucket, Model, Plan
+from instep._protocol.agreed import Agreed, Bucket, Plan
 from instep._protocol.header import Vote
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.plan import reducer_bucket
+from instep._sync.copied import CopiedBuckets
 from instep._sync.hooks import Hooks
 from instep._sync.loans import Loans
 from instep._sync.member import Member
 from instep._tensors.kinds import is_lazy
 from instep._torch.autograd import add_gradient_hook, remove_gradient_hook
-from instep._transport.c10d.bucket import Mean, mean_in_background
 from instep._transport.connect import Transport
 from instep._transport.data import Finish
-
-_MOST_ALLOCATED = 256
 
 
 class _Launch(NamedTuple):
@@ -68,15 +66,13 @@ class Queue:
         self.launched_early = False  # by a hook of the present backward
         self.survey: list[int] = []  # the order in which its gradients came, if the plan asked for that
         self._link, self._clock = transport.link, clock
-        self._hooks, self._loans = Hooks(transport.link), Loans(transport)
+        self._copied, self._hooks, self._loans = CopiedBuckets(transport.link), Hooks(transport.link), Loans(transport)
         self._lenders: Collection[Replica] = ()  # while a backward runs
         self._before_early_launch = before_early_launch
-        self._plan = Plan()
-        self._models: Sequence[Model] = ()
+        self._agreed, self._plan = Agreed(), Plan()
         self._members: Sequence[Member] = ()
         self._lock = threading.RLock()  # backward has a thread for each device
         self._launched: list[_Launch] = []
-        self._allocated: dict[tuple[int, ModelMask], tuple[Bucket, Mean]] = {}  # the least recent first
         self._listeners: list[tuple[Tensor, Callable[[Tensor], None]]] = []
         self._streams: set[torch.Stream] = set()  # those that have written a gradient in this backward
         self._late: dict[int, ModelMask] = {}  # by model: gradients that came after their bucket had left
@@ -86,10 +82,10 @@ class Queue:
         return len(self._launched)
 
     def follow(self, agreed: Agreed, members: Sequence[Member]) -> None:
-        self._plan, self._models, self._members, self.survey = agreed.plan, agreed.models, members, []
+        self._agreed, self._plan, self._members, self.survey = agreed, agreed.plan, members, []
 
     def free_memory(self) -> None:
-        self._allocated.clear()
+        self._copied.free_memory()
 
     def open(self, syncing: Collection[Replica], local_ids: frozenset[int]) -> None:
         """Hook the models that have not changed and are not local in this backward."""
@@ -161,20 +157,6 @@ class Queue:
             return [None] * bucket.mask.bit_count()
         return Reading(bucket.mask.select(replica.scan.parameters())).gradients
 
-    def _memory(self, bucket: Bucket) -> Mean:
-        """Buckets outlive a round, but together never take more than the gradients do."""
-        assert self._link is not None
-        if (entry := self._allocated.pop((bucket.model, bucket.mask), None)) is None:
-            excess = bucket.nbytes + sum(other.nbytes for other, _ in self._allocated.values())
-            excess -= sum(spec.nbytes for member in self._members for spec in member.reductions.specs)
-            planned = {(other.model, other.mask) for other in self._plan.buckets}
-            for key in [key for key in self._allocated if key not in planned]:
-                if excess > 0 or len(self._allocated) > _MOST_ALLOCATED:
-                    excess -= self._allocated.pop(key)[0].nbytes
-            entry = bucket, mean_in_background(self._link, *self._members[bucket.model].reductions.layout(bucket.mask))
-        self._allocated[bucket.model, bucket.mask] = entry
-        return entry[1]
-
     def _launch(
         self, bucket: Bucket, start: Callable[[], Finish], took: Stamps | None = None, is_early: bool = False
     ) -> None:
@@ -189,10 +171,8 @@ class Queue:
     def _start(self, bucket: Bucket, chosen: list[Tensor | None]) -> Finish:
         member = self._members[bucket.model]
         if bucket.for_reducer is not None:
-            return self._hooks.start(member, self._models[bucket.model], bucket.for_reducer, chosen)
-        oriented = functools.partial(member.reductions.oriented, mask=bucket.mask)
-        finish = self._memory(bucket).start(oriented(chosen))
-        return lambda targets: finish(oriented(list(targets)))
+            return self._hooks.start(member, self._agreed.models[bucket.model], bucket.for_reducer, chosen)
+        return self._copied.start(self._agreed, bucket, member.reductions, chosen)
 
     def _device(self, bucket: Bucket) -> torch.device:
         reductions = self._members[bucket.model].reductions
@@ -235,8 +215,8 @@ class Queue:
     def launch_for_reducer(self, model: int, now: Sequence[Tensor | None], wanted: ModelMask) -> None:
         """After the header: those of its buckets that have not left."""
         gone = sum(launch.bucket.model == model for launch in self._launched)
-        for index in range(gone, len(self._models[model].reducer_buckets)):
-            bucket = reducer_bucket(self._models, model, index)
+        for index in range(gone, len(self._agreed.models[model].reducer_buckets)):
+            bucket = reducer_bucket(self._agreed.models, model, index)
             chosen = [now[position] if position in wanted else None for position in bucket.mask.positions()]
             self._launched.append(_Launch(bucket, self._start(bucket, chosen), took=None, is_early=False))
 
