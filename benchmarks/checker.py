@@ -5,9 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import WORKLOADS, Workload, stack
 
 NAMES = ("mlp", "convnet", "tiny")
-STEPS, TURNS = 8, 3
+STEPS, TURNS = 15, 5
 PLAIN = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 CHECKED = ("instep", "check", "--cpu")
 
@@ -40,29 +38,26 @@ def run_rank(target):
     workloads = (WORKLOADS[name](torch.randn) for name in NAMES)
     times = {workload.title: train(workload, STEPS) for workload in workloads}
     if dist.get_rank() == 0:
-        Path(target).write_text(json.dumps(times))
+        print(json.dumps(times))
     dist.destroy_process_group()
 
 
 def launch(launcher, target):
     start, environment = time.perf_counter(), {**os.environ, "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, "-m", *launcher, __file__, target], check=True, env=environment, stdout=sys.stderr)
-    return time.perf_counter() - start
+    output = subprocess.check_output([sys.executable, "-m", *launcher, __file__, target], env=environment, text=True)
+    return time.perf_counter() - start, output
 
 
 def main():
     runs = {PLAIN: [], CHECKED: []}
-    with tempfile.TemporaryDirectory() as folder:
-        for launcher in [PLAIN, CHECKED] * TURNS:
-            launch(launcher, path := f"{folder}/times.json")
-            runs[launcher].append(json.loads(Path(path).read_text()))
+    for launcher in [PLAIN, CHECKED] * TURNS:
+        runs[launcher] += [json.loads(line) for line in launch(launcher, "steps")[1].splitlines() if line[:1] == "{"]
     print("| ms per step | stock DDP | under the checker | ratio |\n| --- | --- | --- | --- |")
     for title in runs[PLAIN][0]:
         plain, checked = (statistics.median(run[title] for run in runs[launcher]) for launcher in runs)
         print(f"| {title} | {plain * 1e3:.0f} | {checked * 1e3:.0f} | {checked / plain:.1f} |")
-    print(
-        f"\nA whole check of a small script: {statistics.median(launch(CHECKED, 'small') for _ in range(TURNS)):.1f} s"
-    )
+    whole = statistics.median(launch(CHECKED, "small")[0] for _ in range(TURNS))
+    print(f"\nA whole check of a small script: {whole:.1f} s")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import random
 import pytest
 import torch._dynamo  # noqa: F401 - optimizers import it; once here is quicker than once in each rank
 
-import instep  # noqa: F401
+import instep._public  # noqa: F401 - likewise
 from support import platforms, sim
 from support.gpu_report import GpuReport
 

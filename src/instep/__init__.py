@@ -1,51 +1,20 @@
 """Data-parallel PyTorch training that is right on many ranks, or says why not."""
 
-# First, because under `instep run` the end of this import applies the patch, and so imports the rest.
-import torch as _  # noqa: F401
+import importlib as _importlib
+import typing as _typing
 
-from instep._api import no_sync, release, replicate, skip, sync, verify
-from instep._base.errors import DriftError, InstepError, InstepWarning, MismatchError, PeerError, StallError
-from instep._compat.ddp import DistributedDataParallel
-from instep._compat.patching import patch
-from instep._job.batches import Batches
-from instep._job.checkpoint import load, save
-from instep._job.gather import gather, global_sum
-from instep._job.job import init
-from instep._job.launch import launch
-from instep._job.mean import average_metrics, global_mean
-from instep._job.sampler import DistributedSampler
-from instep._job.sharding import shard
-from instep._job.stats import stats
-from instep._nn.batch_norm import SyncBatchNorm
-from instep._nn.data_parallel import DataParallel
+if _typing.TYPE_CHECKING:
+    from instep._public import *  # noqa: F403
+else:
 
-__all__ = [
-    "Batches",
-    "DataParallel",
-    "DistributedDataParallel",
-    "DistributedSampler",
-    "DriftError",
-    "InstepError",
-    "InstepWarning",
-    "MismatchError",
-    "PeerError",
-    "StallError",
-    "SyncBatchNorm",
-    "average_metrics",
-    "gather",
-    "global_mean",
-    "global_sum",
-    "init",
-    "launch",
-    "load",
-    "no_sync",
-    "patch",
-    "release",
-    "replicate",
-    "save",
-    "shard",
-    "skip",
-    "stats",
-    "sync",
-    "verify",
-]
+    def __getattr__(name: str) -> object:
+        """The command runs in this package too, and must not wait for torch to load."""
+        if name == "__all__" or not name.startswith("_"):
+            public = _importlib.import_module("instep._public")
+            globals().update({one: getattr(public, one) for one in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'instep' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -1,8 +1,10 @@
 """Stock DDP scripts for the checker: each fault beside its corrected twin, and correct code that looks odd.
 
-`faulty` chooses the twin. A comment `# <- code` marks the line to which a finding must point.
+`faulty` chooses the twin, which does what the fix says.
+A comment `# <- code` marks the line to which a finding must point.
 """
 
+import collections
 import contextlib
 import copy
 import io
@@ -17,13 +19,19 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
+from instep._check.causes import CAUSES
 from support.ranks import data, error, net, sgd
 
-FAULTS, CORRECT = {}, {}
+FAULTS, CORRECT, NOTED = {}, {}, {}
+Fault = collections.namedtuple("Fault", "case cause parameters options")
 
 
-def fault(*parameters):
-    return lambda case: FAULTS.setdefault(case.__name__, (case, list(parameters)))
+def fault(cause, *parameters, **options):
+    return lambda case: FAULTS.setdefault(case.__name__, Fault(case, cause, list(parameters), options))
+
+
+def noted(cause):
+    return lambda case: NOTED.setdefault(case.__name__, (case, cause))
 
 
 def correct(case):
@@ -65,12 +73,19 @@ def train(model, optimizer=None, count=3):
         optimizer.step()
 
 
+def average(parameters):
+    """As the fixes advise, to the letter."""
+    advice = CAUSES["in no module"].fix.split("`")[1]
+    for p in parameters:
+        exec(advice, {"dist": dist, "p": p})
+
+
 def wrapped(**options):
     ddp = DDP(Net(), **options)
     return ddp, sgd(ddp)
 
 
-@fault(*BODY, *HEAD)
+@fault("bypass", *BODY, *HEAD)
 def own_methods(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
@@ -79,7 +94,7 @@ def own_methods(faulty):
         optimizer.step()
 
 
-@fault("head.weight")
+@fault("bypass", "head.weight")
 def method_that_calls_no_module(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
@@ -89,7 +104,7 @@ def method_that_calls_no_module(faulty):
         optimizer.step()
 
 
-@fault(*BODY, *HEAD)
+@fault("bypass", *BODY, *HEAD)
 def bypass_in_a_checkpoint(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
@@ -98,7 +113,7 @@ def bypass_in_a_checkpoint(faulty):
         optimizer.step()
 
 
-@fault(*BODY, *HEAD)
+@fault("bypass", *BODY, *HEAD)
 def bypass_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
@@ -106,7 +121,7 @@ def bypass_on_one_rank(faulty):
         optimizer.step()
 
 
-@fault(*BODY)
+@fault("bypass of DataParallel", *BODY)
 def data_parallel(faulty):
     dist.destroy_process_group()
     model = nn.DataParallel(Net())
@@ -115,14 +130,14 @@ def data_parallel(faulty):
     optimizer.step()
 
 
-@fault("extras.0.weight", "extras.0.bias")
+@fault("untracked", "extras.0.weight", "extras.0.bias")
 def added(faulty):
     ddp, extra = DDP(Net()), nn.Linear(3, 3)
     ddp.module.extras.insert(0, extra)  # <- untracked-parameter
     train(ddp if faulty else DDP(ddp.module))
 
 
-@fault(*HEAD)
+@fault("untracked", *HEAD)
 def replaced(faulty):
     ddp = DDP(Net())
     train(ddp)
@@ -130,7 +145,7 @@ def replaced(faulty):
     train(ddp if faulty else DDP(ddp.module))
 
 
-@fault(*BODY)
+@fault("untracked", *BODY)
 def unfrozen(faulty):
     model = Net()
     model.body.requires_grad_(False)
@@ -140,7 +155,7 @@ def unfrozen(faulty):
     train(ddp if faulty else DDP(model))
 
 
-@fault(*BODY, *HEAD)
+@fault("untracked", *BODY, *HEAD)
 def cast(faulty):
     ddp = DDP(Net())
     ddp.double()  # <- untracked-parameter
@@ -148,7 +163,7 @@ def cast(faulty):
     train(ddp if faulty else DDP(ddp.module))
 
 
-@fault("0.weight", "0.bias", "2.weight", "2.bias")
+@fault("never wrapped", "0.weight", "0.bias", "2.weight", "2.bias")
 def never_wrapped(faulty):
     ddp, loss = DDP(Net()), net() if faulty else DDP(net())
     optimizer = sgd(ddp, loss)
@@ -157,7 +172,7 @@ def never_wrapped(faulty):
         optimizer.step()  # <- unsynced-step
 
 
-@fault(*BODY, *HEAD)
+@fault("no_sync", *BODY, *HEAD)
 def last_batch_in_no_sync(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
@@ -168,28 +183,27 @@ def last_batch_in_no_sync(faulty):
         optimizer.step()  # <- unsynced-step
 
 
-@fault(*BODY, *HEAD)
+@fault("by hand", *BODY, *HEAD)
 def assigned_by_hand(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
         gradients = torch.autograd.grad(error(ddp(x)), list(ddp.parameters()))
         for parameter, gradient in zip(ddp.parameters(), gradients, strict=True):
             parameter.grad = gradient.contiguous()
-            if not faulty:
-                dist.all_reduce(parameter.grad)
+        average([] if faulty else ddp.parameters())
         optimizer.step()  # <- unsynced-step
 
 
-@fault("head.bias")
+@fault("edited", "head.bias")
 def edited_after_backward(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
         error(ddp(x)).backward()
-        ddp.module.head.bias.grad.data += x[0] if faulty else 1
+        ddp.module.head.bias.grad.data *= 1.5 + (x[0, 0].sigmoid() / 4 if faulty else 0)
         optimizer.step()  # <- unsynced-step
 
 
-@fault(*BODY, *HEAD)
+@fault("second backward", *BODY, *HEAD)
 def second_backward(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
@@ -199,7 +213,7 @@ def second_backward(faulty):
         optimizer.step()  # <- unsynced-step
 
 
-@fault(*HEAD)
+@fault("stale", *HEAD)
 def optimizer_built_too_early(faulty):
     model = Net()
     optimizer = sgd(model)
@@ -207,7 +221,7 @@ def optimizer_built_too_early(faulty):
     train(DDP(model), optimizer if faulty else sgd(model))
 
 
-@fault("head.bias")
+@fault("weights", "head.bias")
 def weights_changed_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
@@ -216,7 +230,7 @@ def weights_changed_on_one_rank(faulty):
         optimizer.step()  # <- replica-drift
 
 
-@fault(*BODY, *HEAD)
+@fault("rates", *BODY, *HEAD)
 def scheduler_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -227,7 +241,7 @@ def scheduler_on_one_rank(faulty):
             scheduler.step()
 
 
-@fault(*BODY, *HEAD)
+@fault("weights", *BODY, *HEAD)
 def step_skipped_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     for step, x in enumerate(batches(optimizer)):
@@ -236,7 +250,7 @@ def step_skipped_on_one_rank(faulty):
             optimizer.step()  # <- replica-drift
 
 
-@fault()
+@fault("different calls")
 def metric_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
@@ -246,7 +260,7 @@ def metric_on_one_rank(faulty):
             dist.all_reduce(torch.ones(24))  # <- collective-mismatch
 
 
-@fault()
+@fault("different order")
 def wrappers_in_different_orders(faulty):
     models = [DDP(Net()), DDP(Net())]
     optimizer = sgd(*models)
@@ -256,7 +270,7 @@ def wrappers_in_different_orders(faulty):
         optimizer.step()
 
 
-@fault()
+@fault("absent")
 def data_runs_out_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     with ddp.join(enable=not faulty):
@@ -265,14 +279,14 @@ def data_runs_out_on_one_rank(faulty):
             optimizer.step()
 
 
-@fault()
+@fault("absent")
 def rank_that_sleeps(faulty):
     train(DDP(Net()))
     time.sleep(100 * dist.get_rank() * faulty)
     dist.barrier()  # <- collective-mismatch
 
 
-@fault(*HEAD)
+@fault("unused", *HEAD)
 def unused(faulty):
     ddp, optimizer = wrapped(find_unused_parameters=not faulty)
     for x in batches(optimizer):
@@ -280,7 +294,7 @@ def unused(faulty):
         optimizer.step()
 
 
-@fault(*HEAD)
+@fault("unused", *HEAD)
 def unused_on_one_rank(faulty):
     ddp, optimizer = wrapped(find_unused_parameters=not faulty)
     for x in batches(optimizer):
@@ -293,7 +307,7 @@ def loader(sharded=True, **options):
     return DataLoader(samples, 4, sampler=DistributedSampler(samples) if sharded else None, **options)
 
 
-@fault()
+@fault("same order")
 def no_set_epoch(faulty):
     (ddp, optimizer), training, validation = wrapped(), loader(num_workers=1), loader()
     next(iter(training))
@@ -307,7 +321,7 @@ def no_set_epoch(faulty):
             [ddp(x) for x in validation]
 
 
-@fault()
+@fault("same data")
 def no_sampler(faulty):
     ddp = DDP(nn.Sequential(Net(), nn.Dropout()))
     torch.manual_seed(dist.get_rank())
@@ -316,7 +330,7 @@ def no_sampler(faulty):
         sgd(ddp).step()
 
 
-@fault(*BODY, *HEAD)
+@fault("prefix", *BODY, *HEAD)
 def prefix(faulty):
     ddp, model = DDP(Net()), Net()
     torch.save((ddp if faulty else ddp.module).state_dict(), file := io.BytesIO())
@@ -340,8 +354,9 @@ def frozen_teacher_ema_and_evaluation_on_rank_0():
 @correct
 def gan_with_equal_noise_and_the_critic_called_directly():
     (maker, for_maker), (critic, for_critic) = wrapped(), wrapped()
+    noise = torch.Generator().manual_seed(0)
     for real in batches(for_critic):
-        fake = maker(torch.randn(5, 3))
+        fake = maker(torch.randn(5, 3, generator=noise))
         (error(critic(real)) - error(critic(fake.detach()))).backward()
         for_critic.step()
         for_maker.zero_grad()
@@ -355,8 +370,7 @@ def manual_all_reduce():
     optimizer = sgd(ddp, loose)
     for x in batches(optimizer):
         error(loose(ddp.module(x))).backward()
-        for parameter in optimizer.param_groups[0]["params"]:
-            dist.all_reduce(parameter.grad)
+        average(optimizer.param_groups[0]["params"])
         optimizer.step()
 
 

@@ -28,8 +28,12 @@ def _distance(filename: str) -> int:
     return _INTERNAL if filename.startswith(_STANDARD_LIBRARY) else _USER
 
 
+def is_users_file(filename: str) -> bool:
+    return _distance(filename) == _USER
+
+
 def is_users(frame: FrameType) -> bool:
-    return _distance(frame.f_code.co_filename) == _USER
+    return is_users_file(frame.f_code.co_filename)
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from instep._base.errors import rank_table
-from instep._check.findings import CAUSES, Finding
-from instep._check.journal import Entry, Line
+from instep._check.causes import CAUSES
+from instep._check.findings import Finding
+from instep._check.journal import Entry, Journals, Line
 
-Journals = Mapping[int, Sequence[Entry]]
 REDUCTION = "the reduction of"
 
 

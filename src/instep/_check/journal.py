@@ -1,66 +1,136 @@
-"""The files through which the ranks report: one for each process, with a JSON object on each line.
+"""The files through which the ranks report: one for each process, with one pickle after another.
 
 Nothing goes over the script's own process group, so the checker cannot cause a hang, and what a
 rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`:
 
 - collective: `group`, `members`, `call`, `line`; written before the call
-- forward, backward: digests of the `inputs` and `outputs`, or of the `loss`; `line`
-- step: `optimizer`, `number`, `line`, `rates`, `world`, `joins`, and `parameters`, each a `Reading`
-- finding: what one rank can tell alone, as a `symptom`
+- forward: digests of the `inputs` and `outputs`, `excerpts` of the inputs, `line`
+- backward: digests of the `loss` and of the `random` generators, the loader's `batch`, `line`
+- step: `optimizer`, `number`, `line`, `rates`, `world`, `joins`, the `reductions` so far, the last `loss`, a `gather`
+  that lost gradients, the local gradients' `norm`, `parameters`, each a `Reading`, and the names `left_out`
+- finding, forecast: what one rank can tell alone, as a `symptom`. A forecast is of what the script has yet to run
+- load: `what`, `digest`, `line`
 - wrapped, joined, at (`line`), parked, left (the process group), ended (`failed`), error (`text`)
+
+A notice is an empty file, which any process can post.
 """
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 Entry = dict[str, Any]
+Journals = Mapping[int, Sequence[Entry]]
 Line = tuple[str, int]
 SETTINGS = "INSTEP_CHECK"  # the variable that holds them, as JSON
+ON_CPU, STARTS_RANKS = "on the CPU", "starts its own ranks"  # the notices
 
 
 class Settings(TypedDict):
     folder: str
     steps: int
     ranks: int
-    on_cpu: bool
+    cpu: bool  # even if there are enough GPUs
+    launched: bool  # the command has started the ranks
+    keep_files: bool
     supervisor: int
 
 
-class Summary(TypedDict):
-    """Stands for a tensor: the digest shows any difference, and the sketch about how large it is."""
+class Summary(NamedTuple):
+    """Stands for a tensor. The digest shows any difference."""
 
     digest: int
-    sketch: list[float]
+    sketch: bytes  # of float32. It is linear in the tensor, so sketches add up as their tensors do
 
 
-class Symptom(TypedDict):
-    cause: str  # a key of `findings.CAUSES`, or "reported" if another finding covers it
+class Excerpt(NamedTuple):
+    """Some values of the first samples in a model's input."""
+
+    shape: tuple[int, ...]
+    digest: int
+    rows: list[list[float]]
+
+
+class Batch(NamedTuple):
+    """What a DataLoader gave."""
+
+    fields: tuple[tuple[tuple[int, ...], int], ...]  # the shape and the digest of each tensor
+    source: int | None  # a digest of the dataset's tensors, if the loader goes through all of it
+
+
+class Symptom(NamedTuple):
+    cause: str  # a key of `causes.CAUSES` or `causes.NOTES`, or "reported" if something else covers it
     line: Line
-    parameters: list[str]
-    detail: str
+    parameters: tuple[str, ...] = ()
+    detail: str = ""
 
 
-class Reading(TypedDict):
+class Clip(NamedTuple):
+    line: Line
+    has_cut: bool
+
+
+class Stretch(NamedTuple):
+    """A gradient's life up to a clipping, an unscaling or the step, which change it in known ways."""
+
+    expected: bytes  # its sketch at the end, had nothing but this rank's backward passes written it
+    found: Summary
+    clip: Clip | None  # that ended it
+
+
+class Loss(NamedTuple):
+    """How a backward pass weighed the means over samples in its loss, if it has any."""
+
+    weights: tuple[float, ...] = ()
+    divided_at: Line | None = None  # by the number of ranks, as the source has it
+
+
+class Local(NamedTuple):
+    """What this rank put into a gradient."""
+
+    stretches: list[Stretch]
+    losses: list[Loss]  # one for each backward pass
+    norm: float  # of what the last pass gave
+    clamped_at: Line | None  # by a hook on the parameter
+
+
+class Reading(NamedTuple):
     """One parameter at one step."""
 
     name: str
-    peers: list[int]  # the ranks on which it should be equal; none for all
+    owner: str  # its wrapper's title, if it has one
+    peers: tuple[int, ...]  # the ranks on which it should be equal; none for all
     weight: Summary
     gradient: Summary | None
     suspect: Symptom | None  # what is to blame, should the gradients differ
     unsynced: bool  # neither DDP nor the script can have averaged it
+    local: Local | None
+    reduced_at: Line | None  # the script's own collective, or its communication hook
+    has_hook: bool
+    generation: int = 0  # without a wrapper: how many other tensors have had its place in the optimizer
+    bare_shape: tuple[int, ...] | None = None  # if it is in no module
+
+
+def of_kind(journals: Journals, kind: str) -> Iterator[tuple[int, Entry]]:
+    return ((rank, entry) for rank in sorted(journals) for entry in journals[rank] if entry["kind"] == kind)
+
+
+def post(folder: str, notice: str) -> None:
+    Path(folder, notice).touch()
 
 
 class Writer:
     def __init__(self, folder: str) -> None:
-        self._descriptor = os.open(f"{folder}/{os.getpid()}.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._descriptor = os.open(f"{folder}/{os.getpid()}.journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
     def write(self, entry: Entry) -> None:
-        os.write(self._descriptor, json.dumps(entry).encode() + b"\n")
+        packed = {"parameters": pickle.dumps(entry["parameters"])} if "parameters" in entry else {}
+        os.write(self._descriptor, pickle.dumps(entry | packed))
 
 
 class Reader:
@@ -69,15 +139,23 @@ class Reader:
         self._folder = Path(folder)
         self._offsets: dict[Path, int] = {}
 
+    def has(self, notice: str) -> bool:
+        return (self._folder / notice).exists()
+
+    def finish(self) -> None:
+        """Only now are the readings unpacked, since that would take the processor from the ranks."""
+        self.catch_up()
+        for _, entry in of_kind(self.ranks, "step"):
+            entry["parameters"] = pickle.loads(entry["parameters"])
+
     def catch_up(self) -> bool:
-        """Take in the whole lines that are new, and say whether there were any."""
+        """Take in the whole entries that are new, and say whether there were any."""
         before = sum(self._offsets.values())
-        for path in self._folder.glob("*.jsonl"):
-            with path.open("rb") as file:
+        for path in self._folder.glob("*.journal"):
+            with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
                 file.seek(self._offsets.setdefault(path, 0))
-                for text in file:
-                    if text.endswith(b"\n"):
-                        self._offsets[path] += len(text)
-                        entry = json.loads(text)
-                        self.ranks.setdefault(entry["rank"], []).append(entry)
+                while True:
+                    entry = pickle.load(file)
+                    self._offsets[path] = file.tell()
+                    self.ranks.setdefault(entry["rank"], []).append(entry)
         return sum(self._offsets.values()) > before

@@ -10,20 +10,22 @@ from rich.console import Console
 from rich.text import Text
 
 from instep._base.errors import counted, name_ranks, name_some
+from instep._check.analysis import Result
+from instep._check.evidence import Evidence
 from instep._check.findings import Finding
 from instep._check.journal import Line
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def _show(*parts: tuple[str, str]) -> None:
-    console = Console(soft_wrap=True)
+def _show(*parts: tuple[str, str], stderr: bool = False) -> None:
+    console = Console(soft_wrap=True, stderr=stderr)
     harmless = ((_CONTROL.sub("?", text).encode(console.encoding, "replace"), style) for text, style in parts)
     console.print(Text.assemble(*((data.decode(console.encoding), style) for data, style in harmless)))
 
 
-def note(text: str) -> None:
-    _show(("instep check: ", "bold"), (text, ""))
+def say(text: str, stderr: bool = False) -> None:
+    _show(("instep check: ", "bold"), (text, ""), stderr=stderr)
 
 
 def _place(line: Line) -> str:
@@ -31,8 +33,14 @@ def _place(line: Line) -> str:
     return f"{line[0] if relative.startswith(os.pardir) else relative}:{line[1]}"
 
 
-def show_finding(finding: Finding) -> None:
-    _show(("\n" + finding.cause.code, "bold red"), ("  " + _place(finding.line), "bold"))
+def _show_facts(facts: dict[str, str]) -> None:
+    for label, text in facts.items():
+        if text:
+            _show((f"  {label + ':':<13}", "bold"), (text, ""))
+
+
+def _show_finding(finding: Finding, title: str, colour: str) -> None:
+    _show(("\n" + title, f"bold {colour}"), ("  " + _place(finding.line), "bold"))
     for line in (finding.line, *finding.other_lines):
         _show((f"  {line[1]:>4} | ", "dim"), (linecache.getline(*line).strip(), "cyan"))
     _show(("  " + finding.message.replace("\n", "\n  "), ""))
@@ -43,15 +51,38 @@ def show_finding(finding: Finding) -> None:
         "Fix": finding.cause.fix,
         "With instep": finding.cause.under_run,
     }
-    for label, text in facts.items():
-        if text:
-            _show((f"  {label + ':':<13}", "bold"), (text, ""))
+    _show_facts(facts)
 
 
-def show_verdict(findings: list[Finding], steps: int, ranks: int, obstacle: str) -> None:
-    extent = f"{counted(steps, 'optimizer step')} on {counted(ranks, 'rank')}"
+def _show_evidence(seen: Evidence) -> None:
+    makers = {"ddp": "by DDP", "script": "by the script's own collectives", "data_parallel": "by nn.DataParallel"}
+    reductions = [f"{count} {makers[kind]}" for kind, count in seen.reductions.items() if count]
+    findings = {"the mean of the local gradients, or a multiple": seen.averaged, "compressed": seen.compressed}
+    matches = "".join(f"; for {len(names)} the gradient is {what}" for what, names in findings.items() if names)
+    left_out = [f"{name_some(names)} ({reason})" for reason, names in seen.left_out.items()]
+    ending = "the check stopped before the script did" if seen.stopped_early else "the script got no further"
+    facts = {
+        "Steps": f"{seen.steps}; {ending}",
+        "Reductions": ", ".join(reductions) or "none seen",
+        "Compared": f"{counted(len(seen.compared), 'parameter')} between the ranks{matches}",
+        "Left out": "; ".join(left_out) or "none",
+    }
+    _show(("", ""))
+    _show_facts(facts)
+
+
+def show(result: Result, obstacle: str) -> None:
+    findings, notes, seen, _ = result
+    for finding in findings:
+        _show_finding(finding, finding.cause.code, "red")
+    for note in notes:
+        _show_finding(note, f"note: {note.cause.code}?", "yellow")
+    if seen.steps:
+        _show_evidence(seen)
+    extent = f"{counted(seen.steps, 'optimizer step')} on {counted(seen.ranks, 'rank')}"
+    extent += f", with {counted(len(notes), 'note')}." if notes else "."
     _show(("", ""))
     if findings:
-        note(f"{counted(len(findings), 'finding')} in {extent}." + (obstacle and f" There may be more: {obstacle}"))
+        say(f"{counted(len(findings), 'finding')} in {extent}" + (obstacle and f" There may be more: {obstacle}"))
     else:
-        note(f"could not check: {obstacle}" if obstacle else f"clean, in {extent}.")
+        say(f"could not check: {obstacle}" if obstacle else f"clean, in {extent}")

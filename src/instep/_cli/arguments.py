@@ -6,16 +6,9 @@ import argparse
 import importlib.metadata
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-
-from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.errors import record
-
-from instep._cli.launch import launch
-from instep._cli.prepare import PRETENDED_GPUS, patch_on_cpu
-from instep._compat.patching import patch_and_confirm
-from instep._torch.distributed import accelerator_count
 
 _CPU = "map CUDA and NCCL to the CPU and Gloo"
 _NO_LAUNCH = "start the script once, for a script that starts its own ranks (mp.spawn, Lightning)"
@@ -32,10 +25,12 @@ def _positive(kind: type) -> Callable[[str], float]:
     return positive
 
 
-def _add_run(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> argparse.ArgumentParser:
+def _add_run(
+    commands: argparse._SubParsersAction[argparse.ArgumentParser], parents: list[argparse.ArgumentParser]
+) -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
-        parents=[torchrun.get_args_parser()],
+        parents=parents,
         conflict_handler="resolve",
         usage="instep run [-n N] [--cpu] [--no-launch] [torchrun options] script.py [args]",
         help="run a DDP script on instep, unchanged",
@@ -63,33 +58,16 @@ def _add_check(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     add("--timeout", type=_positive(float), default=300, metavar="S", help="stop after S seconds (default: 300)")
     add("--json", type=Path, metavar="FILE", help="also write the findings to this file")
     add("--cpu", action="store_true", help=f"{_CPU}, even if there are enough GPUs")
-    add("--no-launch", action="store_true", help=_NO_LAUNCH)
+    add("--no-launch", action="store_true", help=f"{_NO_LAUNCH}; the checker notices most of those by itself")
+    add("--keep-files", action="store_true", help="leave the files that the script writes, and do not put the old back")
     add("script", help="the training script")
     add("arguments", nargs=argparse.REMAINDER, metavar="args", help="the script's own arguments").required = False
     return check
 
 
-def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    if args.no_launch:
-        usable = ["command", "cpu", "no_launch", "module", "no_python", "training_script", "training_script_args"]
-        usable += ["nproc_per_node"] if args.cpu else []  # then it is the number of GPUs that the script is told of
-        defaults = vars(parser.parse_args(["script"]))
-        if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
-            option = "-n" if unused[0] == "nproc_per_node" else f"--{unused[0].replace('_', '-')}"
-            parser.error(f"{option} has no effect with --no-launch, where the script starts its ranks. Drop one.")
-    if ":" in args.nnodes:  # with the store that torchrun's agents share, a host that comes later never gets in
-        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    if args.cpu:
-        args.nproc_per_node = "2" if args.nproc_per_node in (None, "gpu") else args.nproc_per_node
-        gpus = torchrun.determine_local_world_size(args.nproc_per_node)
-        os.environ.update({PRETENDED_GPUS: str(gpus), "CUDA_VISIBLE_DEVICES": ""})
-    args.nproc_per_node = args.nproc_per_node or str(accelerator_count() or 2)
-    record(launch)(args, patch_on_cpu if args.cpu else patch_and_confirm)
-    return 0
-
-
 def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    from instep._cli.check import Request, check  # `run` has no need of rich
+    from instep._cli.check import check  # `run` has no need of rich
+    from instep._cli.ranks import Request
 
     if not os.path.isfile(args.script):
         parser.error(f"there is no script at {args.script}")
@@ -98,9 +76,7 @@ def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             parser.error(f"cannot write {args.json}: give --json a file in a folder that exists")
         if args.json.exists() and args.json.samefile(args.script):
             parser.error(f"--json would overwrite the script, {args.script}: name another file")
-    on_cpu = args.cpu or accelerator_count() < args.ranks
-    request = Request(args.script, args.arguments, args.ranks, args.steps, args.timeout, on_cpu, args.no_launch)
-    return check(request, args.json)
+    return check(Request(*(getattr(args, name) for name in Request._fields)), args.json)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -109,6 +85,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"instep {importlib.metadata.version('instep')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    run, check = _add_run(commands), _add_check(commands)
-    args = parser.parse_args(arguments)
-    return _run(run, args) if args.command == "run" else _check(check, args)
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments[:1] == ["run"]:
+        from instep._cli import run  # torch takes seconds to load, and only this command needs it
+
+        return run.run(_add_run(commands, [run.torchrun_options()]), parser.parse_args(arguments))
+    _add_run(commands, [])
+    return _check(_add_check(commands), parser.parse_args(arguments))

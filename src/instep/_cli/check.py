@@ -1,28 +1,23 @@
-"""Runs the script under the probe, decides when it has seen enough, and ends all that it started."""
+"""Runs the script under the probe, decides when it has seen enough, and gives the verdict."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
-import multiprocessing
-import os
+import shutil
 import signal
-import socket
-import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-from instep._check import collectives, journal, report
+from instep._base.errors import counted
+from instep._check import collectives, journal, originals, report
 from instep._check.analysis import analyse
-from instep._check.collectives import Journals
-from instep._cli.launch import launch
-from instep._cli.prepare import install_probe
+from instep._check.journal import Journals
+from instep._check.progress import Progress
+from instep._cli import ranks
+from instep._cli.ranks import Process, Request
 
 _POLL_S = 0.05
 _SETTLE_S = 1.0  # for ranks that still move after their peers have reached the last step
@@ -30,86 +25,91 @@ _STALL_S = 10.0
 CLEAN, FINDINGS, COULD_NOT_CHECK = range(3)
 
 
-@dataclasses.dataclass
-class Request:
-    script: str
-    arguments: list[str]
-    ranks: int
-    steps: int
-    timeout: float
-    on_cpu: bool
-    no_launch: bool
+class _Ending(NamedTuple):
+    obstacle: str = ""  # why the run was cut short, if it was
+    stalled: bool = False
 
 
 def check(request: Request, json_path: Path | None) -> int:
-    if request.on_cpu:
-        report.note("running on the CPU: CUDA devices are mapped to the CPU, and NCCL to Gloo.")
-    with tempfile.TemporaryDirectory(prefix="instep-check-") as folder:
-        reader = journal.Reader(folder)
-        obstacle, stalled = _run(request, folder, reader)
-        reader.catch_up()
-    journals = reader.ranks
-    findings = analyse(journals, stalled)
-    steps = max((sum(entry["kind"] == "step" for entry in entries) for entries in journals.values()), default=0)
-    obstacle = obstacle or _nothing_to_compare(journals, steps)
+    journals, ending = _run(request)
+    if ending.obstacle == journal.STARTS_RANKS:
+        report.say("the script starts its own ranks, so it is run again, as with --no-launch.")
+        journals, ending = _run(request._replace(no_launch=True))
+    result = analyse(journals, ending.stalled)
+    obstacle = ending.obstacle or result.lacking
     if json_path is not None:
-        result = {"version": 1, "findings": [finding.as_json() for finding in findings]}
-        json_path.write_text(json.dumps(result | ({"incomplete": obstacle} if obstacle else {}), indent=2) + "\n")
-    for finding in findings:
-        report.show_finding(finding)
-    report.show_verdict(findings, steps, len(journals), obstacle)
-    return FINDINGS if findings else COULD_NOT_CHECK if obstacle else CLEAN
+        fields = {
+            "version": 1,
+            "findings": [finding.as_json() for finding in result.findings],
+            "notes": [note.as_json() for note in result.notes],
+            "evidence": dataclasses.asdict(result.evidence),
+        }
+        json_path.write_text(json.dumps(fields | ({"incomplete": obstacle} if obstacle else {}), indent=2) + "\n")
+    report.show(result, obstacle)
+    return FINDINGS if result.findings else COULD_NOT_CHECK if obstacle else CLEAN
 
 
-def _nothing_to_compare(journals: Journals, steps: int) -> str:
-    entries = [entry for own in journals.values() for entry in own]
-    if errors := [entry["text"] for entry in entries if entry["kind"] == "error"]:
-        return f"the checker failed to follow the script.\n{errors[0]}"
-    if not steps:
-        return "the script took no step with a torch.optim optimizer."
-    if any(entry["kind"] == "wrapped" and entry["one_process"] for entry in entries):
-        return ""
-    if not any(entry["kind"] == "step" and entry["world"] > 1 for entry in entries):
-        return "the script trained without a process group of two or more ranks, so there was nothing to compare."
-    return ""
-
-
-def _run(request: Request, folder: str, reader: journal.Reader) -> tuple[str, bool]:
-    """Why the run was cut short, if it was, and whether the ranks had stalled by then."""
-    settings = journal.Settings(
-        folder=folder, steps=request.steps, ranks=request.ranks, on_cpu=request.on_cpu, supervisor=os.getpid()
-    )
-    mark = json.dumps(settings)
-    sys.stdout.flush()
-    launcher = multiprocessing.get_context("fork").Process(target=_launch, args=(request, folder, mark))
-    launcher.start()
+def _run(request: Request) -> tuple[Journals, _Ending]:
+    folder, heard = tempfile.mkdtemp(prefix="instep-check-"), []
+    reader, mark = journal.Reader(folder), ranks.mark_for(request, folder)
     signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    heard: list[int] = []
     handlers = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in signals}
-    deadline = time.monotonic() + request.timeout
-    moved_at, position, partings = time.monotonic(), 0, []
+    started: list[Process] = []
     try:
-        while not heard:
-            time.sleep(_POLL_S)  # `join` would block for good once the launcher has become the script
-            status, now = launcher.exitcode, time.monotonic()
-            if reader.catch_up():
-                partings = list(collectives.partings(reader.ranks))
-                turns = sum(entry["kind"] != "at" for entries in reader.ranks.values() for entry in entries)
-                moved_at, position = (moved_at if turns == position else now), turns
-            if status is not None:
-                return ("the script failed; its own error is above." if status else ""), False
-            if any(parting.is_conflict for parting in partings):
-                return "the ranks cannot go on after a mismatch.", False
-            if _has_seen_enough(reader.ranks, partings, now - moved_at):
-                return "", False
-            if now >= deadline:
-                stalled = now - moved_at >= min(_STALL_S, request.timeout / 4)
-                return f"the script timed out after {request.timeout:g} s. Raise --timeout, or lower --steps.", stalled
-        return "the check was interrupted.", False
+        started = ranks.start(request, mark)
+        ending = _watch(request, started, reader, heard)
     finally:
-        _end_all(launcher, mark)
+        statuses = [process.poll() for process in started]
+        ranks.end_all(started, mark)
+        try:
+            reader.finish()
+        finally:
+            _put_files_back(folder)
         for number, handler in handlers.items():
             signal.signal(number, handler)
+    for rank, status in enumerate([] if request.no_launch else statuses):
+        if status:  # a rank cannot see its own
+            reader.ranks.setdefault(rank, []).append({"kind": "ended", "rank": rank, "failed": True})
+    return reader.ranks, ending
+
+
+def _put_files_back(folder: str) -> None:
+    files, failures = originals.put_back(folder)
+    if failures:
+        report.say("could not undo these changes of the script's:\n  " + "\n  ".join(failures), stderr=True)
+    else:
+        shutil.rmtree(folder)
+    if files and not failures:
+        report.say(f"undid the script's changes to {counted(len(files), 'file')}.", stderr=True)
+
+
+def _watch(request: Request, started: list[Process], reader: journal.Reader, heard: list[int]) -> _Ending:
+    deadline, progress = time.monotonic() + request.timeout, Progress(reader, request.steps)
+    moved_at, position, partings = time.monotonic(), 0, []
+    while not heard:
+        time.sleep(_POLL_S)
+        statuses, now = [process.poll() for process in started], time.monotonic()
+        if reader.catch_up():
+            partings = list(collectives.partings(reader.ranks))
+            turns = sum(entry["kind"] != "at" for entries in reader.ranks.values() for entry in entries)
+            moved_at, position = (moved_at if turns == position else now), turns
+        progress.show()
+        if reader.has(journal.STARTS_RANKS):
+            return _Ending(journal.STARTS_RANKS)
+        if any(statuses):
+            return _Ending("the script failed; its own error is above.")
+        if None not in statuses:
+            return _Ending()
+        if any(parting.is_conflict for parting in partings):
+            return _Ending("the ranks cannot go on after a mismatch.")
+        if _has_seen_enough(reader.ranks, partings, now - moved_at):
+            return _Ending()
+        if now >= deadline:
+            stalled = now - moved_at >= min(_STALL_S, request.timeout / 4)
+            return _Ending(
+                f"the script timed out after {request.timeout:g} s. Raise --timeout, or lower --steps.", stalled
+            )
+    return _Ending("the check was interrupted.")
 
 
 def _has_seen_enough(journals: Journals, partings: list[collectives.Parting], still_for: float) -> bool:
@@ -124,45 +124,3 @@ def _has_seen_enough(journals: Journals, partings: list[collectives.Parting], st
     world = max(entry["world"] for rank in parked for entry in journals[rank] if entry["kind"] == "step")
     everyone = fates.keys() | range(world)
     return everyone <= parked or (everyone <= done | waiting and still_for >= _SETTLE_S)
-
-
-def _launch(request: Request, folder: str, mark: str) -> None:
-    os.environ.update({journal.SETTINGS: mark, "PYTHONUNBUFFERED": "1"})
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    if request.on_cpu:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    args = torchrun.parse_args([f"--nproc-per-node={request.ranks}", *meeting, f"--log-dir={folder}/logs", "script"])
-    vars(args).update(
-        training_script=request.script, training_script_args=request.arguments, no_launch=request.no_launch
-    )
-    try:
-        launch(args, install_probe)
-    except ChildFailedError as error:
-        # A rank cannot see its own exit status.
-        for rank, failure in error.failures.items():
-            if failure.exitcode != -signal.SIGTERM:
-                journal.Writer(folder).write({"kind": "ended", "rank": rank, "failed": True})
-        sys.exit(1)
-
-
-def _end_all(launcher: multiprocessing.process.BaseProcess, mark: str) -> None:
-    """Our descendants carry the mark in their environment, also those that have lost their parent."""
-    ours = []
-    if launcher.is_alive():
-        with contextlib.suppress(psutil.Error):
-            ours = psutil.Process(launcher.pid).children(recursive=True)
-        launcher.kill()
-    launcher.join()
-    ours += [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(journal.SETTINGS) == mark]
-    # All stop before any dies, or the others would report the loss as an error of their own.
-    for end in (psutil.Process.suspend, psutil.Process.kill):
-        for process in ours:
-            with contextlib.suppress(psutil.Error):
-                end(process)
-    deadline = time.monotonic() + 5
-    for process in ours:
-        with contextlib.suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)

@@ -3,11 +3,10 @@
 import os
 
 from instep._check import probe
+from instep._check.frameworks import PRETENDED_GPUS
 from instep._compat.ddp import DistributedDataParallel
 from instep._compat.patching import patch_and_confirm
 from instep._nn.batch_norm import normalise
-
-PRETENDED_GPUS = "INSTEP_PRETENDED_GPUS"
 
 
 def install_probe() -> None:

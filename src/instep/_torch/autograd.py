@@ -32,12 +32,13 @@ def applied(function: Any, *arguments: object) -> Tensor:
     return cast(Tensor, function.apply(*arguments))
 
 
-def intercept_backward(around: AroundBackward) -> None:
+def intercept_backward(around: AroundBackward, around_grad: AroundBackward | None = None) -> None:
     """Send every backward that writes `.grad` through `around(run, roots, inputs, retains_graph)`.
 
     Gradient hooks cannot do this job. They miss a backward that fails before its first parameter,
     and a parameter that came without notice; they cost a Python call for each tensor; and on an
     accelerator they run on another thread than the user's. All of torch calls the engine through this attribute.
+    `around_grad` gets the calls of `torch.autograd.grad`.
     """
     engine, probed = Variable._execution_engine, []
     with torch.inference_mode(False):
@@ -50,7 +51,7 @@ def intercept_backward(around: AroundBackward) -> None:
             call = dict(zip(names, args, strict=False), **kwargs)
             run = functools.partial(engine.run_backward, *args, **kwargs)
             if not call.get("accumulate_grad"):
-                return run()
+                return around_grad(run, call["tensors"], call["inputs"], call["keep_graph"]) if around_grad else run()
             if call["tensors"] and call["tensors"][0] is probe:
                 return probed.append(True)  # the engine's threads must not start yet, or a fork would lose them
             return around(run, call["tensors"], call.get("inputs") or (), call["keep_graph"])

@@ -7,6 +7,7 @@ also reaches names that are already imported.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import threading
@@ -82,7 +83,7 @@ def intercept_clipping(
             finally:
                 watch.is_inside = False
 
-        return function
+        return functools.wraps(original)(function)
 
     handlers: dict[Any, Callable[..., Any]] = {
         clip_grad.clip_grad_norm_: by_norm,
@@ -92,7 +93,7 @@ def intercept_clipping(
     }
     for wrapper, handle in handlers.items():
         for cell in wrapper.__closure__ or ():
-            if cell.cell_contents is inspect.unwrap(wrapper):
+            if inspect.unwrap(cell.cell_contents) is inspect.unwrap(wrapper):  # the checker may have been here first
                 cell.cell_contents = watched(cell.cell_contents, handle)
     scalers: Any = torch.amp.GradScaler
     scalers._unscale_grads_ = watched(scalers._unscale_grads_, unscale)

@@ -27,6 +27,10 @@ unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 
 
+def parts_replicas_on_purpose(hook: Any) -> bool:
+    return getattr(hook, "__module__", "") == _HOOKS + "post_localSGD_hook" or steps_an_optimizer(hook)
+
+
 def keeps_replicas_equal(hook: Any) -> bool:
     """Torch's communication hooks say what they do only by the module that they are in."""
     modules = ("default_hooks", "powerSGD_hook", "quantization_hooks")

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import BatchSampler, dataloader
 
 from instep._torch.autograd import Roots, graph_nodes
 from instep._torch.ddp import StockDDP
@@ -19,6 +23,12 @@ COLLECTIVES = {
     **dict.fromkeys(("barrier", "gather", "scatter", "reduce_scatter"), False),
     **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), False),
 }
+
+GATHERS = ("allgather", "_allgather_base", "all_gather_single")
+_MEAN = 1  # as a loss function's node keeps its `reduction`
+
+# What every DataLoader's iterator is.
+LoaderIterator = dataloader._BaseDataLoaderIter
 
 
 def graph_clock() -> int:
@@ -41,13 +51,55 @@ def leaf_uses(roots: Roots) -> Iterator[tuple[Tensor, int]]:
                 yield following.variable, node._sequence_nr()
 
 
+def means_in(loss: Tensor) -> Iterator[Any]:
+    """The nodes that take a mean over samples, and from which the loss is computed with single numbers only."""
+    nodes: list[Any] = [loss.grad_fn]
+    seen = {None, *nodes}
+    for node in filter(None, nodes):
+        if node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == _MEAN:
+            yield node
+        elif all(math.prod(output.shape) == 1 for output in node._input_metadata):
+            nodes += (fresh := {following for following, _ in node.next_functions} - seen)
+            seen |= fresh
+
+
+def has_several_hooks(leaf: Tensor) -> bool:
+    return len(leaf._backward_hooks or ()) > 1
+
+
+def last_hook_line(leaf: Tensor) -> tuple[str, int] | None:
+    """Where the last of a leaf's gradient hooks that is a plain function begins."""
+    codes = [hook.__code__ for hook in (leaf._backward_hooks or {}).values() if hasattr(hook, "__code__")]
+    return (os.path.abspath(codes[-1].co_filename), codes[-1].co_firstlineno) if codes else None
+
+
+def base_of(tensor: Tensor) -> Any:
+    """The tensor of which this one is a view, or None."""
+    return tensor._base
+
+
+def surround_hooks(leaf: Tensor, ours: str, make: Callable[[], tuple[Any, Any]]) -> None:
+    """Put a hook before all of a leaf's gradient hooks, and one after, if it has any. `make` gives the two."""
+    hooks: Any = leaf._backward_hooks
+    keys = f"{ours} first", f"{ours} last"
+    if hooks is None:
+        hooks = leaf._backward_hooks = OrderedDict()
+    if not hooks or (tuple(hooks) != keys[:1] and (next(iter(hooks)), next(reversed(hooks))) != keys):
+        first, last = map(torch.utils.hooks.unserializable_hook, make())
+        own = {key: hook for key, hook in hooks.items() if key not in keys}
+        hooks.clear()  # C++ reads them in the order of insertion, whatever `move_to_end` has done
+        hooks.update({keys[0]: first, **own, keys[1]: last} if own else {keys[0]: first})
+
+
+def read_by(iterator: Any) -> tuple[object, object]:
+    """The dataset and the sampler of a DataLoader's iterator."""
+    batches = iterator._index_sampler
+    return iterator._dataset, batches.sampler if type(batches) is BatchSampler else batches
+
+
 def reduced_parameters(ddp: Any) -> list[Tensor]:
     """The parameters that a stock wrapper, just built, has given its reducer."""
     return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
-
-
-def comm_hooks(ddp: Any) -> list[Any]:
-    return [hook for hook, _ in ddp._comm_hooks]
 
 
 def is_sharded(parameter: Tensor) -> bool:
@@ -57,6 +109,7 @@ def is_sharded(parameter: Tensor) -> bool:
 
 # Spares the probe's own operations the mapping to the CPU, which costs more than they do.
 without_overrides = torch._C.DisableTorchFunction
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 # What `Module.to` reads its arguments with.
 parse_to = torch._C._nn._parse_to

@@ -6,14 +6,33 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from instep._check.probe import changes, collectives, inputs, on_cpu, passes, steps, wrappers
+from instep._check import journal
+from instep._check.probe import (
+    batches,
+    changes,
+    collectives,
+    epochs,
+    gathers,
+    loads,
+    local,
+    on_cpu,
+    passes,
+    spawning,
+    steps,
+    wrappers,
+)
 from instep._check.probe.recorder import recorder
 from instep._torch.ddp import StockDDP
+from instep._torch.distributed import accelerator_count
 
 
 def install(sync_batch_norm: Callable[..., Tensor]) -> None:
     """`sync_batch_norm` takes the place of that layer's forward pass, which torch lacks on the CPU."""
-    for part in (recorder, collectives, wrappers, changes, passes, steps, inputs):
+    for part in (recorder, collectives, gathers, wrappers, changes, passes, local, steps, batches, epochs, loads):
         part.install()
-    if recorder.settings["on_cpu"]:
-        on_cpu.install(recorder.settings["ranks"], sync_batch_norm, StockDDP)
+    settings = recorder.settings
+    if settings["launched"]:
+        spawning.install()
+    if settings["cpu"] or accelerator_count() < settings["ranks"]:
+        journal.post(settings["folder"], journal.ON_CPU)
+        on_cpu.install(settings["ranks"], sync_batch_norm, StockDDP)

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from instep._check.journal import Line
-from instep._check.probe import changes, passes
+from instep._check.probe import changes, loose, passes, wrappers
 from instep._check.probe.passes import Origin
 from instep._check.probe.recorder import here, recorder
 from instep._check.probe.wrappers import Wrapper
+from instep._torch.ddp import keeps_replicas_equal
 from instep._torch.optim import parameters_of
 
 _stale: set[int] = set()
@@ -20,12 +21,17 @@ _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def for_gradient(wrapper: Wrapper | None, name: str, parameter: Tensor) -> Origin:
     """Why this gradient would differ between ranks, if it does."""
-    origin = passes.origins.get(id(parameter), Origin("by hand"))
+    origin = passes.origins.get(id(parameter)) or Origin("by hand")
+    if wrapper is None and (unwrapping := wrappers.unwrapping_of(parameter)):
+        return Origin("dropped", unwrapping.line, unwrapping.words)
     if wrapper is None or not wrapper.is_ddp:
-        return Origin("never wrapped")
+        return Origin("never wrapped" if wrapper or loose.about(parameter).is_in_a_module else "in no module")
     if not wrapper.tracks(parameter):
         return _untracked(wrapper, name, parameter, origin.calls_before)
-    return origin if wrapper.unfinished_at is None else Origin("reported")
+    if wrapper.unfinished_at is not None:
+        return Origin("reported")
+    by_hook = origin.cause == "edited" and wrapper.hook is not None and not keeps_replicas_equal(wrapper.hook)
+    return Origin("hook", wrapper.hooked_at) if by_hook else origin
 
 
 def _untracked(wrapper: Wrapper, name: str, parameter: Tensor, calls_before: int = 0) -> Origin:
@@ -65,14 +71,22 @@ def report_unfinished(wrapper: Wrapper, ddp_has_raised: bool = True) -> None:
 
 def stale_in(optimizer: Optimizer) -> list[tuple[Line, list[Tensor]]]:
     """For each replaced parameter that it holds: the line, and the new ones that no optimizer holds."""
-    olds = [p for p in parameters_of(optimizer) if p in changes.replaced and id(p) not in passes.origins]
-    held = {id(parameter) for other in _optimizers for parameter in parameters_of(other)} if olds else set()
+    olds = [
+        p
+        for p in parameters_of(optimizer)
+        if changes.replaced and p in changes.replaced and id(p) not in passes.origins
+    ]
+    held = held_by_optimizers() if olds else set()
     found = []
     for old in olds:
         if orphans := [new for new in _successors(old) if id(new) not in held]:
             _stale.add(id(old))
             found.append((changes.replaced[old].line, orphans))
     return found
+
+
+def held_by_optimizers() -> set[int]:
+    return {id(parameter) for optimizer in _optimizers for parameter in parameters_of(optimizer)}
 
 
 def remember(optimizer: Optimizer) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
+from instep._base.wrapping import around
 from instep._check.journal import Line
 from instep._check.probe import wrappers
-from instep._check.probe.recorder import around, here
+from instep._check.probe.recorder import here
 from instep._torch.tensors import module_tables
 
 

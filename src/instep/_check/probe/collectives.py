@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.distributed.algorithms.join import Join
 
 from instep._base.source import outward
-from instep._check.probe.recorder import around, here, recorder
-from instep._tensors.kinds import dtype_name
+from instep._base.wrapping import around
+from instep._check.journal import Line
+from instep._check.probe.recorder import here, recorder
+from instep._tensors.kinds import dtype_name, is_ordinary
 from instep._torch.autograd import in_backward
 from instep._torch.ddp import flatten
 from instep._torch.distributed import is_registered
@@ -23,6 +25,30 @@ class State:
     calls = 0  # any one of them may be the script's own all-reduce of a gradient
     joining = 0  # under join, ranks differ in their calls on purpose
     joins = 0
+    reductions = 0  # of the calls, those that carry numbers
+    # Since the last step: by a tensor's address its line, and the size and line of the largest.
+    lines: dict[int, Line] = {}  # noqa: RUF012
+    largest: tuple[int, Line] | None = None
+
+
+def line_for(parameter: Tensor) -> Line | None:
+    """Of the call that has most likely carried its gradient, which may have been flattened with others."""
+    if State.largest is None or (gradient := parameter.grad) is None or State.largest[0] < gradient.numel():
+        return None
+    return State.lines.get(gradient.data_ptr(), State.largest[1]) if is_ordinary(gradient) else None
+
+
+def forget_lines() -> None:
+    State.lines, State.largest = {}, None
+
+
+def _note_numbers(arguments: tuple[Any, ...]) -> None:
+    tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor) and is_ordinary(leaf)]
+    if tensors := [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]:
+        line = here()
+        State.reductions += 1
+        State.lines.update((tensor.data_ptr(), line) for tensor in tensors)
+        State.largest = max((max(map(Tensor.numel, tensors)), line), State.largest or (0, line))
 
 
 def note(group: dist.ProcessGroup, call: str) -> None:
@@ -44,9 +70,10 @@ def _watch(method: str) -> None:
     @around(dist.ProcessGroup, method)
     def call(original: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         State.calls += 1
-        # In hooks and callbacks, the order depends on timing.
-        if threading.current_thread() is threading.main_thread() and not in_backward():
-            with recorder.aside():
+        with recorder.aside():
+            _note_numbers((*args, *kwargs.values()))
+            # In hooks and callbacks, the order depends on timing.
+            if threading.current_thread() is threading.main_thread() and not in_backward():
                 note(group, _describe(method, (*args, *kwargs.values())))
         return original(group, *args, **kwargs)
 

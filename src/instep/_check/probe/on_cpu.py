@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import linecache
-import re
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -18,13 +17,19 @@ from torch.distributed import distributed_c10d
 from torch.overrides import TorchFunctionMode
 
 from instep._base.source import is_users
-from instep._check.probe.recorder import around
+from instep._base.wrapping import around
+from instep._check.frameworks import PRETENDED_GPUS
+from instep._check.probe import syntax
 from instep._torch import spying
 from instep._torch.autograd import intercept_backward
 
 _CPU = torch.device("cpu")
-_INSISTS = re.compile(r"\s*(assert\b|if not .*:\s*(raise\b|(sys\.)?exit\())")
 _NOTHING_TO_DO = ("set_device", "synchronize", "reset_peak_memory_stats", "reset_max_memory_allocated")
+_ACCELERATOR_ZEROS = (
+    *("set_device_index", "set_device_idx", "current_device_index", "current_device_idx", "synchronize"),
+    *("empty_cache", "reset_peak_memory_stats", "memory_allocated", "memory_reserved"),
+    *("max_memory_allocated", "max_memory_reserved"),
+)
 
 
 def _is_gpu(device: object) -> bool:
@@ -34,9 +39,11 @@ def _is_gpu(device: object) -> bool:
 
 class _Devices(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if func is Tensor.cuda or func is Tensor.pin_memory:
             return args[0]
+        if not (kwargs or func is Tensor.to or func is spying.parse_to or func is torch.device):
+            return func(*args)  # nearly all calls
+        kwargs = kwargs or {}
         if func is torch.device and _is_gpu(args[0] if args else kwargs.get("type")):
             return _CPU
         place = 1 if func is Tensor.to else 0 if func is spying.parse_to else len(args)
@@ -81,13 +88,13 @@ def _answer_the_script(owner: Any, name: str, answer: Callable[..., Any], only_i
     @around(owner, name)
     def ask(original: Any, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(2)
-        source = (linecache.getline(caller.f_code.co_filename, caller.f_lineno + down) for down in range(2))
-        pretends = is_users(caller) and (not only_if_it_insists or _INSISTS.match("".join(source)))
+        pretends = is_users(caller) and (not only_if_it_insists or syntax.is_a_guard(caller))
         return answer(*args, **kwargs) if pretends else original(*args, **kwargs)
 
 
 def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) -> None:
     """The script is told of so many `gpus`. `wrapper` is the class that it gets for DistributedDataParallel."""
+    os.environ.update({PRETENDED_GPUS: str(gpus), "CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"})
     devices = _Devices()
     contextlib.ExitStack().enter_context(devices)  # for good
 
@@ -115,13 +122,19 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
     for name, answer in answers.items():
         _answer_the_script(torch.cuda, name, answer)
     _answer_the_script(torch.cuda, "is_available", lambda: True, only_if_it_insists=True)
-    _answer_the_script(torch.accelerator, "device_count", lambda: gpus)
-    _answer_the_script(torch.accelerator, "current_accelerator", lambda *_, **__: _CPU)
-    for name in ("set_device_index", "synchronize"):
-        _answer_the_script(torch.accelerator, name, lambda *_: None)
+    accelerator: dict[str, Callable[..., Any]] = {
+        "is_available": lambda: True,
+        "device_count": lambda: gpus,
+        "current_accelerator": lambda *_, **__: _CPU,
+        "current_stream": torch.cpu.current_stream,
+        **dict.fromkeys(_ACCELERATOR_ZEROS, lambda *_, **__: 0),
+    }
+    for name in accelerator.keys() & dir(torch.accelerator):
+        _answer_the_script(torch.accelerator, name, accelerator[name])
     _stand_in(torch.cuda.Event, _Event)
     _stand_in(torch.cuda.Stream, lambda *_, **__: torch.cpu.Stream())
-    _stand_in(torch.cuda.device, lambda *_: contextlib.nullcontext())
+    for context in (torch.cuda.device, torch.accelerator.device_index):
+        _stand_in(context, lambda *_: contextlib.nullcontext())
 
 
 def _stand_in(kind: Any, make: Callable[..., object]) -> None:

@@ -6,8 +6,9 @@ For any other, the last read of the parameter from its module tells which line m
 
 from __future__ import annotations
 
+import math
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from instep._base.source import outward
 from instep._check.collectives import REDUCTION, short
 from instep._check.journal import Line
-from instep._check.probe import collectives, summaries, wrappers
+from instep._check.probe import batches, collectives, local, summaries, wrappers
 from instep._check.probe.recorder import here, recorder
 from instep._check.probe.wrappers import Wrapper
 from instep._torch import spying
@@ -38,6 +39,8 @@ class Origin:
 
 class State:
     evaluations = 0  # reads of a parameter with no graph being built
+    reductions: Counter[bool] = Counter()  # noqa: RUF012 - by `Wrapper.is_ddp`
+    loss = math.nan
 
 
 origins: dict[int, Origin] = {}
@@ -74,11 +77,11 @@ def _around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retain
     if (time := spying.running_node_time()) is not None:
         # A reentrant checkpoint made its node, and then read the parameters.
         _hidden_uses.extend((leaf, time) for leaf, _ in uses)
-        return run()
+        return local.follow_backward(run, roots, [leaf for leaf, _ in uses])
     calls_before, _hidden_uses[:] = collectives.State.calls, []
     with recorder.aside():
         _announce(uses, roots)
-    result = run()
+    result = local.follow_backward(run, roots, [leaf for leaf, _ in uses])
     with recorder.aside():
         _attribute(uses, calls_before)
         _hidden_uses.clear()
@@ -97,30 +100,35 @@ def _announce(uses: list[tuple[Tensor, int]], roots: Roots) -> None:
         for forward in wrapper.forwards:
             if not forward.trained_on and any(forward.start <= time < forward.end for time in times):
                 forward.trained_on = True
-                recorder.write("forward", inputs=forward.inputs, outputs=forward.outputs, line=forward.line)
-    entries = filter(None, (_entry(leaf, [time]) for leaf, time in uses))
-    recorder.write("backward", loss=summaries.digest_all(list(roots)), line=min(entries, default=(0, here()))[1])
+                State.reductions[False] += not wrapper.is_ddp
+                forward.write()
+    entries = filter(None, (_entry(leaf, [time]) for leaf, time in uses if id(leaf) in _reads))
+    State.loss = sum(float(root.real.sum()) for root in roots if isinstance(root, Tensor))
+    line, loss = min(entries, default=(0, here()))[1], summaries.digest_all(list(roots))
+    recorder.write("backward", loss=loss, random=batches.random_state(), batch=batches.take_latest(), line=line)
     # Backward runs the newest nodes first.
     for wrapper in sorted(finishing, key=finishing.__getitem__, reverse=True):
         if wrapper.unfinished_at is None:
-            collectives.note(wrapper.stock.process_group, f"{REDUCTION} {wrapper.title}")
+            collectives.note(wrapper.group, f"{REDUCTION} {wrapper.title}")
 
 
 def _attribute(uses: list[tuple[Tensor, int]], calls_before: int) -> None:
-    holders, line = wrappers.holders(), here()
+    holders, line, averaged = wrappers.holders(), here(), Origin("edited", calls_before=calls_before)
     reached: dict[Wrapper, dict[int, tuple[Tensor, list[int]]]] = {}
     for leaf, time in (*uses, *_hidden_uses):
-        origins[id(leaf)] = Origin("edited", calls_before=calls_before)
-        if id(leaf) in holders:
-            reached.setdefault(holders[id(leaf)][0], {}).setdefault(id(leaf), (leaf, []))[1].append(time)
+        origins[key := id(leaf)] = averaged
+        if key in holders:
+            reached.setdefault(holders[key][0], {}).setdefault(key, (leaf, []))[1].append(time)
     hidden = {id(leaf) for leaf, _ in _hidden_uses}
     for wrapper, members in reached.items():
         entries: dict[int, tuple[int, Line]] = {}
         for key, (parameter, times) in members.items():
+            if key in wrapper.awaited and not wrapper.marks_unused:
+                continue
             outside = [time + (key in hidden) for time in times if wrapper.forward_at(time) is None]
             forwards = list(filter(None, map(wrapper.forward_at, times)))
             entry = _entry(parameter, outside)
-            if key in wrapper.awaited and not (outside and not forwards and _marks_unused(wrapper)):
+            if key in wrapper.awaited and (forwards or not outside):
                 continue
             if entry or not forwards:
                 entries[key] = entry or (sys.maxsize, line)
@@ -135,26 +143,27 @@ def _attribute(uses: list[tuple[Tensor, int]], calls_before: int) -> None:
         _feed_reducer(wrapper, {key for key, (parameter, _) in members.items() if wrapper.tracks(parameter)}, line)
 
 
-def _marks_unused(wrapper: Wrapper) -> bool:
-    return bool(wrapper.stock.find_unused_parameters or wrapper.stock.static_graph)
-
-
 def _feed_reducer(wrapper: Wrapper, arrived: set[int], line: Line) -> None:
     if wrapper.awaited & arrived:
         wrapper.reductions[collectives.State.joins] += wrapper.unfinished_at is None
-        wrapper.awaited = set() if _marks_unused(wrapper) else wrapper.awaited - arrived
+        State.reductions[True] += wrapper.unfinished_at is None
+        wrapper.awaited = set() if wrapper.marks_unused else wrapper.awaited - arrived
         wrapper.unfinished_at = line if wrapper.awaited else None
 
 
 def install() -> None:
-    intercept_backward(_around_backward)
+    intercept_backward(_around_backward, local.follow_grad)
     original = nn.Module.__getattr__
 
     # Parameters are not in a module's `__dict__`, so every read of one comes through here.
     def read_attribute(module: nn.Module, name: str) -> Any:
         value = original(module, name)
-        if not torch.compiler.is_compiling() and isinstance(value, nn.Parameter):
+        if torch.compiler.is_compiling():
+            return value
+        if isinstance(value, nn.Parameter):
             _note_read(value, sys._getframe(1))
+        elif name == "module":
+            wrappers.note_unwrapping(module)
         return value
 
     nn.Module.__getattr__ = read_attribute  # type: ignore[method-assign]

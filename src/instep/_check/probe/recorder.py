@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import gc
 import json
 import multiprocessing.process
 import os
@@ -12,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from instep._base.source import is_users, main_frame, user_frame
+from instep._base.wrapping import around
 from instep._check import journal
 from instep._check.journal import Line, Symptom
 from instep._torch.spying import without_overrides
@@ -33,26 +35,11 @@ def here(start: FrameType | None = None) -> Line:
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
 
 
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
-
-    def replace(function: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return function(original, *args, **kwargs)
-
-        setattr(owner, name, replacement)
-
-    return replace
-
-
 class Recorder:
     def __init__(self) -> None:
         self._writer: journal.Writer | None = None
         self._rank = int(os.environ.get("RANK", 0))
-        self._told: set[str] = set()
+        self._told: set[Symptom] = set()
 
     @functools.cached_property
     def settings(self) -> journal.Settings:
@@ -80,22 +67,26 @@ class Recorder:
 
     def report(self, cause: str, line: Line, parameters: list[str], detail: str = "") -> None:
         """A finding that needs no other rank."""
-        symptom = Symptom(cause=cause, line=line, parameters=parameters, detail=detail)
-        if repr(symptom) not in self._told:
-            self._told.add(repr(symptom))
+        if (symptom := Symptom(cause, line, tuple(parameters), detail)) not in self._told:
+            self._told.add(symptom)
             self.write("finding", symptom=symptom)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """For the probe's own work. A fault in it spoils the check, and not the script."""
+        was_collecting = gc.isenabled()
+        gc.disable()  # its many short-lived tuples would set off full collections
         try:
             with torch.no_grad(), without_overrides():
                 yield
         except Exception:
             self.write("error", text=traceback.format_exc())
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def park(self) -> NoReturn:
-        """Go no further, so that the script saves no half-trained checkpoint."""
+        """Go no further, and wait for the command to end this process."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import gc
+import functools
+import math
 import weakref
 import zlib
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from instep._base.wrapping import around
 from instep._check.collectives import short
 from instep._check.journal import Line, Reading, Summary, Symptom
-from instep._check.probe import blame, collectives, passes, wrappers
-from instep._check.probe.recorder import around, here, recorder
+from instep._check.probe import blame, collectives, gathers, local, loose, passes, wrappers
+from instep._check.probe.recorder import here, recorder
 from instep._check.probe.summaries import summarise
-from instep._check.probe.wrappers import Wrapper
-from instep._tensors.kinds import is_lazy, unsupported
+from instep._check.probe.wrappers import Holders, Wrapper
+from instep._tensors.kinds import is_lazy, is_ordinary, unsupported
 from instep._torch.autograd import in_backward, untraced
+from instep._torch.ddp import parts_replicas_on_purpose
 from instep._torch.optim import around_closure, in_nested_step, parameters_of
 from instep._torch.spying import is_sharded
-from instep._torch.tensors import without_compile_prefix
 
-Holders = dict[int, tuple[Wrapper, str]]
-_loose_names: dict[int, str] = {}
+_shared_symptom = functools.cache(Symptom)  # a journal entry holds one object once
 _first_lines: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictionary()
 
 
@@ -36,25 +37,27 @@ class State:
 
 
 def _name(parameter: Tensor, holders: Holders) -> str:
-    if id(parameter) in holders:
-        return holders[id(parameter)][1]
-    if id(parameter) not in _loose_names and isinstance(parameter, nn.Parameter):
-        # No wrapper leads to its model, so only the collector does.
-        modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and "_modules" in vars(m)]
-        children = {id(child) for module in modules for child in module.children()}
-        for root in (module for module in modules if id(module) not in children):
-            _loose_names.update((id(p), without_compile_prefix(name)) for name, p in root.named_parameters())
-    return _loose_names.setdefault(id(parameter), f"a tensor of shape {list(parameter.shape)}")
+    return holders[id(parameter)][1] if id(parameter) in holders else loose.about(parameter).name
 
 
 def _is_comparable(parameter: Tensor) -> bool:
-    return not (is_lazy(parameter) or unsupported(parameter) or is_sharded(parameter))
+    is_plain = is_ordinary(parameter) and not parameter.is_meta
+    return (is_plain or not (is_lazy(parameter) or unsupported(parameter))) and not is_sharded(parameter)
+
+
+def _why_left_out(parameter: Tensor, wrapper: Wrapper | None, name: str) -> str:
+    if not _is_comparable(parameter):
+        return "sharded, or not yet made"
+    if wrapper and name in wrapper.ignored:
+        return "ignored by DDP"
+    return "local by its communication hook" if wrapper and parts_replicas_on_purpose(wrapper.hook) else ""
 
 
 def _take_gradients(optimizer: Optimizer) -> None:
     with recorder.aside():
         comparable = filter(_is_comparable, parameters_of(optimizer))
-        State.gradients = {id(p): summarise(p.grad) for p in comparable if p.grad is not None}
+        gradients = {id(p): gradient for p in comparable if (gradient := p.grad) is not None}
+        State.gradients = dict(zip(gradients, summarise(list(gradients.values())), strict=True))
         State.calls = collectives.State.calls
 
 
@@ -94,18 +97,16 @@ def _write_step(optimizer: Optimizer) -> None:
         if not wrapper.is_ddp:
             _report_unsplit(wrapper, line)
     first_line = _first_lines.setdefault(optimizer, line)
-    readings = {}
+    everything: dict[int, Tensor] = {}
     # A script for nn.DataParallel knows of no ranks, so its copies have no cause to agree.
     if dist.is_initialized() or all(wrapper.is_ddp for wrapper in wrappers.newest_first()):
-        everything = {id(p): p for p in (*held, *(p for wrapper in touched for p in wrapper.named().values()))}
-        for index, parameter in enumerate(filter(_is_comparable, everything.values())):
-            wrapper_, name = holders.get(id(parameter), (None, ""))
-            if wrapper_ is None or not (wrapper_.ignores(name) or wrapper_.may_differ):
-                key = f"{wrapper_.title} {name}" if wrapper_ else f"{short(first_line)} {index}"
-                readings[key] = _read(parameter, wrapper_, _name(parameter, holders), line)
+        everything = {id(p): p for p in held} | {key: p for key, (owner, _, p) in holders.items() if owner in touched}
+    readings, left_out = _read_all(list(everything.values()), holders, line, first_line)
     for parameter in held:
         passes.origins.pop(id(parameter), None)
-    joins = collectives.State.joins
+    local.close(held, blame.held_by_optimizers)
+    collectives.forget_lines()
+    joins, by_wrappers = collectives.State.joins, passes.State.reductions
     owners = [(wrapper.title, wrapper.peers, wrapper.reductions[joins]) for wrapper in touched] or first_line
     first = next(iter(readings), "")
     recorder.write(
@@ -116,20 +117,57 @@ def _write_step(optimizer: Optimizer) -> None:
         world=dist.get_world_size() if dist.is_initialized() else 1,
         joins=joins,
         rates=[float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None] if readings else [],
+        reductions={
+            "ddp": by_wrappers[True],
+            "script": collectives.State.reductions,
+            "data_parallel": by_wrappers[False],
+        },
+        loss=passes.State.loss,
+        gather=gathers.take_latest(),
+        norm=math.hypot(*(reading.local.norm for reading in readings.values() if reading.local)),
         parameters=readings,
+        left_out=left_out,
     )
 
 
-def _read(parameter: Tensor, wrapper: Wrapper | None, name: str, step_line: Line) -> Reading:
+def _read_all(
+    parameters: list[Tensor], holders: Holders, line: Line, first_line: Line
+) -> tuple[dict[str, Reading], list[tuple[str, str]]]:
+    """The readings by a key that is the same on all ranks, and the reason and name of each that is left out."""
+    kept, left_out = [], []
+    for parameter in parameters:
+        wrapper, name, _ = holders.get(id(parameter)) or (None, loose.about(parameter).name, None)
+        if reason := _why_left_out(parameter, wrapper, name):
+            left_out.append((reason, name))
+        else:
+            kept.append((parameter, wrapper, name))
+    readings = {}
+    weights = summarise([parameter for parameter, *_ in kept])
+    for index, ((parameter, wrapper, name), weight) in enumerate(zip(kept, weights, strict=True)):
+        reading = _read(parameter, wrapper, name, weight, line)
+        if wrapper:
+            readings[f"{wrapper.title} {name}"] = reading
+        else:
+            key = f"{short(first_line)} {index}"
+            shape = None if loose.about(parameter).is_in_a_module else tuple(parameter.shape)
+            readings[key] = reading._replace(generation=loose.generation(key, parameter), bare_shape=shape)
+    return readings, left_out
+
+
+def _read(parameter: Tensor, wrapper: Wrapper | None, name: str, weight: Summary, step_line: Line) -> Reading:
     gradient, origin = State.gradients.get(id(parameter)), blame.for_gradient(wrapper, name, parameter)
-    suspect = Symptom(cause=origin.cause, line=origin.line or step_line, parameters=[], detail=origin.detail)
+    hooked_at = wrapper.hooked_at if wrapper else None
     return Reading(
         name=name,
-        peers=wrapper.peers if wrapper else [],
-        weight=summarise(parameter),
+        owner=wrapper.title if wrapper else "",
+        peers=wrapper.peers if wrapper else (),
+        weight=weight,
         gradient=gradient,
-        suspect=None if gradient is None else suspect,
+        suspect=gradient and _shared_symptom(origin.cause, origin.line or step_line, (), origin.detail),
         unsynced=origin.cause in ("bypass", "untracked") and origin.calls_before == State.calls,
+        local=gradient and local.account_of(parameter, gradient),
+        reduced_at=hooked_at or collectives.line_for(parameter),
+        has_hook=hooked_at is not None,
     )
 
 

@@ -14,17 +14,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from instep._base.errors import counted
-from instep._check.journal import Line
+from instep._base.wrapping import around
+from instep._check.journal import Excerpt, Line
 from instep._check.probe import collectives, summaries
-from instep._check.probe.recorder import around, here, recorder
+from instep._check.probe.recorder import here, recorder
 from instep._torch import spying
 from instep._torch.autograd import untraced
-from instep._torch.ddp import StockDDP, keeps_replicas_equal
-from instep._torch.tensors import without_compile_prefix
+from instep._torch.ddp import StockDDP
+from instep._torch.tensors import identities, module_tables, without_compile_prefix
 
 _UNFINISHED = "Expected to have finished reduction"
 _known: weakref.WeakKeyDictionary[nn.Module, Wrapper] = weakref.WeakKeyDictionary()
 _made: Counter[tuple[int, ...]] = Counter()
+# By a parameter's id: its identity, and how it lost its wrapper, should it have none now.
+_unwrappings: dict[int, tuple[object, Unwrapping]] = {}
 # Gets a wrapper whose forward has just found the last reduction unfinished.
 on_unfinished: list[Callable[[Wrapper], None]] = []
 
@@ -38,43 +41,60 @@ class Forward:
     syncs: bool
     line: Line
     inputs: int | None
+    excerpts: list[Excerpt]
     outputs: int | None = None
     trained_on: bool = False
 
+    def write(self) -> None:
+        recorder.write("forward", inputs=self.inputs, outputs=self.outputs, excerpts=self.excerpts, line=self.line)
+
+
+@dataclass
+class Unwrapping:
+    """Where the script last took the module out of its wrapper."""
+
+    line: Line
+    words: str
+
 
 class Wrapper:
+    """It holds all that the probe needs, since the collector can take the stock wrapper at any moment."""
+
     running = 0  # forward passes, of all wrappers
 
-    def __init__(self, wrapper: nn.Module) -> None:
-        self._wrapper = weakref.ref(wrapper)
-        self.is_ddp = isinstance(wrapper, StockDDP)
-        self.peers: list[int] = dist.get_process_group_ranks(self.stock.process_group) if self.is_ddp else []
-        _made[tuple(self.peers)] += 1
-        self.title = f"wrapper {_made[tuple(self.peers)]} ({type(self.stock.module).__name__})"
+    def __init__(self, stock: Any) -> None:
+        self.module: nn.Module = stock.module
+        self.is_ddp = isinstance(stock, StockDDP)
+        self.group: Any = stock.process_group if self.is_ddp else None
+        self.peers = tuple(dist.get_process_group_ranks(self.group)) if self.is_ddp else ()
+        _made[self.peers] += 1
+        self.title = f"wrapper {_made[self.peers]} ({type(self.module).__name__})"
         self.named_at_start = self.named()
         self.ids_at_start = set(map(id, self.named_at_start.values()))
-        self.parts = weakref.WeakSet(self.stock.module.modules())
-        reduced = spying.reduced_parameters(wrapper) if self.is_ddp else []
+        self.parts = weakref.WeakSet(self.module.modules())
+        reduced = spying.reduced_parameters(stock) if self.is_ddp else []
         self.tracked = {id(parameter): (parameter.dtype, parameter.device) for parameter in reduced}
+        ignored = stock.parameters_to_ignore if self.is_ddp else ()
+        self.ignored = {without_compile_prefix(name).lstrip(".") for name in ignored}
+        self.marks_unused = False
+        self.hook: Any = None
+        self.hooked_at: Line | None = None
+        self.unwrapped = Unwrapping(here(), " after this line")
         self.forwards: deque[Forward] = deque(maxlen=256)
         self.awaited: set[int] = set()  # by the reducer; empty if it would not notice a backward
         self.unfinished_at: Line | None = None  # the backward that began a reduction and left some awaited
         self.reductions: Counter[int] = Counter()  # between one join and the next
         self.has_ordered_buckets = False
 
-    @property
-    def stock(self) -> Any:
-        return self._wrapper()
-
-    @property
-    def may_differ(self) -> bool:
-        return self.is_ddp and not all(map(keeps_replicas_equal, spying.comm_hooks(self.stock)))
-
     def named(self) -> dict[str, Tensor]:
-        return {without_compile_prefix(name): parameter for name, parameter in self.stock.module.named_parameters()}
-
-    def ignores(self, name: str) -> bool:
-        return self.is_ddp and name in {without_compile_prefix(n).lstrip(".") for n in self.stock.parameters_to_ignore}
+        """As `named_parameters`, in half the time."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for prefix, module in self.module.named_modules():
+            prefix = prefix and without_compile_prefix(prefix + ".")
+            for name, parameter in module_tables(module)[0].items():
+                if parameter is not None:
+                    found.setdefault(id(parameter), (prefix + name, parameter))
+        return dict(found.values())
 
     def tracks(self, parameter: Tensor) -> bool:
         """A cast gives a parameter a new node in the graph, which the reducer has not hooked."""
@@ -88,28 +108,54 @@ def newest_first() -> Iterator[Wrapper]:
     return reversed(list(_known.values()))
 
 
-def holders() -> dict[int, tuple[Wrapper, str]]:
+def has_had_any() -> bool:
+    return bool(_made)
+
+
+def unwrapping_of(parameter: Tensor) -> Unwrapping | None:
+    identity, unwrapping = _unwrappings.get(id(parameter), (None, None))
+    return unwrapping if identity is identities([parameter])[0] else None
+
+
+def note_unwrapping(stock: nn.Module) -> None:
+    if not Wrapper.running and (wrapper := _known.get(stock)):
+        wrapper.unwrapped.line, wrapper.unwrapped.words = here(), " here"
+
+
+Holders = dict[int, tuple[Wrapper, str, Tensor]]
+
+
+def holders() -> Holders:
     """The wrapper that answers for each parameter, and its name there. The newest that tracks it wins."""
-    found: dict[int, tuple[Wrapper, str]] = {}
+    found: Holders = {}
     for wrapper in newest_first():
         for name, parameter in wrapper.named().items():
             earlier = found.get(id(parameter))
             if earlier is None or (wrapper.tracks(parameter) and not earlier[0].tracks(parameter)):
-                found[id(parameter)] = wrapper, name
+                found[id(parameter)] = wrapper, name, parameter
     return found
 
 
-def _follow(wrapper: nn.Module) -> None:
+def _follow(stock: nn.Module) -> None:
     with recorder.aside():
-        _known[wrapper] = Wrapper(wrapper)
-        recorder.write("wrapped", one_process=not _known[wrapper].is_ddp)
+        wrapper = _known[stock] = Wrapper(stock)
+        if wrapper.is_ddp:
+            parameters = list(wrapper.named_at_start.values())
+            for parameter, identity in zip(parameters, identities(parameters), strict=True):
+                _unwrappings[id(parameter)] = identity, wrapper.unwrapped
+            recorder.write("wrapped")
 
 
-def _orders_buckets_now(wrapper: Wrapper) -> bool:
+def _orders_buckets_now(wrapper: Wrapper, stock: Any) -> bool:
     """DDP does that once, in C++, in the forward after its first reduction. A rank that joined early may not."""
     if wrapper.has_ordered_buckets or not wrapper.reductions[0] or wrapper.unfinished_at or collectives.State.joins:
         return False
-    return bool(wrapper.stock.static_graph or not wrapper.stock.find_unused_parameters)
+    return bool(stock.static_graph or not stock.find_unused_parameters)
+
+
+def forward_on(arguments: object, syncs: bool) -> Forward:
+    inputs, excerpts = summaries.digest_all(arguments), summaries.excerpts(arguments)
+    return Forward(spying.graph_clock(), sys.maxsize, syncs, here(), inputs, excerpts)
 
 
 @untraced
@@ -117,14 +163,15 @@ def _enter(stock: Any, arguments: object) -> Forward | None:
     wrapper, builds_graph, forward = _known.get(stock), torch.is_grad_enabled(), None
     Wrapper.running += 1
     with recorder.aside():
-        if wrapper is not None and builds_graph and _orders_buckets_now(wrapper):
+        if wrapper is not None and builds_graph and _orders_buckets_now(wrapper, stock):
             wrapper.has_ordered_buckets = True
             collectives.note(stock.process_group, f"the broadcast of the bucket order of {wrapper.title}")
         if wrapper is not None and wrapper.is_ddp and stock.will_sync_module_buffers():
             collectives.note(stock.process_group, f"the broadcast of the buffers of {wrapper.title}")
         if wrapper is not None and builds_graph:
             syncs = wrapper.is_ddp and stock.require_backward_grad_sync
-            forward = Forward(spying.graph_clock(), sys.maxsize, syncs, here(), summaries.digest_all(arguments))
+            wrapper.marks_unused = wrapper.is_ddp and (stock.find_unused_parameters or stock.static_graph)
+            forward = forward_on(arguments, syncs)
             wrapper.forwards.append(forward)
     return forward
 
@@ -183,3 +230,9 @@ def _note_construction(kind: type, module: object = None, *args: Any, **kwargs: 
 def install() -> None:
     _watch(StockDDP)
     _watch(nn.DataParallel)
+
+    @around(StockDDP, "register_comm_hook")
+    def register_hook(original: Any, stock: nn.Module, state: object, hook: Any) -> None:
+        original(stock, state, hook)
+        if wrapper := _known.get(stock):
+            wrapper.hook, wrapper.hooked_at = hook, here()

@@ -1,7 +1,7 @@
 """Prepares every interpreter that `instep run` or `instep check` starts, however deep.
 
-Python imports this at start-up, since the command puts its folder on PYTHONPATH. It waits for the
-script to import torch: the script may set variables first, and a helper may never need torch.
+Python imports this at start-up, since the command puts its folder on PYTHONPATH. Most of the work
+waits for the script to import torch: the script may set variables first, and a helper may never need torch.
 """
 
 from __future__ import annotations
@@ -11,38 +11,54 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 
-def _prepare() -> None:
-    if importlib.util.find_spec("instep") is None:
-        print(f"instep: not installed for {sys.executable}, so that process runs plain torch.", file=sys.stderr)
-        return
-    module, _, function = os.environ["INSTEP_PREPARE"].partition(":")
-    getattr(importlib.import_module(module), function)()
+class _AfterImport:
+    """A finder that stays until its module has really run, since `find_spec` alone imports nothing."""
 
-
-class _AfterTorch:
-    """A finder that stays until torch has really run, since `find_spec` alone imports nothing."""
+    def __init__(self, name: str, call: Callable[[Any], None]) -> None:
+        self._name, self._call = name, call
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch":
+        if name != self._name:
             return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path[sys.meta_path.index(self) + 1 :])
         spec = next(filter(None, others), None)
         if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
 
-            def execute_and_prepare(module: ModuleType) -> None:
-                del loader.exec_module
+            def execute_and_call(module: ModuleType) -> None:
+                loader.exec_module = execute
                 execute(module)
                 sys.meta_path.remove(self)
-                _prepare()
+                self._call(module)
 
-            loader.exec_module = execute_and_prepare
+            loader.exec_module = execute_and_call
         return spec
+
+
+def after_import(name: str, call: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        call(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, call))
+
+
+def _call(variable: str) -> None:
+    """The variable names a function as `module:name`."""
+    module, _, function = os.environ[variable].partition(":")
+    getattr(importlib.import_module(module), function)()
+
+
+def _prepare(_: ModuleType) -> None:
+    if importlib.util.find_spec("instep") is None:
+        print(f"instep: not installed for {sys.executable}, so that process runs plain torch.", file=sys.stderr)
+    else:
+        _call("INSTEP_PREPARE")
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -56,9 +72,8 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    if os.environ.get("INSTEP_AT_START") and importlib.util.find_spec("instep"):
+        _call("INSTEP_AT_START")
     if os.environ.get("INSTEP_PREPARE"):
-        if "torch" in sys.modules:
-            _prepare()
-        else:
-            sys.meta_path.insert(0, _AfterTorch())
+        after_import("torch", _prepare)
     _run_hidden_sitecustomize()

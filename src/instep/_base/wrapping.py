@@ -1,0 +1,25 @@
+"""Tools for stepping in front of another library's functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+# Calls a function with a module, once that has been imported.
+AfterImport = Callable[[str, Callable[[Any], None]], None]
+
+
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
+
+    def replace(function: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return function(original, *args, **kwargs)
+
+        setattr(owner, name, replacement)
+
+    return replace

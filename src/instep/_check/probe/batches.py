@@ -1,0 +1,52 @@
+"""Notes what a backward pass has trained on: the loader's last batch, and the state of the random generators."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.data import RandomSampler, SequentialSampler, Subset
+
+from instep._base.wrapping import around
+from instep._check.journal import Batch
+from instep._check.probe import summaries
+from instep._check.probe.recorder import recorder
+from instep._torch import spying
+
+_sources: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # by a loader's iterator
+
+
+class State:
+    latest: Batch | None = None
+
+
+def take_latest() -> Batch | None:
+    latest, State.latest = State.latest, None
+    return latest
+
+
+def _source(iterator: Any) -> int | None:
+    if iterator not in _sources:
+        dataset, sampler = spying.read_by(iterator)
+        is_whole = type(sampler) in (SequentialSampler, RandomSampler) and not isinstance(dataset, Subset)
+        _sources[iterator] = (summaries.digest_all(dataset) or 0) if is_whole else None
+    return _sources[iterator]
+
+
+def random_state() -> int | None:
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states.append(torch.cuda.get_rng_state())
+    return summaries.digest_all(states)
+
+
+def install() -> None:
+    @around(spying.LoaderIterator, "__next__")
+    def draw(original: Any, iterator: object) -> Any:
+        batch, builds_graph = original(iterator), torch.is_grad_enabled()
+        if builds_graph:
+            with recorder.aside():
+                fields = tuple((tuple(one.shape), summaries.digest(one)) for one in summaries.tensors_in(batch))
+                State.latest = Batch(fields, _source(iterator))
+        return batch

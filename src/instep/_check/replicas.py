@@ -1,0 +1,125 @@
+"""Compares the ranks with each other.
+
+A difference between the ranks is the evidence, and each rank's own account gives the cause. So
+code that syncs in some way that the probe does not know raises no alarm.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from instep._base.errors import name_ranks
+from instep._check.findings import Found
+from instep._check.journal import Journals, Line, Summary, Symptom
+from instep._check.steps import Readings, Step, any_of, differ
+
+
+def _apart(parameters: Iterable[Sequence[Summary | None]]) -> str:
+    """The widest gap to the first rank, over these parameters together."""
+    gaps, sizes = [], []
+    for summaries in parameters:
+        zeros = bytes(max(len(summary.sketch) if summary else 0 for summary in summaries))
+        sketches = [memoryview(summary.sketch if summary else zeros).cast("f") for summary in summaries]
+        gaps.append(max(math.dist(sketches[0], other) for other in sketches))
+        sizes.append(max(math.hypot(*sketch) for sketch in sketches))
+    gap, size = math.hypot(*gaps), math.hypot(*sizes)
+    if not math.isfinite(gap + size):
+        return "apart, and not finite on some rank"
+    if not gap:
+        return "a rounding error apart"
+    return f"about {gap:.2g} apart (L2 norm, {float(f'{gap / size * 100:.2g}'):g}% of their size)"
+
+
+def _lone_load(journals: Journals, step: Step) -> Symptom | None:
+    """The first load before this step that was not the same on all ranks."""
+    loads: dict[int, list[tuple[str, Line, int]]] = {}
+    for rank, last in step.entries.items():
+        own = loads[rank] = []
+        for entry in itertools.takewhile(lambda entry, last=last: entry is not last, journals[rank]):  # type: ignore[misc]
+            if entry["kind"] == "load":
+                own.append((entry["what"], entry["line"], entry["digest"]))
+            elif entry["kind"] == "wrapped":  # DDP has copied rank 0's weights
+                own[:] = [load for load in own if load[0] != "model"]
+    for load in itertools.chain(*loads.values()):
+        if len(loaders := [rank for rank, own in loads.items() if load in own]) < len(loads):
+            return Symptom("load", load[1], detail=f"the {load[0]}'s state on {name_ranks(loaders)} alone")
+    return None
+
+
+class Comparison:
+    """Goes through the steps in order, and remembers which differences already have a cause."""
+
+    def __init__(self, found: Found, journals: Journals) -> None:
+        self._found, self._journals = found, journals
+        self._same_data = bool(found.because_of("same data"))
+        self._explained: set[str] = set()
+        self._has_drifted = self._local_gradients = False
+
+    def take(self, step: Step) -> None:
+        self._compare_gradients(step)
+        if not self._has_drifted:
+            self._compare_rates(step)
+        if not self._has_drifted:
+            self._compare_weights(step)
+
+    def _compare_gradients(self, step: Step) -> None:
+        blamed: dict[tuple[str, Line], list[tuple[int, Symptom, Readings]]] = {}
+        proven = set()
+        for (key, _), readings in step.parameters.items():
+            differs = differ(reading.gradient for reading in readings.values())
+            self._explained |= {key} if differs else set()
+            for rank, reading in readings.items():
+                if (suspect := reading.suspect) and (differs or reading.unsynced):
+                    blamed.setdefault(charge := (suspect.cause, suspect.line), []).append((rank, suspect, readings))
+                    # Equal gradients clear a suspect, unless there was nothing to tell them apart.
+                    if differs or self._same_data or len(readings) == 1:
+                        proven.add(charge)
+        blamed = {charge: cases for charge, cases in blamed.items() if charge in proven}
+        # Clipping spreads one local gradient over all the others, which then look edited.
+        self._local_gradients |= any(cause != "edited" for cause, _ in blamed)
+        for (cause, _), cases in blamed.items():
+            # What a hook leaves different is judged against the local gradients.
+            if cause not in ("reported", "hook") and not (cause == "edited" and self._local_gradients):
+                symptom = cases[0][1]._replace(parameters=tuple(readings[rank].name for rank, _, readings in cases))
+                members = list({id(readings): readings for *_, readings in cases}.values())
+                self._found.add(symptom, (rank for rank, *_ in cases), self._evidence(members, step.when))
+
+    @staticmethod
+    def _evidence(members: list[Readings], when: str) -> str:
+        gradients = [[reading.gradient for reading in readings.values()] for readings in members]
+        if not any(map(differ, gradients)):
+            return f"At {when}, no reduction had touched them."
+        weights = [[reading.weight for reading in readings.values()] for readings in members]
+        after = f" After it, the weights are {_apart(weights)}." if any(map(differ, weights)) else ""
+        return f"At {when}, the ranks' gradients are {_apart(gradients)}.{after}"
+
+    def _compare_rates(self, step: Step) -> None:
+        users: dict[str, list[int]] = {}
+        for rank, entry in step.entries.items():
+            users.setdefault(", ".join(map(repr, entry["rates"])), []).append(rank)
+        if len(users) > 1:
+            detail = "; ".join(f"{rates} on {name_ranks(ranks)}" for rates, ranks in users.items())
+            trained = [readings for readings in step.parameters.values() if any_of(readings).gradient]
+            symptom = Symptom("rates", step.first["line"], detail=detail)
+            self._report_drift(step, symptom, trained, f"The learning rates first differ at {step.when}.")
+
+    def _compare_weights(self, step: Step) -> None:
+        drifted = [
+            readings
+            for (key, _), readings in step.parameters.items()
+            if key not in self._explained and differ(reading.weight for reading in readings.values())
+            # An average of weights that have already parted has no gradient, and parts with them.
+            if not self._explained or any(reading.gradient for reading in readings.values())
+        ]
+        if drifted:
+            gap = _apart([reading.weight for reading in readings.values()] for readings in drifted)
+            symptom = Symptom("weights after join" if step.first["joins"] else "weights", step.first["line"])
+            self._report_drift(step, symptom, drifted, f"After {step.when}, the weights are {gap}.")
+
+    def _report_drift(self, step: Step, symptom: Symptom, members: list[Readings], evidence: str) -> None:
+        self._has_drifted = True
+        names = tuple(any_of(readings).name for readings in members)
+        symptom = (_lone_load(self._journals, step) or symptom)._replace(parameters=names)
+        self._found.add(symptom, itertools.chain(*members), evidence)

@@ -1,0 +1,95 @@
+"""Starts the script that is checked, as torchrun would, and ends all that it has started."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from typing import NamedTuple, Protocol
+
+import psutil
+
+from instep._check import journal
+from instep._cli import boot
+
+
+class Request(NamedTuple):
+    script: str
+    arguments: list[str]
+    ranks: int
+    steps: int
+    timeout: float
+    cpu: bool
+    no_launch: bool
+    keep_files: bool
+
+
+class Process(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+
+def mark_for(request: Request, folder: str) -> str:
+    """The probe's settings. All the script's processes have them in their environment."""
+    settings = journal.Settings(
+        folder=folder,
+        steps=request.steps,
+        ranks=request.ranks,
+        cpu=request.cpu,
+        launched=not request.no_launch,
+        keep_files=request.keep_files,
+        supervisor=os.getpid(),
+    )
+    return json.dumps(settings)
+
+
+def start(request: Request, mark: str) -> list[Process]:
+    """One process for each rank, or a single one if the script starts the ranks itself."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    hooks = boot.variables("instep._cli.start:for_a_check", "instep._cli.prepare:install_probe")
+    common = {"OMP_NUM_THREADS": "1", **meeting, **os.environ, **hooks}
+    common |= {journal.SETTINGS: mark, "PYTHONUNBUFFERED": "1"}
+    common |= {"CUDA_VISIBLE_DEVICES": ""} if request.cpu else {}
+    own = [{}] if request.no_launch else [meeting | _as_torchrun(rank, request.ranks) for rank in range(request.ranks)]
+    command = [sys.executable, request.script, *request.arguments]
+    # In a session of their own, so that Ctrl-C reaches only the command, which ends them.
+    return [subprocess.Popen(command, env=common | variables, start_new_session=True) for variables in own]
+
+
+def _as_torchrun(rank: int, size: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
+        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": "none",
+    }
+
+
+def end_all(started: list[Process], mark: str) -> None:
+    """Our descendants carry the mark in their environment, also those that have lost their parent."""
+    ours = []
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            if process.poll() is None:
+                ours += [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+    ours += [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(journal.SETTINGS) == mark]
+    # All stop before any dies, or the others would report the loss as an error of their own.
+    for end in (psutil.Process.suspend, psutil.Process.kill):
+        for member in ours:
+            with contextlib.suppress(psutil.Error):
+                end(member)
+    deadline = time.monotonic() + 5
+    for member in ours:
+        with contextlib.suppress(psutil.Error):
+            while member.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+    while any(process.poll() is None for process in started) and time.monotonic() < deadline:
+        time.sleep(0.01)

@@ -1,0 +1,52 @@
+"""`instep run`: torchrun, with each of the script's interpreters patched once it imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.errors import record
+
+from instep._check.frameworks import PRETENDED_GPUS
+from instep._cli import boot, start
+from instep._cli.prepare import patch_on_cpu
+from instep._compat.patching import patch_and_confirm
+from instep._torch.distributed import accelerator_count
+
+torchrun_options = torchrun.get_args_parser
+
+
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.no_launch:
+        usable = ["command", "cpu", "no_launch", "module", "no_python", "training_script", "training_script_args"]
+        usable += ["nproc_per_node"] if args.cpu else []  # then it is the number of GPUs that the script is told of
+        defaults = vars(parser.parse_args(["script"]))
+        if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
+            option = "-n" if unused[0] == "nproc_per_node" else f"--{unused[0].replace('_', '-')}"
+            parser.error(f"{option} has no effect with --no-launch, where the script starts its ranks. Drop one.")
+    if ":" in args.nnodes:  # with the store that torchrun's agents share, a host that comes later never gets in
+        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    if args.cpu:
+        args.nproc_per_node = "2" if args.nproc_per_node in (None, "gpu") else args.nproc_per_node
+        gpus = torchrun.determine_local_world_size(args.nproc_per_node)
+        os.environ.update({PRETENDED_GPUS: str(gpus), "CUDA_VISIBLE_DEVICES": ""})
+    args.nproc_per_node = args.nproc_per_node or str(accelerator_count() or 2)
+    record(_launch)(args, patch_on_cpu if args.cpu else patch_and_confirm)
+    return 0
+
+
+def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> None:
+    """Do as torchrun does with `args`. With `no_launch`, become the script."""
+    at_start = "instep._cli.start:for_the_cpu" if args.cpu else ""
+    os.environ.update(boot.variables(at_start, f"{prepare.__module__}:{prepare.__name__}"))
+    if args.no_launch:
+        python = [] if args.no_python else [sys.executable, *["-m"] * args.module]
+        command = [*python, args.training_script, *args.training_script_args]
+        os.execvp(command[0], command)
+    if args.start_method == "fork":  # such ranks start no interpreter
+        start.for_the_cpu()
+        prepare()
+    torchrun.run(args)

@@ -1,0 +1,47 @@
+"""The checker's real command, probe and ranks. Only the launch differs: a fork saves seconds of imports."""
+
+import json
+import multiprocessing
+import os
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from instep._check.journal import SETTINGS
+from instep._cli import check as command
+from instep._cli import ranks
+from instep._cli.prepare import install_probe
+from instep._cli.start import for_a_check
+
+
+def check(case, timeout=60, steps=50, size=2, keep_files=False):
+    """The exit status, and the JSON."""
+
+    def rank_main(rank, store):
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+        torch.manual_seed(0)
+        case()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def script(mark):
+        os.environ[SETTINGS] = mark
+        for_a_check()
+        install_probe()
+        store = tempfile.mktemp(dir=json.loads(mark)["folder"])
+        torch.multiprocessing.start_processes(rank_main, (store,), size, start_method="fork")
+
+    def start(request, mark):
+        process = multiprocessing.get_context("fork").Process(target=script, args=(mark,))
+        process.start()
+        return [SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)]
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ranks, "start", start):
+        request = ranks.Request("", [], size, steps, timeout, cpu=True, no_launch=True, keep_files=keep_files)
+        status = command.check(request, path := Path(folder, "findings.json"))
+        assert not multiprocessing.active_children()
+        return status, json.loads(path.read_text())
