@@ -19,12 +19,12 @@ def weights(command, wrapper_module, folder):
 
 @pytest.mark.timeout(400)
 def test_frameworks_raise_no_alarm_on_stock_ddp_and_end_with_its_weights_on_instep(tmp_path):
-    stock = weights([*INSTEP, "check", "--steps", 1000], STOCK, tmp_path / "check")
+    stock = weights([*INSTEP, "check", "--keep-files", "--steps", 1000], STOCK, tmp_path / "check")
     torch.testing.assert_close(weights([*INSTEP, "run", "-n", 2, *on_loopback()], "instep", tmp_path / "run"), stock)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_checker_changes_no_bit_of_their_results(tmp_path):
-    checked = weights([*INSTEP, "check", "--steps", 1000], STOCK, tmp_path / "check")
+    checked = weights([*INSTEP, "check", "--keep-files", "--steps", 1000], STOCK, tmp_path / "check")
     torch.testing.assert_close(checked, weights(torchrun(), STOCK, tmp_path / "plain"), rtol=0, atol=0)
