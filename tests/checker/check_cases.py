@@ -226,6 +226,8 @@ def weights_changed_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
         error(ddp(x)).backward()
+        if dist.get_rank() == 0:  # no cause
+            copy.deepcopy(ddp.module).load_state_dict(ddp.module.state_dict())
         ddp.module.head.bias.data += 1e-3 * (dist.get_rank() if faulty else 1)
         optimizer.step()  # <- replica-drift
 

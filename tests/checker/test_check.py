@@ -83,6 +83,17 @@ def test_ranks_that_have_joined_do_not_hold_up_the_last_step():
     assert_clean(*check(CORRECT["join_in_every_epoch"], steps=4))
 
 
+def test_a_rank_that_alone_resumes_at_a_later_epoch_is_pointed_at_its_load():
+    def case():
+        model = Net()
+        if dist.get_rank() == 0:
+            model.load_state_dict(Net().state_dict())  # <- load
+        train(DDP(model), count=2 + dist.get_rank())
+
+    ((_, line),), (finding,) = marked(case), check(case)[1]["findings"]
+    assert finding["code"] == "collective-mismatch" and f"test_check.py:{line} loads" in finding["message"]
+
+
 def test_clean_shows_its_evidence(capfd):
     def case():
         model = Net()

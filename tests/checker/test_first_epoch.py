@@ -21,6 +21,9 @@ START = """
             ddp(x).square().mean().backward()
             optimizer.step()
 
+    def one_line():
+        for x in DataLoader(samples, 4, sampler=sampler): ddp(x).square().mean().backward(); optimizer.step()
+
     def reshuffle(epoch):
         sampler.set_epoch(epoch)
 
@@ -29,7 +32,7 @@ START = """
 """
 REPEATS = [
     "for epoch in range(epochs + 1): one_pass()",
-    "for epoch in itertools.count(): one_pass()",
+    "for epoch in itertools.count(): one_line()",
     "sampler.set_epoch(0)\n    while True: one_pass()",
 ]
 DOES_NOT = [
@@ -47,6 +50,6 @@ DOES_NOT = [
 def test_a_check_that_ends_within_the_first_epoch(tmp_path, loop):
     script = write(tmp_path, f"{START}\n    {loop.replace(': ', ':' + chr(10) + ' ' * 8)}\n")
     status, result = check(lambda: runpy.run_path(str(script)), steps=3)
-    expected = [("sampler-epoch", 10)] if loop in REPEATS else []
+    expected = [("sampler-epoch", 16 if "one_line" in loop else 10)] if loop in REPEATS else []
     assert [(finding["code"], finding["line"]) for finding in result["findings"]] == expected
     assert status == len(expected)

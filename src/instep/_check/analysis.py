@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from instep._check import collectives, evidence, means, replicas, samples, steps
+from instep._check import collectives, evidence, means, replicas, resumes, samples, steps
 from instep._check.evidence import Evidence
 from instep._check.findings import Finding, Found
-from instep._check.journal import Entry, Journals, of_kind
+from instep._check.journal import Journals, before, of_kind
 
 
 class Result(NamedTuple):
@@ -38,6 +36,8 @@ def analyse(journals: Journals, stalled: bool) -> Result:
     keeps_out = found.because_of("bypass", "unused", "untracked", "dropped")
     if any(len(finding.ranks) < len(journals) for finding in keeps_out) or found.because_of("load"):
         mismatches = []
+    for mismatch in mismatches:
+        resumes.add_to(mismatch, journals)
     seen = evidence.gather(journals, matched, matches, of_a_batch)
     findings = [*found.findings.values(), *mismatches[:1]]
     notes = [note for place, note in found.notes.items() if place not in found.findings]
@@ -51,9 +51,5 @@ def _up_to_a_mismatch(journals: Journals, stalled: bool) -> tuple[Journals, list
         if parting.is_conflict or fates == {"gone"} or (stalled and not fates & {"failed", "parked"}):
             mismatches.append(collectives.explain(parting, journals))
         if parting.is_conflict:  # whatever came after it is garbage
-            journals = {rank: _before(entries, parting.calls.get(rank)) for rank, entries in journals.items()}
+            journals = {rank: before(entries, parting.calls.get(rank)) for rank, entries in journals.items()}
     return journals, mismatches
-
-
-def _before(entries: Sequence[Entry], last: Entry | None) -> list[Entry]:
-    return list(itertools.takewhile(lambda entry: entry is not last, entries))

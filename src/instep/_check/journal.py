@@ -18,6 +18,7 @@ A notice is an empty file, which any process can post.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -120,6 +121,10 @@ def of_kind(journals: Journals, kind: str) -> Iterator[tuple[int, Entry]]:
     return ((rank, entry) for rank in sorted(journals) for entry in journals[rank] if entry["kind"] == kind)
 
 
+def before(entries: Sequence[Entry], last: Entry | None) -> list[Entry]:
+    return list(itertools.takewhile(lambda entry: entry is not last, entries))
+
+
 def post(folder: str, notice: str) -> None:
     Path(folder, notice).touch()
 
@@ -150,7 +155,7 @@ class Reader:
 
     def catch_up(self) -> bool:
         """Take in the whole entries that are new, and say whether there were any."""
-        before = sum(self._offsets.values())
+        earlier = sum(self._offsets.values())
         for path in self._folder.glob("*.journal"):
             with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
                 file.seek(self._offsets.setdefault(path, 0))
@@ -158,4 +163,4 @@ class Reader:
                     entry = pickle.load(file)
                     self._offsets[path] = file.tell()
                     self.ranks.setdefault(entry["rank"], []).append(entry)
-        return sum(self._offsets.values()) > before
+        return sum(self._offsets.values()) > earlier

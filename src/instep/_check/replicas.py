@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from instep._base.errors import name_ranks
+from instep._check import resumes
 from instep._check.findings import Found
 from instep._check.journal import Journals, Line, Summary, Symptom
 from instep._check.steps import Readings, Step, any_of, differ
@@ -30,22 +31,6 @@ def _apart(parameters: Iterable[Sequence[Summary | None]]) -> str:
     if not gap:
         return "a rounding error apart"
     return f"about {gap:.2g} apart (L2 norm, {float(f'{gap / size * 100:.2g}'):g}% of their size)"
-
-
-def _lone_load(journals: Journals, step: Step) -> Symptom | None:
-    """The first load before this step that was not the same on all ranks."""
-    loads: dict[int, list[tuple[str, Line, int]]] = {}
-    for rank, last in step.entries.items():
-        own = loads[rank] = []
-        for entry in itertools.takewhile(lambda entry, last=last: entry is not last, journals[rank]):  # type: ignore[misc]
-            if entry["kind"] == "load":
-                own.append((entry["what"], entry["line"], entry["digest"]))
-            elif entry["kind"] == "wrapped":  # DDP has copied rank 0's weights
-                own[:] = [load for load in own if load[0] != "model"]
-    for load in itertools.chain(*loads.values()):
-        if len(loaders := [rank for rank, own in loads.items() if load in own]) < len(loads):
-            return Symptom("load", load[1], detail=f"the {load[0]}'s state on {name_ranks(loaders)} alone")
-    return None
 
 
 class Comparison:
@@ -121,5 +106,5 @@ class Comparison:
     def _report_drift(self, step: Step, symptom: Symptom, members: list[Readings], evidence: str) -> None:
         self._has_drifted = True
         names = tuple(any_of(readings).name for readings in members)
-        symptom = (_lone_load(self._journals, step) or symptom)._replace(parameters=names)
+        symptom = (resumes.behind_drift(self._journals, step) or symptom)._replace(parameters=names)
         self._found.add(symptom, itertools.chain(*members), evidence)

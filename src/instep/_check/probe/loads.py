@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from instep._base.wrapping import around
-from instep._check.probe import summaries
+from instep._check.probe import summaries, wrappers
 from instep._check.probe.recorder import here, recorder
 from instep._torch.ddp import flatten
 
@@ -27,14 +27,24 @@ def _check_prefix(state: Mapping[str, Any], missing: list[str], unexpected: list
         recorder.report("prefix", here(), wanted, detail)
 
 
+def _is_a_side_model(target: object) -> bool:
+    """Such as a copy in which one rank evaluates."""
+    holders = wrappers.holders()
+    return isinstance(target, nn.Module) and bool(holders) and holders.keys().isdisjoint(map(id, target.parameters()))
+
+
+def _digest(state: dict[str, Any]) -> int:
+    numbers = [leaf for leaf in flatten(state)[0] if isinstance(leaf, int | float)]
+    return zlib.crc32(repr([summaries.digest_all(state), numbers]).encode())
+
+
 def _watch(kind: type, what: str) -> None:
     @around(kind, "load_state_dict")
     def load(original: Any, target: object, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         result = original(target, state_dict, *args, **kwargs)
         with recorder.aside():
-            numbers = [leaf for leaf in flatten(dict(state_dict))[0] if isinstance(leaf, int | float)]
-            digest = zlib.crc32(repr([summaries.digest_all(dict(state_dict)), numbers]).encode())
-            recorder.write("load", what=what, digest=digest, line=here())
+            if not _is_a_side_model(target):
+                recorder.write("load", what=what, digest=_digest(dict(state_dict)), line=here())
             if kind is nn.Module:
                 _check_prefix(state_dict, result.missing_keys, result.unexpected_keys)
         return result

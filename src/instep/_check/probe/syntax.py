@@ -55,7 +55,8 @@ def is_a_guard(frame: FrameType) -> bool:
 
 
 def is_at_a_for(frame: FrameType) -> bool:
-    return any(isinstance(node, ast.For) and frame.f_lineno < node.body[0].lineno for node in _around(frame))
+    loops = [node for node in _around(frame) if isinstance(node, ast.For) and node not in repeating_loops(frame)]
+    return any(frame.f_lineno <= (loop.iter.end_lineno or 0) for loop in loops)
 
 
 def repeating_loops(frame: FrameType) -> Iterator[ast.While | ast.For]:
