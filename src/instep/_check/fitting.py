@@ -22,7 +22,7 @@ _ROUNDING = 0.02  # of a gradient's size; bfloat16 keeps within a quarter of thi
 
 
 class Fit(NamedTuple):
-    kind: str  # "multiple" of the mean, "one rank", "weighted", "other", "clipped early", "own" or "apart"
+    kind: str  # "multiple" of the mean, "one rank", "weighted", "not the mean", "clipped early", "own" or "apart"
     factor: float = 1.0
     shares: tuple[float, ...] = ()  # of each rank, if they are not even
     line: Line | None = None
@@ -98,7 +98,7 @@ def _fit_stretch(expected: Vectors, found: Vectors) -> Fit:
     shares, _, independent, _ = np.linalg.lstsq(expected.T, found, rcond=1e-4)
     if independent == ranks <= len(found) // 2 and _size(found - shares @ expected) < _ROUNDING * _size(found):
         return Fit("weighted", shares=tuple(shares))
-    return Fit("other")
+    return Fit("not the mean")
 
 
 def judge_factor(factor: float, locals_: Sequence[Local]) -> str:

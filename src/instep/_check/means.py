@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import Counter
 from typing import NamedTuple
 
 from instep._base.errors import counted, name_ranks
@@ -65,7 +64,7 @@ def _outcome(step: Step, readings: Readings) -> Outcome | None:
         cause = "reported" if not by_hook else "hook" if fit.kind == "own" else "hook leaves apart"
     elif fit.kind != "multiple":
         cause, line = fit.kind, fit.line or line
-        if cause in ("other", "weighted") and reading.has_hook:
+        if cause in ("not the mean", "weighted") and reading.has_hook:
             cause = "compressed"
     elif gather:
         cause, line = _judge_gather(gather, step, fit, locals_), gather.line
@@ -75,7 +74,7 @@ def _outcome(step: Step, readings: Readings) -> Outcome | None:
             line = fitting.division_of_loss(locals_) or line
         elif fit.line and cause in _SILENT:
             cause, line = "idle clip", fit.line
-    return Outcome("not the mean" if cause == "other" else cause, line, fit, step, readings)
+    return Outcome(cause, line, fit, step, readings)
 
 
 def _judge_gather(gather: Symptom, step: Step, fit: Fit, locals_: list[Local]) -> str:
@@ -100,8 +99,8 @@ def _verdict(outcomes: list[Outcome]) -> tuple[str, list[Outcome]]:
         return "clipped early by hand", cases["weighted"]
     if "hook leaves apart" in cases or ("hook" in cases and len(cases) > 1):
         return "hook leaves apart", [*cases.get("hook", ()), *cases.get("hook leaves apart", ())]
-    ((cause, count),) = Counter(outcome.cause for outcome in outcomes).most_common(1)
-    return "scaled" if cause in CAUSES and 2 * count < len(outcomes) else cause, cases[cause]
+    cause, most = max(cases.items(), key=lambda item: len(item[1]))
+    return "scaled" if cause in CAUSES and 2 * len(most) < len(outcomes) else cause, most
 
 
 def _is_clipped_by_hand(weighted: list[Outcome]) -> bool:

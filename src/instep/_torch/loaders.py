@@ -1,4 +1,4 @@
-"""What instep needs from inside a DataLoader: how far its workers have read ahead, and how they start."""
+"""What instep needs from inside a DataLoader: what it reads, how far ahead, and how its workers start."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.utils.data._utils import signal_handling
 
 from instep._base.source import outward
 
+LoaderIterator = dataloader._BaseDataLoaderIter
 # Not their subclasses, which keep their own account of what has been read ahead.
 _ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 
@@ -41,6 +42,12 @@ class Reader:
 def _counts(fields: dict[str, Any]) -> tuple[int, int]:
     taken = fields["_num_yielded"]
     return taken, fields.get("_send_idx", taken) - taken
+
+
+def read_by(iterator: Any) -> tuple[object, object]:
+    """The dataset and the sampler of a DataLoader's iterator."""
+    batches = iterator._index_sampler
+    return iterator._dataset, batches.sampler if type(batches) is BatchSampler else batches
 
 
 def reader_of(sampler: object) -> Reader | None:

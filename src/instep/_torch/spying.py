@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, dataloader
 
 from instep._torch.autograd import Roots, graph_nodes
 from instep._torch.ddp import StockDDP
@@ -26,9 +25,6 @@ COLLECTIVES = {
 
 GATHERS = ("allgather", "_allgather_base", "all_gather_single")
 _MEAN = 1  # as a loss function's node keeps its `reduction`
-
-# What every DataLoader's iterator is.
-LoaderIterator = dataloader._BaseDataLoaderIter
 
 
 def graph_clock() -> int:
@@ -78,10 +74,10 @@ def base_of(tensor: Tensor) -> Any:
     return tensor._base
 
 
-def surround_hooks(leaf: Tensor, ours: str, make: Callable[[], tuple[Any, Any]]) -> None:
+def surround_hooks(leaf: Tensor, make: Callable[[], tuple[Any, Any]]) -> None:
     """Put a hook before all of a leaf's gradient hooks, and one after, if it has any. `make` gives the two."""
     hooks: Any = leaf._backward_hooks
-    keys = f"{ours} first", f"{ours} last"
+    keys = "instep first", "instep last"
     if hooks is None:
         hooks = leaf._backward_hooks = OrderedDict()
     if not hooks or (tuple(hooks) != keys[:1] and (next(iter(hooks)), next(reversed(hooks))) != keys):
@@ -89,12 +85,6 @@ def surround_hooks(leaf: Tensor, ours: str, make: Callable[[], tuple[Any, Any]])
         own = {key: hook for key, hook in hooks.items() if key not in keys}
         hooks.clear()  # C++ reads them in the order of insertion, whatever `move_to_end` has done
         hooks.update({keys[0]: first, **own, keys[1]: last} if own else {keys[0]: first})
-
-
-def read_by(iterator: Any) -> tuple[object, object]:
-    """The dataset and the sampler of a DataLoader's iterator."""
-    batches = iterator._index_sampler
-    return iterator._dataset, batches.sampler if type(batches) is BatchSampler else batches
 
 
 def reduced_parameters(ddp: Any) -> list[Tensor]:

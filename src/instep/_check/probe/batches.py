@@ -12,7 +12,7 @@ from instep._base.wrapping import around
 from instep._check.journal import Batch
 from instep._check.probe import summaries
 from instep._check.probe.recorder import recorder
-from instep._torch import spying
+from instep._torch.loaders import LoaderIterator, read_by
 
 _sources: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # by a loader's iterator
 
@@ -28,7 +28,7 @@ def take_latest() -> Batch | None:
 
 def _source(iterator: Any) -> int | None:
     if iterator not in _sources:
-        dataset, sampler = spying.read_by(iterator)
+        dataset, sampler = read_by(iterator)
         is_whole = type(sampler) in (SequentialSampler, RandomSampler) and not isinstance(dataset, Subset)
         _sources[iterator] = (summaries.digest_all(dataset) or 0) if is_whole else None
     return _sources[iterator]
@@ -42,7 +42,7 @@ def random_state() -> int | None:
 
 
 def install() -> None:
-    @around(spying.LoaderIterator, "__next__")
+    @around(LoaderIterator, "__next__")
     def draw(original: Any, iterator: object) -> Any:
         batch, builds_graph = original(iterator), torch.is_grad_enabled()
         if builds_graph:

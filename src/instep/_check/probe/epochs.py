@@ -91,7 +91,7 @@ def install() -> None:
 
     def renew(original: Any, sampler: DistributedSampler[Any], *args: Any, **kwargs: Any) -> None:
         original(sampler, *args, **kwargs)
-        _renewals[sampler] = [(frame.f_code.co_filename, frame.f_lineno) for frame in _users_frames()]
+        _renewals[sampler] = list(map(syntax.line_of, _users_frames()))
 
     for method in ("__init__", "set_epoch"):
         around(DistributedSampler, method)(renew)

@@ -134,7 +134,7 @@ def follow_backward(run: Callable[[], Any], roots: Roots, leaves: Sequence[Tenso
         else:
             _open(followed)
         for key, leaf in followed.items():
-            spying.surround_hooks(leaf, "instep", functools.partial(_make_hooks, key))
+            spying.surround_hooks(leaf, functools.partial(_make_hooks, key))
     if is_nested and _passes[-1].writes_gradients:
         return run()
     result, loss = _run(run, roots, own := _Pass(writes_gradients=True))

@@ -88,7 +88,7 @@ def _answer_the_script(owner: Any, name: str, answer: Callable[..., Any], only_i
     @around(owner, name)
     def ask(original: Any, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(2)
-        pretends = is_users(caller) and (not only_if_it_insists or syntax.is_a_guard(caller))
+        pretends = is_users(caller) and (not only_if_it_insists or syntax.is_a_guard(syntax.line_of(caller)))
         return answer(*args, **kwargs) if pretends else original(*args, **kwargs)
 
 

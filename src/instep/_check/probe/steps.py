@@ -41,7 +41,7 @@ def _name(parameter: Tensor, holders: Holders) -> str:
 
 
 def _is_comparable(parameter: Tensor) -> bool:
-    is_plain = is_ordinary(parameter) and not parameter.is_meta
+    is_plain = is_ordinary(parameter) and not parameter.is_meta  # nearly all are, and this is quicker to ask
     return (is_plain or not (is_lazy(parameter) or unsupported(parameter))) and not is_sharded(parameter)
 
 

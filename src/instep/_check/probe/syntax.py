@@ -33,35 +33,42 @@ def lines_of(node: ast.stmt) -> range:
     return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
-def _around(frame: FrameType) -> list[ast.stmt]:
-    """The statements of the frame's own function that hold its line, innermost last."""
+def _around(line: Line) -> list[ast.stmt]:
+    """The statements that hold this line, within its own function, innermost last."""
     found: list[ast.stmt] = []
-    for node in _statements(frame.f_code.co_filename):
-        if frame.f_lineno in lines_of(node):
+    for node in _statements(line[0]):
+        if line[1] in lines_of(node):
             found = [] if isinstance(node, ast.FunctionDef | ast.ClassDef) else [*found, node]
     return found
 
 
-def is_a_guard(frame: FrameType) -> bool:
-    """Whether the script gives up, or starts no ranks, if the question that it is asking gets a no."""
+def line_of(frame: FrameType) -> Line:
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+@functools.cache
+def is_a_guard(line: Line) -> bool:
+    """Whether the script gives up, or starts no ranks, if the question on this line gets a no."""
+    statements = _around(line)
     # On one line, `if not cuda: exit()` is two statements.
-    asking = [node for node in _around(frame) if node.lineno == _around(frame)[-1].lineno][:1]
+    asking = [node for node in statements if node.lineno == statements[-1].lineno][:1]
     for assignment in [node for node in asking if isinstance(node, ast.Assign)]:
         name = re.compile(rf"(?<![\w.]){re.escape(ast.unparse(assignment.targets[0]))}\b")
-        tests = (node for node in _statements(frame.f_code.co_filename) if isinstance(node, ast.If | ast.Assert))
+        tests = (node for node in _statements(line[0]) if isinstance(node, ast.If | ast.Assert))
         asking += [node for node in tests if name.search(ast.unparse(node.test))]
     texts = [ast.unparse(node) for node in asking]
     return any(text.startswith("assert") or _GIVES_UP.search(text) or _NEEDS_GPUS.search(text) for text in texts)
 
 
 def is_at_a_for(frame: FrameType) -> bool:
-    loops = [node for node in _around(frame) if isinstance(node, ast.For) and node not in repeating_loops(frame)]
+    repeating = list(repeating_loops(frame))
+    loops = [node for node in _around(line_of(frame)) if isinstance(node, ast.For) and node not in repeating]
     return any(frame.f_lineno <= (loop.iter.end_lineno or 0) for loop in loops)
 
 
 def repeating_loops(frame: FrameType) -> Iterator[ast.While | ast.For]:
     """Those whose body the frame is in, and that may count epochs."""
-    for node in _around(frame):
+    for node in _around(line_of(frame)):
         if not isinstance(node, ast.While | ast.For) or frame.f_lineno < node.body[0].lineno:
             continue
         if isinstance(node, ast.While) or _counts_past_one(node.iter, frame):
