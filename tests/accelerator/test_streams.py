@@ -7,18 +7,9 @@ import torch
 from torch import nn
 
 import instep
+from instep._torch.streams import GradientStreams
 from support import platforms
 from support.ranks import assert_matches_one_process, data, error, net, run, sgd
-
-
-class Impatient:
-    """A stream that waits for no other."""
-
-    def __init__(self, stream):
-        self.record_event = stream.record_event
-
-    def wait_stream(self, other):
-        pass
 
 
 def a_slow_branch_on_a_side_stream(job, skips_the_wait=False):
@@ -39,8 +30,7 @@ def a_slow_branch_on_a_side_stream(job, skips_the_wait=False):
         return first + second
 
     if skips_the_wait and not job.is_reference:
-        real = torch.accelerator.current_stream
-        torch.accelerator.current_stream = lambda *device: Impatient(real(*device))
+        GradientStreams.wait = lambda _: None
     return job.train(model, loss_of, 5)
 
 

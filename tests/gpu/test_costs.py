@@ -56,10 +56,11 @@ def test_peak_memory(record_property, most, rows_per_width, kind):
     width = 2048 if platforms.current.name == "cuda" else 384
     peaks = measured("MB", width, 8, int(rows_per_width * width), kind)
     record_property(f"Peak MB, mostly {most}", in_words(peaks))
-    assert peaks["instep"] <= peaks["stock with bucket views"] + 0.1  # the drift check has a table of 72 KB
+    bound = peaks["stock with bucket views" if most == "activations" else "stock"]
+    assert peaks["instep"] <= bound + 0.1  # the drift check has a table of 72 KB
 
 
 def test_kernels(record_property):
     kernels = measured("kernels", 32, 24, 8, torch.optim.SGD)
     record_property("Kernels in a step, 48 parameters", in_words(kernels))
-    assert 0 < kernels["no sync"] < kernels["instep"] <= kernels["stock with bucket views"]
+    assert 0 < kernels["no sync"] < kernels["instep"] <= kernels["stock"]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from instep._protocol import header
 from instep._protocol.agreed import Agreed, Model, Options, Plan
-from instep._protocol.header import Claim, Header, Vote
+from instep._protocol.header import Claim, Fingerprint, Header, Vote
 from instep._protocol.masks import NOTHING, GroupMask, ModelMask
 
 
@@ -55,10 +55,13 @@ def test_the_or_of_headers_is_the_or_of_each_field(counts, buckets, random):
     bits = functools.reduce(operator.or_, encoded)
     assert len(set(widths)) == 1 and bits.bit_length() <= widths[0]
 
-    def combined(tuples):
-        return tuple(functools.reduce(operator.or_, field) for field in zip(*tuples, strict=True))
+    def combined(tuples, empty):
+        """A fingerprint on which the ranks agree is left out."""
+        fields = (functools.reduce(operator.or_, field) for field in zip(*tuples, strict=True))
+        pairs = zip(fields, empty, strict=True)
+        return tuple(0 if type(kind) is Fingerprint and not Claim(field).disputed else field for field, kind in pairs)
 
     tally = header.decode(bits, agreed)
-    assert tally[:-2] == combined(own[:-2] for own in headers)
+    assert tally[:-2] == combined((own[:-2] for own in headers), Header()[:-2])
     assert tally.launched == max(own.launched for own in headers)
-    assert list(tally.votes) == [combined(own.votes[index] for own in headers) for index in range(len(counts))]
+    assert list(tally.votes) == [combined(votes, Vote()) for votes in zip(*(own.votes for own in headers), strict=True)]

@@ -138,9 +138,9 @@ def turns_of_drift(kinds, restarted):
     for kind in kinds:
         fired = Vote(reached=True, needed=True, fired=everything) if kind == Kind.BACKWARD else Vote(needed=True)
         tally = Header(point(kind), restarted=restarted, votes=(fired._replace(trail=Claim.of(0)),))
-        works = decide.work(agreed, tally)
-        turns.append(decide.looks_for_drift(agreed, tally, works))
-        agreed = decide.commit(agreed, tally, works)
+        decision = decide.decide(tally, agreed.models)
+        turns.append(decide.looks_for_drift(agreed, decision))
+        agreed = decide.commit(agreed, decision)
     return turns
 
 

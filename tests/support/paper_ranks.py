@@ -97,25 +97,26 @@ class Rank:
             assert tally.launched >= own.launched
             for bucket in self.agreed.plan.buckets[: tally.launched]:
                 yield ("bucket", bucket), None
-            if dispute := decide.dispute(self.agreed, tally):
-                raise Refused(dispute)
-            if not decide.is_at_odds(tally):
+            decision = decide.decide(tally, self.agreed.models)
+            if decision.dispute:
+                raise Refused(decision.dispute)
+            if not decision.is_at_odds:
                 break
             if decide.gives_way(own, tally):
                 return
-        works, surveys = decide.work(self.agreed, tally), ()
+        works, surveys = decision.works, ()
         wanted = [(index, position) for index, work in enumerate(works) for position in work.wanted.positions()]
         means = yield ("mean", wanted), [self.gradients.get(parameter, 0) for parameter in wanted]
         self.gradients.update(zip(wanted, means, strict=True))
         self.equal, self.pending, self.worked_locally = self.equal.union(wanted), self.pending - set(wanted), False
         if tally.point:
-            left = [decide.clipping_left(vote, work.wanted) for vote, work in zip(tally.votes, works, strict=True)]
+            left = [work.clipping_left for work in works]
             self.clipped = {(model, position) for model, position in self.clipped if position in left[model]}
             self.trail = self.trail if set(left) != {NOTHING} else 0
         if self.agreed.plan.surveying and tally.kind == Kind.BACKWARD:
             offsets = [sum(len(model.specs) for model in self.agreed.models[:index]) for index in range(len(works))]
             surveys = yield ("gather", None), tuple(offsets[model] + position for model, position in fired)
-        self.agreed = decide.commit(self.agreed, tally, works, surveys)
+        self.agreed = decide.commit(self.agreed, decision, surveys)
         self.states.append(self.agreed)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from operator import is_, is_not, ne
+from collections.abc import Callable, Sequence
+from operator import is_, is_not, ne, or_
 from typing import NamedTuple
 
 from torch import Tensor
@@ -35,15 +35,20 @@ class Reading:
 class Stamps(NamedTuple):
     """Which tensors a list held, and how often each had been written. It keeps none of them alive."""
 
-    identities: list[object]
-    versions: list[object]
+    identities: Sequence[object]
+    versions: Sequence[object]
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor | None]) -> Stamps:
         return cls(identities(tensors), versions(tensors))
 
-    def part(self, mask: ModelMask) -> Stamps:
-        return Stamps(mask.select(self.identities), mask.select(self.versions))
+    def part(self, pick: Callable[[Sequence[object]], Sequence[object]]) -> Stamps:
+        return Stamps(pick(self.identities), pick(self.versions))
+
+    def all_written_by(self, later: Stamps) -> bool:
+        """Say whether every tensor is there at the later moment, and has been replaced or written."""
+        replaced, written = map(is_not, self.identities, later.identities), map(ne, self.versions, later.versions)
+        return None not in later.versions and all(map(or_, replaced, written))
 
     def matches(self, other: Stamps) -> bool:
         return self.versions == other.versions and all(map(is_, self.identities, other.identities))

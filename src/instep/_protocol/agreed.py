@@ -59,7 +59,6 @@ class Bucket(NamedTuple):
     last: int  # the position of the gradient that comes last
     early: bool  # whether a hook launches it, or the close
     on_cpu: bool
-    in_place: bool = False  # it takes the gradients themselves, and no copies
     for_reducer: int | None = None  # its index among the model's `reducer_buckets`
 
 
@@ -71,7 +70,7 @@ class Plan(NamedTuple):
     order: tuple[int, ...] = ()
     ordered: GroupMask = GroupMask()
     unsteady: GroupMask = GroupMask()  # came twice or were not dense, and stay out for a while
-    rounds: int = 0
+    unsteady_rounds: int = 0  # since they were last tried
     recent: tuple[GroupMask, ...] = ()  # what the last rounds reached
     sequels: tuple[tuple[GroupMask, tuple[GroupMask, ...]], ...] = ()  # a round's reach, and what has followed it
     cuts: tuple[tuple[GroupMask, tuple[Bucket, ...]], ...] = ()  # the buckets of recent predictions

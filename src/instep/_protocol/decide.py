@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from instep._protocol import plan
 from instep._protocol.agreed import Agreed, Model
 from instep._protocol.header import Header, Kind, Vote
 from instep._protocol.masks import NOTHING, ModelMask
+from instep._protocol.memory import remember_by_equality
 
 _RIDES_REMEMBERED = 8
 _RESTARTS_WITHOUT_A_STEP = 12  # after so many, the weights are taken to be updated by hand
@@ -29,10 +32,54 @@ class Dispute(enum.Enum):
     SCALES = enum.auto()
     SHARDS = enum.auto()
     IDLE_OWNER = enum.auto()
-    EDITS = enum.auto()
 
 
-def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
+class Work(NamedTuple):
+    """What is to be done for one model."""
+
+    wanted: ModelMask  # the gradients that are to be equal afterwards
+    may_be_equal: bool  # they were only edited, so checksums say whether they must travel
+    copies_buffers: bool
+    owes_buffers: bool  # afterwards
+    final: ModelMask  # the wanted gradients for which a bucket that has left brings the right mean
+    lacking: ModelMask  # parameters that some ranks train, and others no longer have
+    clipping_left: ModelMask  # gradients that the ranks may have clipped differently, which a later step must look at
+    is_watched: bool  # for drift
+
+
+class Decision(NamedTuple):
+    """All that follows from one tally."""
+
+    tally: Header
+    kind: Kind
+    dispute: Dispute | None
+    is_at_odds: bool  # only some ranks have come to clip, measure or look on; they give way, and the others meet again
+    needs_another_vote: bool  # after all ranks have scanned their models, and agreed on those that have changed
+    works: tuple[Work, ...]
+    averages: bool  # whether any gradient is wanted
+    is_sharded: bool  # whether a sharded optimizer is about to step
+    wrote_in_backward: bool  # to the weights of any model
+
+
+@remember_by_equality
+def decide(tally: Header, models: tuple[Model, ...]) -> Decision:
+    works = _works(models, tally)
+    averages = any(work.wanted for work in works)
+    has_work = averages or any(work.copies_buffers for work in works)
+    return Decision(
+        tally,
+        tally.kind,
+        _dispute(tally, averages),
+        _is_at_odds(tally),
+        needs_another_vote=(tally.hasty and has_work) or any(vote.changed and vote.reached for vote in tally.votes),
+        works=works,
+        averages=averages,
+        is_sharded=bool(tally.shard.value),
+        wrote_in_backward=any(vote.wrote_in_backward for vote in tally.votes),
+    )
+
+
+def _dispute(tally: Header, averages: bool) -> Dispute | None:
     if tally.failed:
         return Dispute.FAILURE
     if tally.point.disputed or (tally.idle and tally.kind not in _SHADOWED):
@@ -43,24 +90,18 @@ def dispute(agreed: Agreed, tally: Header) -> Dispute | None:
         return Dispute.SHARDS
     if tally.shard.value and tally.idle:
         return Dispute.IDLE_OWNER
-    # A mean that is scaled on all ranks is still right, but not beside values that are scaled before they are summed.
-    if any(vote.edits.disputed or (vote.edits.value and is_at_odds(tally)) for vote in tally.votes):
-        return Dispute.EDITS
     in_doubt = [(vote, vote.asked & vote.unsure & vote.present) for vote in tally.votes]
     if tally.clips and any(vote.trail.disputed and vote.clipped & mask for vote, mask in in_doubt):
         return Dispute.EARLY_CLIP
-    if is_at_odds(tally):
+    if _is_at_odds(tally):
         return None
     if tally.given_norm.disputed and any(mask for _, mask in in_doubt):
         return Dispute.LOCAL_NORM
-    return Dispute.SCALES if tally.scaled.disputed and any(each.wanted for each in work(agreed, tally)) else None
+    return Dispute.SCALES if tally.scaled.disputed and averages else None
 
 
-def is_at_odds(tally: Header) -> bool:
-    """Whether only some ranks have come to clip, measure or look on. Those give way, and the others exchange again.
-
-    To average there and then would be wrong: a peer that is further on may have scaled its gradients since.
-    """
+def _is_at_odds(tally: Header) -> bool:
+    """To average there and then would be wrong: a peer that is further on may have scaled its gradients since."""
     return tally.looks_on or tally.measures.disputed or bool(tally.point) + tally.clips + bool(tally.measures) > 1
 
 
@@ -70,17 +111,8 @@ def gives_way(own: Header, tally: Header) -> bool:
     return own.idle or bool(own.measures) or (own.clips and bool(tally.point))
 
 
-class Work(NamedTuple):
-    """What is to be done for one model."""
-
-    wanted: ModelMask  # the gradients that are to be equal afterwards
-    may_be_equal: bool  # they were only edited, so checksums say whether they must travel
-    copies_buffers: bool
-    owes_buffers: bool  # afterwards
-
-
-def work(agreed: Agreed, tally: Header) -> list[Work]:
-    pairs = list(zip(agreed.models, tally.votes, strict=True))
+def _works(models: Sequence[Model], tally: Header) -> tuple[Work, ...]:
+    pairs = list(zip(models, tally.votes, strict=True))
     wanted = [_wanted(model, vote, tally) for model, vote in pairs]
     works = []
     for (model, vote), mask in zip(pairs, wanted, strict=True):
@@ -92,9 +124,21 @@ def work(agreed: Agreed, tally: Header) -> list[Work]:
             is_due = model.owes_buffers or bool(mask) or (combines and any(wanted))
             may_copy = bool(tally.point) and (combines or bool(vote.held))
         is_due &= model.options.syncs_buffers
-        copies, may_be_equal = is_due and may_copy, not is_backward and not mask & vote.pending
-        works.append(Work(mask, may_be_equal, copies, owes_buffers=(is_due or model.owes_buffers) and not copies))
-    return works
+        copies = is_due and may_copy
+        # An idle rank's weights fall behind on purpose.
+        differs_on_purpose = tally.idle or vote.may_drift or model.options.replicas_may_differ
+        work = Work(
+            wanted=mask,
+            may_be_equal=not is_backward and not mask & vote.pending,
+            copies_buffers=copies,
+            owes_buffers=(is_due or model.owes_buffers) and not copies,
+            final=mask - vote.irregular - vote.rewritten,
+            lacking=(vote.fired | mask) & vote.absent if vote.reached or mask else NOTHING,
+            clipping_left=(vote.clipped & vote.present) - mask - vote.held if vote.trail.disputed else NOTHING,
+            is_watched=model.options.on_drift != "ignore" and not vote.changed and not differs_on_purpose,
+        )
+        works.append(work)
+    return tuple(works)
 
 
 def _wanted(model: Model, vote: Vote, tally: Header) -> ModelMask:
@@ -109,66 +153,53 @@ def _wanted(model: Model, vote: Vote, tally: Header) -> ModelMask:
     return NOTHING if model.options.replicas_may_differ else suspect & vote.present & model.owned
 
 
-def final(vote: Vote, wanted: ModelMask) -> ModelMask:
-    """The gradients for which a bucket that has left brings the right mean."""
-    return wanted - vote.irregular - vote.rewritten - vote.withheld
-
-
-def needs_another_vote(tally: Header, works: Sequence[Work]) -> bool:
-    """After all ranks have scanned their models, and agreed on those that have changed."""
-    has_work = any(each.wanted or each.copies_buffers for each in works)
-    return (tally.hasty and has_work) or any(vote.changed and vote.reached for vote in tally.votes)
-
-
-def looks_for_drift(agreed: Agreed, tally: Header, works: Sequence[Work]) -> bool:
+def looks_for_drift(agreed: Agreed, decision: Decision) -> bool:
     """Weights may differ on purpose between two backward passes, and between two steps on the same gradients."""
-    if tally.kind == Kind.BACKWARD:
-        return agreed.restarts >= _RESTARTS_WITHOUT_A_STEP or any(vote.wrote_in_backward for vote in tally.votes)
-    return tally.kind == Kind.STEP and (not agreed.just_stepped or any(each.wanted for each in works))
+    if decision.kind == Kind.BACKWARD:
+        return agreed.restarts >= _RESTARTS_WITHOUT_A_STEP or decision.wrote_in_backward
+    return decision.kind == Kind.STEP and (not agreed.just_stepped or decision.averages)
 
 
-def written_and_due(agreed: Agreed, model: Model, vote: Vote) -> ModelMask:
-    """The weights that this turn of the drift check sums whole. Equal writes at every step must stay cheap."""
-    return NOTHING if agreed.drift_turn % _WRITTEN_EVERY_TURNS else model.written | vote.written
-
-
-def is_watched(model: Model, vote: Vote, tally: Header) -> bool:
-    """For drift. An idle rank's weights fall behind on purpose."""
-    differs_on_purpose = tally.idle or vote.may_drift or model.options.replicas_may_differ
-    return model.options.on_drift != "ignore" and not vote.changed and not differs_on_purpose
-
-
-def clipping_left(vote: Vote, settled: ModelMask) -> ModelMask:
-    """The gradients that the ranks may have clipped differently, and that a later step must still look at."""
-    return (vote.clipped & vote.present) - settled - vote.held if vote.trail.disputed else NOTHING
+def sums_written_weights(agreed: Agreed) -> bool:
+    """Say whether this turn of the drift check sums written weights whole. Writes at every step must stay cheap."""
+    return agreed.drift_turn % _WRITTEN_EVERY_TURNS == 0
 
 
 def after_exchange(agreed: Agreed, tally: Header) -> Agreed:
-    return agreed._replace(some_idle=tally.idle, rides=(*agreed.rides, tally.row_bytes.value)[-_RIDES_REMEMBERED:])
+    rides = (*agreed.rides, tally.row_bytes.value)[-_RIDES_REMEMBERED:]
+    if (agreed.some_idle, agreed.rides) == (tally.idle, rides):
+        return agreed
+    return agreed._replace(some_idle=tally.idle, rides=rides)
 
 
-def commit(agreed: Agreed, tally: Header, works: Sequence[Work], surveys: Sequence[Sequence[int]] = ()) -> Agreed:
-    """The state after the work of a round."""
-    steps, is_backward = tally.kind == Kind.STEP, tally.kind == Kind.BACKWARD
-    models, looked = [], looks_for_drift(agreed, tally, works)
-    for model, vote, done in zip(agreed.models, tally.votes, works, strict=True):
-        local = vote.pending if tally.point else vote.unsure & vote.present
-        written = (model.written | vote.written) - (written_and_due(agreed, model, vote) if looked else NOTHING)
-        written |= vote.held & vote.unheld  # stepped by some ranks only
-        models.append(model._replace(still_local=local - done.wanted, owes_buffers=done.owes_buffers, written=written))
+def commit(agreed: Agreed, decision: Decision, surveys: Sequence[Sequence[int]] = ()) -> Agreed:
+    """Return the state after the work of a round."""
+    tally, steps, looked = decision.tally, decision.kind == Kind.STEP, looks_for_drift(agreed, decision)
+    models = _models_after(decision, agreed.models, looked and sums_written_weights(agreed))
     after = agreed._replace(
-        models=tuple(models),
-        plan=plan.learn(agreed.plan, models, tally.votes, surveys) if is_backward else agreed.plan,
+        models=models,
+        plan=plan.learn(agreed.plan, models, tally.votes, surveys) if decision.kind == Kind.BACKWARD else agreed.plan,
         steps=agreed.steps + steps,
-        just_stepped=steps or (agreed.just_stepped and not any(done.wanted for done in works)),
+        just_stepped=steps or (agreed.just_stepped and not decision.averages),
         restarts=0 if steps else agreed.restarts + tally.restarted,
         drift_turn=agreed.drift_turn + looked,
     )
     return without_unneeded(after, tally)
 
 
+@remember_by_equality
+def _models_after(decision: Decision, models: tuple[Model, ...], summed_written: bool) -> tuple[Model, ...]:
+    after = []
+    for model, vote, done in zip(models, decision.tally.votes, decision.works, strict=True):
+        local = vote.pending if decision.tally.point else vote.unsure & vote.present
+        written = NOTHING if summed_written else model.written | vote.written
+        written |= vote.held & vote.unheld  # stepped by some ranks only
+        after.append(model._replace(still_local=local - done.wanted, owes_buffers=done.owes_buffers, written=written))
+    return tuple(after)
+
+
 def without_unneeded(agreed: Agreed, tally: Header) -> Agreed:
-    needed = tuple(model for model, vote in zip(agreed.models, tally.votes, strict=True) if vote.needed)
+    needed = tuple(itertools.compress(agreed.models, map(operator.attrgetter("needed"), tally.votes)))
     return agreed if len(needed) == len(agreed.models) else agreed._replace(models=needed, plan=plan.first_plan(needed))
 
 

@@ -42,10 +42,6 @@ _CAUSES_AND_FIXES = {
         "Build and shard it alike on every rank, and step its scheduler on all, on averaged values. Load its state\n"
         "on every rank, or on rank 0 and then call instep.sync(model, optimizer, scheduler) on all.",
     ),
-    Dispute.EDITS: (
-        "during backward, a hook changed a .grad that had already left: on some ranks only, or through an alias.",
-        "Change gradients after backward() has returned, or pass overlap=False to instep.replicate.",
-    ),
     Dispute.IDLE_OWNER: (
         "a sharded optimizer needs every rank at every step, and some have run out of inputs under join.",
         "Use instep.Batches in place of join, or let those ranks go on with instep.skip() and optimizer.step().",

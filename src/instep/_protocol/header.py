@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from instep._protocol.agreed import Agreed
 from instep._protocol.masks import NOTHING, ModelMask
+from instep._protocol.memory import remember_by_hash
 
 _CLAIM_BITS = 64
 _ONES = (1 << _CLAIM_BITS) - 1
@@ -29,6 +30,7 @@ class Claim(int):
     __slots__ = ()
 
     @classmethod
+    @remember_by_hash
     def of(cls, value: int) -> Claim:
         return cls(value & _ONES | (~value & _ONES) << _CLAIM_BITS)
 
@@ -39,6 +41,15 @@ class Claim(int):
     @property
     def value(self) -> int:
         return 0 if self.disputed else self & _ONES
+
+
+class Fingerprint(Claim):
+    """A claim that is new at every step, and of which the ranks only ask whether it is disputed.
+
+    A tally leaves it out when they agree. So the tally of a steady step equals that of the step before.
+    """
+
+    __slots__ = ()
 
 
 def digest(text: str, earlier: int = 0) -> int:
@@ -59,6 +70,7 @@ class Kind(enum.IntEnum):
     END_OF_PARTS = 10  # of a batch that has fewer parts than there are ranks
 
 
+@remember_by_hash
 def point(kind: Kind, subject: str = "") -> Claim:
     """Where a rank is in training. The subject says on which model or layer."""
     return Claim.of(digest(subject) << 4 | kind)
@@ -75,15 +87,13 @@ class Vote(NamedTuple):
     buffers_busy: bool = False
     wrote_in_backward: bool = False  # to weights
     sample_late: bool = False  # the device has not finished the checksum that is due
-    checksum: Claim = Claim()  # of a slice of the weights
+    checksum: Claim = Fingerprint()  # of a slice of the weights
     trail: Claim = Claim()  # a digest of the calls that have clipped or unscaled gradients
-    edits: Claim = Claim()  # a digest of which gradients were edited after a bucket had taken them in place, or 0
     absent: ModelMask = NOTHING  # parameters that are collected or released
     present: ModelMask = NOTHING  # those that have a gradient
     irregular: ModelMask = NOTHING
     fired: ModelMask = NOTHING  # written by this backward
     rewritten: ModelMask = NOTHING  # written again after their bucket was launched
-    withheld: ModelMask = NOTHING  # there, but left out of a bucket that works in place
     pending: ModelMask = NOTHING  # written by a backward that no round followed
     unsure: ModelMask = NOTHING  # not known to be the mean
     clipped: ModelMask = NOTHING
@@ -103,7 +113,7 @@ class Header(NamedTuple):
     given_norm: Claim = Claim()  # one to clip by, of which it is not known where it came from
     scaled: Claim = Claim()  # whether the optimizer will divide the gradients by a loss scale
     row_bytes: Claim = Claim()
-    batch: Claim = Claim()  # the one that a backward pass belongs to
+    batch: Claim = Fingerprint()  # the one that a backward pass belongs to
     shard: Claim = Claim()  # a digest of the sharded optimizer that is about to step, or 0 for a plain one
     reshards: bool = False  # this rank's state may not be where the agreed owners say
     flag: bool = False  # the user's own
@@ -121,32 +131,53 @@ class Header(NamedTuple):
         return Kind(self.point.value & 15)
 
 
-@functools.lru_cache(16)
-def _layout(counts: tuple[int, ...], buckets: int) -> tuple[list[Any], list[int], list[int]]:
-    """For each field of a flattened header: its empty value, its first bit, and all its bits."""
-    empty, sizes = [*Header()[:-2], 0], {bool: 1, Claim: 2 * _CLAIM_BITS}
-    widths = [sizes.get(type(field), buckets) for field in empty]
-    for count in counts:
-        empty += Vote()
-        widths += [sizes.get(type(field), count) for field in Vote()]
-    return empty, [0, *itertools.accumulate(widths)], [(1 << width) - 1 for width in widths]
+class _Layout:
+    """Where each field lies in the bits, for models with `counts` parameters and a plan with so many `buckets`."""
+
+    def __init__(self, counts: tuple[int, ...], buckets: int) -> None:
+        sizes = {bool: 1, Claim: 2 * _CLAIM_BITS, Fingerprint: 2 * _CLAIM_BITS}
+        self.empty_fields: list[Any] = [*Header()[:-2], 0]
+        self.widths = [sizes.get(type(field), buckets) for field in self.empty_fields]
+        for count in counts:
+            self.empty_fields += Vote()
+            self.widths += [sizes.get(type(field), count) for field in Vote()]
+        *self.starts, self.width = 0, *itertools.accumulate(self.widths)
+        placed = zip(self.empty_fields, self.starts, strict=True)
+        self.fingerprint_starts = [start for field, start in placed if type(field) is Fingerprint]
 
 
-def _layout_of(agreed: Agreed) -> tuple[list[Any], list[int], list[int]]:
-    return _layout(tuple(len(model.specs) for model in agreed.models), len(agreed.plan.buckets))
+_layout = functools.lru_cache(16)(_Layout)
+
+
+def _layout_of(agreed: Agreed) -> _Layout:
+    counts = map(len, map(operator.attrgetter("specs"), agreed.models))
+    return _layout(tuple(counts), len(agreed.plan.buckets))
 
 
 def encode(header: Header, agreed: Agreed) -> tuple[int, int]:
-    """The bits, and how many there are on every rank."""
-    _, starts, _ = _layout_of(agreed)
+    """Return the bits, and how many there are on every rank."""
+    layout = _layout_of(agreed)
     values = itertools.chain(header[:-2], [(1 << header.launched) - 1], *header.votes)
-    return sum(map(operator.lshift, values, starts)), starts[-1]
+    return sum(map(operator.lshift, values, layout.starts)), layout.width
 
 
 def decode(bits: int, agreed: Agreed) -> Header:
-    empty, starts, ones = _layout_of(agreed)
-    numbers = map(operator.and_, map(bits.__rshift__, starts), ones)
-    values = [type(field)(number) if number else field for field, number in zip(empty, numbers, strict=True)]
+    """Return the tally. Equal tallies are usually the same object, which makes them quick to compare."""
+    layout = _layout_of(agreed)
+    bits &= (1 << layout.width) - 1
+    for start in layout.fingerprint_starts:
+        claim = bits >> start & (1 << 2 * _CLAIM_BITS) - 1
+        if not claim & claim >> _CLAIM_BITS:
+            bits ^= claim << start
+    return _unpack(bits, layout)
+
+
+@functools.lru_cache(16)
+def _unpack(bits: int, layout: _Layout) -> Header:
+    values = []
+    for empty, start, width in zip(layout.empty_fields, layout.starts, layout.widths, strict=True):
+        number = bits >> start & (1 << width) - 1
+        values.append(type(empty)(number) if number else empty)
     count, size = len(Header._fields) - 2, len(Vote._fields)
     votes = (Vote._make(values[start : start + size]) for start in range(count + 1, len(values), size))
     return Header._make([*values[:count], values[count].bit_length(), tuple(votes)])

@@ -7,6 +7,8 @@ from itertools import compress, repeat
 from operator import is_not
 from typing import TypeVar
 
+from instep._protocol.memory import remember_by_hash
+
 Item = TypeVar("Item")
 Same = TypeVar("Same", bound="Mask")
 _TO_DIGITS = bytes.maketrans(b"\0\1", b"01")
@@ -19,11 +21,12 @@ class Mask(int):
     __slots__ = ()
 
     @classmethod
+    @remember_by_hash
     def full(cls: type[Same], count: int) -> Same:
         return cls((1 << count) - 1)
 
     @classmethod
-    def of(cls: type[Same], flags: Iterable[bool]) -> Same:
+    def of(cls: type[Same], flags: Iterable[int]) -> Same:
         return cls(bytes(flags)[::-1].translate(_TO_DIGITS) or b"0", 2)
 
     @classmethod
@@ -33,19 +36,23 @@ class Mask(int):
     @classmethod
     def present(cls: type[Same], items: Iterable[object]) -> Same:
         """The items that are not None."""
-        return cls.of(map(is_not, items, repeat(None)))
+        flags = bytes(map(is_not, items, repeat(None)))
+        return cls.of(flags) if 0 in flags else cls.full(len(flags))
 
     def _result(self: Same, other: Same, bits: int) -> Same:
         if type(other) is not type(self):
             raise TypeError(f"a {type(self).__name__} does not combine with a {type(other).__name__}")
         return self if bits == self else type(self)(bits)
 
+    @remember_by_hash
     def __and__(self: Same, other: Same) -> Same:  # type: ignore[override]
         return self._result(other, int.__and__(self, other))
 
+    @remember_by_hash
     def __or__(self: Same, other: Same) -> Same:  # type: ignore[override]
         return self._result(other, int.__or__(self, other))
 
+    @remember_by_hash
     def __sub__(self: Same, other: Same) -> Same:  # type: ignore[override]
         return self._result(other, int.__and__(self, ~other))
 

@@ -14,10 +14,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from instep._protocol.agreed import Bucket, Model, Plan, Spec
 from instep._protocol.header import Vote
 from instep._protocol.masks import NOTHING, GroupMask, ModelMask
+from instep._protocol.memory import remember_by_equality
 
 _CPU_CAP_MB, _CAP_MB, _FIRST_CAP_MB = 4, 25, 1
 _ALONE_FROM_BYTES = 1 << 20  # on the CPU, a collective costs about as much as copying this
-_LEAST_SPARE_BYTES = 256 << 10  # a smaller saving of memory is not worth another collective
 _RETRY_AFTER_ROUNDS = 100
 _ROUNDS_REMEMBERED, _SEQUELS_REMEMBERED, _CUTS_REMEMBERED = 4, 64, 8
 
@@ -33,16 +33,18 @@ def _joined(models: Sequence[Model], masks: Iterable[ModelMask]) -> GroupMask:
     return GroupMask(bits)
 
 
+@remember_by_equality
 def learn(plan: Plan, models: Sequence[Model], votes: Sequence[Vote], surveys: Sequence[Sequence[int]]) -> Plan:
-    """The plan after a backward. `surveys` are the orders in which the ranks saw gradients come, if they looked."""
+    """Return the plan after a backward. A survey is the order in which one rank's gradients came."""
     if not (plannable := _joined(models, (model.plannable for model in models))):
         return plan
     reached = _joined(models, (vote.fired & model.owned for model, vote in zip(models, votes, strict=True)))
     unsteady = _joined(models, (vote.irregular | (vote.rewritten & vote.fired) for vote in votes))
     unsteady |= GroupMask.at(index for seen in surveys for index, count in Counter(seen).items() if count > 1)
+    unsteady_rounds = (plan.unsteady_rounds + 1) % _RETRY_AFTER_ROUNDS if plan.unsteady else 0
     # A failed retry would take gradients past their hook.
     with_hooks = _joined(models, (model.plannable if model.reducer_buckets else NOTHING for model in models))
-    unsteady |= plan.unsteady if (plan.rounds + 1) % _RETRY_AFTER_ROUNDS else plan.unsteady & with_hooks
+    unsteady |= plan.unsteady if unsteady_rounds else plan.unsteady & with_hooks
     plan = remember(_with_surveys(plan, surveys, reached) if surveys else plan, reached)
     predicted = (predict(plan) & plannable) - unsteady
     surveying, cuts = bool(predicted - plan.ordered), dict(plan.cuts)
@@ -52,7 +54,7 @@ def learn(plan: Plan, models: Sequence[Model], votes: Sequence[Vote], surveys: S
         buckets=() if surveying else cuts[predicted],
         surveying=surveying,
         unsteady=unsteady,
-        rounds=plan.rounds + 1,
+        unsteady_rounds=unsteady_rounds,
         cuts=tuple(cuts.items())[-_CUTS_REMEMBERED:],
     )
 
@@ -138,11 +140,8 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Mod
     last_layer = [places[index] for index in order[-2:]]
     filling: dict[tuple[int, str, str], tuple[list[int], int, int]] = {}
     groups: list[tuple[int, list[int]]] = []
-    sizes = [models[number].specs[position].nbytes for number, position in coming]
-    spare = sum(sizes) + max([_LEAST_SPARE_BYTES, *sizes])
     for number, position in coming:
         spec, options = models[number].specs[position], models[number].options
-        spare -= spec.nbytes
         if options.reducer_name:
             continue
         on_cpu = spec.place == "cpu"
@@ -154,9 +153,6 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Mod
         if not on_cpu and not groups:  # a small first bucket puts the link to work early
             cap = min(cap, _FIRST_CAP_MB << 20)
         members, size, limit = filling.pop((number, spec.place, spec.dtype), ([], 0, cap))
-        # While a bucket is filled, its gradients are there twice. Later ones do not need their memory yet.
-        if not on_cpu and size + spec.nbytes > spare:
-            members, size, limit = [], 0, cap
         groups += [] if members else [(number, members)]
         members.append(position)
         if size + spec.nbytes < limit:
@@ -168,7 +164,6 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Mod
         on_cpu, nbytes = specs[0].place == "cpu", sum(spec.nbytes for spec in specs)
         # A launch from a hook needs checks of its own, which on the CPU take time from the step itself.
         early = not (on_cpu and (number, last) in last_layer)
-        in_place = not on_cpu and not models[number].options.reduce_dtype
-        bucket = Bucket(number, ModelMask.at(members), nbytes, last, early, on_cpu, in_place)
+        bucket = Bucket(number, ModelMask.at(members), nbytes, last, early, on_cpu)
         buckets.append((turn[number, last], bucket))
     return tuple(bucket for _, bucket in sorted(buckets, key=operator.itemgetter(0)))

@@ -114,6 +114,8 @@ def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, rea
         # The round is put off until the outer pass ends, so no bucket may leave.
         try:
             with runtime.in_backward(reach):
+                for share in shares:
+                    share.group.queue.open({})
                 return run()
         finally:
             for share in shares:
@@ -169,7 +171,7 @@ class _Share:
 
     def open(self) -> None:
         if not self.group.closed:
-            self.group.queue.open([replica for replica in self._syncing if not replica.changed], self._local_ids)
+            self.group.queue.open({r: self._parameters[r] for r in self._syncing if not r.changed})
 
     def close(self) -> Occasion | None:
         """Note which gradients were written. The result is None unless the other ranks expect this one."""

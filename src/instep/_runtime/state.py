@@ -210,7 +210,7 @@ class Runtime:
         finally:
             self.phase = Phase.OUTSIDE
             for group in self.groups:
-                group.queue.unhook()
+                group.queue.close()
 
     @contextlib.contextmanager
     def between_backwards(self, name: str) -> Iterator[None]:

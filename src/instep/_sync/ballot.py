@@ -58,7 +58,6 @@ class Ballot:
         if own.kind == Kind.BACKWARD:
             ready = {index: votes[index].fired - forms.irregular for index, forms in self.forms.items()}
             group.queue.launch_rest(self.readings, {} if self._occasion.failure else ready)
-            votes = tuple(map(group.queue.add_loans_to, votes, range(len(votes)), self.readings))
         return own._replace(
             failed=bool(self._occasion.failure), hasty=self._hasty, has_remarks=group.has_remarks(), votes=votes
         )

@@ -22,8 +22,8 @@ Copies = Literal["everything", "parameters", "nothing"]
 def follow(group: Group, replica: Replica, copies: Copies) -> None:
     with group.operation():
         votes = tuple(Vote(needed=group.is_needed(member.replica)) for member in group.members)
-        tally, _ = group.meet(lambda: Header(point(Kind.REPLICATE), votes=votes), "instep.replicate")
-        group.advance(decide.without_unneeded(group.agreed, tally))
+        decision, _ = group.meet(lambda: Header(point(Kind.REPLICATE), votes=votes), "instep.replicate")
+        group.advance(decide.without_unneeded(group.agreed, decision.tally))
         member = Member(replica, group.agreed.models_ever, group.transport)
         agreed = group.agree_on(member, with_buffers=copies == "everything")
         if copies != "nothing":

@@ -10,33 +10,35 @@ from typing import Any
 from instep._base.errors import DriftError, counted, name_ranks, name_some, rank_table
 from instep._base.source import user_line
 from instep._protocol import decide
-from instep._protocol.header import Header
-from instep._protocol.masks import ModelMask
+from instep._protocol.decide import Decision
+from instep._protocol.masks import NOTHING, ModelMask
 from instep._sync import agreement, optimizer_state
 from instep._sync.group import Group
 from instep._sync.member import Member
 
 
-def look(group: Group, tally: Header) -> None:
-    """One turn of the rolling check."""
-    for member, model, vote in zip(group.members, group.agreed.models, tally.votes, strict=True):
-        samples, wanted = member.samples, model.owned - vote.absent
-        if not decide.is_watched(model, vote, tally):
+def look(group: Group, decision: Decision) -> None:
+    """Take one turn of the rolling check."""
+    agreed, votes = group.agreed, decision.tally.votes
+    for member, model, vote, work in zip(group.members, agreed.models, votes, decision.works, strict=True):
+        samples, wanted, written = member.samples, model.owned - vote.absent, model.written | vote.written
+        if not work.is_watched:
             samples.clear()
         elif vote.checksum.disputed:
             samples.clear()
             _answer(group, member, wanted.select(member.replica.names))
         else:
             if not vote.sample_late:
-                samples.note_equal(model.written | vote.written)
-            whole = decide.written_and_due(group.agreed, model, vote)
-            samples.take(member.replica.scan.parameters(), model.specs, wanted, whole, group.agreed.drift_turn)
+                samples.note_equal(written)
+            whole = written if decide.sums_written_weights(agreed) else NOTHING
+            samples.take(member.replica.scan.parameters(), model.specs, wanted, whole, agreed.drift_turn)
 
 
-def compare_written(group: Group, tally: Header) -> None:
-    """Before a sharded step, whose owners would overwrite a difference before the rolling check had found it."""
-    for member, model, vote in zip(group.members, group.agreed.models, tally.votes, strict=True):
-        if (written := (model.written | vote.written) & vote.held) and decide.is_watched(model, vote, tally):
+def compare_written(group: Group, decision: Decision) -> None:
+    """Do so before a sharded step, whose owners would overwrite a difference before the rolling check found it."""
+    votes, works = decision.tally.votes, decision.works
+    for member, model, vote, work in zip(group.members, group.agreed.models, votes, works, strict=True):
+        if (written := (model.written | vote.written) & vote.held) and work.is_watched:
             _answer(group, member, written.select(member.replica.names))
 
 

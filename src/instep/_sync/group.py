@@ -15,11 +15,12 @@ from instep._base.timings import Activity, Clock
 from instep._model.replica import Replica
 from instep._protocol import decide, explain, header
 from instep._protocol.agreed import Agreed
+from instep._protocol.decide import Decision
 from instep._protocol.header import Claim, Header, Kind
 from instep._sync import agreement
+from instep._sync.buckets.queue import Queue
 from instep._sync.member import Member
 from instep._sync.parts import Parts
-from instep._sync.queue import Queue
 from instep._sync.remarks import Doubts, Topic
 from instep._torch.graphs import refuse_capture
 from instep._torch.optim import parameters_of
@@ -55,7 +56,7 @@ class Group:
         self.transport, self.optimizers, self.parts, self.clock = transport, optimizers, parts, clock
         self.agreed = Agreed()
         self.members: list[Member] = []  # one for each agreed model
-        self.queue = Queue(transport, clock, lambda: self.shadows.wake() if self.shadows else None)
+        self.queue = Queue(transport.link, clock, lambda: self.shadows.wake() if self.shadows else None)
         self.shadows: Shadows | None = None
         self.is_idle = False  # at the last exchange
         self.disputes = 0  # exchanges that ended in an error on all ranks
@@ -149,16 +150,19 @@ class Group:
         """When the operation has ended, since a filter may turn a warning into an error."""
         self._warnings.append(text)
 
-    def meet(self, vote: Callable[[], Header], doing: str, failure: str = "", row: bytes = b"") -> tuple[Header, bytes]:
+    def meet(
+        self, vote: Callable[[], Header], doing: str, failure: str = "", row: bytes = b""
+    ) -> tuple[Decision, bytes]:
         """Exchange headers until the ranks are at one point, or this one gives way. Disputes raise on all ranks.
 
-        Returns the tally, and all ranks' rows if the header had room for them.
+        Returns what follows from the tally, and all ranks' rows if the header had room for them.
         """
         while True:
             own = vote()
             tally, rows = self._exchange(own, row)
-            dispute, at_odds = decide.dispute(self.agreed, tally), decide.is_at_odds(tally)
-            if dispute or at_odds or tally.kind not in (Kind.BACKWARD, Kind.ROWS):
+            decision = decide.decide(tally, self.agreed.models)
+            dispute, at_odds = decision.dispute, decision.is_at_odds
+            if dispute or at_odds or decision.kind not in (Kind.BACKWARD, Kind.ROWS):
                 self.queue.discard()
             if dispute:
                 self.disputes += 1
@@ -167,13 +171,13 @@ class Group:
                 )
                 raise explain.error_for(dispute, self.transport.control.gather_by_name(report), self.agreed.steps)
             if not at_odds or decide.gives_way(own, tally):
-                return tally, rows
+                return decision, rows
             if self.shadows is not None:
                 self.shadows.begin_operation()
 
     def meet_at(self, kind: Kind, doing: str, subject: str = "", flag: bool = False) -> bool:
         """Says whether any rank has raised the flag."""
-        return self.meet(lambda: Header(header.point(kind, subject), flag=flag), doing)[0].flag
+        return self.meet(lambda: Header(header.point(kind, subject), flag=flag), doing)[0].tally.flag
 
     def look_on(self, doing: str) -> Kind:
         """Wait for the others' next exchange, and say what it is for. They then exchange again."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,10 +34,11 @@ def _is_regular(gradient: Tensor, spec: Spec) -> bool:
     return is_ordinary(gradient) and gradient.shape == spec.shape and gradient.dtype == dtype_named(spec.dtype)
 
 
-def sharing_memory(readings: Iterable[tuple[Reading, Forms]]) -> set[int]:
+def sharing_memory(readings: Sequence[Reading], forms_by_index: Mapping[int, Forms]) -> set[int]:
     """The ids of the gradients that overlap themselves, or another of any of these readings."""
     dense, folded, extents = [], [], []
-    for reading, forms in readings:
+    for index, forms in forms_by_index.items():
+        reading = readings[index]
         dense += reading.chosen(forms.dense)
         folded += reading.chosen(forms.folded) if forms.folded else []
         extents.append(forms.extents)
@@ -72,7 +73,7 @@ class Reductions:
         seen[:] = [(Snapshot(chosen), forms) if seen and not forms.irregular else None]
         return forms
 
-    def regular_only(self, chosen: list[Any], mask: ModelMask) -> list[Tensor | None]:
+    def regular_only(self, chosen: Sequence[Any], mask: ModelMask) -> Sequence[Tensor | None]:
         """With None in the place of each irregular one."""
         if ModelMask.present(chosen).bit_count() == len(chosen) and not self.forms(chosen, mask).irregular:
             return chosen
@@ -90,7 +91,7 @@ class Reductions:
                 with torch.enable_grad():  # under create_graph it has a history to keep
                     reading.replace(position, gradient.clone())
 
-    def oriented(self, chosen: list[Tensor | None], mask: ModelMask) -> list[Any]:
+    def oriented(self, chosen: Sequence[Tensor | None], mask: ModelMask) -> Sequence[Any]:
         """Views that are contiguous where a gradient is laid out like rank 0's parameter."""
         if not mask & self._reordered:
             return chosen

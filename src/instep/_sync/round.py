@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from instep._base.source import user_line
 from instep._base.timings import Activity
 from instep._protocol import decide, explain
-from instep._protocol.decide import Work
+from instep._protocol.decide import Decision
 from instep._protocol.header import Claim, Header, Kind
 from instep._protocol.masks import ModelMask
 from instep._sync import agreement, drift, reductions, sparse
@@ -31,22 +31,25 @@ class Round:
         """The tally, unless the other ranks had not come for gradients."""
         group, occasion = self._group, self._occasion
         with group.operation():
-            tally, _ = group.meet(self._ballot.cast, occasion.doing, occasion.failure)
-            if decide.is_at_odds(tally) or tally.kind == Kind.PASS:
+            decision, _ = group.meet(self._ballot.cast, occasion.doing, occasion.failure)
+            if decision.is_at_odds or decision.kind == Kind.PASS:
                 return None
-            if tally.idle:
+            if decision.tally.idle:
                 self._count_active_ranks()
-            is_surveyed = group.agreed.plan.surveying and tally.kind == Kind.BACKWARD
-            while decide.needs_another_vote(tally, works := decide.work(group.agreed, tally)):
-                tally, is_surveyed = self._vote_again(tally), False
-            self._refuse_absent(tally, works)
-            with group.clock.doing(Activity.TRANSFER, "instep.average", ends_turn=tally.kind == Kind.BACKWARD):
-                self._average_all(tally, works)
-            if tally.shard.value:
-                drift.compare_written(group, tally)
+            is_surveyed = group.agreed.plan.surveying and decision.kind == Kind.BACKWARD
+            while decision.needs_another_vote:
+                decision, is_surveyed = self._vote_again(decision.tally), False
+            tally = decision.tally
+            self._refuse_absent(decision)
+            with group.clock.doing(Activity.TRANSFER, "instep.average", ends_turn=decision.kind == Kind.BACKWARD):
+                if decision.averages:
+                    self._average_all(decision)
+                group.queue.discard()
+            if decision.is_sharded:
+                drift.compare_written(group, decision)
             if occasion.before_commit is not None:
                 occasion.before_commit(tally)
-            self._commit(tally, works, self._control.gather(group.queue.survey) if is_surveyed else ())
+            self._commit(decision, self._control.gather(group.queue.survey) if is_surveyed else ())
             if tally.has_remarks and tally.point and not tally.idle:
                 group.exchange_remarks()
             return tally
@@ -56,7 +59,7 @@ class Round:
         self._active = [rank for rank, idle in enumerate(self._control.gather(self._occasion.header.idle)) if not idle]
         self._scale = 1.0 if shadows is None or shadows.count_in_the_mean else self._control.size / len(self._active)
 
-    def _vote_again(self, tally: Header) -> Header:
+    def _vote_again(self, tally: Header) -> Decision:
         group = self._group
         changed = [
             member for member, vote in zip(group.members, tally.votes, strict=True) if vote.changed and vote.reached
@@ -69,29 +72,27 @@ class Round:
                 group.warn_afterwards(warning)
         return group.meet(self._ballot.cast, self._occasion.doing)[0]
 
-    def _refuse_absent(self, tally: Header, works: Sequence[Work]) -> None:
-        for member, vote, work in zip(self._group.members, tally.votes, works, strict=True):
-            if (vote.reached or work.wanted) and (lacking := (vote.fired | work.wanted) & vote.absent):
+    def _refuse_absent(self, decision: Decision) -> None:
+        for member, work in zip(self._group.members, decision.works, strict=True):
+            if work.lacking:
                 self._group.queue.discard()
                 replica, gather = member.replica, self._control.gather_by_name
-                missing = gather((replica.absent() & lacking).select(replica.names))
+                missing = gather((replica.absent() & work.lacking).select(replica.names))
                 raise explain.dropped(replica.title, missing, gather(user_line()))
 
-    def _average_all(self, tally: Header, works: Sequence[Work]) -> None:
-        members, readings = self._group.members, self._ballot.readings
-        wanted = {index: work.wanted for index, work in enumerate(works) if work.wanted}
-        equal = self._found_equal({index: mask for index, mask in wanted.items() if works[index].may_be_equal})
-        if moving := {index: mask for index, mask in wanted.items() if index not in equal}:
-            self._group.queue.settle_loans(
-                {index: decide.final(tally.votes[index], mask) for index, mask in moving.items()}
-            )
-            # Before any mean is written, since the gradients of two models may share memory too.
-            shared = reductions.sharing_memory((readings[index], forms) for index, forms in self._ballot.forms.items())
+    def _average_all(self, decision: Decision) -> None:
+        members, readings, votes = self._group.members, self._ballot.readings, decision.tally.votes
+        moving = {index: work.wanted for index, work in enumerate(decision.works) if work.wanted}
+        if decision.kind != Kind.BACKWARD:
+            for index in self._found_equal({i: mask for i, mask in moving.items() if decision.works[i].may_be_equal}):
+                del moving[index]
+        if moving:
+            # This comes before any mean is written, since the gradients of two models may share memory too.
+            shared = reductions.sharing_memory(readings, self._ballot.forms)
             for index, mask in moving.items():
-                members[index].reductions.make_writable(readings[index], mask - tally.votes[index].irregular, shared)
-            for index, mask in moving.items():
-                self._average(index, mask, tally)
-        self._group.queue.discard()
+                members[index].reductions.make_writable(readings[index], mask - votes[index].irregular, shared)
+            for index in moving:
+                self._average(index, decision)
 
     def _found_equal(self, wanted: dict[int, ModelMask]) -> set[int]:
         """The models whose gradients need not travel, since all ranks have scaled or clamped them alike."""
@@ -110,16 +111,18 @@ class Round:
         claims = (Claim(bits >> _CLAIM_WIDTH * place & (1 << _CLAIM_WIDTH) - 1) for place in range(len(wanted)))
         return {index for index, claim in zip(wanted, claims, strict=True) if not claim.disputed}
 
-    def _average(self, index: int, wanted: ModelMask, tally: Header) -> None:
-        member, now, vote = self._group.members[index], self._ballot.readings[index], tally.votes[index]
+    def _average(self, index: int, decision: Decision) -> None:
+        member, now = self._group.members[index], self._ballot.readings[index]
+        vote, wanted = decision.tally.votes[index], decision.works[index].wanted
         queue, specs, regular = self._group.queue, member.reductions.specs, wanted - vote.irregular
-        if member.reducer is not None and tally.kind == Kind.BACKWARD:
+        if member.reducer is not None and decision.kind == Kind.BACKWARD:
             queue.launch_for_reducer(index, now.gradients, regular)
         # The rest leaves first, so that it travels while the buckets are still on their way.
-        launched = queue.launched_of(index) & decide.final(vote, wanted)
-        member.reductions.average(now.gradients, regular - launched)
+        launched = queue.launched_of(index) & decision.works[index].final
+        if rest := regular - launched:
+            member.reductions.average(now.gradients, rest)
+            self._group.clock.count_bytes(member.reductions.sent_bytes(rest))
         queue.collect(index, now.gradients, launched)
-        self._group.clock.count_bytes(member.reductions.sent_bytes(regular - launched))
         if wanted & vote.irregular:
             own = now.chosen(wanted & vote.irregular & now.present)
             self._group.clock.count_bytes(sum(part.nbytes for gradient in own for part in plain_parts(gradient)))
@@ -128,10 +131,10 @@ class Round:
             for mean in now.chosen(wanted):
                 mean.mul_(self._scale)
 
-    def _commit(self, tally: Header, works: Sequence[Work], surveys: Sequence[Sequence[int]]) -> None:
-        group, before = self._group, self._group.agreed
+    def _commit(self, decision: Decision, surveys: Sequence[Sequence[int]]) -> None:
+        group, before, tally = self._group, self._group.agreed, decision.tally
         for member, now, model, vote, work in zip(
-            group.members, self._ballot.readings, before.models, tally.votes, works, strict=True
+            group.members, self._ballot.readings, before.models, tally.votes, decision.works, strict=True
         ):
             if work.copies_buffers:
                 member.buffers.exchange(self._active, vote.buffers_changed)
@@ -141,9 +144,9 @@ class Round:
                 member.replica.weights.note_meeting()
                 member.samples.suspect(vote.written, vote.held & vote.unheld)
             if tally.point:
-                ledger.keep_clipping(decide.clipping_left(vote, work.wanted))
+                ledger.keep_clipping(work.clipping_left)
             if self._occasion.header.idle:
                 ledger.note_step(vote.held, locally=False)
-        if decide.looks_for_drift(before, tally, works) and self._control.size > 1:
-            drift.look(group, tally)
-        group.advance(decide.commit(before, tally, works, surveys))
+        if decide.looks_for_drift(before, decision) and self._control.size > 1:
+            drift.look(group, decision)
+        group.advance(decide.commit(before, decision, surveys))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, repeat
+from itertools import repeat
 from operator import is_not, itemgetter
 from typing import Any
 
@@ -104,16 +104,6 @@ def end_to_end(
     flat = torch.zeros(sum(shape.numel() for shape in shapes), dtype=dtype, device=device)
     copy_present(views(flat, shapes), tensors)
     return flat
-
-
-def in_one_piece(tensors: Sequence[Tensor]) -> Tensor | None:
-    """The memory of contiguous tensors, if they already lie end to end in one storage."""
-    first = tensors[0]
-    ends = list(accumulate((tensor.nbytes for tensor in tensors), initial=first.data_ptr()))
-    storage = first.untyped_storage()
-    if ends[:-1] != list(map(Tensor.data_ptr, tensors)) or ends[-1] > storage.data_ptr() + storage.nbytes():
-        return None
-    return first.data.as_strided(((ends[-1] - ends[0]) // first.itemsize,), (1,))
 
 
 def lease(memory: Tensor) -> Callable[[], None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
+from torch.nn.parameter import UninitializedParameter
 
 from instep._base.errors import InstepError
 from instep._torch.requirements import refuse_torch
@@ -100,17 +101,30 @@ def graph_leaves(roots: Roots) -> Iterator[Tensor | None]:
             yield None
 
 
-def add_gradient_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
-    """Call `hook` after `.grad` is written, and after the user's own hooks.
+class GradientHooks:
+    """Hooks that run after `.grad` is written, and after the user's own hooks.
 
-    This skips the public call's handle, which costs ten times as much. The assignment also mends
-    the link to the C++ tensor that `swap_tensors` cuts.
+    They skip the public call's handle, which costs ten times as much.
     """
-    hooks = parameter._post_accumulate_grad_hooks
-    hooks = OrderedDict() if hooks is None else hooks
-    hooks[hook] = hook
-    parameter._post_accumulate_grad_hooks = hooks
 
+    def __init__(self) -> None:
+        self._added: list[tuple[list[dict[Any, Any]], Callable[[Tensor], object]]] = []
 
-def remove_gradient_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
-    (parameter._post_accumulate_grad_hooks or {}).pop(hook, None)
+    def add(self, parameters: Iterable[Tensor | None], hook: Callable[[Tensor], object]) -> None:
+        tables: list[dict[Any, Any]] = []
+        self._added.append((tables, hook))
+        for parameter in parameters:
+            if parameter is None or issubclass(type(parameter), UninitializedParameter):
+                continue
+            table = parameter._post_accumulate_grad_hooks
+            if table is None:
+                table = OrderedDict()
+            table[hook] = hook
+            parameter._post_accumulate_grad_hooks = table  # this also mends the link that `swap_tensors` cuts
+            tables.append(table)
+
+    def remove_all(self) -> None:
+        while self._added:
+            tables, hook = self._added.pop()
+            for table in tables:
+                table.pop(hook, None)

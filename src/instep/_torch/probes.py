@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from instep._torch.optim import in_nested_step, in_own_step, only_global_hook
 from instep._torch.requirements import refuse_torch
 from instep._torch.tensors import identities, in_functional_call, versions
-from instep._torch.tripwire import Tripwire
 
 
 def probe_observations() -> None:
@@ -20,8 +19,6 @@ def probe_observations() -> None:
             refuse_torch("does not show when a gradient is written or replaced")
         if _nesting_of_steps() != [(False, False), (True, False), (False, False), (True, True)]:
             refuse_torch("does not show when an optimizer steps, or steps inside another")
-        if not _sees_uses():
-            refuse_torch("does not show when a gradient is used during backward")
         if _Asker()() or not torch.func.functional_call(_Asker(), {}, ()):
             refuse_torch("does not show when functional_call has lent a module other tensors")
 
@@ -36,16 +33,6 @@ def _sees_writes() -> bool:
     parameter.grad = None
     parameter.grad = torch.zeros_like(parameter)
     return identities([parameter.grad])[0] is not identity
-
-
-def _sees_uses() -> bool:
-    parameter, tripwire, heard = nn.Parameter(torch.zeros(1, device="cpu")), Tripwire(), list[str]()
-    parameter.grad = torch.zeros_like(parameter)
-    tripwire.set(parameter, lambda: heard.append("use"), lambda _: None)
-    torch.cat([parameter.grad])
-    tripwire.clear()
-    torch.cat([parameter.grad])
-    return heard == ["use"]
 
 
 def _nesting_of_steps() -> list[tuple[bool, bool]]:

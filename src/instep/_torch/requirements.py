@@ -12,6 +12,7 @@ from instep._base.errors import InstepError
 NEEDED = (
     "autograd.Variable._execution_engine.run_backward",
     "_C._ImperativeEngine",
+    "_C._accelerator_getStream",
     "_C._current_graph_task_id",
     "_C._functions.AccumulateGrad",
     "_C._storage_Use_Count",
@@ -23,9 +24,6 @@ NEEDED = (
     "nn.parallel.DistributedDataParallel._get_active_ddp_module",
     "Tensor._version",
     "Tensor._use_count",
-    "Tensor._is_view",
-    "Tensor._backward_hooks",
-    "_C.DisableTorchFunctionSubclass",
     "Tensor._post_accumulate_grad_hooks",
     "Tensor.grad_dtype",
     "amp.GradScaler._unscale_grads_",

@@ -53,11 +53,6 @@ def is_held_by_torch(tensor: Tensor) -> bool:
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
-def is_view(tensor: Tensor) -> bool:
-    """A view shares its version counter with its base, and with all other views of that."""
-    return tensor._is_view()
-
-
 def owns_memory_alone(gradient: Tensor) -> bool:
     """Whether a gradient's memory is plain, and no view, array, graph or other process can see it."""
     if gradient.requires_grad or gradient._use_count() > 2:  # type: ignore[attr-defined]  # its parameter, and Python

@@ -1,13 +1,15 @@
-"""Buckets work in the gradients' own memory, and code that uses a gradient meanwhile is still right."""
+"""Code that uses a gradient after its bucket has left is still right."""
+
+import copy
+import io
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import instep
 from support import platforms
-from support.ranks import assert_matches_one_process, assert_raised, data, error, launch, run, sgd
+from support.ranks import assert_matches_one_process, data, error, run, sgd
 
 STEADY = 4  # the step from which the plan stands
 
@@ -16,36 +18,40 @@ def layers(job, **options):
     return job.replicate(nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))), **{"bucket_cap_mb": 1e-4} | options)
 
 
-def train_with_a_late_hook(job, model, hook, set_to_none=True, steps=STEADY + 3):
+def train_with_a_late_hook(job, model, hook, steps=STEADY + 3):
     """`hook(rank)` runs when the last layer's gradients have left, and their sum is slow to come."""
     optimizer = sgd(model)
     for step in range(steps):
-        optimizer.zero_grad(set_to_none)
+        optimizer.zero_grad()
         for rank in job.ranks:
             hidden = model[0](data(rank, step))
             if step >= STEADY:
-                hidden.register_hook(lambda _: hook(rank) and None)
+                hidden.register_hook(lambda _: (hook(rank), None)[1])
             platforms.dawdle(20 * rank)
             (error(model[1:](hidden)) / len(job.ranks)).backward()
         optimizer.step()
     return model
 
 
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_hook_that_reads_a_gradient_waits_for_the_mean(set_to_none):
+def saved_and_loaded(gradient):
+    file = io.BytesIO()
+    torch.save(gradient, file)
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+
+
+@pytest.mark.parametrize("read", [torch.clone, copy.deepcopy, saved_and_loaded])
+def test_a_hook_reads_this_ranks_own_gradient_as_a_plain_tensor(read):
     def scenario(job):
-        model, seen = layers(job), []
+        model, own, seen = layers(job), [], []
         weight = model[2].weight
+        weight.register_post_accumulate_grad_hook(lambda weight: own.append(weight.grad.clone()))
+        train_with_a_late_hook(job, model, lambda _: seen.append(read(weight.grad)), steps=STEADY + 1)
+        assert type(seen[0]) is torch.Tensor and all(type(each.grad) is torch.Tensor for each in model.parameters())
+        return seen[0], own[-1], weight.grad
 
-        def hook(rank):
-            seen.append(weight.grad.clone() if rank == 0 else None)
-
-        train_with_a_late_hook(job, model, hook, set_to_none=set_to_none, steps=STEADY + 1)
-        assert type(weight.grad) is torch.Tensor and not weight._backward_hooks
-        return seen, weight.grad
-
-    ([seen], final), _ = run(scenario)
-    assert torch.equal(seen, final)
+    (seen, own, final), (other, _, _) = run(scenario)
+    assert torch.equal(seen, own)
+    torch.testing.assert_close(final, (seen + other) / 2)
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -65,42 +71,42 @@ def test_gradients_come_again_on_one_rank_while_another_has_none(size):
     assert_matches_one_process(scenario, size)
 
 
-@pytest.mark.parametrize("edit", ["in place", "through data", "by replacing"])
+EDITS = {
+    "in place": lambda weight, mask: weight.grad.mul_(mask),
+    "through data": lambda weight, mask: weight.grad.data.mul_(mask),
+    "through the data of a view": lambda weight, mask: torch.flatten(weight.grad).data.mul_(mask.view(-1)),
+    "by replacing": lambda weight, mask: setattr(weight, "grad", weight.grad * mask),
+    "by replacing its data": lambda weight, mask: setattr(weight.grad, "data", mask / 8),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
 def test_a_hook_that_masks_a_gradient_on_all_ranks(edit):
     def scenario(job):
         model, mask = layers(job), torch.eye(3)
-
-        def hook(_):
-            weight = model[2].weight
-            if edit == "by replacing":
-                weight.grad = weight.grad * mask
-            else:
-                (weight.grad if edit == "in place" else weight.grad.data).mul_(mask)
-
-        return train_with_a_late_hook(job, model, hook)
+        return train_with_a_late_hook(job, model, lambda _: EDITS[edit](model[2].weight, mask))
 
     assert_matches_one_process(scenario)
 
 
-@pytest.mark.parametrize("fault", ["one rank", "alias"])
-def test_an_edit_that_cannot_be_made_right_is_refused_and_the_advice_works(fault):
-    def scenario(job, overlap):
-        model, aliases = layers(job, overlap=overlap), []
+@pytest.mark.parametrize("way", ["on one rank", "through an alias"])
+def test_an_edit_counts_as_it_does_in_one_process(way):
+    def scenario(job):
+        model, aliases = layers(job), []
         model[2].weight.register_post_accumulate_grad_hook(lambda weight: aliases.append(weight.grad.detach()))
 
         def hook(rank):
-            if fault == "alias":
+            if way == "through an alias":
                 aliases[-1].tril_()
             elif rank == 1:
                 model[2].weight.grad.add_(1 / len(job.ranks))
 
         return train_with_a_late_hook(job, model, hook)
 
-    assert_raised(launch(lambda job: scenario(job, True)), instep.MismatchError, "had already left", "overlap=False")
-    assert_matches_one_process(lambda job: scenario(job, False))
+    assert_matches_one_process(scenario)
 
 
-def test_a_loan_is_undone_when_a_peer_has_only_come_to_measure():
+def test_buckets_are_sent_again_when_a_peer_has_only_come_to_measure():
     def scenario(job):
         model = job.train(layers(job))
         optimizer = sgd(model)

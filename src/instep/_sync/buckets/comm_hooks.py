@@ -20,7 +20,7 @@ from instep._transport.c10d.link import Link
 from instep._transport.data import Finish
 
 
-class Hooks:
+class CommHooks:
     """Those of all models of a group. A rank that runs alone has no link."""
 
     def __init__(self, link: Link | None) -> None:

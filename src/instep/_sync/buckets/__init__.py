@@ -1,0 +1,1 @@
+"""Sends gradients on their way while backward still runs."""

@@ -1,0 +1,63 @@
+"""Works out once what a planned bucket needs at every launch, and keeps that from round to round."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from instep._protocol.agreed import Agreed, Bucket
+from instep._sync.member import Member
+from instep._tensors import packing
+from instep._transport.c10d.bucket import Mean, mean_in_background
+from instep._transport.c10d.link import Link
+from instep._transport.data import Finish
+
+_MOST_KEPT = 256
+
+
+class PreparedBucket:
+    """`pick` takes the bucket's part from any list that has an item for each parameter of its model."""
+
+    def __init__(self, bucket: Bucket, member: Member) -> None:
+        reductions = member.reductions
+        self.bucket, self.member = bucket, member
+        self.pick = packing.picker(bucket.mask.positions())
+        self.device = reductions.devices[reductions.specs[bucket.last].place]
+        self.sent_bytes = reductions.sent_bytes(bucket.mask)
+        self.nothing: Sequence[None] = [None] * bucket.mask.bit_count()
+        self._mean: Mean | None = None
+
+    def start_mean(self, link: Link, gradients: Sequence[Tensor | None]) -> Finish:
+        reductions, mask = self.member.reductions, self.bucket.mask
+        if self._mean is None:
+            self._mean = mean_in_background(link, *reductions.layout(mask))
+        finish = self._mean.start(reductions.oriented(gradients, mask))
+        return lambda targets: finish(reductions.oriented(targets, mask))
+
+
+class PreparedBuckets:
+    """A bucket on the CPU keeps its memory. Together they never take more than the gradients do."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Bucket, PreparedBucket] = {}  # the least recent first
+
+    def free_memory(self) -> None:
+        self._kept.clear()
+
+    def for_plan(self, agreed: Agreed, members: Sequence[Member]) -> list[PreparedBucket]:
+        planned, has_grown = agreed.plan.buckets, not self._kept.keys() >= set(agreed.plan.buckets)
+        for bucket in planned:
+            known = self._kept.pop(bucket, None)
+            self._kept[bucket] = known or PreparedBucket(bucket, members[bucket.model])
+        if has_grown:
+            self._make_room(agreed)
+        return [self._kept[bucket] for bucket in planned]
+
+    def _make_room(self, agreed: Agreed) -> None:
+        excess = sum(bucket.nbytes for bucket in self._kept)
+        excess -= sum(spec.nbytes for model in agreed.models for spec in model.specs)
+        for bucket in list(self._kept)[: -len(agreed.plan.buckets)]:
+            if excess > 0 or len(self._kept) > _MOST_KEPT:
+                excess -= bucket.nbytes
+                del self._kept[bucket]
