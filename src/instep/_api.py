@@ -112,7 +112,7 @@ def follow(
         device_type = next((device.type for device in replica.scan.devices.values() if device.type != "cpu"), "cpu")
         group, earlier = group_of(given, device_type, timeout), runtime.find(module)
         for other in runtime.groups:
-            for held in other.replicas() if other is not group and not other.closed else ():
+            for held in other.replicas if other is not group and not other.closed else ():
                 if (other, held) != earlier and (shared := held.holding(replica.scan.ids)):
                     raise ArgumentError(
                         f"{shared.select(held.names)[0]} of {held.title} is already replicated on another "
@@ -176,7 +176,7 @@ def _with_group(thing: Any) -> tuple[Group | None, Any]:
         )
     optimizer = thing if isinstance(thing, Optimizer) else getattr(thing, "optimizer", None)
     ids = frozenset(map(id, parameters_of(optimizer))) if isinstance(optimizer, Optimizer) else frozenset()
-    groups = [g for g in runtime.groups if not g.closed and any(replica.holding(ids) for replica in g.replicas())]
+    groups = [g for g in runtime.groups if not g.closed and any(replica.holding(ids) for replica in g.replicas)]
     if isinstance(thing, Optimizer) and len(groups) != 1:
         raise ArgumentError(
             f"instep.sync got a {type(thing).__name__} whose parameters are replicated on {len(groups)} process "

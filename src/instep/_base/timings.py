@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from instep._base.moments import Moment, is_capturing_a_graph
+
 MOST_TURNS = 128
 _NOTHING = contextlib.nullcontext()
 
@@ -43,7 +45,7 @@ class _Mark(NamedTuple):
 
     activity: Activity
     host_time: float
-    event: torch.Event | None
+    on_device: Moment | None
     ends_turn: bool
 
 
@@ -78,15 +80,11 @@ class Clock:
         with self._lock:
             before, self._activity = self._activity, activity
             is_capturing = self._device is not None and is_capturing_a_graph(self._device)
-            event = None if self._device is None or is_capturing else self._record_event(self._device)
-            self._marks.append(_Mark(activity, time.perf_counter(), event, ends_turn))
-            if ends_turn or len(self._marks) > MOST_TURNS:
-                self._add_up(may_ask_device=not is_capturing)
+            moment = None if self._device is None or is_capturing else Moment(self._device, timed=True)
+            self._marks.append(_Mark(activity, time.perf_counter(), moment, ends_turn))
+            if (ends_turn or len(self._marks) > MOST_TURNS) and not is_capturing:
+                self._add_up()
         return before
-
-    @staticmethod
-    def _record_event(device: torch.device) -> torch.Event:
-        return torch.accelerator.current_stream(device).record_event(torch.Event(device, enable_timing=True))
 
     @contextlib.contextmanager
     def doing(self, activity: Activity, name: str, ends_turn: bool = False) -> Iterator[None]:
@@ -102,23 +100,28 @@ class Clock:
         self.switch(self._activity)
         with self._lock:
             for mark in self._marks:
-                if mark.event is not None:
-                    mark.event.synchronize()
-            self._add_up(may_ask_device=True)
+                if mark.on_device is not None:
+                    mark.on_device.event.synchronize()
+            self._add_up()
             record = Record(self._turns, self._steps, self._sent_bytes, self._overlapped_bytes)
             self._reset()
         return record
 
-    def _add_up(self, may_ask_device: bool) -> None:
+    def _add_up(self) -> None:
+        """Add the time between all marks that the device has passed."""
         marks = self._marks
-        while may_ask_device and len(marks) > 1:
+        if (first := marks[0].on_device) is not None and not first.event.query():
+            return
+        while len(marks) > 1:
             start, end = marks[0], marks[1]
-            if start.event is None or end.event is None:
-                seconds = end.host_time - start.host_time
-            elif start.event.query() and end.event.query():
-                seconds = _between(start, end)
-            else:
+            if end.on_device is not None and not end.on_device.event.query():
                 return
+            seconds = end.host_time - start.host_time
+            if start.on_device is not None and end.on_device is not None:
+                try:
+                    seconds = max(0.0, end.on_device.seconds_since(start.on_device))  # two streams keep no order
+                except RuntimeError:  # torch lets an accelerator leave the timing of events out
+                    self._device = None
             self._turns[-1][marks.popleft().activity] += seconds
             if end.ends_turn:
                 self._end_turn()
@@ -133,16 +136,3 @@ class Clock:
             self._turns_in_one *= 2
         self._turns.append([0.0] * len(Activity))
         self._turns_in_last = 0
-
-
-def _between(start: _Mark, end: _Mark) -> float:
-    assert start.event is not None and end.event is not None
-    try:
-        return max(0.0, start.event.elapsed_time(end.event) / 1000)  # events of two streams may come in any order
-    except RuntimeError:  # torch lets an accelerator leave the timing of events out
-        return end.host_time - start.host_time
-
-
-def is_capturing_a_graph(device: torch.device) -> bool:
-    # Streams themselves can tell only from torch 2.12 on.
-    return bool(getattr(torch.get_device_module(device.type), "is_current_stream_capturing", bool)())

@@ -100,7 +100,7 @@ class Hook(JoinHook):
         if self._notices.leader() is not self:
             return
         # As under stock DDP, a rank that has run out brings nothing, and keeps its last gradients.
-        kept = [(p, p.grad) for replica in self._group.replicas() for p in replica.named_parameters().values()]
+        kept = [(p, p.grad) for replica in self._group.replicas for p in replica.named_parameters().values()]
         for parameter, _ in kept:
             parameter.grad = None
         try:

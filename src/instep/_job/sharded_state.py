@@ -25,7 +25,7 @@ def _groups(optimizer: Optimizer) -> dict[Group, frozenset[int]]:
     """Those of several ranks that follow any of its parameters, each with the ids of all that it follows."""
     ids = set(map(id, parameters_of(optimizer)))
     groups = (group for group in runtime.groups if not group.closed and group.transport.control.size > 1)
-    followed = {group: frozenset[int]().union(*(replica.scan.ids for replica in group.replicas())) for group in groups}
+    followed = {group: frozenset[int]().union(*(replica.scan.ids for replica in group.replicas)) for group in groups}
     return {group: own for group, own in followed.items() if not own.isdisjoint(ids)}
 
 

@@ -35,10 +35,12 @@ class Claim(int):
         return cls(value & _ONES | (~value & _ONES) << _CLAIM_BITS)
 
     @property
+    @remember_by_hash
     def disputed(self) -> bool:
         return bool(self & self >> _CLAIM_BITS)
 
     @property
+    @remember_by_hash
     def value(self) -> int:
         return 0 if self.disputed else self & _ONES
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -45,7 +45,8 @@ def around_backward(runtime: Runtime, run: Callable[[], Any], roots: Roots, inpu
             )
         runtime.lock.acquire()
     try:
-        _wake_dormant(runtime, leaves)
+        if runtime.dormant:
+            _wake_dormant(runtime, leaves)
         runtime.refresh()
         if (reach := _reach(runtime, leaves)) != Phase.OUTSIDE:
             with runtime.clock.doing(Activity.BACKWARD, "instep.backward"):
@@ -92,14 +93,13 @@ def _wake_dormant(runtime: Runtime, leaves: Leaves) -> None:
 
 def _reach(runtime: Runtime, leaves: Leaves) -> Phase:
     """A followed parameter is usually a few nodes from the loss, so this seldom walks far."""
-    followed = [replica.scan.ids for replica in runtime.replicas()]
-    followed.append(frozenset(id(group.stand_in) for group in runtime.groups))
     reach = Phase.OUTSIDE
     for leaf in leaves():
         if leaf is None:
             reach = Phase.POSSIBLE
-        elif any(id(leaf) in ids for ids in followed):
-            return Phase.CERTAIN
+        for group in runtime.groups:
+            if group.follows(leaf):
+                return Phase.CERTAIN
     return reach
 
 
@@ -163,11 +163,18 @@ class _Share:
     def __init__(self, runtime: Runtime, group: Group, leaves: Leaves, retains_graph: bool) -> None:
         self.group, self._leaves, self._retains_graph = group, leaves, retains_graph
         self._disputes = group.disputes
-        self._parameters = {replica: replica.scan.parameters() for replica in group.replicas()}
-        self._accumulating = [r for r, own in self._parameters.items() if r.begin_backward(own)]
-        self._syncing = [replica for replica in self._parameters if not runtime.backward_is_local(replica)]
-        local = (replica.scan.ids for replica in self._parameters if self._syncing and replica not in self._syncing)
-        self._local_ids = frozenset[int]().union(*local)
+        self._parameters: dict[Replica, Sequence[Tensor | None]] = {}
+        self._accumulating: list[Replica] = []  # whose gradients nothing has cleared or edited
+        self._syncing: list[Replica] = []
+        self._local_ids: frozenset[int] = frozenset()  # the parameters of the others
+        for replica in group.replicas:
+            self._parameters[replica] = parameters = replica.scan.parameters()
+            if replica.begin_backward(parameters):
+                self._accumulating.append(replica)
+            if runtime.backward_is_local(replica):
+                self._local_ids |= replica.scan.ids
+            else:
+                self._syncing.append(replica)
 
     def open(self) -> None:
         if not self.group.closed:
@@ -176,11 +183,14 @@ class _Share:
     def close(self) -> Occasion | None:
         """Note which gradients were written. The result is None unless the other ranks expect this one."""
         fired: dict[Replica, ModelMask] = {}
-        readings = {replica: Reading(parameters) for replica, parameters in self._parameters.items()}
-        for replica, now in readings.items():
+        readings: dict[Replica, Reading] = {}
+        restarted = False
+        for replica, parameters in self._parameters.items():
+            readings[replica] = now = Reading(parameters)
             written = replica.end_backward(now, is_local=replica not in self._syncing)
             if replica in self._syncing:
                 fired[replica] = written - replica.holding(self._local_ids)
+                restarted |= bool(fired[replica] & replica.owned) and replica not in self._accumulating
         # After a dispute inside this backward, all ranks know already that it is void.
         if not self._syncing or self.group.disputes != self._disputes:
             return None
@@ -189,7 +199,6 @@ class _Share:
             reached = set(map(id, self._leaves())) - self._local_ids
             if id(self.group.stand_in) not in reached and not any(reached & r.scan.ids for r in self._syncing):
                 return None
-        restarted = any(mask & replica.owned and replica not in self._accumulating for replica, mask in fired.items())
         header = Header(point(Kind.BACKWARD), restarted=restarted)
         return Occasion("backward", header, fired, readings, retains_graph=self._retains_graph)
 
@@ -207,7 +216,7 @@ def skip(runtime: Runtime) -> None:
     expecting = [
         group
         for group in runtime.groups
-        if not group.closed and any(group.is_needed(r) and not runtime.backward_is_local(r) for r in group.replicas())
+        if not group.closed and any(group.is_needed(r) and not runtime.backward_is_local(r) for r in group.replicas)
     ]
     for replica in runtime.replicas():
         replica.policy.end_backward()

@@ -97,7 +97,7 @@ class Clipping:
     def _owners(self, group: Group, tensors: list[Tensor]) -> Held:
         """The parameters that have these gradients. An empty list may stand for any model."""
         ids, found = set(map(id, tensors)), {}
-        for replica in group.replicas():
+        for replica in group.replicas:
             mask = ModelMask.of(id(gradient) in ids for gradient in Reading(replica.scan.parameters()).gradients)
             if (mask or not tensors) and not (self._runtime.step_is_local(replica) or replica.trains_locally):
                 found[replica] = mask & replica.owned
@@ -143,4 +143,4 @@ def _seem_local(group: Group, held: Held) -> bool:
     """From this rank's own gradients. One that has none of these looks at its others, as each may have its own head."""
     if any([replica.doubts(mask, or_dropped=True) for replica, mask in held.items()]):  # noqa: C419 - all must observe
         return True
-    return not _gradients(held) and any(replica.doubts(replica.owned) for replica in group.replicas())
+    return not _gradients(held) and any(replica.doubts(replica.owned) for replica in group.replicas)

@@ -76,11 +76,14 @@ class Runtime:
             raise InstepError(self._refusals[name])
 
     def replicas(self) -> list[Replica]:
-        return [replica for group in self.groups for replica in group.replicas()]
+        replicas = []
+        for group in self.groups:
+            replicas += group.replicas
+        return replicas
 
     def find(self, module: nn.Module) -> tuple[Group, Replica] | None:
         return next(
-            ((g, replica) for g in self.groups for replica in g.replicas() if replica.scan.root() is module), None
+            ((g, replica) for g in self.groups for replica in g.replicas if replica.scan.root() is module), None
         )
 
     def note_followed(self, module: nn.Module, replica: Replica) -> None:
@@ -185,13 +188,13 @@ class Runtime:
         for group, reference in list(self._process_groups.items()) if self.phase == Phase.OUTSIDE else ():
             if reference is not None and not ((alive := reference()) is not None and is_registered(alive)):
                 group.close()
-            if group.closed and not any(map(group.is_needed, group.replicas())):
+            if group.closed and not any(map(group.is_needed, group.replicas)):
                 self.drop(group)
             elif scans:
                 group.refresh()
 
     def drop(self, group: Group) -> None:
-        group.release(group.replicas())
+        group.release(group.replicas)
         self.groups = [other for other in self.groups if other is not group]
         del self._process_groups[group]
 

@@ -64,7 +64,7 @@ def sync(group: Group, things: Sequence[Any]) -> None:
             if isinstance(thing, Replica):
                 _copy(group, group.member_of(thing), 0, with_buffers=True)
             elif isinstance(thing, Optimizer):
-                optimizer_state.copy_one(group, thing, {id for r in group.replicas() for id in r.scan.ids}, 0)
+                optimizer_state.copy_one(group, thing, {id for r in group.replicas for id in r.scan.ids}, 0)
             else:
                 _copy_state(group, thing, 0)
 

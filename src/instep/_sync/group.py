@@ -56,7 +56,8 @@ class Group:
         self.transport, self.optimizers, self.parts, self.clock = transport, optimizers, parts, clock
         self.agreed = Agreed()
         self.members: list[Member] = []  # one for each agreed model
-        self.queue = Queue(transport.link, clock, lambda: self.shadows.wake() if self.shadows else None)
+        self.replicas: list[Replica] = []  # those of the members that this rank has not released
+        self.queue = Queue(transport.link, clock, self._wake_shadows)
         self.shadows: Shadows | None = None
         self.is_idle = False  # at the last exchange
         self.disputes = 0  # exchanges that ended in an error on all ranks
@@ -70,19 +71,29 @@ class Group:
         if transport.link is not None:
             transport.link.on_spoiled_weights(self._refuse_checkpoints)
 
-    def replicas(self) -> list[Replica]:
-        return [member.replica for member in self.members if not member.replica.released]
+    def _set_members(self, members: list[Member]) -> None:
+        self.members, self.replicas = members, [member.replica for member in members if not member.replica.released]
 
     def devices(self) -> list[torch.device]:
         """In an order that is the same on all ranks."""
         return [device for member in self.members for _, device in sorted(member.reductions.devices.items())]
+
+    def follows(self, leaf: torch.Tensor | None) -> bool:
+        """Say whether a backward that reaches this leaf of its graph concerns the group."""
+        for replica in self.replicas:
+            if id(leaf) in replica.scan.ids:
+                return True
+        return leaf is self.stand_in
 
     def member_of(self, replica: Replica) -> Member:
         return next(member for member in self.members if member.replica is replica)
 
     def refresh(self, thoroughly: bool = False) -> None:
         """Catch up with whatever the user has done to the models. This is local."""
-        if any([replica.scan.refresh(thoroughly) for replica in self.replicas()]):  # noqa: C419 - all must run
+        has_changed = False
+        for replica in self.replicas:
+            has_changed |= replica.scan.refresh(thoroughly)
+        if has_changed:
             self._follow_scans(self.members)
 
     @staticmethod
@@ -95,13 +106,14 @@ class Group:
         """On this rank. They keep their places in the header until no rank needs them."""
         for replica in replicas:
             self.member_of(replica).release()
+        self._set_members(self.members)
         self._follow_scans(self.members)
 
     def is_needed(self, replica: Replica) -> bool:
         """A dropped model lasts while a parameter of it lives that no whole model holds."""
         if replica.released or replica.scan.root() is not None:
             return not replica.released
-        whole = (other.scan.ids for other in self.replicas() if other.scan.root() is not None)
+        whole = (other.scan.ids for other in self.replicas if other.scan.root() is not None)
         return bool(replica.scan.ids.difference(*whole))
 
     def advance(self, agreed: Agreed) -> None:
@@ -109,7 +121,7 @@ class Group:
         if len(agreed.models) < len(self.members):
             numbers = {model.number for model in agreed.models}
             self.release([member.replica for member in self.members if member.number not in numbers])
-            self.members = [member for member in self.members if member.number in numbers]
+            self._set_members([member for member in self.members if member.number in numbers])
             self.queue.free_memory()
         self.agreed = agreed
         self.queue.follow(agreed, self.members)
@@ -119,13 +131,17 @@ class Group:
         members = self.members if member in self.members else [*self.members, member]
         self._follow_scans(members)
         result = agreement.agree(self.transport, member, source, with_buffers)
-        self.members = members
+        self._set_members(members)
         if member.accept(result.model.specs):
             self.queue.free_memory()
         for device in self.devices():
             self.clock.use_device(device)
         self.advance(decide.with_model(self.agreed, result.model))
         return result
+
+    def _wake_shadows(self) -> None:
+        if self.shadows is not None:
+            self.shadows.wake()
 
     def attach(self, shadows: Shadows) -> None:
         self.shadows = shadows
@@ -199,7 +215,8 @@ class Group:
         return tally, (bits >> width).to_bytes(room * control.size, "little")[: size * control.size]
 
     def has_remarks(self) -> bool:
-        return any(topic.has_news(self.transport.control.size) for topic in self._topics)
+        size = self.transport.control.size
+        return self._topics[0].has_news(size) or self._topics[1].has_news(size)
 
     def exchange_remarks(self) -> None:
         control = self.transport.control
@@ -209,7 +226,8 @@ class Group:
 
     def refuse_capture(self, doing: str) -> None:
         if self.transport.link is not None:
-            refuse_capture(doing, {device for replica in self.replicas() for device in replica.scan.devices.values()})
+            for replica in self.replicas:
+                refuse_capture(doing, replica.scan.devices.values())
 
     @property
     def meets_at_steps(self) -> bool:

@@ -54,7 +54,7 @@ class Reductions:
         self.specs, self.devices = specs, devices
         self._data, self._reduce_dtype = data, dtype_named(reduce_dtype) if reduce_dtype else None
         self.sent_bytes = functools.lru_cache(1024)(self._count_bytes)
-        self._reordered = ModelMask.of(spec.order is not None for spec in specs)
+        self.reordered = ModelMask.of(spec.order is not None for spec in specs)  # such as channels_last
         self._seen: Callable[[ModelMask], list[Any]] = functools.lru_cache(256)(lambda mask: [])
         self._averagers = functools.lru_cache(8)(self._prepare)
 
@@ -93,7 +93,7 @@ class Reductions:
 
     def oriented(self, chosen: Sequence[Tensor | None], mask: ModelMask) -> Sequence[Any]:
         """Views that are contiguous where a gradient is laid out like rank 0's parameter."""
-        if not mask & self._reordered:
+        if not mask & self.reordered:
             return chosen
         pairs = zip(chosen, mask.select(self.specs), strict=True)
         return [one if one is None or spec.order is None else one.permute(spec.order) for one, spec in pairs]

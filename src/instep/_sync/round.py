@@ -41,10 +41,10 @@ class Round:
                 decision, is_surveyed = self._vote_again(decision.tally), False
             tally = decision.tally
             self._refuse_absent(decision)
-            with group.clock.doing(Activity.TRANSFER, "instep.average", ends_turn=decision.kind == Kind.BACKWARD):
-                if decision.averages:
+            if decision.averages or decision.kind == Kind.BACKWARD:
+                with group.clock.doing(Activity.TRANSFER, "instep.average", ends_turn=decision.kind == Kind.BACKWARD):
                     self._average_all(decision)
-                group.queue.discard()
+                    group.queue.discard()
             if decision.is_sharded:
                 drift.compare_written(group, decision)
             if occasion.before_commit is not None:

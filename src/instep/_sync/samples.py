@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from instep._base.moments import Moment
 from instep._protocol.agreed import Spec
 from instep._protocol.header import Claim, digest
 from instep._protocol.masks import NOTHING, ModelMask
@@ -34,7 +34,7 @@ def schedule(specs: Sequence[Spec]) -> list[list[Piece]]:
 
 
 class _Sum(NamedTuple):
-    parts: list[tuple[Tensor | int, torch.Event | None]]  # one for each device
+    parts: list[tuple[Tensor | int, Moment | None]]  # one for each device
     whole: ModelMask  # the weights that are in it beside the turn's slice
 
 
@@ -53,9 +53,12 @@ class Samples:
         """The oldest sum, or None while the device is still behind it."""
         if not self._sums:
             return Claim()
-        if not all(copied is None or copied.query() for _, copied in self._sums[0].parts):
-            return None
-        return Claim.of(checksum.fold(int(value) for value, _ in self._sums[0].parts))
+        values = []
+        for value, copied in self._sums[0].parts:
+            if copied is not None and not copied.event.query():
+                return None
+            values.append(int(value))
+        return Claim.of(checksum.fold(values))
 
     def suspect(self, written: ModelMask, stepped_apart: ModelMask) -> None:
         self.written |= written
@@ -83,7 +86,10 @@ class Samples:
         if specs is not self._specs:
             self._specs, self._turns = specs, schedule(specs)
         pieces: dict[str, list[Tensor]] = {}
-        for position, piece, count in self._turns[turn % PERIOD] + [(each, 0, 1) for each in whole.positions()]:
+        due = self._turns[turn % PERIOD]
+        if whole:
+            due = due + [(position, 0, 1) for position in whole.positions()]
+        for position, piece, count in due:
             parameter, spec = parameters[position], specs[position]
             if parameter is None or position not in wanted:
                 continue
@@ -96,11 +102,12 @@ class Samples:
                 if count > 1:
                     data = data[data.numel() * piece // count : data.numel() * (piece + 1) // count]
                 pieces.setdefault(spec.place, []).append(data)
-        self._sums.append(_Sum([_to_host(checksum.of_bytes(data)) for data in pieces.values()], whole))
+        self._sums.append(_Sum(list(map(_start_sum, pieces.values())), whole))
 
 
-def _to_host(value: Tensor | int) -> tuple[Tensor | int, torch.Event | None]:
+def _start_sum(pieces: list[Tensor]) -> tuple[Tensor | int, Moment | None]:
+    value = checksum.of_bytes(pieces)
     if isinstance(value, int):
         return value, None
     copy = value.to("cpu", non_blocking=True)
-    return copy, torch.accelerator.current_stream(value.device).record_event()
+    return copy, Moment(value.device)

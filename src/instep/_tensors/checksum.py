@@ -93,4 +93,7 @@ def _with_one_nan(tensor: Tensor) -> Tensor:
 
 
 def fold(sums: Iterable[int]) -> int:
-    return functools.reduce(lambda total, value: (total * _ODD + value) % (1 << 64), sums, 0)
+    total = 0
+    for value in sums:
+        total = (total * _ODD + value) % (1 << 64)
+    return total

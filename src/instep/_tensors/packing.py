@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep._base.moments import Moment
 from instep._torch.tensors import joined
 
 _JOINED_FROM = 8  # on the CPU, one `cat` of so many tensors takes half the time of their copies
@@ -30,9 +31,8 @@ def runs(sizes: Iterable[tuple[int, int]], limit: int) -> Iterator[list[int]]:
 
 
 def views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-    sizes = [shape.numel() for shape in shapes]
-    pieces = flat[: sum(sizes)].split_with_sizes(sizes)
-    return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    sizes = list(map(torch.Size.numel, shapes))
+    return list(map(Tensor.view, flat[: sum(sizes)].split_with_sizes(sizes), shapes))
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -72,7 +72,7 @@ class Pack:
             return
         for pick, block in self._joined:
             torch.cat(pick(tensors), out=block)  # type: ignore[arg-type]
-        _copy(self._pick_copied(self._places), self._pick_copied(tensors))
+        copy_present(self._pick_copied(self._places), self._pick_copied(tensors))
 
     def store(self, tensors: Sequence[Tensor | None]) -> None:
         copy_present(tensors, self._places)
@@ -84,15 +84,11 @@ def all_present(tensors: Sequence[Tensor | None]) -> bool:
 
 def copy_present(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
     """A pair that has a None is left out."""
-    if not (all_present(targets) and all_present(sources)):
+    if not all_present([*targets, *sources]):
         pick = picker([index for index, pair in enumerate(zip(targets, sources, strict=True)) if all_present(pair)])
         targets, sources = pick(targets), pick(sources)
-    _copy(targets, sources)
-
-
-def _copy(targets: Any, sources: Any) -> None:
     if targets:
-        torch._foreach_copy_(targets, sources)
+        torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
 
 
 def end_to_end(
@@ -100,23 +96,21 @@ def end_to_end(
 ) -> Tensor:
     """A copy in new memory, with zeros for None."""
     if all_present(tensors):
-        return joined(tensors).to(dtype, copy=len(tensors) == 1)
+        flat = joined(tensors)
+        return flat.to(dtype, copy=True) if flat.dtype != dtype or len(tensors) == 1 else flat
     flat = torch.zeros(sum(shape.numel() for shape in shapes), dtype=dtype, device=device)
     copy_present(views(flat, shapes), tensors)
     return flat
 
 
-def lease(memory: Tensor) -> Callable[[], None]:
-    """For memory that the current stream has made. Make the returned call on the stream that uses it last."""
-    if memory.is_cpu:
-        return lambda: None
-    device, maker = memory.device, torch.accelerator.current_stream(memory.device)
+def current_stream(device: torch.device) -> torch.Stream | None:
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
-    def release() -> None:
-        if (user := torch.accelerator.current_stream(device)) != maker:
-            maker.wait_stream(user)  # it may hand the memory out again as soon as that is freed
 
-    return release
+def give_back(memory: Tensor, maker: torch.Stream | None) -> None:
+    """Call this after the last use of memory. The stream that made it may hand it out as soon as it is freed."""
+    if maker is not None and maker != torch.accelerator.current_stream(maker.device_index):
+        Moment(memory.device).hold_up(maker)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -7,6 +7,8 @@ Each of these begins by reading an attribute of the tensor, and so does every ca
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
+from operator import is_not
 from typing import Any
 
 from torch import Tensor
@@ -34,9 +36,8 @@ def start_watching(tensors: Sequence[Tensor | None]) -> None:
 
 def stop_watching(tensors: Sequence[Tensor | None]) -> list[bool]:
     """Say of each tensor whether it was touched. One that could not be watched counts as touched."""
-    touched = []
+    touched = list(map(is_not, map(type, tensors), repeat(_Untouched)))
     for tensor in tensors:
-        touched.append(type(tensor) is not _Untouched)
-        if not touched[-1]:
+        if type(tensor) is _Untouched:
             _set_class(tensor, Tensor)
     return touched

@@ -79,8 +79,10 @@ def refuse_compiled_autograd() -> None:
 
 def graph_nodes(roots: Roots) -> Iterator[Any]:
     """Each node once, nearest first."""
-    starts = (root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots)
-    nodes: list[Any] = [node for node in starts if node is not None]
+    nodes: list[Any] = []
+    for root in roots:
+        if (node := root.node if isinstance(root, GradientEdge) else root.grad_fn) is not None:
+            nodes.append(node)
     seen: set[Node | None] = {None, *nodes}
     for node in nodes:
         yield node
@@ -92,7 +94,9 @@ def graph_nodes(roots: Roots) -> Iterator[Any]:
 
 def graph_leaves(roots: Roots) -> Iterator[Tensor | None]:
     """The leaves of a graph, nearest first, and None for a node that may run a backward of its own."""
-    yield from (root for root in roots if isinstance(root, Tensor) and root.grad_fn is None)
+    for root in roots:
+        if isinstance(root, Tensor) and root.grad_fn is None:
+            yield root
     accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
     for node in graph_nodes(roots):
         if type(node) is accumulator:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from instep._base.errors import InstepError
-from instep._base.timings import is_capturing_a_graph
+from instep._base.moments import is_capturing_a_graph
 
 
 def refuse_capture(doing: str, devices: Iterable[torch.device]) -> None:

@@ -16,11 +16,12 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from instep._base.source import outward
-
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
@@ -96,25 +97,28 @@ def guard_step(optimizer: Optimizer, on_error: Callable[[BaseException], None]) 
     vars(optimizer)["step"] = MethodType(step, weakref.proxy(optimizer))
 
 
-def _steps_under_way() -> Iterator[FrameType]:
+def _steps_under_way() -> list[FrameType]:
     """A counter would stay raised after an exception, since torch then runs no post-hook."""
-    for frame in outward(sys._getframe(1)):
+    steps, frame = [], sys._getframe().f_back
+    while frame is not None:
         if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer":
-            yield frame
+            steps.append(frame)
+        frame = frame.f_back
+    return steps
 
 
 def in_step() -> bool:
-    return any(_steps_under_way())
+    return bool(_steps_under_way())
 
 
 def in_nested_step() -> bool:
     """From a step hook: whether another `step()` made this call, as ZeRO and subclasses do."""
-    return len(list(_steps_under_way())) > 1
+    return len(_steps_under_way()) > 1
 
 
 def in_own_step(optimizer: Optimizer) -> bool:
     """From a step hook: whether a `step()` of the same optimizer made this call, as `super().step()` does."""
-    return any(frame.f_locals.get("self") is optimizer for frame in list(_steps_under_way())[1:])
+    return any(frame.f_locals.get("self") is optimizer for frame in _steps_under_way()[1:])
 
 
 @contextlib.contextmanager

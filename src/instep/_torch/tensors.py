@@ -16,22 +16,21 @@ from instep._base.source import outward
 module_tables: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parameters", "_buffers", "_modules")
 
 
-def _read(name: str, tensors: Sequence[Tensor | None]) -> list[Any]:
-    try:
-        return list(map(attrgetter(name), tensors))  # a third quicker than the line below
-    except AttributeError:
-        return [None if tensor is None else getattr(tensor, name) for tensor in tensors]
+_gradient, _version, _attributes = attrgetter("grad"), attrgetter("_version"), attrgetter("__dict__")
 
 
 def gradients(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return _read("grad", parameters)
+    try:
+        return list(map(_gradient, parameters))  # this is a third quicker than the line below
+    except AttributeError:
+        return [None if parameter is None else parameter.grad for parameter in parameters]
 
 
 def versions(tensors: Sequence[Tensor | None]) -> list[object]:
     """Each counts the in-place writes to a tensor and its views, and so shows a change without reading values."""
     try:
-        return _read("_version", tensors)
-    except RuntimeError:  # one made in inference mode has no count, and so always seems written
+        return list(map(_version, tensors))
+    except (AttributeError, RuntimeError):  # one made in inference mode has no count, and so always seems written
         return [None if one is None else object() if one.is_inference() else one._version for one in tensors]
 
 
@@ -40,7 +39,10 @@ def identities(tensors: Sequence[Tensor | None]) -> list[object]:
 
     An `id` is given out again once its tensor is freed, and `swap_tensors` refuses a weakly held tensor.
     """
-    return _read("__dict__", tensors)
+    try:
+        return list(map(_attributes, tensors))
+    except AttributeError:
+        return [None if tensor is None else vars(tensor) for tensor in tensors]
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:

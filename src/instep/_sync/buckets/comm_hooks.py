@@ -60,13 +60,13 @@ class CommHooks:
         future = member.reducer.start(index, index == len(model.reducer_buckets) - 1, parameters, flat)
         self._under_way = None if member.reducer.has_one_collective else future
         result = future.wait if self._link is None else self._link.follow(future, flat.device)
-        release = packing.lease(flat)
+        maker = packing.current_stream(flat.device)
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             value: Any = result()
             reduced = value[0] if isinstance(value, list | tuple) else value
             packing.copy_present(in_order(targets), packing.views(reduced.reshape(-1), shapes))
-            release()
+            packing.give_back(flat, maker)
             if self._under_way is future:
                 self._under_way = None
 

@@ -32,6 +32,8 @@ class PreparedBucket:
         reductions, mask = self.member.reductions, self.bucket.mask
         if self._mean is None:
             self._mean = mean_in_background(link, *reductions.layout(mask))
+        if not mask & reductions.reordered:
+            return self._mean.start(gradients)
         finish = self._mean.start(reductions.oriented(gradients, mask))
         return lambda targets: finish(reductions.oriented(targets, mask))
 

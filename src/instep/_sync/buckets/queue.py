@@ -122,9 +122,12 @@ class Queue:
                 self._touched[bucket.model] = self._touched.get(bucket.model, NOTHING) | bucket.mask.where(touched)
         self._watched, self._streams, self._taken = None, {}, []
 
-    def _launch_ready(self, number: int, _: Tensor) -> None:
+    def _launch_ready(self, number: int, parameter: Tensor) -> None:
         """This is the gradient hook on the last gradient of a bucket."""
-        with self._lock, torch.no_grad():
+        if torch.is_grad_enabled():  # as it is under create_graph
+            with torch.no_grad():
+                return self._launch_ready(number, parameter)
+        with self._lock:
             self._due.add(number)
             while len(self._launched) in self._due:
                 prepared = self._planned[len(self._launched)]

@@ -59,15 +59,18 @@ class _DeviceMean:
 
     def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> None:
         self._link, self._shapes, self._dtype, self._device = link, shapes, dtype, device
+        # Of the ways to cut new memory into these shapes, `as_strided` costs the host least.
+        model = packing.views(torch.empty(sum(map(torch.Size.numel, shapes)), device="meta"), shapes)
+        self._strides, self._offsets = [view.stride() for view in model], [view.storage_offset() for view in model]
 
     def start(self, tensors: Sequence[Tensor | None]) -> Finish:
         flat = packing.end_to_end(tensors, self._shapes, self._dtype, self._device)
-        release = packing.lease(flat)
+        maker = torch.accelerator.current_stream(self._device.index)
         wait = self._link.start_sum(packing.as_real(flat).mul_(self._link.share))
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             wait()
-            packing.copy_present(targets, packing.views(flat, self._shapes))
-            release()
+            packing.copy_present(targets, list(map(flat.as_strided, self._shapes, self._strides, self._offsets)))
+            packing.give_back(flat, maker)
 
         return finish

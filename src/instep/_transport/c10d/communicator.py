@@ -6,13 +6,13 @@ device would spin, and the user's next `loss.item()` with it, until the communic
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import functools
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from instep._base.errors import InstepError
+from instep._base.moments import Moment
 from instep._transport.peers import patience
 from instep._transport.peers.neighbours import Verdict, gave_up
 from instep._transport.peers.waiting import Waiter
@@ -33,10 +34,10 @@ _TRUSTED_S, _ABORT_AFTER_S = 0.4, 1.0
 class _Collective:
     number: int
     launched_at: float
-    end: torch.Event | None = None  # there once a stream waits for the result, and so may use it
+    end: Moment | None = None  # there once a stream waits for the result, and so may use it
 
     def has_ended(self) -> bool:
-        return self.end is not None and self.end.query()
+        return self.end is not None and self.end.event.query()
 
 
 class Communicator:
@@ -61,15 +62,14 @@ class Communicator:
         collective = self._begin()
         if method != "allreduce":  # these bring weights, buffers and batch statistics
             self._in_weights = max(self._in_weights, collective.number)
-        with self._explained():
-            work = getattr(self._backend, method)(*tensors, options)
+        work = self._call_library(getattr(self._backend, method), *tensors, options)
         device = (tensors[0][0] if isinstance(tensors[0], list) else tensors[0]).device
-        return lambda: self._use(collective, work.wait, device)
+        return functools.partial(self._use, collective, work.wait, device)
 
     def watch(self, wait: Callable[[], object], device: torch.device) -> Callable[[], None]:
         """As `launch`, for a collective that somebody else has launched."""
         collective = self._begin()
-        return lambda: self._use(collective, wait, device)
+        return functools.partial(self._use, collective, wait, device)
 
     def also_abort(self, abort: Callable[[], None]) -> None:
         """With a verdict, since that communicator has work of instep's too."""
@@ -86,15 +86,14 @@ class Communicator:
         return self._open[-1]
 
     def _use(self, collective: _Collective, wait: Callable[[], object], device: torch.device) -> None:
-        with self._explained():
-            wait()
-        collective.end = torch.accelerator.current_stream(device).record_event()
+        self._call_library(wait)
+        collective.end = Moment(device)
         self._waiter.check()  # afterwards, or an abort just now would go unnoticed
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _call_library(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """If the call fails because a rank has gone, raise the error that names the rank."""
         try:
-            yield
+            return function(*arguments)
         except RuntimeError as error:
             if isinstance(error, dist.DistBackendError) and (dead := self._waiter.find_dead("collectives")):
                 self._waiter.fail(dead)

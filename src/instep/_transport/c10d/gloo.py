@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +23,8 @@ from instep._transport.peers.waiting import Attempt, LinkError, Waiter
 # The waiter bounds each wait. Gloo's own timeout would close the connections and name nobody.
 _NEVER = timedelta(days=20)
 _TEAM_SIZE = 8
+_HEADER_OPTIONS = dist.AllToAllOptions()
+_as_words = functools.partial(torch.frombuffer, dtype=torch.int64)
 
 
 def teams_of(rank: int, size: int) -> list[range]:
@@ -78,6 +80,30 @@ def _start(backend: Any, method: str, options: Any, *tensors: Any) -> Attempt:
     return attempt
 
 
+class _HeaderExchange:
+    """Combines a header in one team after another. In a team each member sends to all, which takes one hop."""
+
+    def __init__(self, teams: Sequence[Any], bits: int, size: int) -> None:
+        self.bits, self._size, self._teams_left = bits, size, list(teams)
+        self._incoming = bytearray()
+        self._in_team: Attempt | None = None
+
+    def attempt(self, seconds: float) -> bool:
+        while self._teams_left:
+            if self._in_team is None:
+                team = self._teams_left[0]
+                outgoing = bytearray(self.bits.to_bytes(self._size, "little") * team.size())
+                self._incoming = bytearray(len(outgoing))
+                tensors = map(_as_words, (self._incoming, outgoing))
+                self._in_team = _start(team, "alltoall_base", _HEADER_OPTIONS, *tensors, [], [])
+            if not self._in_team(seconds):
+                return False
+            for start in range(0, len(self._incoming), self._size):
+                self.bits |= int.from_bytes(self._incoming[start : start + self._size], "little")
+            self._teams_left, self._in_team = self._teams_left[1:], None
+        return True
+
+
 class Gloo:
     """The group of all ranks is made on first use, which they reach together.
 
@@ -88,6 +114,7 @@ class Gloo:
         self._rank, self._size, self._host = rank, size, host
         self._meeting, self._waiter = meeting, waiter
         self._groups: dict[str, Any] = {}
+        self._teams: list[Any] = []  # the groups along the route
         # Groups of their own keep the header from queueing behind buckets.
         self._route = [(f"control-{team.start}-{team.step}", team) for team in header_route(rank, size)]
 
@@ -96,32 +123,14 @@ class Gloo:
         for name, team in self._route:
             if name not in self._groups:
                 self._connect(name, team, threads=1)
+            self._teams.append(self._groups[name])
 
     def combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
         """The bitwise OR of all ranks' numbers, which take `size` bytes."""
-        stages = self._stages(bits, size)
-        stage = next(stages)
-
-        def attempt(seconds: float) -> bool:
-            nonlocal stage
-            while not isinstance(stage, int) and stage(seconds):
-                stage = next(stages)
-            return isinstance(stage, int)
-
-        self._waiter.wait(attempt, meanwhile)  # as one wait, since ranks differ in their number of stages
-        assert isinstance(stage, int)
-        return stage
-
-    def _stages(self, bits: int, size: int) -> Iterator[Attempt | int]:
-        """What to wait for in each team, and then the result. Each sends to all, which takes one hop."""
         self._waiter.check()
-        for name, team in self._route:
-            outgoing, incoming = bytearray(bits.to_bytes(size, "little") * len(team)), bytearray(size * len(team))
-            tensors = (torch.frombuffer(data, dtype=torch.int64) for data in (incoming, outgoing))
-            yield _start(self._groups[name], "alltoall_base", dist.AllToAllOptions(), *tensors, [], [])
-            for start in range(0, len(incoming), size):
-                bits |= int.from_bytes(incoming[start : start + size], "little")
-        yield bits
+        exchange = _HeaderExchange(self._teams, bits, size)
+        self._waiter.wait(exchange.attempt, meanwhile)  # as one wait, since ranks differ in their number of teams
+        return exchange.bits
 
     def launch(self, method: str, options: Any, *tensors: Any) -> Callable[[], None]:
         """Start a collective of all ranks, and return the call that waits for it."""
@@ -156,3 +165,4 @@ class Gloo:
                     group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
         # Their threads must end now: one that frees a tensor during interpreter exit aborts the process.
         self._groups.clear()
+        self._teams.clear()

@@ -42,6 +42,7 @@ class Link:
         self._rank, self._names = group.rank(), names
         self._meeting, self._users_group = meeting, weakref.ref(group)
         self._libraries = libraries_of(group)
+        self._sum_options = dist.AllreduceOptions()
         self._communicator: Communicator | None = None
         self._on_spoiled_weights: Callable[[InstepError], None] = lambda error: None
 
@@ -67,7 +68,7 @@ class Link:
         return "gloo" if device_type == "cpu" else self._libraries[device_type].name
 
     def start_sum(self, flat: Tensor) -> Callable[[], None]:
-        return self.carrier(flat.device).launch("allreduce", dist.AllreduceOptions(), [flat])
+        return self.carrier(flat.device).launch("allreduce", self._sum_options, [flat])
 
     def count_bucket(self) -> None:
         """Let the other ranks see that this one is launching a planned bucket."""
