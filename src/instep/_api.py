@@ -109,8 +109,8 @@ def follow(
         raise _runtime.cannot_replicate(replica.title, reasons)
     with runtime.between_backwards("replicate"):
         _runtime.install(runtime)
-        device_type = next((device.type for device in replica.scan.devices.values() if device.type != "cpu"), "cpu")
-        group, earlier = group_of(given, device_type, timeout), runtime.find(module)
+        device = next((each for each in replica.scan.devices.values() if each.type != "cpu"), torch.device("cpu"))
+        group, earlier = runtime.group_for(check_group(given), device, timeout), runtime.find(module)
         for other in runtime.groups:
             for held in other.replicas if other is not group and not other.closed else ():
                 if (other, held) != earlier and (shared := held.holding(replica.scan.ids)):
@@ -128,8 +128,8 @@ def follow(
     return group
 
 
-def group_of(given: dist.ProcessGroup | None, device_type: str, timeout: float | None = None) -> Group:
-    return runtime.group_for(check_group(given), device_type, timeout)
+def group_of(given: dist.ProcessGroup | None) -> Group:
+    return runtime.group_for(check_group(given))
 
 
 def check_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -159,7 +159,7 @@ def sync(module: Any, *others: Any) -> None:
     """Copy rank 0's state to all ranks now: of models, optimizers, schedulers and loss scalers. Collective."""
     with runtime.between_backwards("sync"):
         placed = [_with_group(thing) for thing in (module, *others)]
-        usual = next((group for group, _ in placed if group is not None), None) or group_of(None, "cpu")
+        usual = next((group for group, _ in placed if group is not None), None) or group_of(None)
         for group in runtime.groups:
             if things := [thing for own, thing in placed if (own or usual) is group]:
                 _runtime.sync(group, things)

@@ -1,7 +1,10 @@
 """Whatever library the user chose, models that span devices, and the demo."""
 
+import gc
 import importlib.util
+import os
 import re
+import types
 
 import pytest
 import torch
@@ -126,3 +129,54 @@ def test_the_demo_learns_on_two_ranks(tmp_path):
     output = scripts.finish([*scripts.torchrun(), scripts.write(tmp_path, source), platforms.current.name], limit=280)
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 95
     assert "the weights are identical on all 2 ranks" in output
+
+
+@pytest.mark.devices("sim")
+def test_a_plugin_for_nccl_gets_options_of_its_own_the_models_device_and_no_watchdog():
+    """From torch 2.16 on, NCCL is a plugin that writes into the options that it is given."""
+
+    def scenario(job):
+        calls, kept, users = [], [], types.SimpleNamespace(is_high_priority_stream=True)
+
+        def create(common, options):
+            options.group_name = common.group_id
+            device = getattr(getattr(common, "process_group", None), "bound_device_id", "not offered")
+            calls.append([options.is_high_priority_stream, os.getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING"), str(device)])
+            kept.append(backend := sim.communicator(common.store, common.group_rank, common.group_size, None))
+            return backend
+
+        dist.Backend.register_backend("nccl9", create, extended_api=True, devices=["sim"])
+        group = dist.new_group([0, 1], backend="sim:nccl9", pg_options=users)
+        type(kept[0]).options, before = users, dict(vars(users))
+        instep.verify(job.train(instep.replicate(net(), process_group=group)))
+        assert vars(users) == before and "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in os.environ
+        return calls[1]
+
+    for is_urgent, watchdog, device in run(scenario):
+        assert (is_urgent, watchdog) == (True, "0") and device in ("sim:0", "not offered")
+
+
+def test_a_load_before_replicate_starts_a_group_for_the_device(tmp_path):
+    source = """
+        import os, sys, torch, instep
+        from support import platforms
+        from support.ranks import net
+        device = platforms.ALL[sys.argv[1]]().enter(int(os.environ["RANK"]), 2)
+        model = net().to(device)
+        instep.load("run.pt", missing_ok=True, model=model)
+        instep.replicate(model)
+        print(torch.distributed.get_backend_config())
+    """
+    command = [*scripts.torchrun(), scripts.write(tmp_path, source), platforms.current.name]
+    library = {"sim": "sim:simccl", "cuda": "cuda:nccl"}[platforms.current.name]
+    assert scripts.finish(command, cwd=tmp_path).count(library) == 2
+
+
+def test_a_forked_worker_frees_no_event_of_the_device():
+    def scenario(job):
+        job.train(job.replicate(net()), steps=5)
+        torch.set_default_device(None)
+        loader = torch.utils.data.DataLoader([1, 2], num_workers=1, worker_init_fn=lambda _: gc.collect())
+        return [batch.item() for batch in loader]
+
+    assert run(scenario) == [[1, 2]] * 2

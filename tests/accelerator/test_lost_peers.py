@@ -8,9 +8,10 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import instep
-from support import platforms, scripts
+from support import platforms, scripts, sim
 from support.ranks import assert_raised, data, error, launch, net, sgd
 
 
@@ -22,14 +23,14 @@ def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def until_rank_1_leaves_after_the_header(job, leave, **options):
+def until_rank_1_leaves_after_the_header(job, leave, delay_ms=20_000, **options):
     """Rank 1's host has finished a backward whose collectives its device has not begun."""
     model = job.replicate(net(), **options)
     optimizer, x = sgd(model), data(job.rank, 0)
     job.train(model, optimizer=optimizer)
     platforms.synchronise()
     optimizer.zero_grad()
-    platforms.dawdle(20_000 * (job.rank == 1))
+    platforms.dawdle(delay_ms * (job.rank == 1))
     error(model(x)).backward()
     return model, optimizer, leave if job.rank == 1 else lambda: None
 
@@ -123,3 +124,36 @@ def test_a_rank_that_ends_by_an_exception_waits_for_nobody(tmp_path):
     command = [*scripts.torchrun(), scripts.write(tmp_path, source), platforms.current.name]
     output = scripts.finish(command, status=1, limit=90)
     assert "ValueError: a bad batch" in output and "SIGABRT" not in output and "SIGSEGV" not in output
+
+
+@pytest.mark.parametrize("group_of_loss", [lambda: None, dist.new_group], ids=["default", "another"])
+@pytest.mark.parametrize("after_the_header", [False, True])
+def test_a_peer_that_dies_in_the_scripts_own_collective_ends_the_wait_for_the_loss(group_of_loss, after_the_header):
+    def scenario(job):
+        group, total = group_of_loss(), torch.ones(())
+        dist.all_reduce(total, group=group)
+        model, _, maybe_leave = until_rank_1_leaves_after_the_header(job, die, delay_ms=20_000 * after_the_header)
+        if not after_the_header:
+            platforms.synchronise()
+            time.sleep(0.5)  # for the peer's last bytes
+        maybe_leave()
+        dist.all_reduce(total, group=group)
+        total.item()
+        return model
+
+    assert_raised(launch(scenario, timeout=600, absent=[1], limit=25)[:1], instep.PeerError, "rank 1 left")
+
+
+@pytest.mark.devices("sim")
+@pytest.mark.parametrize(("leave", "phrase"), [(die, "rank 1 left"), (lambda: time.sleep(60), "gave up after 2 s")])
+def test_the_wait_for_a_library_to_connect_ends(leave, phrase):
+    def scenario(job):
+        def connect(*arguments):
+            leave() if job.rank == 1 else None
+            return sim.communicator(*arguments)
+
+        plugins = dist.Backend._plugins
+        plugins["SIMCCL"] = plugins["SIMCCL"]._replace(creator_fn=connect)
+        job.train(job.replicate(net(), timeout=2))
+
+    assert_raised(launch(scenario, timeout=600, absent=[1], limit=20)[:1], instep.InstepError, phrase)

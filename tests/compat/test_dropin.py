@@ -50,8 +50,7 @@ def assert_like_stock(scenario, size=2, tolerance=1e-12):
 
 def test_takes_the_stock_arguments_and_has_its_public_names():
     ours, stock = (list(inspect.signature(kind).parameters) for kind in (DropIn, Stock))
-    if torch.__version__ < "2.14":
-        assert ours[: len(stock)] == stock
+    assert ours[: len(stock)] == stock
 
     def scenario(job):
         ours, stock = DropIn(net()), Stock(net())
@@ -59,6 +58,20 @@ def test_takes_the_stock_arguments_and_has_its_public_names():
         return [name for name in dir(stock) if not name.startswith("_") and not hasattr(ours, name)]
 
     assert run(scenario) == [[], []]
+
+
+@like_one_process
+def test_a_backward_may_be_finalised_by_hand(job):
+    model = net()
+    wrapped, optimizer = model if job.is_reference else DropIn(model, lazy_bucket_allocation=True), sgd(model)
+    if not job.is_reference:
+        with pytest.raises(RuntimeError, match="require_manual_backward_finalization"):
+            wrapped.finalize_backward()
+        wrapped.require_manual_backward_finalization = True
+        optimizer.register_step_pre_hook(lambda *_: wrapped.finalize_backward())
+        assert wrapped.should_finalize_after_backward
+    job.train(wrapped, optimizer=optimizer)
+    return model
 
 
 @like_one_process

@@ -20,7 +20,7 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="instep-connect", daemon=True).start()
+    threading.Thread(target=run, name="instep-background", daemon=True).start()
     return future
 
 

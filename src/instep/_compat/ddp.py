@@ -57,6 +57,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         bucket_cap_mb_list: Sequence[float] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
@@ -79,6 +80,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         self.static_graph = static_graph
         self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
         self.batched_grad_copy = batched_grad_copy
+        self.lazy_bucket_allocation = lazy_bucket_allocation
         self.mixed_precision = None
         self.require_forward_param_sync = True
         self.use_side_stream_for_tensor_copies = True
@@ -252,7 +254,6 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         if replica.options.reducer_name:
             raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once.")
         caps = self.bucket_bytes_cap_list or [_MB] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
-        group.use_users_group(self.device)
         group.member_of(replica).use_reducer(comm_hooks.reducer(state, hook))
         replica.change_options(
             reducer_name=getattr(hook, "__qualname__", type(hook).__name__),

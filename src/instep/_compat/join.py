@@ -94,7 +94,6 @@ class Hook(JoinHook):
         self.wrapper, self.idle_ranks_count = wrapper, idle_ranks_count
         self._group, self._replica, self._notices = group, replica, notices_of(group)
         self._notices.add(self)
-        group.use_users_group(wrapper.device)
 
     def main_hook(self) -> None:
         if self._notices.leader() is not self:

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from instep._api import release
 from instep._base.errors import ArgumentError
 from instep._nn.batch_norm import SyncBatchNorm
-from instep._runtime import Replica
+from instep._runtime import Replica, runtime
 
 
 def refuse(option: str, instead: str) -> NoReturn:
@@ -45,11 +45,33 @@ class Shims:
 
     _replica: Replica
     logger: Any = None
+    lazy_bucket_allocation = False  # for a pickle from before stock had it
     _has_rebuilt_buckets = False
+    _require_manual_backward_finalization = False
 
     @property
     def reducer(self) -> Reducer:
         return Reducer(self._replica)
+
+    @property
+    def require_manual_backward_finalization(self) -> bool:
+        return self._require_manual_backward_finalization
+
+    @require_manual_backward_finalization.setter
+    def require_manual_backward_finalization(self, required: bool) -> None:
+        self._require_manual_backward_finalization = required
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        """Gradients are averaged when backward ends, and never earlier."""
+        return self._require_manual_backward_finalization
+
+    def finalize_backward(self) -> None:
+        """The backward has averaged the gradients already, so this only refuses a call that comes too early."""
+        if not self._require_manual_backward_finalization:
+            raise RuntimeError("finalize_backward() needs require_manual_backward_finalization to be True.")
+        with runtime.between_backwards("DistributedDataParallel.finalize_backward"):
+            pass
 
     def _get_ddp_logging_data(self: Any) -> dict[str, Any]:
         """The settings only. The timings belong to the stock reducer."""

@@ -48,14 +48,14 @@ class Batch:
         if portion.own or self._others_need_this_rank():
             yield from self._go_through(visit)
         if portion.leaves_ranks_out:
-            group = group_of(source.process_group, "cpu")
+            group = group_of(source.process_group)
             with group.operation():
                 group.meet_at(Kind.END_OF_PARTS, f"the end of {_DOING}")
         self._finish(visit)
 
     def _others_need_this_rank(self) -> bool:
         """Not in an evaluation, which must see each sample once. Only what the others do can tell."""
-        group = group_of(self._source.process_group, "cpu")
+        group = group_of(self._source.process_group)
         with group.operation():
             return group.look_on(_DOING) != Kind.END_OF_PARTS
 

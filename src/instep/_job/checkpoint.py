@@ -105,7 +105,7 @@ def _meeting(verb: str, things: dict[str, Any]) -> Iterator[Group]:
             "Call it after that loop and the optimizer's step."
         )
     with runtime.between_backwards(verb):
-        group, doing = group_of(None, "cpu"), f"instep.{verb} of {', '.join(sorted(things)) or 'nothing'}"
+        group, doing = group_of(None), f"instep.{verb} of {', '.join(sorted(things)) or 'nothing'}"
         with group.operation():
             group.meet_at(Kind.JOB, doing, doing)
             yield group

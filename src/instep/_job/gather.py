@@ -60,7 +60,7 @@ def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGrou
     own = _joined(tensor)
     if _has_graph(own):
         runtime.parts.warn_if_partial("instep.gather", "Gather a list of all parts' tensors after that loop")
-    group = group_of(process_group, own.device.type)
+    group = group_of(process_group)
     if group.transport.link is None:
         return own
     own = own[:0] if runtime.parts.is_stand_in else own
@@ -112,7 +112,7 @@ def global_sum(value: Tensor | float, *, process_group: dist.ProcessGroup | None
     value = tensor_or_number("value", value)
     is_number = not isinstance(value, Tensor)
     own = value if isinstance(value, Tensor) else torch.tensor(value, dtype=_wide(value), device="cpu")
-    group = group_of(process_group, own.device.type)
+    group = group_of(process_group)
     own = nothing_of(own) if runtime.parts.is_stand_in else own
     form = [own.shape, dtype_name(own.dtype), own.device.type, is_number]
     facts = [_has_graph(own), zlib.crc32(json.dumps(form).encode())]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -10,13 +9,14 @@ import torch.distributed as dist
 
 from instep._api import group_of
 from instep._base.errors import ArgumentError, MismatchError, rank_table
+from instep._base.launchers import rank_and_size
 from instep._base.source import user_line
 from instep._base.stopping import Stopping
 from instep._job import generators
 from instep._job.checks import whole_number
-from instep._runtime import Kind, runtime
+from instep._runtime import Group, Kind, choose_devices, device_at, device_card, runtime
 from instep._torch.autograd import untraced
-from instep._torch.distributed import accelerator_count, libraries_of
+from instep._torch.distributed import libraries_of
 from instep._torch.requirements import require_supported_torch
 
 
@@ -55,7 +55,7 @@ class Job:
 
 @untraced
 def _any(doing: str, flag: bool) -> bool:
-    group = group_of(None, "cpu")
+    group = group_of(None)
     runtime.parts.note_collective()
     with group.operation():
         return group.meet_at(Kind.JOB, doing, doing, flag)
@@ -70,14 +70,13 @@ def init(seed: int | None = None) -> Job:
         raise ArgumentError(f"seed is {seed}.\nPass one below 2**64.")
     require_supported_torch()
     with runtime.between_backwards("init"):
-        device = _own_device()
-        runtime.start_default_group(device.type, gpu=_name_for_nccl(device))
-        group = group_of(None, device.type)
+        group = group_of(None)
         control = group.transport.control
         with group.operation():
             group.meet_at(Kind.JOB, "instep.init", "init")
             reports = control.gather_by_name([seed, user_line()])
             first_seed = control.announce(torch.initial_seed(), 0)
+            device = _take_own_device(group)
     if len({given for given, _ in reports.values()}) > 1:
         table = rank_table({rank: [f"seed={given}", line] for rank, (given, line) in reports.items()})
         raise MismatchError(
@@ -92,30 +91,18 @@ def init(seed: int | None = None) -> Job:
     return Job(control.rank, control.size, device, stopping)
 
 
-def _own_device() -> torch.device:
-    accelerator, count = torch.accelerator.current_accelerator(), accelerator_count()
-    world = dist.group.WORLD
-    if accelerator is None or not count or (world is not None and accelerator.type not in libraries_of(world)):
-        return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ:
-        index = int(os.environ["LOCAL_RANK"])
-    else:  # the script may have chosen one already
-        index = torch.accelerator.current_device_index() or own_rank(None)[0]
-    torch.accelerator.set_device_index(index % count)
-    return torch.device(accelerator.type, index % count)
-
-
-def _name_for_nccl(device: torch.device) -> str:
-    """NCCL refuses two ranks on one GPU, unless they pose as two hosts."""
-    if device.type != "cuda":
-        return ""
-    return f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID')}"
+def _take_own_device(group: Group) -> torch.device:
+    control, world = group.transport.control, dist.group.WORLD
+    is_usable = world is None or device_at(0).type in libraries_of(world)
+    index = choose_devices(control.gather(device_card(ask_device=is_usable)))[control.rank]
+    device = device_at(index) if is_usable else torch.device("cpu")
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    return device
 
 
 def own_rank(process_group: dist.ProcessGroup | None) -> tuple[int, int]:
     """And the number of ranks. It starts no group, so one rank alone may ask."""
     if dist.is_initialized():
         return dist.get_rank(process_group), dist.get_world_size(process_group)
-    if {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
+    return rank_and_size()

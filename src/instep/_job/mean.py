@@ -43,7 +43,7 @@ def global_mean(
         # A loss that accumulates over a rank's parts comes with the count of them all, which the others need.
         accumulates = total.requires_grad and runtime.parts.has_own
         total, count = nothing_of(total), count if accumulates else 0
-    group = group_of(process_group, total.device.type)
+    group = group_of(process_group)
     row = total.new_empty(total.numel() + 2, dtype=torch.float64)
     with torch.no_grad():
         row[:-2] = total.flatten()
@@ -71,7 +71,7 @@ def average_metrics(
         raise ArgumentTypeError("metrics is no dict with strings for keys.\nPass one such as {'loss': loss}.")
     own = {name: _as_float(f"metrics[{name!r}]", value) for name, value in metrics.items()}
     weight = 0.0 if runtime.parts.is_stand_in else _as_float("count", _checked_count(count))
-    group = group_of(process_group, "cpu")
+    group = group_of(process_group)
     runtime.parts.note_collective()
     with group.operation():
         group.meet_at(Kind.ROWS, "instep.average_metrics", "metrics")

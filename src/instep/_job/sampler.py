@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 from instep._base.errors import ArgumentError
+from instep._base.launchers import rank_and_size
 from instep._base.source import user_line
 from instep._job.passes import Pass, Place
 from instep._torch.loaders import reader_of
@@ -37,8 +37,9 @@ class DistributedSampler(data.DistributedSampler[Sample]):
         pad: bool = True,
     ) -> None:
         if not dist.is_initialized():  # `replicate` may not have started the group yet
-            num_replicas = int(os.environ.get("WORLD_SIZE", 1)) if num_replicas is None else num_replicas
-            rank = int(os.environ.get("RANK", 0)) if rank is None else rank
+            own_rank, size = rank_and_size()
+            num_replicas = size if num_replicas is None else num_replicas
+            rank = own_rank if rank is None else rank
         self._place, self._line = Place(), user_line()
         self._pass: Pass | None = None  # the last that has handed out a sample
         super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)

@@ -71,7 +71,7 @@ class Stats:
 def stats(*, process_group: dist.ProcessGroup | None = None) -> Stats:
     """Where each rank's time has gone since the last call, as data that prints as a table. Collective."""
     with runtime.between_backwards("stats"):
-        group = group_of(process_group, "cpu")
+        group = group_of(process_group)
         with group.operation():
             group.meet_at(Kind.JOB, "instep.stats", "instep.stats")
             return summarise(_gather(group, runtime.clock.take()), group.transport.control.names, _transport(group))

@@ -95,7 +95,7 @@ def _normalise_together(layer: Any, input: Tensor) -> Tensor:
     layer._check_input_dim(input)
     if input.size(1) != layer.num_features:
         raise ValueError(f"expected {layer.num_features} channels in dim 1, but the input is {list(input.shape)}")
-    group = group_of(layer.process_group, input.device.type)
+    group = group_of(layer.process_group)
     # With its place in the name, ranks that are in different layers of one size are caught.
     name = f"SyncBatchNorm({layer.num_features}) {runtime.place_of(layer)}".strip()
 

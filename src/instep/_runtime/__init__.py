@@ -18,11 +18,12 @@ from instep._sync.parts import Visit
 from instep._sync.rows import gather_rows, sum_rows
 from instep._sync.shard import Shard, shard_of
 from instep._transport.connect import chosen_transport
+from instep._transport.devices import choose_devices, device_at, device_card
 
 __all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Reducer", "Replica", "Rule", "Shard", "Visit", "runtime"]
 __all__ += ["balance", "cannot_replicate", "chosen_transport", "end_join", "follow", "gather_rows", "install"]
 __all__ += ["matches", "shadow", "shard_of", "skip", "split_compiled_graphs", "sum_rows", "sync", "verify"]
-__all__ += ["watch_loading"]
+__all__ += ["choose_devices", "device_at", "device_card", "watch_loading"]
 
 runtime = Runtime()
 atexit.register(runtime.close_at_exit)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
@@ -154,15 +154,15 @@ class Runtime:
         """In the order of their last steps."""
         return list(self._optimizers.values())
 
-    def start_default_group(self, device_type: str, timeout: float | None = None, gpu: str = "") -> None:
-        if not dist.is_initialized() and {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-            default_group.start(device_type, timeout, gpu)
-            self._owns_default_group = True
+    def group_for(
+        self, given: dist.ProcessGroup | None, device: torch.device | None = None, timeout: float | None = None
+    ) -> Group:
+        """Collective the first time. Without any process group, it is one for this process alone.
 
-    def group_for(self, given: dist.ProcessGroup | None, device_type: str, timeout: float | None = None) -> Group:
-        """Collective the first time. Without any process group, it is one for this process alone."""
-        if given is None:
-            self.start_default_group(device_type, timeout)
+        `device` is that of the model, if the caller has one. It decides the backend of a group that starts here.
+        """
+        if given is None and not dist.is_initialized() and default_group.start(device, timeout):
+            self._owns_default_group = True
         process_group = dist.group.WORLD if given is None else given
         for group, reference in self._process_groups.items():
             if not group.closed and (reference() if reference else None) is process_group:

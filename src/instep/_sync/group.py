@@ -245,10 +245,6 @@ class Group:
             holders = [each for each in self.optimizers() if not ids.isdisjoint(map(id, parameters_of(each)))]
             member.refuse_checkpoints(cause, holders)
 
-    def use_users_group(self, device: torch.device) -> None:
-        if self.transport.link is not None:
-            self.transport.link.use_users_group(device)
-
     def abandon(self, cause: BaseException) -> None:
         """Tell the other ranks that this one will not finish what it has begun."""
         if self.transport.link is not None:

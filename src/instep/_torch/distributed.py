@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import weakref
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +14,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from instep._base.errors import InstepError
+
+# For the making of a private backend. After an error, NCCL's watchdog and its monitor would end the process, perhaps
+# while a handler saves. Or they would abort in silence, and let garbage through. instep's own watch does their job.
+WITHOUT_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 
 
 def default_group() -> dist.ProcessGroup:
@@ -54,13 +61,18 @@ class Library:
         group = self._group()
         return None if group is None else _backend(group, self._device_type)
 
-    def abort(self) -> None:
-        if (backend := self._users_backend()) is not None:
-            backend.abort()
+    def backends_waiting_for(self, ranks: Iterable[int]) -> list[Any]:
+        """The user's backend, and those of the script's other groups that hold one of these ranks."""
+        members = distributed_c10d._world.pg_group_ranks
+        groups = {self._group(), *(group for group in list(members) if members[group].keys() & set(ranks))}
+        backends = (_backend(group, self._device_type) for group in groups if group is not None)
+        return [backend for backend in backends if backend is not None]
 
-    def make_private(self, store: dist.Store, rank: int, ranks: list[int], label: str, seconds: float) -> Any:
+    def make_private(
+        self, store: dist.Store, rank: int, ranks: list[int], label: str, seconds: float, device: torch.device
+    ) -> Any:
         """Another of its kind. `new_group` would need every rank of the world, and would shift the groups' names."""
-        # The library's own watchdog ends the process, so instep's diagnosis must come first.
+        # The library's own timeout names nobody, so instep's must come first.
         timeout = timedelta(seconds=2 * seconds, minutes=10)
         users_options = getattr(self._users_backend(), "options", None)
         if plugin := dist.Backend._plugins.get(self.name.upper()):
@@ -69,7 +81,17 @@ class Library:
             common: Any = torch._C._distributed_c10d._DistributedBackendOptions()
             common.store, common.group_rank, common.group_size, common.timeout = store, rank, len(ranks), timeout
             common.group_id, common.global_ranks_in_group = label, ranks
-            return plugin.creator_fn(common, users_options)
+            if hasattr(common, "process_group"):  # NCCL's plugin takes this group's device, or else LOCAL_RANK's
+                common.process_group = dist.ProcessGroup(store, rank, len(ranks))
+                common.process_group.bound_device_id = device
+            # A plugin writes into the options that it is given, so it never gets the user's own.
+            options = None
+            if self.name.startswith(("nccl", "xccl")) and users_options is not None:
+                options = private_options(type(users_options)(), users_options, ranks, label, timeout)
+            else:
+                with contextlib.suppress(TypeError):  # options that C++ defines may have no copy
+                    options = copy.copy(users_options)
+            return plugin.creator_fn(common, options)
         if self.name == "ucc":
             return dist.ProcessGroupUCC(store, rank, len(ranks), timeout=timeout)
         if self.name not in ("nccl", "xccl"):
@@ -83,7 +105,7 @@ class Library:
 
 def private_options(options: Any, users: Any, ranks: list[int], label: str, timeout: timedelta) -> Any:
     """Not a copy of the user's, whose `split_from` would wait for ranks outside the group. The names are for logs."""
-    for name in ("is_high_priority_stream", "config"):
+    for name in ("is_high_priority_stream", "config", "encryption_psk"):
         if hasattr(users, name):
             setattr(options, name, getattr(users, name))
     options._timeout, options.global_ranks_in_group, options.group_name = timeout, ranks, label

@@ -50,5 +50,5 @@ def require_supported_torch() -> None:
 def refuse_torch(fault: str) -> NoReturn:
     raise InstepError(
         f"torch {torch.__version__} {fault}, which instep needs.\n"
-        "Install a torch from 2.11 to 2.14 that was built with Gloo, or a newer instep."
+        "Install a torch from 2.11 to 2.16 that was built with Gloo, or a newer instep."
     ) from None

@@ -1,43 +1,78 @@
-"""Starts the default process group from torchrun's variables, for a script that has not."""
+"""Starts the default process group from the launcher's variables, for a script that has not."""
 
 from __future__ import annotations
 
 import os
 import sys
+import weakref
 
+import torch
 import torch.distributed as dist
 
 from instep._base.background import ends_within, in_background
-from instep._base.errors import StallError, warn
+from instep._base.errors import InstepError, StallError, first_line, warn
+from instep._base.launchers import Launch, meeting_point, this_launch, variables_set
 from instep._base.source import user_line
-from instep._torch.distributed import default_library
+from instep._torch.distributed import default_group, default_library
+from instep._transport.devices import choose_devices, device_at, device_card, name_for_nccl
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
 
+_started_for_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
-def start(device_type: str, timeout: float | None, gpu: str = "") -> None:
-    """Torchrun may keep its store across a restart, and Gloo would then dial the dead ranks' addresses.
 
-    So the group gets a part of the store that is new. `gpu` is this rank's, if its library cannot share one.
-    """
+def start(device: torch.device | None, timeout: float | None) -> bool:
+    """Start it if this process has a launcher, and say whether it has. Without a `device`, plan for `init`'s choice."""
+    launch = this_launch()
+    if launch is None or (launch.size == 1 and (launch.launcher != "torchrun" or "MASTER_ADDR" not in os.environ)):
+        return False
     seconds = timeout or dist.default_pg_timeout.total_seconds()
-    dialling = in_background(lambda: next(dist.rendezvous("env://")))
-    if not ends_within(dialling, seconds):
-        raise StallError(
-            f"gave up after {seconds:g} s at {user_line()}: the store at MASTER_ADDR gives no answer, or still "
-            "waits for a rank.\nCheck that all ranks have started, and can reach that address."
-        )
-    store, rank, size = dialling.result()
-    store.set_timeout(dist.default_pg_timeout)
-    meeting = Rendezvous(store, rank, list(range(size)), seconds)
+    meeting = Rendezvous(_open_store(launch, seconds), launch.rank, list(range(launch.size)), seconds)
+    card = device_card(ask_device=device is None)  # on this thread, since each has its own current device
 
     def agree_and_start() -> bool:
-        is_shared: bool = meeting.ask("gpus", gpu, _any_is_shared)
-        _start(meeting, "gloo" if is_shared else default_library(device_type), device_type, rank, size)
+        index = meeting.ask("devices", card, choose_devices)
+        own = device or device_at(index)
+        is_shared: bool = meeting.ask("gpus", name_for_nccl(own), _any_is_shared)
+        _start(meeting, launch, torch.device("cpu") if is_shared else own)
         return is_shared
 
     if meeting.attend(agree_and_start):
         warn("some ranks share a GPU, which NCCL refuses, so the slower Gloo is used. Start one rank for each GPU.")
+    if device is not None and device.type == "cpu":
+        _started_for_cpu.add(default_group())
+    return True
+
+
+def warn_if_started_for_cpu(group: dist.ProcessGroup | None, device: torch.device) -> None:
+    """For Gloo about to carry a device's tensors, which nobody chose if the model was moved there later."""
+    if group is not None and group in _started_for_cpu and (library := default_library(device.type)) != "gloo":
+        _started_for_cpu.discard(group)
+        warn(
+            f"the process group was started for a model on the CPU, so Gloo carries the tensors on {device}, "
+            f"and not the faster {library}. Call instep.init() first, or move the model before instep.replicate."
+        )
+
+
+def _open_store(launch: Launch, seconds: float) -> dist.Store:
+    host, port = meeting_point(launch)
+    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    dialling = in_background(lambda: next(dist.rendezvous(url, launch.rank, launch.size)))
+    if not ends_within(dialling, seconds):
+        raise StallError(
+            f"gave up after {seconds:g} s at {user_line()}: the store at MASTER_ADDR gives no answer, or still "
+            f"waits for a rank. This is rank {launch.rank} of {launch.size}, and the address is {host}:{port}.\n"
+            "Check that all ranks have started, and can reach that address."
+        )
+    try:
+        store: dist.Store = dialling.result()[0]
+    except dist.DistNetworkError as error:
+        raise InstepError(
+            f"rank {launch.rank} cannot use {host}:{port} to meet the others ({first_line(error)}).\n"
+            "Set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port there."
+        ) from error
+    store.set_timeout(dist.default_pg_timeout)
+    return store
 
 
 def _any_is_shared(gpus: list[str]) -> list[bool]:
@@ -45,18 +80,20 @@ def _any_is_shared(gpus: list[str]) -> list[bool]:
     return [len(set(named)) < len(named)] * len(gpus)
 
 
-def _start(meeting: Rendezvous, library: str, device_type: str, rank: int, size: int) -> None:
+def _start(meeting: Rendezvous, launch: Launch, device: torch.device) -> None:
+    library = default_library(device.type)
     interface = address.interface_of(address.choose(meeting, only_gloo=library == "gloo"))
-    # Torch takes these only as variables. Beside an accelerator, Gloo may never be used, so it connects on demand.
-    wanted = {"GLOO_SOCKET_IFNAME": interface, "TORCH_GLOO_LAZY_INIT": library != "gloo" and "1"}
-    lent = {name: value for name, value in wanted.items() if value and name not in os.environ}
-    os.environ.update(lent)
-    try:
-        backend = "gloo" if library == "gloo" else f"cpu:gloo,{device_type}:{library}"
-        dist.init_process_group(backend, store=meeting.store_for("default"), rank=rank, world_size=size)
-    finally:
-        for name in lent:
-            del os.environ[name]
+    variables = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface}
+    backend = "gloo"
+    if library != "gloo":
+        backend = f"cpu:gloo,{device.type}:{library}"
+        # Beside an accelerator, Gloo may never be used, so it connects on demand.
+        variables["TORCH_GLOO_LAZY_INIT"] = os.environ.get("TORCH_GLOO_LAZY_INIT", "1")
+        variables["LOCAL_RANK"] = str(device.index)  # from torch 2.16 on, NCCL binds itself to this device
+    # Torchrun may keep its store across a restart, and Gloo would then dial the dead ranks' addresses.
+    store = meeting.store_for("default")
+    with variables_set({name: value for name, value in variables.items() if value}):
+        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
 
 
 def stop(broken: bool) -> None:

@@ -84,14 +84,21 @@ class Communicator : public c10d::Backend {
   explicit Communicator(c10::intrusive_ptr<c10d::Backend> gloo)
       : Backend(gloo->getRank(), gloo->getSize()), wire_(new Wire{gloo}) {}
 
-  ~Communicator() override { abort(); }
+  ~Communicator() override { wire_->aborted = true; }
   const std::string getBackendName() const override { return "simccl"; }
-  void abort() override { wire_->aborted = true; }
+
+  // As NCCL's does, it returns when its kernels have ended. They may be queued behind another communicator's.
+  void abort() override {
+    wire_->aborted = true;
+    streams[stream_].drain();
+  }
+
+  uint64_t getSequenceNumberForGroup() override { return launched_; }
 
   // Collective, as NCCL's is: it returns when all ranks have called it, or have gone.
   void shutdown() override {
     streams[stream_].drain();
-    if (wire_->aborted || !used_) return;
+    if (wire_->aborted || !launched_) return;
     for (Handle work = wire_->gloo->barrier(); !work->isCompleted();)
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -129,7 +136,7 @@ class Communicator : public c10d::Backend {
       std::lock_guard lock(launches_mutex);
       launches.emplace_back(number_, what);
     }
-    used_ = true;
+    launched_++;
     kernels_launched++;
     Event::now(current).hold_up(stream_);
     streams[stream_].push([wire = wire_, what, kernel] {
@@ -152,7 +159,7 @@ class Communicator : public c10d::Backend {
   static inline std::atomic<int> made_{0};
   Wire* const wire_;
   const int number_ = made_++, stream_ = new_stream();
-  bool used_ = false;
+  std::atomic<uint64_t> launched_{0};
 };
 
 }  // namespace sim

@@ -14,13 +14,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
+from instep._base.background import in_background
 from instep._base.errors import InstepError
 from instep._base.moments import Moment
+from instep._torch.distributed import Library
 from instep._transport.peers import patience
 from instep._transport.peers.neighbours import Verdict, gave_up
 from instep._transport.peers.waiting import Waiter
@@ -28,6 +29,14 @@ from instep._transport.peers.waiting import Waiter
 # An abort can let a peer's kernel end on garbage. So after a verdict, a result counts only if it
 # comes within the first time, and no rank aborts before the second.
 _TRUSTED_S, _ABORT_AFTER_S = 0.4, 1.0
+_STUCK_AFTER_S = 3.0  # once a rank has gone, a stream that takes this long counts as waiting for it
+
+
+class UsersGroup(NamedTuple):
+    """The group on which the script has collectives of its own, such as the sum of its loss."""
+
+    library: Library
+    count_collectives: Callable[[], int | None]
 
 
 @dataclass
@@ -42,13 +51,20 @@ class _Collective:
 
 class Communicator:
     def __init__(
-        self, backend: Any, device: torch.device, waiter: Waiter, on_spoiled_weights: Callable[[InstepError], None]
+        self,
+        backend: Any,
+        device: torch.device,
+        waiter: Waiter,
+        users: UsersGroup,
+        on_spoiled_weights: Callable[[InstepError], None],
     ) -> None:
         self._backend, self._device = backend, device
         self._waiter, self._neighbours = waiter, waiter.neighbours
         self._on_spoiled_weights = on_spoiled_weights
-        self._aborts: set[Callable[[], None]] = {backend.abort}
+        self._users = users
+        self._users_ended = -1  # how many of the script's collectives are known to have ended
         self._open: deque[_Collective] = deque()  # not known to have ended
+        self._last_launch = time.monotonic()
         self._pruning, self._aborting = threading.Lock(), threading.RLock()
         self._aborted = threading.Event()
         # The last collective that the weights depend on. Until an optimizer steps, any may be: they can be set by hand.
@@ -62,7 +78,7 @@ class Communicator:
         collective = self._begin()
         if method != "allreduce":  # these bring weights, buffers and batch statistics
             self._in_weights = max(self._in_weights, collective.number)
-        work = self._call_library(getattr(self._backend, method), *tensors, options)
+        work = self._waiter.call_library("collectives", getattr(self._backend, method), *tensors, options)
         device = (tensors[0][0] if isinstance(tensors[0], list) else tensors[0]).device
         return functools.partial(self._use, collective, work.wait, device)
 
@@ -71,10 +87,6 @@ class Communicator:
         collective = self._begin()
         return functools.partial(self._use, collective, wait, device)
 
-    def also_abort(self, abort: Callable[[], None]) -> None:
-        """With a verdict, since that communicator has work of instep's too."""
-        self._aborts.add(abort)
-
     def note_step(self) -> None:
         self._in_weights = self._neighbours.begun["collectives"]
 
@@ -82,23 +94,14 @@ class Communicator:
         self._waiter.check()
         self._first_open()
         self._neighbours.begun["collectives"] += 1
-        self._open.append(_Collective(self._neighbours.begun["collectives"], time.monotonic()))
+        self._last_launch = time.monotonic()
+        self._open.append(_Collective(self._neighbours.begun["collectives"], self._last_launch))
         return self._open[-1]
 
     def _use(self, collective: _Collective, wait: Callable[[], object], device: torch.device) -> None:
-        self._call_library(wait)
+        self._waiter.call_library("collectives", wait)
         collective.end = Moment(device)
         self._waiter.check()  # afterwards, or an abort just now would go unnoticed
-
-    def _call_library(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """If the call fails because a rank has gone, raise the error that names the rank."""
-        try:
-            return function(*arguments)
-        except RuntimeError as error:
-            if isinstance(error, dist.DistBackendError) and (dead := self._waiter.find_dead("collectives")):
-                self._waiter.fail(dead)
-            self._waiter.check()
-            raise
 
     def _first_open(self) -> _Collective | None:
         """This asks the device, which another thread must not do lightly: it would spoil the capture of a graph."""
@@ -113,12 +116,12 @@ class Communicator:
         while not self._aborted.wait(patience.SLICE_S):
             if self._neighbours.verdict is None and time.monotonic() >= next_look:
                 next_look = time.monotonic() + patience.PROBE_EVERY_S
-                if verdict := self._look():
+                if verdict := self._look_at_own() or self._look_at_users():
                     self._neighbours.announce(verdict)
             if self._neighbours.verdict is not None:
                 self._abort()
 
-    def _look(self) -> Verdict | None:
+    def _look_at_own(self) -> Verdict | None:
         neighbours, timeout, known = self._neighbours, self._waiter.timeout, list(self._open)
         age = time.monotonic() - known[0].launched_at if known else 0
         if age < patience.PROBE_EVERY_S:
@@ -134,6 +137,22 @@ class Communicator:
         # One that no stream waits for yet may well have ended, so only an absent rank counts against it.
         verdict = neighbours.search(need, timeout) or (gave_up(timeout, need, None) if stuck.end else None)
         return verdict if self._first_open() is stuck else None
+
+    def _look_at_users(self) -> Verdict | None:
+        """Find a rank that has gone, and for which a collective of the script's own holds up the device."""
+        count = self._users.count_collectives()
+        is_training = time.monotonic() - self._last_launch < patience.PROBE_EVERY_S
+        if is_training or (count is not None and count <= self._users_ended):
+            return None
+        if not (dead := self._neighbours.find_dead(self._neighbours.need("users", count or 0))):
+            return None
+        now, deadline = Moment(self._device), time.monotonic() + _STUCK_AFTER_S
+        while not now.event.query():
+            if time.monotonic() >= deadline or self._neighbours.verdict:
+                return dead
+            time.sleep(0.01)
+        self._users_ended = count or 0
+        return None
 
     def wait_for_results(self) -> None:
         """For a host that is about to wait for the device with the GIL held, which would stop the watch."""
@@ -168,19 +187,26 @@ class Communicator:
                 if verdict is not None:
                     self._warn_of_spoiled_results(verdict)
             finally:
-                for abort in self._aborts if verdict else [self._backend.abort]:
-                    abort()
+                users = self._users.library.backends_waiting_for(verdict.ranks) if verdict else []
+                # An abort waits for its kernels, which may be queued behind another backend's. So all run at once.
+                aborts = [in_background(functools.partial(self._abort_one, each)) for each in [self._backend, *users]]
+                for abort in aborts:
+                    abort.result()
+
+    def _abort_one(self, backend: Any) -> None:
+        torch.accelerator.set_device_index(self._device.index)
+        backend.abort()
 
     def _warn_of_spoiled_results(self, verdict: Verdict) -> None:
         """The abort sets the device running again, on sums that were never made."""
-        if self._first_open() is None:
-            return
+        now = Moment(self._device)  # behind the script's own collectives too
         time.sleep(_TRUSTED_S)
         spoiled = [each.number for each in list(self._open) if each.end and not each.has_ended()]
+        is_stuck = bool(spoiled) or not now.event.query()
         time.sleep(_ABORT_AFTER_S - _TRUSTED_S)
         if spoiled and spoiled[0] <= self._in_weights:
             self._on_spoiled_weights(verdict.error())
-        if spoiled and (thread := self._uninformed) is not None:
+        if is_stuck and (thread := self._uninformed) is not None:
             _raise_in(thread, verdict.error())
 
 

@@ -7,6 +7,7 @@ user calls inside backward, and both would be wrong with no error.
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 import threading
 import time
@@ -18,10 +19,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from instep._base.background import ends_within, in_background
 from instep._base.errors import InstepError, first_line
-from instep._torch.distributed import collectives_so_far, libraries_of
-from instep._transport.c10d.communicator import Communicator
+from instep._base.launchers import variables_set
+from instep._torch.distributed import WITHOUT_WATCHDOG, Library, collectives_so_far, libraries_of
+from instep._transport.c10d.communicator import Communicator, UsersGroup
 from instep._transport.c10d.gloo import Gloo
+from instep._transport.default_group import warn_if_started_for_cpu
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Waiter
 
@@ -55,14 +59,30 @@ class Link:
                 "torch.distributed.init_process_group, or let instep.replicate start the group."
             )
         if self._libraries[device.type].name == "gloo":
+            warn_if_started_for_cpu(self._users_group(), device)
             return self.gloo
         if self._communicator is None:  # all ranks come here together, and torch allows one kind of accelerator
-            self.waiter.check()
-            library, store = self._libraries[device.type], self._meeting.store_for(device.type)
-            label = f"instep-{self._meeting.session}"
-            backend = library.make_private(store, self._rank, self._names, label, self.waiter.timeout)
-            self._communicator = Communicator(backend, device, self.waiter, self._on_spoiled_weights)
+            library = self._libraries[device.type]
+            backend = self._connect(library, device)
+            users = UsersGroup(library, self.users_collectives)
+            self._communicator = Communicator(backend, device, self.waiter, users, self._on_spoiled_weights)
         return self._communicator
+
+    def _connect(self, library: Library, device: torch.device) -> Any:
+        """Make the private backend. NCCL blocks until all ranks have come, so this runs on a thread of its own."""
+        store, label = self._meeting.store_for(device.type), f"instep-{self._meeting.session}"
+
+        def connect() -> Any:
+            torch.accelerator.set_device_index(device.index)
+            backend = library.make_private(store, self._rank, self._names, label, self.waiter.timeout, device)
+            backend.allreduce([torch.zeros(1, dtype=torch.float32, device=device)], self._sum_options)
+            return backend  # the first collective has made its connections
+
+        self.waiter.check()
+        with variables_set(WITHOUT_WATCHDOG):
+            connecting = in_background(connect)
+            self.waiter.wait_uncounted(functools.partial(ends_within, connecting))
+        return self.waiter.call_library("waits", connecting.result)
 
     def library_name(self, device_type: str) -> str:
         return "gloo" if device_type == "cpu" else self._libraries[device_type].name
@@ -100,11 +120,6 @@ class Link:
         """How many have been launched on the user's own group, if its backends count them."""
         return collectives_so_far(group) if (group := self._users_group()) is not None else None
 
-    def use_users_group(self, device: torch.device) -> None:
-        """Note that a hook or `Join` has collectives on the user's own group, which a failure must end too."""
-        if isinstance(carrier := self.carrier(device), Communicator):
-            carrier.also_abort(self._libraries[device.type].abort)
-
     def wait_for_results(self) -> None:
         """Wait until the accelerator has the results of its collectives, or they are aborted."""
         if self._communicator is not None:
@@ -126,6 +141,8 @@ class Link:
         cause = first_line(error) if isinstance(error, Exception | KeyboardInterrupt) else ""
         if communicator is not None and not communicator.finish(hurry=bool(cause)):
             neighbours.announce_own_end(cause)
+        # After an error, any of the script's own collectives may be missing.
+        neighbours.ended["users"] = -1 if cause else self.users_collectives() or 0
         neighbours.say_farewell(cause)
         if communicator is not None:
             # A library's `shutdown` may wait for all ranks. An abort harms none once its last bytes have left.

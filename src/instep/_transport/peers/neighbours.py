@@ -20,7 +20,7 @@ _SEARCH_S = 5.0
 class Need(NamedTuple):
     """What a rank is waiting for. All ranks do the same things in the same order, so a count shows who is behind."""
 
-    counter: str  # "waits" on the host, or "collectives" on an accelerator
+    counter: str  # "waits" on the host, "collectives" on an accelerator, or the script's own of those: "users"
     number: int
     line: str
 

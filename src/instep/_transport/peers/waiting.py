@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from instep._base.errors import InstepError
 from instep._base.source import user_line
@@ -79,6 +79,15 @@ class Waiter:
         while not (found := self.neighbours.search(need, None)) and time.monotonic() < deadline:
             time.sleep(0.1)
         return found
+
+    def call_library(self, counter: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """If the call fails because a rank has gone, raise the error that names the rank."""
+        try:
+            return function(*arguments)
+        except RuntimeError:
+            if dead := self.find_dead(counter):
+                self.fail(dead)
+            raise
 
     def _lost_link(self, error: LinkError) -> Verdict:
         absent = self.neighbours.find_absent(self.neighbours.need("waits", 0))
