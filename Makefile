@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow lint bench bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches
+.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -27,6 +27,15 @@ test-sim: $(VENV)/has-dev
 # With the Python that is there, since a GPU host has its own torch and may have no network.
 test-gpu:
 	$(PYTHON) -m pytest -q --device cuda
+	$(PYTHON) -m pytest -q --device cuda -m slow tests/gpu
+
+# The newest torch brings gigabytes of CUDA's libraries, so CI stays on the one above.
+test-newest:
+	test -x build/newest/bin/python || $(PYTHON) -m venv build/newest
+	build/newest/bin/pip install --quiet --upgrade uv
+	build/newest/bin/uv pip install --quiet --python build/newest --upgrade-package torch --editable ".[dev]"
+	build/newest/bin/python -c "import torch; print('torch', torch.__version__)"
+	build/newest/bin/pytest -q -n 2
 
 test-slow: $(VENV)/has-dev
 	$(BIN)/pytest -q -n 2 -m slow
@@ -40,6 +49,13 @@ lint: $(VENV)/has-dev
 
 bench: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py $(ARGS)
+
+bench-host: $(VENV)/has-examples
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/host.py $(ARGS)
+
+# With the Python that is there. It needs torchvision, transformers and peft.
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 bench-shard: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py --suite adamw mlp transformer tiny --blocks 15
