@@ -100,4 +100,5 @@ def test_sync_batch_norm_gathers_into_one_tensor():
         instep.SyncBatchNorm(3)(data(job.rank, 0))
         return sim.native.launches()
 
-    assert [what for _, what in run(scenario)[0]] == ["all-gather of 56 bytes"]
+    connecting, *others = (what for _, what in run(scenario)[0])
+    assert (connecting, others) == ("all-reduce of 4 bytes", ["all-gather of 56 bytes"])

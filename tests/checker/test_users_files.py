@@ -59,7 +59,8 @@ def save_in_the_usual_ways(model):
     torch.save(state, "best.tmp")
     os.replace("best.tmp", "best.pt")
     safetensors.torch.save_file(state, "model.safetensors")
-    torch.jit.trace(model, torch.ones(3)).save("traced.pt")
+    if hasattr(torch.jit, "save"):  # until torch 2.16
+        torch.jit.trace(model, torch.ones(3)).save("traced.pt")
     dcp.save(state, checkpoint_id="sharded", no_dist=True)
     os.makedirs("runs/new.tmp")
     np.save("runs/new.tmp/array", np.ones(3))
