@@ -151,9 +151,9 @@ def test_compiled_model_and_compiled_step(job):
 def test_compiled_or_scripted_before_replicate(job):
     inner = net()
     job.train(job.replicate(torch.compile(inner, backend="eager")))
-    scripted, saved = torch.jit.script(nn.Sequential(net(), nn.BatchNorm1d(3))), io.BytesIO()
-    if hasattr(torch.jit, "save"):  # until torch 2.16
-        torch.jit.save(scripted, saved)
+    scripted, saved = nn.Sequential(net(), nn.BatchNorm1d(3)), io.BytesIO()
+    if hasattr(torch.jit, "script"):  # until torch 2.16
+        torch.jit.save(torch.jit.script(scripted), saved)
         scripted = torch.jit.load(io.BytesIO(saved.getvalue()))
     loaded = job.train(job.replicate(scripted))
     return {name: p.detach() for name, p in (*inner.named_parameters(), *loaded.named_parameters())}

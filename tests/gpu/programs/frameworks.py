@@ -16,7 +16,8 @@ def trainer():
     import transformers
 
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(500, attn_implementation="eager", **shape))
+    config = transformers.LlamaConfig(vocab_size=500, attn_implementation="eager", **shape)
+    model = transformers.LlamaForCausalLM(config)
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_dropout=0.1, target_modules="all-linear"))
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(500, (256, 32))]
     options = {"gradient_checkpointing": True, "gradient_accumulation_steps": 2, "max_steps": 12, "save_steps": 6}
@@ -59,7 +60,8 @@ def hooks():
     device = torch.device("cuda:0" if HAS_GPU else "cpu")
     dist.init_process_group("nccl" if HAS_GPU else "gloo", device_id=device if HAS_GPU else None)
     models = nn.ModuleList(nn.Sequential(*(nn.Linear(256, 256) for _ in range(6))) for _ in range(3)).to(device)
-    narrow, low_rank, zero = (nn.parallel.DistributedDataParallel(model) for model in models)
+    cap_mb = 0.5 if HAS_GPU else 25  # over Gloo, stock's PowerSGD mixes up the collectives of several buckets
+    narrow, low_rank, zero = (nn.parallel.DistributedDataParallel(model, bucket_cap_mb=cap_mb) for model in models)
     narrow.register_comm_hook(None, default_hooks.fp16_compress_hook)
     low_rank.register_comm_hook(powerSGD_hook.PowerSGDState(None, 2, 3), powerSGD_hook.powerSGD_hook)
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (narrow, low_rank)]
