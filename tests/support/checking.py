@@ -42,6 +42,7 @@ def check(case, timeout=60, steps=50, size=2, keep_files=False):
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(ranks, "start", start):
         request = ranks.Request("", [], size, steps, timeout, cpu=True, no_launch=True, keep_files=keep_files)
+        others = set(multiprocessing.active_children())
         status = command.check(request, path := Path(folder, "findings.json"))
-        assert not multiprocessing.active_children()
+        assert set(multiprocessing.active_children()) <= others
         return status, json.loads(path.read_text())

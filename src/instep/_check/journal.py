@@ -34,6 +34,7 @@ ON_CPU, STARTS_RANKS = "on the CPU", "starts its own ranks"  # the notices
 
 class Settings(TypedDict):
     folder: str
+    start: str  # the folder in which the command was given
     steps: int
     ranks: int
     cpu: bool  # even if there are enough GPUs

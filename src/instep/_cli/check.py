@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import shutil
 import signal
 import tempfile
@@ -11,9 +12,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from instep._base.errors import counted
-from instep._check import collectives, journal, originals, report
+from instep._check import collectives, journal, report
 from instep._check.analysis import analyse
+from instep._check.files.store import Store
+from instep._check.files.undo import undo
 from instep._check.journal import Journals
 from instep._check.progress import Progress
 from instep._cli import ranks
@@ -74,13 +76,9 @@ def _run(request: Request) -> tuple[Journals, _Ending]:
 
 
 def _put_files_back(folder: str) -> None:
-    files, failures = originals.put_back(folder)
-    if failures:
-        report.say("could not undo these changes of the script's:\n  " + "\n  ".join(failures), stderr=True)
-    else:
-        shutil.rmtree(folder)
-    if files and not failures:
-        report.say(f"undid the script's changes to {counted(len(files), 'file')}.", stderr=True)
+    for sentence in undo(Store(folder, os.getcwd())):
+        report.say(sentence, stderr=True)
+    shutil.rmtree(folder)
 
 
 def _watch(request: Request, started: list[Process], reader: journal.Reader, heard: list[int]) -> _Ending:

@@ -38,6 +38,7 @@ def mark_for(request: Request, folder: str) -> str:
     """The probe's settings. All the script's processes have them in their environment."""
     settings = journal.Settings(
         folder=folder,
+        start=os.getcwd(),
         steps=request.steps,
         ranks=request.ranks,
         cpu=request.cpu,

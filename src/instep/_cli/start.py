@@ -3,7 +3,10 @@
 import json
 import os
 
-from instep._check import frameworks, originals, saving
+from instep._check import frameworks
+from instep._check.files import native
+from instep._check.files.listening import Listener
+from instep._check.files.store import Store
 from instep._check.journal import SETTINGS
 from instep._cli.boot.sitecustomize import after_import
 
@@ -15,5 +18,5 @@ def for_the_cpu() -> None:
 def for_a_check() -> None:
     for_the_cpu()
     if not (settings := json.loads(os.environ[SETTINGS]))["keep_files"]:
-        originals.keep(settings["folder"])
-        saving.install(after_import)
+        Listener(Store(settings["folder"], settings["start"])).install()
+        native.install(after_import)

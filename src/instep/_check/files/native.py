@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from instep._base.wrapping import AfterImport, around
-from instep._check.originals import WILL_WRITE
+from instep._check.files.listening import WILL_OVERWRITE
 
 
 def _announce(owner: Any, name: str, keyword: str) -> None:
@@ -14,7 +14,7 @@ def _announce(owner: Any, name: str, keyword: str) -> None:
 
     @around(owner, name)
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:
-        sys.audit(WILL_WRITE, args[1] if args[1:] else kwargs.get(keyword))
+        sys.audit(WILL_OVERWRITE, args[1] if args[1:] else kwargs.get(keyword))
         return original(*args, **kwargs)
 
 
