@@ -60,7 +60,6 @@ class Keeper:
             return
         # Even at a path that the script has made, another program may have written since.
         is_first = not self._store.has("records", path)
-        self.note_owner(path)
         kept = fresh_name(self._store.place_for(path) / ("originals" if is_first else "replaced"), path)
         try:
             os.link(path, kept, follow_symlinks=False)
@@ -93,6 +92,7 @@ class Keeper:
         shutil.copymode(path, new)
         if not truncates:
             shutil.copyfile(self.stand_in(path) or path, new)
+        self.note_own(new)
         os.replace(new, path)
 
     def stand_in(self, path: str, make: bool = False) -> str | None:
@@ -106,14 +106,14 @@ class Keeper:
             copy.with_suffix(".part").replace(copy)
         return str(copy) if copy.exists() else None
 
-    def note_owner(self, path: str) -> None:
-        """Before a file gets another name, under which it would pass for the script's own."""
-        if os.path.lexists(path) and self._belongs_to_another(path):
-            self._store.add("of-others", _identity(path))
+    def note_own(self, path: str) -> None:
+        """The script has made this file, and so may write to it, under any name."""
+        if self.covers(path):
+            self._store.add("own", _identity(path))
 
     def _belongs_to_another(self, path: str) -> bool:
-        is_as_found = self.covers(path) and not self._store.has("records", path)
-        return is_as_found or self._store.has("of-others", _identity(path))
+        # A file of the user's that was moved to a temporary folder has a second name, in the store.
+        return (self.covers(path) or os.stat(path).st_nlink > 1) and not self._store.has("own", _identity(path))
 
     def _record(self, record: Record) -> None:
         if self.covers(record.path) and not self._store.has("records", record.path):

@@ -85,24 +85,26 @@ class Listener:
             return _python_open(file, *args, **kwargs)
 
     def open_descriptor(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        stand_in = None
-        if not self._thread.is_keeping and self._store.folder.is_dir():
-            with self._keeping():
-                stand_in = self._prepare(_file(path, dir_fd), flags)
-        with self._opening():
-            return _system_open(stand_in or path, flags, mode, dir_fd=dir_fd)
+        def open_at(place: Any) -> int:
+            with self._opening():
+                return _system_open(place, flags, mode, dir_fd=dir_fd)
 
-    def _prepare(self, path: str | None, flags: int) -> str | None:
-        """Give the stand-in that the script gets for `path`, if there is one."""
-        if path is None:
-            return None
+        if self._thread.is_keeping or not self._store.folder.is_dir() or (file := _file(path, dir_fd)) is None:
+            return open_at(path)
         if not flags & (_WRITES | os.O_CREAT):
-            return self._keeper.stand_in(path)
-        with self._locked():
-            if flags & (os.O_TRUNC | os.O_EXCL) or not os.path.lexists(path):
-                self._opens(path, None, flags)
-                return None
-            return self._keeper.stand_in(path, make=bool(flags & _WRITES))
+            return open_at(self._keeper.stand_in(file) or path)
+        stand_in = None
+        with self._keeping(), self._locked():
+            if not os.path.lexists(file):
+                self._opens(file, None, flags)
+                descriptor = open_at(path)
+                self._keeper.note_own(file)
+                return descriptor
+            if flags & os.O_TRUNC:
+                self._opens(file, None, flags)
+            elif not flags & os.O_EXCL:
+                stand_in = self._keeper.stand_in(file, make=bool(flags & _WRITES))
+        return open_at(stand_in or path)  # outside the lock, since a pipe may keep it waiting
 
     def _opens(self, given: Any, _: str | None, flags: int) -> None:
         if (path := _file(given)) is None:
@@ -113,8 +115,7 @@ class Listener:
             self._keeper.before_writing(path, truncates=bool(flags & os.O_TRUNC))
 
     def _links(self, source: Any, target: Any, at: int, to: int) -> None:
-        if os.path.lexists(path := _name(source, at)):
-            self._keeper.note_owner(os.path.realpath(path))
+        if os.path.lexists(_name(source, at)):
             self._keeper.before_making(_name(target, to))
 
     def _removes_tree(self, path: Any, folder: int | None = None) -> None:
