@@ -5,7 +5,8 @@ import os
 import re
 import signal
 
-import mean_cases  # noqa: F401 - it adds its cases
+import epoch_cases  # noqa: F401 - it adds its cases
+import mean_cases  # noqa: F401 - likewise
 import pytest
 import surrounding_cases  # noqa: F401 - likewise
 import torch
@@ -19,7 +20,7 @@ from support.checking import check
 
 CODES = {"bypassed-wrapper", "untracked-parameter", "unsynced-step", "stale-optimizer", "replica-drift"}
 CODES |= {"collective-mismatch", "unused-parameter", "sampler-epoch", "same-data", "checkpoint-prefix"}
-CODES |= {"wrong-average", "clipped-before-sync", "gather-drops-gradient"}
+CODES |= {"wrong-average", "clipped-before-sync", "gather-drops-gradient", "parameter-order"}
 
 
 def marked(case):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from instep._check import collectives, evidence, means, replicas, resumes, samples, steps
+from instep._check import collectives, evidence, forks, local_values, means, replicas, resumes, samples, steps
 from instep._check.evidence import Evidence
 from instep._check.findings import Finding, Found
 from instep._check.journal import Journals, before, of_kind
@@ -29,9 +29,19 @@ def analyse(journals: Journals, stalled: bool) -> Result:
         found.add(symptom, journals)
     of_a_batch = steps.tensors_of_a_batch(journals)
     matched, comparison = steps.matched(journals, set(of_a_batch)), replicas.Comparison(found, journals)
-    for step in matched:
-        comparison.take(step)
-    matches = means.compare(matched, found)
+    matches = {}
+    if symptom := local_values.different_order(journals):  # all gradients are mixed up then
+        found.add(symptom, journals)
+        mismatches = []
+    else:
+        local_values.compare_metrics(journals, found)
+        for step in matched:
+            comparison.take(step)
+        matches = means.compare(matched, found)
+        local_values.compare_buffers(matched, found)
+        local_values.compare_counts(matched, found)
+    if not mismatches and not found.findings and (symptom := forks.at_an_epochs_end(journals)):
+        found.add(symptom, journals)
     # A rank that keeps out of DDP's reduction leaves the others waiting. So does one that resumed at a later epoch.
     keeps_out = found.because_of("bypass", "unused", "untracked", "dropped")
     if any(len(finding.ranks) < len(journals) for finding in keeps_out) or found.because_of("load"):

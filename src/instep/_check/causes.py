@@ -17,7 +17,8 @@ _NO_CURE = "instep run does not cure this."
 _NAMES_IT = "instep run does not cure this, but reports it."
 _REWRAP = "Make the change before wrapping. Or wrap the inner module in a new DistributedDataParallel after it."
 _AVERAGE = "`dist.all_reduce(p.grad); p.grad /= dist.get_world_size()` for each p."
-_GATHERS = "torch.distributed.nn.functional.all_gather, or instep.gather"
+_GATHERS = "instep.gather(x), which sends each rank its gradients, also under DDP"
+_SHARE_OUT = "Give the loader a DistributedSampler, with the same seed and the same dataset on every rank."
 _CLIP_LATER = "Clip once, just before the step: after the all-reduce, and after the last accumulated batch."
 
 CAUSES = {
@@ -51,7 +52,8 @@ CAUSES = {
     "never wrapped": Cause(
         "unsynced-step",
         "This step uses each rank's own gradients: no DistributedDataParallel wraps these parameters.",
-        f"Wrap their module in DistributedDataParallel. Or average the gradients before the step: {_AVERAGE}",
+        f"Wrap their module in DistributedDataParallel. Or average the gradients before the step: {_AVERAGE} "
+        "If each rank is meant to have its own, as with a head that is sharded by class, leave them as they are.",
         "instep run does not cure this, but instep.replicate on that module does.",
     ),
     "in no module": Cause(
@@ -162,14 +164,14 @@ CAUSES = {
     ),
     "rates": Cause(
         "replica-drift",
-        "At this step the learning rates differ between ranks: {detail}.",
+        "The learning rates come to differ between ranks: {detail}.",
         "Step the scheduler on every rank, and average any value that it decides by.",
         _NAMES_IT,
     ),
     "different calls": Cause(
         "collective-mismatch",
         "The ranks are in different collectives, so they hang or mix unrelated tensors.\n{detail}",
-        "Make the same collective calls in the same order on every rank. Evaluate on one rank through .module.",
+        "Make the same collective calls in the same order on every rank.",
         "instep run keeps DDP's own collectives apart from yours, and does not cure a mismatch among yours.",
     ),
     "different order": Cause(
@@ -181,7 +183,7 @@ CAUSES = {
     "absent": Cause(
         "collective-mismatch",
         "A rank never arrives at a collective in which the others wait.\n{detail}",
-        "Make the same calls on every rank. Give all the same number of batches, or train inside join().",
+        "Make the same collective calls on every rank.",
         _NAMES_IT,
     ),
     "unused": Cause(
@@ -199,15 +201,75 @@ CAUSES = {
     ),
     "same data": Cause(
         "same-data",
-        "All ranks were fed identical batches, in {detail} out of as many, so they do the work of one.",
-        "Give the loader a DistributedSampler, or seed the data by rank.",
+        "All ranks got the same batch in every call ({detail}), so they do the work of one.",
+        f"{_SHARE_OUT} If you draw batches at random instead, give each rank's generator its own seed.",
         _NO_CURE,
     ),
     "same samples": Cause(
         "same-data",
         "All ranks train on the same samples, and differ only in noise: {detail}.",
-        "Give the loader a DistributedSampler, or seed the data by rank.",
+        _SHARE_OUT,
         _NO_CURE,
+    ),
+    "overlap by sampler": Cause(
+        "same-data",
+        "This makes each rank shuffle in its own way before it takes its share. So in each epoch another rank also "
+        "trains on {detail}, and some samples go to nobody.",
+        "Give DistributedSampler the same seed and the same epoch on every rank. It splits the samples by itself.",
+        _NO_CURE,
+    ),
+    "overlap by split": Cause(
+        "same-data",
+        "This chooses samples in its own way on each rank, so the shares overlap: another rank also trains on "
+        "{detail}. If it splits off a validation set, other ranks train on that too.",
+        "Split alike on every rank, with `generator=torch.Generator().manual_seed(0)`. Then let one "
+        "DistributedSampler share out the samples.",
+        _NO_CURE,
+    ),
+    "one stream": Cause(
+        "same-data",
+        "The ranks draw the same sequence of batches, a few steps apart: another rank also trains on {detail}.",
+        "Draw the batches from a generator that is seeded by rank, or share out a dataset with a DistributedSampler.",
+        _NO_CURE,
+    ),
+    "parameter order": Cause(
+        "parameter-order",
+        "The ranks made these parameters in different orders. DDP pairs them by their places, so it mixes {detail}.",
+        "Make them in one order on every rank. A set's order differs between processes, so loop over sorted(names).",
+        _NAMES_IT,
+    ),
+    "local metric": Cause(
+        "replica-drift",
+        "This scheduler decides by a value that differs between ranks ({detail}). So they will lower the learning "
+        "rate at different times, and their weights will part.",
+        "Average the value over the ranks before this call: `dist.all_reduce(value); value /= dist.get_world_size()`.",
+        _NAMES_IT,
+    ),
+    "stops alone": Cause(
+        "collective-mismatch",
+        "Here one rank stops while another goes on, and then waits for it for ever{detail}",
+        "Decide on a value that is the same on every rank: all-reduce the metric first, or broadcast rank 0's choice.",
+        _NAMES_IT,
+    ),
+    "skips alone": Cause(
+        "collective-mismatch",
+        "Here one rank skips a batch that another trains on. It then makes fewer backward passes, and the other "
+        "waits for it in the end{detail}",
+        "Skip on all ranks or on none: all-reduce the flag with ReduceOp.MAX, and then decide by it.",
+        "Call instep.skip() on the rank that leaves out the batch.",
+    ),
+    "unequal shares": Cause(
+        "collective-mismatch",
+        "This loop runs more often on one rank than on another, so the one with more is left waiting{detail}",
+        "Give every rank the same number of batches, as DistributedSampler does, or train inside `with ddp.join():`.",
+        "instep run does not cure this, but instep.Batches does.",
+    ),
+    "evaluates alone": Cause(
+        "collective-mismatch",
+        "Only some ranks evaluate through the wrapper here. Its forward pass broadcasts the buffers, so it waits for "
+        "the others.\n{detail}",
+        "Evaluate on one rank through .module, or through the wrapper on every rank.",
+        _CURES,
     ),
     "prefix": Cause(
         "checkpoint-prefix",
@@ -268,10 +330,34 @@ NOTES = {
         "The ranks may have the same samples, each with its own augmentation or noise: {detail}.",
         "Unless their batches are only laid out alike, give the loader a DistributedSampler.",
     ),
+    "whole dataset": Cause(
+        "same-data",
+        "Every rank goes through the whole dataset here, each in its own order. So one epoch shows the model each "
+        "sample once for every rank.",
+        f"Unless that is meant: {_SHARE_OUT}",
+    ),
+    "perhaps sharded": Cause(
+        "unsynced-step",
+        "Each rank steps on its own weights and gradients for these parameters. That is right if they are sharded on "
+        "purpose, as a head with some classes on each rank is. It is wrong if they are meant to be copies.",
+        "If they are copies, wrap their module in DistributedDataParallel. If they are shards, change nothing.",
+    ),
+    "local buffer": Cause(
+        "local-buffer",
+        "Each rank updates these buffers from its own data, and DDP then overwrites them with rank 0's. So the "
+        "other ranks' updates are lost.",
+        "Unless rank 0's data is enough for them, all-reduce the statistics before the update.",
+    ),
+    "uneven counts": Cause(
+        "wrong-average",
+        "Each rank's loss is a mean over its own number of tokens or samples ({detail} in one batch), and the ranks "
+        "then count alike. One process would count each token alike.",
+        "Sum the loss, all-reduce the count, and call backward() on `total * world_size / count`.",
+    ),
     "same noise": Cause(
         "same-noise",
         "All ranks draw the same random numbers at each step. If those are dropout masks or noise, the ranks "
         "share them, where one process would draw anew for each sample.",
-        "Call torch.manual_seed(seed + rank) once the model is built.",
+        "Call torch.manual_seed(seed + rank) once the model is built and the data is split.",
     ),
 }

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from instep._base.errors import rank_table
+from instep._check import forks
 from instep._check.causes import CAUSES
 from instep._check.findings import Finding
 from instep._check.journal import Entry, Journals, Line
 
-REDUCTION = "the reduction of"
+REDUCTION, BUFFERS = "the reduction of", "the broadcast of the buffers of"
 
 
 class Parting(NamedTuple):
@@ -65,5 +66,14 @@ def explain(parting: Parting, journals: Journals) -> Finding:
         lines |= {} if line is None else {rank: line}
     reductions = all(entry["call"].startswith(REDUCTION) for entry in parting.calls.values())
     cause = "absent" if not parting.is_conflict else "different order" if reductions else "different calls"
-    first, *others = dict.fromkeys((file, number) for file, number in lines.values())
-    return Finding(CAUSES[cause], first, rank_table(rows), ranks=set(rows), other_lines=others)
+    places = list(lines.values())
+    stacks = {line for entry in parting.calls.values() for line in entry["stack"]}
+    fork = forks.first(journals, stacks | forks.training_lines(journals))
+    evaluations = [entry["line"] for entry in parting.calls.values() if entry["evaluates"] and BUFFERS in entry["call"]]
+    if evaluations and (fork is None or fork.asks_rank):
+        cause, places = "evaluates alone", evaluations + places
+    elif cause != "different order" and (symptom := forks.as_symptom(fork, journals)):
+        return Finding(CAUSES[symptom.cause], symptom.line, f"{symptom.detail}.\n{rank_table(rows)}", "", set(rows))
+    first, *others = dict.fromkeys((file, number) for file, number in [*places, *([fork.line] if fork else [])])
+    evidence = f"The ranks go different ways at {short(fork.line)}." if fork else ""
+    return Finding(CAUSES[cause], first, rank_table(rows), evidence, ranks=set(rows), other_lines=others)

@@ -17,6 +17,8 @@ class Evidence:
     ranks: int
     steps: int
     stopped_early: bool
+    epochs: int  # passes over a DataLoader that trained and ended, on every rank
+    shortened: bool  # whether the checker ended some passes early
     reductions: dict[str, int]  # on the rank with the most: "ddp", "script", and "data_parallel"
     compared: list[str]  # between the ranks
     averaged: list[str]  # those of them whose gradient is the mean of the local ones, or a multiple
@@ -50,6 +52,8 @@ def gather(journals: Journals, steps: list[Step], matches: dict[Key, str], of_a_
         ranks=len(journals),
         steps=max((entry["number"] for entry in entries), default=0),
         stopped_early=any(of_kind(journals, "parked")),
+        epochs=min((sum(each.get("trained", False) for each in own) for own in journals.values()), default=0),
+        shortened=any(entry["is_early"] for _, entry in of_kind(journals, "pass")),
         reductions={kind: max((entry["reductions"][kind] for entry in entries), default=0) for kind in kinds},
         compared=list(compared.values()),
         averaged=[name for key, name in compared.items() if matches.get(key) == "averaged"],
@@ -73,6 +77,9 @@ def what_is_lacking(journals: Journals, evidence: Evidence, matches: dict[Key, s
         return f"no gradient could be compared between ranks. All are left out: {'; '.join(evidence.left_out)}.{advice}"
     if matches:
         return ""
+    readings = (reading for _, entry in of_kind(journals, "step") for reading in entry["parameters"].values())
+    if not any(any(memoryview(reading.gradient.sketch).cast("f")) for reading in readings if reading.gradient):
+        return "all gradients were zero at every step, so nothing shows whether they are averaged."
     if not any(evidence.reductions.values()):
         return "nothing was reduced. The ranks' gradients are equal only because they compute the same."
     return "the ranks' local gradients never differed, or were never seen, so nothing shows that they are averaged."

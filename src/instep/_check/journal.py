@@ -3,15 +3,21 @@
 Nothing goes over the script's own process group, so the checker cannot cause a hang, and what a
 rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`:
 
-- collective: `group`, `members`, `call`, `line`; written before the call
+- collective: `group`, `members`, `call`, `line`, the script's `stack`, whether it `evaluates`; written before the call
 - forward: digests of the `inputs` and `outputs`, `excerpts` of the inputs, `line`
-- backward: digests of the `loss` and of the `random` generators, the loader's `batch`, `line`
+- backward: digests of the `loss` and of the `random` generators, the loader's `batch`, new `shares`, `line`,
+  `stack`, and where the generators were `seeded_at`
 - step: `optimizer`, `number`, `line`, `rates`, `world`, `joins`, the `reductions` so far, the last `loss`, a `gather`
-  that lost gradients, the local gradients' `norm`, `parameters`, each a `Reading`, and the names `left_out`
+  that lost gradients, the local gradients' `norm`, `parameters`, each a `Reading`, the names `left_out`, `buffers`
 - finding, forecast: what one rank can tell alone, as a `symptom`. A forecast is of what the script has yet to run
+- pass, when one over a loader ends: `line`, `trained`, `length`, `is_early`, and the `reductions` so far if they must
+  be the same on all ranks
+- schedule: `line`, `metric`
+- order: the `members` of a new wrapper's group, and the `places` where its parameters were made
 - load: `what`, `digest`, `line`
 - wrapped, joined, at (`line`), parked, left (the process group), ended (`failed`), error (`text`)
 
+An entry also has the `turns` since the last: each a `Branch`, and the line that came after it.
 A notice is an empty file, which any process can post.
 """
 
@@ -40,6 +46,7 @@ class Settings(TypedDict):
     cpu: bool  # even if there are enough GPUs
     launched: bool  # the command has started the ranks
     keep_files: bool
+    shortens: bool  # long passes over a loader
     supervisor: int
 
 
@@ -63,6 +70,26 @@ class Batch(NamedTuple):
 
     fields: tuple[tuple[tuple[int, ...], int], ...]  # the shape and the digest of each tensor
     source: int | None  # a digest of the dataset's tensors, if the loader goes through all of it
+
+
+class Share(NamedTuple):
+    """The samples that a loader gives this rank in one pass."""
+
+    line: Line
+    dataset: int  # a digest of the dataset, beneath any `Subset`
+    holds_samples: bool  # so that equal digests mean equal samples
+    size: int
+    indices: bytes  # of int64
+    choices: list[tuple[str, Line, int]]  # each split and sampler behind them, with its line and its digest or seed
+
+
+class Branch(NamedTuple):
+    """An `if`, `for` or `while` of the script's."""
+
+    line: Line
+    kind: str  # "loop", "stop" if it can leave a loop, or "skip"
+    governs: range  # the lines of its file that may run or not, by the way that it goes
+    asks_rank: bool
 
 
 class Symptom(NamedTuple):
@@ -90,6 +117,8 @@ class Loss(NamedTuple):
 
     weights: tuple[float, ...] = ()
     divided_at: Line | None = None  # by the number of ranks, as the source has it
+    counts: tuple[float, ...] = ()  # of the tokens or samples in each mean
+    line: Line | None = None
 
 
 class Local(NamedTuple):

@@ -13,19 +13,25 @@ from collections.abc import Iterable, Sequence
 from instep._base.errors import name_ranks
 from instep._check import resumes
 from instep._check.findings import Found
-from instep._check.journal import Journals, Line, Summary, Symptom
+from instep._check.journal import Journals, Line, Summary, Symptom, before
 from instep._check.steps import Readings, Step, any_of, differ
 
+_UNWRAPPED = ("never wrapped", "in no module")
 
-def _apart(parameters: Iterable[Sequence[Summary | None]]) -> str:
-    """The widest gap to the first rank, over these parameters together."""
+
+def _gap(parameters: Iterable[Sequence[Summary | None]]) -> tuple[float, float]:
+    """The widest gap to the first rank, and the largest size, over these parameters together."""
     gaps, sizes = [], []
     for summaries in parameters:
         zeros = bytes(max(len(summary.sketch) if summary else 0 for summary in summaries))
         sketches = [memoryview(summary.sketch if summary else zeros).cast("f") for summary in summaries]
         gaps.append(max(math.dist(sketches[0], other) for other in sketches))
         sizes.append(max(math.hypot(*sketch) for sketch in sketches))
-    gap, size = math.hypot(*gaps), math.hypot(*sizes)
+    return math.hypot(*gaps), math.hypot(*sizes)
+
+
+def _apart(parameters: Iterable[Sequence[Summary | None]]) -> str:
+    gap, size = _gap(parameters)
     if not math.isfinite(gap + size):
         return "apart, and not finite on some rank"
     if not gap:
@@ -40,6 +46,7 @@ class Comparison:
         self._found, self._journals = found, journals
         self._same_data = bool(found.because_of("same data"))
         self._explained: set[str] = set()
+        self._sharded: dict[Line, bool] = {}  # by the step's line, as its first turn had it
         self._has_drifted = self._local_gradients = False
 
     def take(self, step: Step) -> None:
@@ -69,6 +76,10 @@ class Comparison:
             if cause not in ("reported", "hook") and not (cause == "edited" and self._local_gradients):
                 symptom = cases[0][1]._replace(parameters=tuple(readings[rank].name for rank, _, readings in cases))
                 members = list({id(readings): readings for *_, readings in cases}.values())
+                if cause in _UNWRAPPED and symptom.line not in self._sharded:
+                    self._sharded[symptom.line] = self._may_be_sharded(step, members)
+                if cause in _UNWRAPPED and self._sharded[symptom.line]:
+                    symptom = symptom._replace(cause="perhaps sharded")
                 self._found.add(symptom, (rank for rank, *_ in cases), self._evidence(members, step.when))
 
     @staticmethod
@@ -87,8 +98,23 @@ class Comparison:
         if len(users) > 1:
             detail = "; ".join(f"{rates} on {name_ranks(ranks)}" for rates, ranks in users.items())
             trained = [readings for readings in step.parameters.values() if any_of(readings).gradient]
-            symptom = Symptom("rates", step.first["line"], detail=detail)
+            symptom = Symptom("rates", self._last_schedule(step) or step.first["line"], detail=detail)
             self._report_drift(step, symptom, trained, f"The learning rates first differ at {step.when}.")
+
+    def _last_schedule(self, step: Step) -> Line | None:
+        """The latest step of a scheduler, on the rank that has made the most."""
+        so_far = (before(self._journals[rank], entry) for rank, entry in step.entries.items())
+        lines = max(([each["line"] for each in entries if each["kind"] == "schedule"] for entries in so_far), key=len)
+        return lines[-1] if lines else None
+
+    def _may_be_sharded(self, step: Step, members: list[Readings]) -> bool:
+        """Whether each rank has weights of its own from the start, and feeds them all ranks' samples."""
+        for rank, entry in step.entries.items():
+            calls = [each["call"] for each in before(self._journals[rank], entry) if each["kind"] == "collective"]
+            if not any("gather" in call or "all_to_all" in call for call in calls):
+                return False
+        gap, size = _gap([reading.weight for reading in readings.values()] for readings in members)
+        return gap > size / 2
 
     def _compare_weights(self, step: Step) -> None:
         drifted = [

@@ -57,12 +57,17 @@ def _show_finding(finding: Finding, title: str, colour: str) -> None:
 def _show_evidence(seen: Evidence) -> None:
     makers = {"ddp": "by DDP", "script": "by the script's own collectives", "data_parallel": "by nn.DataParallel"}
     reductions = [f"{count} {makers[kind]}" for kind, count in seen.reductions.items() if count]
-    findings = {"the mean of the local gradients, or a multiple": seen.averaged, "compressed": seen.compressed}
-    matches = "".join(f"; for {len(names)} the gradient is {what}" for what, names in findings.items() if names)
+    verdicts = {"averaged": seen.averaged, "compressed on the way": seen.compressed}
+    matches = "".join(f", {len(names)} of them {what}" for what, names in verdicts.items() if names)
     left_out = [f"{name_some(names)} ({reason})" for reason, names in seen.left_out.items()]
-    ending = "the check stopped before the script did" if seen.stopped_early else "the script got no further"
+    ending = "; the check stopped before the script did" if seen.stopped_early else ""
+    epochs = (
+        f"{seen.epochs} ended" if seen.epochs else "no pass over a DataLoader ended, so an epoch's end is unchecked"
+    )
+    epochs += "; the check ended long passes early, by as many batches on each rank" if seen.shortened else ""
     facts = {
-        "Steps": f"{seen.steps}; {ending}",
+        "Steps": f"{seen.steps}{ending}",
+        "Epochs": epochs,
         "Reductions": ", ".join(reductions) or "none seen",
         "Compared": f"{counted(len(seen.compared), 'parameter')} between the ranks{matches}",
         "Left out": "; ".join(left_out) or "none",
@@ -85,4 +90,6 @@ def show(result: Result, obstacle: str) -> None:
     if findings:
         say(f"{counted(len(findings), 'finding')} in {extent}" + (obstacle and f" There may be more: {obstacle}"))
     else:
-        say(f"could not check: {obstacle}" if obstacle else f"clean, in {extent}")
+        say(
+            f"could not check: {obstacle}" if obstacle else f"clean, in {extent} {counted(seen.epochs, 'epoch')} ended."
+        )

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from instep._base.errors import counted
+from instep._check import overlaps
+from instep._check.causes import CAUSES
 from instep._check.fitting import Vectors
 from instep._check.journal import Batch, Entry, Journals, Line, Symptom, of_kind
 
@@ -37,8 +39,9 @@ def compare(journals: Journals) -> Symptom | None:
         return Symptom("same data", forwards[0][0]["line"], detail=counted(len(forwards), "call"))
     if not forwards and same_losses and not any(entry["gather"] for _, entry in of_kind(journals, "step")):
         return Symptom("same data", backwards[0][0]["line"], detail=counted(len(backwards), "call"))
-    suspicions = [*_from_loader(forwards, backwards), *_from_inputs(forwards), *_from_generators(backwards)]
-    return min(suspicions, key=lambda symptom: symptom.cause != "same samples", default=None)
+    suspicions = [*_from_loader(forwards, backwards), *_from_inputs(forwards), *overlaps.compare(journals)]
+    suspicions += _from_generators(backwards)
+    return min(suspicions, key=lambda symptom: symptom.cause not in CAUSES, default=None)
 
 
 def _from_loader(forwards: Calls, backwards: Calls) -> Iterator[Symptom]:

@@ -60,6 +60,7 @@ def _add_check(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     add("--cpu", action="store_true", help=f"{_CPU}, even if there are enough GPUs")
     add("--no-launch", action="store_true", help=f"{_NO_LAUNCH}; the checker notices most of those by itself")
     add("--keep-files", action="store_true", help="leave the files that the script writes, and do not put the old back")
+    add("--whole-epochs", action="store_true", help="do not end long passes over a DataLoader early")
     add("script", help="the training script")
     add("arguments", nargs=argparse.REMAINDER, metavar="args", help="the script's own arguments").required = False
     return check

@@ -24,6 +24,7 @@ from instep._cli.ranks import Process, Request
 _POLL_S = 0.05
 _SETTLE_S = 1.0  # for ranks that still move after their peers have reached the last step
 _STALL_S = 10.0
+_FAILED = "the script failed; its own error is above."
 CLEAN, FINDINGS, COULD_NOT_CHECK = range(3)
 
 
@@ -36,8 +37,13 @@ def check(request: Request, json_path: Path | None) -> int:
     journals, ending = _run(request)
     if ending.obstacle == journal.STARTS_RANKS:
         report.say("the script starts its own ranks, so it is run again, as with --no-launch.")
-        journals, ending = _run(request._replace(no_launch=True))
+        request = request._replace(no_launch=True)
+        journals, ending = _run(request)
     result = analyse(journals, ending.stalled)
+    if ending.obstacle == _FAILED and result.evidence.shortened and not result.findings:
+        report.say("the script failed after a pass was ended early, so it is run again, as with --whole-epochs.")
+        journals, ending = _run(request._replace(whole_epochs=True))
+        result = analyse(journals, ending.stalled)
     obstacle = ending.obstacle or result.lacking
     if json_path is not None:
         fields = {
@@ -95,7 +101,7 @@ def _watch(request: Request, started: list[Process], reader: journal.Reader, hea
         if reader.has(journal.STARTS_RANKS):
             return _Ending(journal.STARTS_RANKS)
         if any(statuses):
-            return _Ending("the script failed; its own error is above.")
+            return _Ending(_FAILED)
         if None not in statuses:
             return _Ending()
         if any(parting.is_conflict for parting in partings):

@@ -26,6 +26,7 @@ class Request(NamedTuple):
     cpu: bool
     no_launch: bool
     keep_files: bool
+    whole_epochs: bool = False
 
 
 class Process(Protocol):
@@ -44,6 +45,7 @@ def mark_for(request: Request, folder: str) -> str:
         cpu=request.cpu,
         launched=not request.no_launch,
         keep_files=request.keep_files,
+        shortens=not request.whole_epochs,
         supervisor=os.getpid(),
     )
     return json.dumps(settings)

@@ -47,16 +47,44 @@ def leaf_uses(roots: Roots) -> Iterator[tuple[Tensor, int]]:
                 yield following.variable, node._sequence_nr()
 
 
-def means_in(loss: Tensor) -> Iterator[Any]:
-    """The nodes that take a mean over samples, and from which the loss is computed with single numbers only."""
+def _is_a_mean(node: Any) -> bool:
+    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == _MEAN)
+
+
+def _nodes_of_single_numbers(loss: Tensor) -> Iterator[Any]:
+    """From the loss back to its means, and no further."""
     nodes: list[Any] = [loss.grad_fn]
     seen = {None, *nodes}
     for node in filter(None, nodes):
-        if node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == _MEAN:
+        if _is_a_mean(node):
             yield node
         elif all(math.prod(output.shape) == 1 for output in node._input_metadata):
+            yield node
             nodes += (fresh := {following for following, _ in node.next_functions} - seen)
             seen |= fresh
+
+
+def means_in(loss: Tensor) -> Iterator[Any]:
+    """The nodes that take a mean over samples, and from which the loss is computed with single numbers only."""
+    return filter(_is_a_mean, _nodes_of_single_numbers(loss))
+
+
+def _holds(node: Any, name: str) -> bool:
+    """Reading a tensor that a checkpoint has dropped would run its forward pass again."""
+    return hasattr(node, f"_raw_saved_{name}") and getattr(node, f"_raw_saved_{name}").unpack_hook is None
+
+
+def counts_in(loss: Tensor) -> Iterator[float]:
+    """Of the tokens or samples in each mean of a loss, also in one that is written `total.sum() / mask.sum()`."""
+    for node in _nodes_of_single_numbers(loss) if loss.numel() == 1 else ():
+        if _is_a_mean(node) and _holds(node, "total_weight"):
+            yield float(node._saved_total_weight)
+        elif node.name().startswith("MeanBackward"):
+            yield math.prod(node._saved_self_sym_sizes)
+        elif node.name() == "DivBackward0" and _holds(node, "other"):
+            (dividend, _), (divisor, _) = node.next_functions
+            if divisor is None and dividend.name().startswith(("SumBackward", "NllLoss")) and not _is_a_mean(dividend):
+                yield float(node._saved_other)
 
 
 def has_several_hooks(leaf: Tensor) -> bool:

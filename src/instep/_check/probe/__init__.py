@@ -1,4 +1,4 @@
-"""The part of the checker that runs inside the script. It reads, and changes no result."""
+"""The part of the checker that runs inside the script. It changes no result, but for ending long epochs early."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from instep._check.probe import (
     loads,
     local,
     on_cpu,
+    order,
     passes,
+    schedulers,
+    shares,
+    shortening,
     spawning,
     steps,
     wrappers,
@@ -28,7 +32,8 @@ from instep._torch.distributed import accelerator_count
 
 def install(sync_batch_norm: Callable[..., Tensor]) -> None:
     """`sync_batch_norm` takes the place of that layer's forward pass, which torch lacks on the CPU."""
-    for part in (recorder, collectives, gathers, wrappers, changes, passes, local, steps, batches, epochs, loads):
+    of_the_model = (collectives, gathers, wrappers, order, changes, passes, local, steps, schedulers, loads)
+    for part in (recorder, *of_the_model, batches, shares, epochs, shortening):
         part.install()
     settings = recorder.settings
     if settings["launched"]:

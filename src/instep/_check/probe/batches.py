@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import RandomSampler, SequentialSampler, Subset
 
 from instep._base.wrapping import around
-from instep._check.journal import Batch
-from instep._check.probe import summaries
+from instep._check.journal import Batch, Share
+from instep._check.probe import shares, summaries
 from instep._check.probe.recorder import recorder
 from instep._torch.loaders import LoaderIterator, read_by
 
@@ -19,11 +19,17 @@ _sources: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary
 
 class State:
     latest: Batch | None = None
+    shares: list[Share] = []  # noqa: RUF012 - of the loops that have begun since the last backward
 
 
 def take_latest() -> Batch | None:
     latest, State.latest = State.latest, None
     return latest
+
+
+def take_shares() -> list[Share]:
+    taken, State.shares = State.shares, []
+    return taken
 
 
 def _source(iterator: Any) -> int | None:
@@ -48,5 +54,7 @@ def install() -> None:
         if builds_graph:
             with recorder.aside():
                 fields = tuple((tuple(one.shape), summaries.digest(one)) for one in summaries.tensors_in(batch))
+                if iterator not in _sources and (share := shares.of_pass(iterator)):
+                    State.shares.append(share)
                 State.latest = Batch(fields, _source(iterator))
         return batch

@@ -6,6 +6,7 @@ import sys
 import threading
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.join import Join
@@ -13,7 +14,7 @@ from torch.distributed.algorithms.join import Join
 from instep._base.source import outward
 from instep._base.wrapping import around
 from instep._check.journal import Line
-from instep._check.probe.recorder import here, recorder
+from instep._check.probe.recorder import here, recorder, users_stack
 from instep._tensors.kinds import dtype_name, is_ordinary
 from instep._torch.autograd import in_backward
 from instep._torch.ddp import flatten
@@ -54,7 +55,8 @@ def _note_numbers(arguments: tuple[Any, ...]) -> None:
 def note(group: dist.ProcessGroup, call: str) -> None:
     if not State.joining and is_registered(group):
         members = dist.get_process_group_ranks(group)
-        recorder.write("collective", group=group.group_name, members=members, call=call, line=here())
+        place = {"line": here(), "stack": users_stack(), "evaluates": not torch.is_grad_enabled()}
+        recorder.write("collective", group=group.group_name, members=members, call=call, **place)
 
 
 def _describe(method: str, arguments: tuple[Any, ...]) -> str:

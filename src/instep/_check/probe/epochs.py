@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from instep._base.source import is_users, outward
 from instep._base.wrapping import around
 from instep._check.journal import Line, Symptom
 from instep._check.probe import passes, syntax
-from instep._check.probe.recorder import here, recorder
+from instep._check.probe.recorder import here, recorder, users_frames
 
 
 @dataclass
@@ -35,13 +32,9 @@ _last_orders: weakref.WeakKeyDictionary[DistributedSampler[Any], tuple[int, int]
 _renewals: weakref.WeakKeyDictionary[DistributedSampler[Any], list[Line]] = weakref.WeakKeyDictionary()
 
 
-def _users_frames() -> list[FrameType]:
-    return [frame for frame in outward(sys._getframe()) if is_users(frame)]
-
-
 def _will_repeat(sampler: DistributedSampler[Any]) -> bool:
     """Whether the script shows it already: a `for` takes this pass, within a loop that does nothing for the epoch."""
-    frames = _users_frames()
+    frames = users_frames()
     if sampler in _last_orders or type(sampler).__iter__ is not DistributedSampler.__iter__:
         return False
     loops = [(frame.f_code.co_filename, loop) for frame in frames for loop in syntax.repeating_loops(frame)]
@@ -91,7 +84,7 @@ def install() -> None:
 
     def renew(original: Any, sampler: DistributedSampler[Any], *args: Any, **kwargs: Any) -> None:
         original(sampler, *args, **kwargs)
-        _renewals[sampler] = list(map(syntax.line_of, _users_frames()))
+        _renewals[sampler] = list(map(syntax.line_of, users_frames()))
 
     for method in ("__init__", "set_epoch"):
         around(DistributedSampler, method)(renew)

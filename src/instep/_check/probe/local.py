@@ -106,11 +106,12 @@ def _leave_hooks(key: int, gradient: Tensor) -> None:
 def _run(run: Callable[[], Any], roots: Roots, own: _Pass) -> tuple[Any, Loss]:
     """Each mean in the loss gets, as its gradient, the weight that the loss gives it."""
     weights: list[Tensor | None] = []
-    handles = []
+    handles, counts = [], []
     with recorder.aside():
         means = [
             node for root in roots if isinstance(root, Tensor) and root.numel() == 1 for node in spying.means_in(root)
         ]
+        counts = [count for root in roots if isinstance(root, Tensor) for count in spying.counts_in(root)]
         handles = [node.register_prehook(lambda gradients: weights.append(gradients[0])) for node in means]
     _passes.append(own)
     try:
@@ -121,7 +122,8 @@ def _run(run: Callable[[], Any], roots: Roots, own: _Pass) -> tuple[Any, Loss]:
             handle.remove()
     with recorder.aside():
         numbers = [float(one.abs()) for one in weights if one is not None and one.numel() == 1]
-        loss = Loss(tuple(number / State.loss_scale for number in numbers), syntax.division_by_ranks(here()))
+        scaled, line = tuple(number / State.loss_scale for number in numbers), here()
+        loss = Loss(scaled, syntax.division_by_ranks(line), tuple(counts), syntax.source_of_loss(line))
     return result, loss
 
 

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from instep._base.source import outward
 from instep._check.collectives import REDUCTION, short
 from instep._check.journal import Line
-from instep._check.probe import batches, collectives, local, summaries, wrappers
-from instep._check.probe.recorder import here, recorder
+from instep._check.probe import batches, branches, buffers, collectives, local, summaries, wrappers
+from instep._check.probe.recorder import here, recorder, users_stack
 from instep._check.probe.wrappers import Wrapper
 from instep._torch import spying
 from instep._torch.autograd import Roots, in_backward, intercept_backward
@@ -41,6 +41,7 @@ class State:
     evaluations = 0  # reads of a parameter with no graph being built
     reductions: Counter[bool] = Counter()  # noqa: RUF012 - by `Wrapper.is_ddp`
     loss = math.nan
+    backwards = 0
 
 
 origins: dict[int, Origin] = {}
@@ -105,7 +106,10 @@ def _announce(uses: list[tuple[Tensor, int]], roots: Roots) -> None:
     entries = filter(None, (_entry(leaf, [time]) for leaf, time in uses if id(leaf) in _reads))
     State.loss = sum(float(root.real.sum()) for root in roots if isinstance(root, Tensor))
     line, loss = min(entries, default=(0, here()))[1], summaries.digest_all(list(roots))
-    recorder.write("backward", loss=loss, random=batches.random_state(), batch=batches.take_latest(), line=line)
+    data = {"batch": batches.take_latest(), "shares": batches.take_shares(), "seeded_at": recorder.seeded_at}
+    recorder.write("backward", loss=loss, random=batches.random_state(), line=line, stack=users_stack(), **data)
+    State.backwards += 1
+    branches.follow_the_scripts_frames()
     # Backward runs the newest nodes first.
     for wrapper in sorted(finishing, key=finishing.__getitem__, reverse=True):
         if wrapper.unfinished_at is None:
@@ -162,6 +166,8 @@ def install() -> None:
             return value
         if isinstance(value, nn.Parameter):
             _note_read(value, sys._getframe(1))
+        elif isinstance(value, Tensor):
+            buffers.note_read(module, name, sys._getframe(1))
         elif name == "module":
             wrappers.note_unwrapping(module)
         return value

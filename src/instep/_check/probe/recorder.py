@@ -21,13 +21,14 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from instep._base.source import is_users, main_frame, user_frame
+from instep._base.source import is_users, main_frame, outward, user_frame
 from instep._base.wrapping import around
 from instep._check import journal
-from instep._check.journal import Line, Symptom
+from instep._check.journal import Branch, Line, Symptom
 from instep._torch.spying import without_overrides
 
 _HEARTBEAT_S = 0.25
+_MOST_TURNS = 2000  # between two entries
 
 
 def here(start: FrameType | None = None) -> Line:
@@ -35,11 +36,23 @@ def here(start: FrameType | None = None) -> Line:
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
 
 
+def users_frames() -> list[FrameType]:
+    """Innermost first."""
+    return [frame for frame in outward(sys._getframe()) if is_users(frame)]
+
+
+def users_stack() -> list[Line]:
+    return [(os.path.abspath(frame.f_code.co_filename), frame.f_lineno) for frame in users_frames()]
+
+
 class Recorder:
+    seeded_at: Line | None = None
+
     def __init__(self) -> None:
         self._writer: journal.Writer | None = None
         self._rank = int(os.environ.get("RANK", 0))
         self._told: set[Symptom] = set()
+        self._turns: list[tuple[Branch, int]] = []
 
     @functools.cached_property
     def settings(self) -> journal.Settings:
@@ -63,7 +76,13 @@ class Recorder:
         if self._writer is None:
             self._writer = journal.Writer(self.settings["folder"])
             threading.Thread(target=self._beat, name="instep-check", daemon=True).start()
-        self._writer.write({"kind": kind, "rank": self._rank, **fields})
+        turns, self._turns = self._turns, []
+        self._writer.write({"kind": kind, "rank": self._rank, "turns": turns, **fields})
+
+    def note_turn(self, branch: Branch, next_line: int) -> None:
+        """It is written with the next entry."""
+        if len(self._turns) < _MOST_TURNS or branch.kind == "stop":
+            self._turns.append((branch, next_line))
 
     def report(self, cause: str, line: Line, parameters: list[str], detail: str = "") -> None:
         """A finding that needs no other rank."""

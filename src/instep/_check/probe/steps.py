@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from instep._base.wrapping import around
 from instep._check.collectives import short
 from instep._check.journal import Line, Reading, Summary, Symptom
-from instep._check.probe import blame, collectives, gathers, local, loose, passes, wrappers
+from instep._check.probe import blame, buffers, collectives, gathers, local, loose, passes, wrappers
 from instep._check.probe.recorder import here, recorder
 from instep._check.probe.summaries import summarise
 from instep._check.probe.wrappers import Holders, Wrapper
@@ -127,6 +127,7 @@ def _write_step(optimizer: Optimizer) -> None:
         norm=math.hypot(*(reading.local.norm for reading in readings.values() if reading.local)),
         parameters=readings,
         left_out=left_out,
+        buffers={name: found for wrapper in touched for name, found in buffers.read(wrapper).items()},
     )
 
 

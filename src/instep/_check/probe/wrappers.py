@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from instep._base.errors import counted
 from instep._base.wrapping import around
+from instep._check.collectives import BUFFERS
 from instep._check.journal import Excerpt, Line
-from instep._check.probe import collectives, summaries
+from instep._check.probe import branches, collectives, order, summaries
 from instep._check.probe.recorder import here, recorder
 from instep._torch import spying
 from instep._torch.autograd import untraced
@@ -76,6 +77,7 @@ class Wrapper:
         self.tracked = {id(parameter): (parameter.dtype, parameter.device) for parameter in reduced}
         ignored = stock.parameters_to_ignore if self.is_ddp else ()
         self.ignored = {without_compile_prefix(name).lstrip(".") for name in ignored}
+        self.broadcasts_buffers = self.is_ddp and getattr(stock, "forward_sync_buffers", stock.broadcast_buffers)
         self.marks_unused = False
         self.hook: Any = None
         self.hooked_at: Line | None = None
@@ -163,11 +165,12 @@ def _enter(stock: Any, arguments: object) -> Forward | None:
     wrapper, builds_graph, forward = _known.get(stock), torch.is_grad_enabled(), None
     Wrapper.running += 1
     with recorder.aside():
+        branches.follow_the_scripts_frames()
         if wrapper is not None and builds_graph and _orders_buckets_now(wrapper, stock):
             wrapper.has_ordered_buckets = True
             collectives.note(stock.process_group, f"the broadcast of the bucket order of {wrapper.title}")
         if wrapper is not None and wrapper.is_ddp and stock.will_sync_module_buffers():
-            collectives.note(stock.process_group, f"the broadcast of the buffers of {wrapper.title}")
+            collectives.note(stock.process_group, f"{BUFFERS} {wrapper.title}")
         if wrapper is not None and builds_graph:
             syncs = wrapper.is_ddp and stock.require_backward_grad_sync
             wrapper.marks_unused = wrapper.is_ddp and (stock.find_unused_parameters or stock.static_graph)
@@ -223,6 +226,8 @@ def _note_construction(kind: type, module: object = None, *args: Any, **kwargs: 
         group = next((one for one in (*args, *kwargs.values()) if isinstance(one, dist.ProcessGroup)), dist.group.WORLD)
         ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
         count = sum(p.requires_grad and name not in ignored for name, p in module.named_parameters())
+        if group is not None:
+            order.write(module, dist.get_process_group_ranks(group))
         if group is not None and kwargs.get("init_sync", True):
             collectives.note(group, f"DistributedDataParallel() of {counted(count, 'parameter')}")
 

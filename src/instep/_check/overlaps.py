@@ -1,0 +1,68 @@
+"""Tells whether the ranks train on some of the same samples, though not at the same step."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from instep._check.journal import Entry, Journals, Share, Symptom
+
+_SHORTEST_RUN = 4
+
+
+def compare(journals: Journals) -> Iterator[Symptom]:
+    first, *others = (journals[rank] for rank in sorted(journals))
+    for other in others:
+        yield from _from_shares(_shares(first), _shares(other), len(journals))
+        yield from _from_shifted_inputs(first, other)
+
+
+def _shares(entries: Sequence[Entry]) -> list[Share]:
+    return [share for entry in entries if entry["kind"] == "backward" for share in entry["shares"]]
+
+
+def _from_shares(first: list[Share], second: list[Share], ranks: int) -> Iterator[Symptom]:
+    for one, other in itertools.product(first, second):
+        if (one.line, one.dataset) != (other.line, other.dataset):
+            continue
+        own, theirs = np.frombuffer(one.indices, np.int64), np.frombuffer(other.indices, np.int64)
+        shared = len(np.intersect1d(own, theirs))
+        if shared == one.size and one.holds_samples:
+            yield Symptom("whole dataset", one.line)
+        # A sampler pads with a few samples. Ranks with all in common may share one model's work on purpose.
+        elif max(ranks, 0.02 * len(own)) <= shared < len(own):
+            pairs = zip(one.choices, other.choices, strict=False)
+            kind, line, _ = next((own for own, theirs in pairs if own != theirs), ("split", one.line, 0))
+            detail = f"{shared} of rank 0's {len(own)} samples"
+            yield Symptom(f"overlap by {kind}", line, detail=detail)
+
+
+def _places(entries: list[Entry], field: str) -> dict[int, int]:
+    """Of the values that come only once. One that comes again is a constant, or belongs to a later epoch."""
+    counts = Counter(entry[field] for entry in entries)
+    return {entry[field]: place for place, entry in enumerate(entries) if counts[entry[field]] == 1 and entry[field]}
+
+
+def _shifts(first: Sequence[Entry], second: Sequence[Entry], kind: str, field: str) -> list[int | None]:
+    """For each of the first rank's entries, how much later the second had the same value."""
+    own, theirs = (_places([each for each in entries if each["kind"] == kind], field) for entries in (first, second))
+    return [theirs[value] - place if value in theirs else None for value, place in own.items()]
+
+
+def _from_shifted_inputs(first: Sequence[Entry], second: Sequence[Entry]) -> Iterator[Symptom]:
+    shifts = _shifts(first, second, "forward", "inputs")
+    runs = [(shift, len(list(run))) for shift, run in itertools.groupby(shifts) if shift is not None]
+    # Ranks that swap their shares after an epoch are a whole run apart.
+    runs = [(shift, length) for shift, length in runs if length >= _SHORTEST_RUN]
+    shared = sum(length for _, length in runs)
+    if any(abs(shift) < length for shift, length in runs) and shared >= len(shifts) / 4:
+        line = next(entry["line"] for entry in first if entry["kind"] == "forward")
+        seeded_at = next(entry["seeded_at"] for entry in first if entry["kind"] == "backward")
+        is_from_the_seed = (
+            sum(shift is not None for shift in _shifts(first, second, "backward", "random")) >= shared / 2
+        )
+        detail = f"{shared} of rank 0's {len(shifts)} batches"
+        yield Symptom("one stream", seeded_at if is_from_the_seed and seeded_at else line, detail=detail)

@@ -1,0 +1,34 @@
+"""Notes each step of a learning rate's scheduler, with the value that it decides by."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from instep._base.source import outward
+from instep._base.wrapping import around
+from instep._check.probe.recorder import here, recorder
+
+
+def _is_being_built() -> bool:
+    frames = (frame for frame in outward(sys._getframe()) if frame.f_globals.get("__name__") == LRScheduler.__module__)
+    return any(frame.f_code.co_name == "__init__" for frame in frames)
+
+
+def _watch(kind: type) -> None:
+    @around(kind, "step")
+    def step(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(scheduler, *args, **kwargs)
+        with recorder.aside():
+            metric = float(args[0] if args else kwargs["metrics"]) if kind is ReduceLROnPlateau else None
+            if not _is_being_built():
+                recorder.write("schedule", line=here(), metric=metric)
+        return result
+
+
+def install() -> None:
+    for kind in [LRScheduler, *LRScheduler.__subclasses__()]:
+        if "step" in vars(kind):
+            _watch(kind)

@@ -1,0 +1,285 @@
+"""Stock DDP scripts whose epochs are longer than a check, and faults in how the ranks share out their data."""
+
+import contextlib
+import itertools
+
+import torch
+import torch.distributed as dist
+from check_cases import Net, correct, fault, noted
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, random_split
+
+import instep
+from support.ranks import data, error, net, sgd
+
+BODY, HEAD = ["body.weight", "body.bias"], ["head.weight", "head.bias"]
+
+
+def samples(count=256):
+    return TensorDataset(torch.randn(count, 3, generator=torch.Generator().manual_seed(1)))
+
+
+def shared_out(dataset=None):
+    dataset = dataset or samples()
+    return DataLoader(dataset, 2, sampler=DistributedSampler(dataset, shuffle=False))
+
+
+def unequal():
+    return DataLoader(Subset(samples(260), range(dist.get_rank(), 256 + 3 * dist.get_rank(), 2)), 2)
+
+
+def step(ddp, optimizer, x):
+    optimizer.zero_grad()
+    loss = error(ddp(x))
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def one_epoch(ddp, optimizer, loader):
+    for (x,) in loader:
+        loss = step(ddp, optimizer, x)
+    return loss
+
+
+def mean_of_ranks(value):
+    dist.all_reduce(value)
+    return value / dist.get_world_size()
+
+
+def epochs_on(loader, model=None):
+    optimizer = sgd(ddp := DDP(model or Net()))
+    for _ in range(3):
+        one_epoch(ddp, optimizer, loader)
+
+
+@fault("stops alone")
+def early_stopping(faulty):
+    optimizer = sgd(ddp := DDP(Net()))
+    for epoch in range(4):
+        one_epoch(ddp, optimizer, shared_out())
+        patience = torch.tensor(1.0 + dist.get_rank())
+        if epoch >= (patience if faulty else mean_of_ranks(patience)):  # <- collective-mismatch
+            break
+
+
+@fault("skips alone")
+def a_bad_batch_is_skipped(faulty):
+    optimizer = sgd(ddp := DDP(Net()))
+    for _ in range(3):
+        for index, (x,) in enumerate(shared_out()):
+            is_bad = torch.tensor(float(index == 3 and dist.get_rank() == 1))
+            if is_bad if faulty else mean_of_ranks(is_bad):  # <- collective-mismatch
+                continue
+            loss = step(ddp, optimizer, x)
+        mean_of_ranks(loss)
+
+
+@fault("unequal shares")
+def unequal_shares_and_a_mean_after_each_epoch(faulty):
+    optimizer = sgd(ddp := DDP(Net()))
+    for _ in range(3):
+        with contextlib.nullcontext() if faulty else ddp.join():
+            for (x,) in unequal():  # <- collective-mismatch
+                loss = step(ddp, optimizer, x)
+        mean_of_ranks(loss)
+        optimizer = sgd(ddp)
+        for parameter in ddp.parameters():
+            dist.broadcast(parameter.data, 0)
+
+
+@fault("unequal shares")
+def unequal_shares_that_hang_only_when_training_ends(faulty):
+    optimizer = sgd(ddp := DDP(Net()))
+    for _ in range(90):
+        for (x,) in unequal() if faulty else shared_out():  # <- collective-mismatch
+            step(ddp, optimizer, x)
+
+
+@fault("evaluates alone")
+def evaluation_on_rank_0_after_a_long_epoch(faulty):
+    optimizer = sgd(ddp := DDP(nn.Sequential(net(), nn.BatchNorm1d(3))))
+    for _ in range(3):
+        one_epoch(ddp, optimizer, shared_out())
+        if dist.get_rank() == 0:
+            with torch.no_grad():
+                (ddp if faulty else ddp.module)(data(0, 0))  # <- collective-mismatch
+        dist.barrier()
+
+
+@fault("local metric")
+def a_plateau_in_each_ranks_own_loss(faulty):
+    optimizer = sgd(ddp := DDP(Net()))
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    for _ in range(3):
+        loss = one_epoch(ddp, optimizer, shared_out())
+        scheduler.step(loss if faulty else mean_of_ranks(loss))  # <- replica-drift
+
+
+@fault("rates", *BODY, *HEAD)
+def a_scheduler_that_steps_on_rank_0(faulty):
+    optimizer = sgd(ddp := DDP(Net()))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for _ in range(3):
+        one_epoch(ddp, optimizer, shared_out())
+        if dist.get_rank() == 0 or not faulty:
+            scheduler.step()  # <- replica-drift
+
+
+@fault("overlap by sampler")
+def a_sampler_seeded_by_rank(faulty):
+    dataset, optimizer = samples(20_000), sgd(ddp := DDP(Net()))
+    sampler = DistributedSampler(dataset, seed=42 + dist.get_rank() * faulty)  # <- same-data
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        one_epoch(ddp, optimizer, DataLoader(dataset, 2, sampler=sampler))
+
+
+@fault("overlap by split")
+def a_split_seeded_by_rank(faulty):
+    torch.manual_seed(dist.get_rank() * faulty)
+    training, _ = random_split(samples(), [200, 56])  # <- same-data
+    epochs_on(shared_out(training))
+
+
+@fault("one stream")
+def one_seed_and_an_evaluation_that_draws_on_rank_0(faulty):
+    optimizer = sgd(ddp := DDP(Net()))
+    torch.manual_seed(7 if faulty else 7 + dist.get_rank())  # <- same-data
+    for number in range(50):
+        if number % 20 == 0 and dist.get_rank() == 0:
+            torch.randn(4, 3), torch.randn(4, 3)
+        step(ddp, optimizer, torch.randn(4, 3))
+
+
+@fault("parameter order", "a.weight", "a.bias", "b.weight", "b.bias")
+def heads_from_a_set(faulty):
+    class Heads(nn.ModuleDict):
+        def forward(self, x):
+            return self["a"](self["b"](x))
+
+    model = Heads()
+    for name in "ba" if faulty and dist.get_rank() else "ab":
+        model[name] = nn.Linear(3, 3)  # <- parameter-order
+    epochs_on(shared_out(), model)
+
+
+@correct
+def unequal_shares_that_the_script_evens_out():
+    optimizer, loader = sgd(ddp := DDP(Net())), unequal()
+    dist.all_reduce(fewest := torch.tensor(len(loader)), dist.ReduceOp.MIN)
+    for _ in range(2):
+        for index, (x,) in enumerate(loader):
+            if index >= fewest:
+                break
+            loss = step(ddp, optimizer, x)
+        mean_of_ranks(loss)
+        for (x,) in itertools.islice(loader, fewest):
+            loss = step(ddp, optimizer, x)
+        mean_of_ranks(loss)
+
+
+@correct
+def unequal_shares_up_to_a_number_of_steps():
+    optimizer, steps = sgd(ddp := DDP(Net())), 0
+    while steps < 1000:
+        for (x,) in unequal():
+            step(ddp, optimizer, x)
+            if (steps := steps + 1) == 1000:
+                break
+
+
+@correct
+def batches_that_are_counted_and_drawn_with_next():
+    optimizer, loader = sgd(ddp := DDP(Net())), shared_out()
+    batches = iter(loader)
+    for _ in range(len(loader)):
+        step(ddp, optimizer, next(batches)[0])
+
+
+@correct
+def a_script_that_needs_all_its_batches():
+    optimizer, loader = sgd(ddp := DDP(Net())), shared_out()
+    for _ in range(2):
+        losses = []
+        for (x,) in loader:
+            losses.append(step(ddp, optimizer, x))
+        assert len(losses) == len(loader)
+
+
+@correct
+def accumulation_that_looks_out_for_the_last_batch():
+    optimizer, loader = sgd(ddp := DDP(Net())), shared_out(samples(520))
+    for _ in range(3):
+        for number, (x,) in enumerate(loader, 1):
+            with contextlib.nullcontext() if number % 4 == 0 or number == len(loader) else ddp.no_sync():
+                error(ddp(x)).backward()
+            if number % 4 == 0:
+                optimizer.step(), optimizer.zero_grad()
+        if number % 4:
+            optimizer.step(), optimizer.zero_grad()
+
+
+@correct
+def batch_norms_statistics_and_shares_that_change_hands():
+    optimizer = sgd(ddp := DDP(nn.Sequential(net(), nn.BatchNorm1d(3))))
+    for epoch in range(2):
+        for number in range(12):
+            step(ddp, optimizer, data((dist.get_rank() + epoch) % 2, number))
+
+
+@noted("whole dataset")
+def all_samples_on_each_rank_in_its_own_order():
+    optimizer, loader = sgd(ddp := DDP(Net())), DataLoader(samples(), 2, shuffle=True)
+    torch.manual_seed(dist.get_rank())
+    for (x,) in loader:  # <- same-data
+        step(ddp, optimizer, x)
+
+
+@noted("local buffer")
+def a_moving_average_in_a_buffer():
+    class Centred(Net):
+        def forward(self, x):
+            self.centre.data.lerp_(x.mean(0), 0.1)  # <- local-buffer
+            return super().forward(x - self.centre)
+
+    (model := Centred()).register_buffer("centre", torch.zeros(3))
+    epochs_on(shared_out(), model)
+
+
+def tokens(loss_of):
+    optimizer = sgd(ddp := DDP(Net()))
+    for number in range(6):
+        labels = torch.tensor([0, 1, 2, -100 if dist.get_rank() else 0])
+        loss_of(ddp(data(dist.get_rank(), number, 4)), labels)
+        optimizer.step(), optimizer.zero_grad()
+
+
+@noted("uneven counts")
+def a_mean_over_each_ranks_own_tokens():
+    def backward(logits, labels):
+        loss = nn.functional.cross_entropy(logits, labels)  # <- wrong-average
+        loss.backward()
+
+    tokens(backward)
+
+
+@correct
+def a_mean_over_all_ranks_tokens():
+    def backward(logits, labels):
+        dist.all_reduce(count := (labels >= 0).sum())
+        (nn.functional.cross_entropy(logits, labels, reduction="sum") * dist.get_world_size() / count).backward()
+
+    tokens(backward)
+
+
+@noted("perhaps sharded")
+def a_head_that_is_sharded_by_class():
+    ddp = DDP(Net())
+    torch.manual_seed(dist.get_rank())
+    optimizer = torch.optim.SGD([*ddp.parameters(), *(head := nn.Linear(3, 5)).parameters()], 0.01)
+    for number in range(4):
+        error(head(instep.gather(ddp(data(dist.get_rank(), number))))).backward()
+        optimizer.step()  # <- unsynced-step
+        optimizer.zero_grad()
