@@ -238,9 +238,9 @@ def scheduler_on_one_rank(faulty):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     for x in batches(optimizer):
         error(ddp(x)).backward()
-        optimizer.step()  # <- replica-drift
+        optimizer.step()
         if dist.get_rank() == 0 or not faulty:
-            scheduler.step()
+            scheduler.step()  # <- replica-drift
 
 
 @fault("weights", *BODY, *HEAD)
@@ -272,12 +272,12 @@ def wrappers_in_different_orders(faulty):
         optimizer.step()
 
 
-@fault("absent")
+@fault("unequal shares")
 def data_runs_out_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     with ddp.join(enable=not faulty):
-        for x in batches(optimizer, 4 - 2 * dist.get_rank()):
-            error(ddp(x)).backward()  # <- collective-mismatch
+        for x in batches(optimizer, 4 - 2 * dist.get_rank()):  # <- collective-mismatch
+            error(ddp(x)).backward()
             optimizer.step()
 
 

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from check_cases import Net, correct, fault, noted
 from torch import nn
+from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, random_split
 
-import instep
 from support.ranks import data, error, net, sgd
 
 BODY, HEAD = ["body.weight", "body.bias"], ["head.weight", "head.bias"]
@@ -48,9 +48,9 @@ def mean_of_ranks(value):
     return value / dist.get_world_size()
 
 
-def epochs_on(loader, model=None):
+def epochs_on(loader, model=None, count=3):
     optimizer = sgd(ddp := DDP(model or Net()))
-    for _ in range(3):
+    for _ in range(count):
         one_epoch(ddp, optimizer, loader)
 
 
@@ -61,6 +61,34 @@ def early_stopping(faulty):
         one_epoch(ddp, optimizer, shared_out())
         patience = torch.tensor(1.0 + dist.get_rank())
         if epoch >= (patience if faulty else mean_of_ranks(patience)):  # <- collective-mismatch
+            break
+
+
+@fault("local stop")
+def early_stopping_with_more_patience_than_a_check(faulty):
+    optimizer, best, waited = sgd(ddp := DDP(Net())), float("inf"), 0
+    for _epoch in range(3):
+        loss = one_epoch(ddp, optimizer, shared_out())
+        loss = float(loss if faulty else mean_of_ranks(loss))
+        if loss < best:
+            best, waited = loss, 0
+        else:
+            waited += 1
+        if waited == 10:  # <- collective-mismatch
+            break
+
+
+@correct
+def early_stopping_that_rank_0_decides():
+    optimizer, best, waited = sgd(ddp := DDP(Net())), float("inf"), torch.tensor(0)
+    for _epoch in range(3):
+        loss = one_epoch(ddp, optimizer, shared_out())
+        if loss < best:
+            best, waited = loss, torch.tensor(0)
+        else:
+            waited += 1
+        dist.broadcast(waited, 0)
+        if waited == 10:
             break
 
 
@@ -252,7 +280,7 @@ def tokens(loss_of):
     optimizer = sgd(ddp := DDP(Net()))
     for number in range(6):
         labels = torch.tensor([0, 1, 2, -100 if dist.get_rank() else 0])
-        loss_of(ddp(data(dist.get_rank(), number, 4)), labels)
+        loss_of(ddp(data(dist.get_rank(), number, 4, 3)), labels)
         optimizer.step(), optimizer.zero_grad()
 
 
@@ -280,6 +308,6 @@ def a_head_that_is_sharded_by_class():
     torch.manual_seed(dist.get_rank())
     optimizer = torch.optim.SGD([*ddp.parameters(), *(head := nn.Linear(3, 5)).parameters()], 0.01)
     for number in range(4):
-        error(head(instep.gather(ddp(data(dist.get_rank(), number))))).backward()
+        error(head(torch.cat(all_gather(ddp(data(dist.get_rank(), number)))))).backward()
         optimizer.step()  # <- unsynced-step
         optimizer.zero_grad()

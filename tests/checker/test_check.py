@@ -5,8 +5,8 @@ import os
 import re
 import signal
 
-import epoch_cases  # noqa: F401 - it adds its cases
-import mean_cases  # noqa: F401 - likewise
+import epoch_cases
+import mean_cases  # noqa: F401 - it adds its cases
 import pytest
 import surrounding_cases  # noqa: F401 - likewise
 import torch
@@ -95,6 +95,25 @@ def test_a_rank_that_alone_resumes_at_a_later_epoch_is_pointed_at_its_load():
     assert finding["code"] == "collective-mismatch" and f"test_check.py:{line} loads" in finding["message"]
 
 
+@pytest.mark.parametrize(("whole_epochs", "epochs"), [(False, 4), (True, 0)])
+def test_a_clean_verdict_counts_the_epochs_that_ended(whole_epochs, epochs, capfd):
+    _, result = check(lambda: epoch_cases.epochs_on(epoch_cases.shared_out(), count=9), whole_epochs=whole_epochs)
+    assert (result["evidence"]["epochs"], result["evidence"]["shortened"]) == (epochs, not whole_epochs)
+    output = capfd.readouterr().out
+    assert f"{epochs} epochs ended" in output and ("ended long passes early" in output) != whole_epochs
+
+
+def test_gradients_that_are_all_zero_are_given_as_the_reason():
+    def case():
+        optimizer = torch.optim.SGD((ddp := DDP(Net())).parameters(), 0.1)
+        for x in batches(optimizer):
+            (ddp(x) * 0).sum().backward()
+            optimizer.step()
+
+    status, result = check(case)
+    assert status == 2 and "gradients were zero" in result["incomplete"]
+
+
 def test_clean_shows_its_evidence(capfd):
     def case():
         model = Net()
@@ -109,6 +128,8 @@ def test_clean_shows_its_evidence(capfd):
         "ranks": 2,
         "steps": 4,
         "stopped_early": True,
+        "epochs": 0,
+        "shortened": False,
         "reductions": {"ddp": 4, "script": 0, "data_parallel": 0},
         "compared": ["body.weight"],
         "averaged": ["body.weight"],

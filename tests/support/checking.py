@@ -18,7 +18,7 @@ from instep._cli.prepare import install_probe
 from instep._cli.start import for_a_check
 
 
-def check(case, timeout=60, steps=50, size=2, keep_files=False):
+def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=False):
     """The exit status, and the JSON."""
 
     def rank_main(rank, store):
@@ -41,7 +41,7 @@ def check(case, timeout=60, steps=50, size=2, keep_files=False):
         return [SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)]
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(ranks, "start", start):
-        request = ranks.Request("", [], size, steps, timeout, cpu=True, no_launch=True, keep_files=keep_files)
+        request = ranks.Request("", [], size, steps, timeout, True, True, keep_files, whole_epochs)
         others = set(multiprocessing.active_children())
         status = command.check(request, path := Path(folder, "findings.json"))
         assert set(multiprocessing.active_children()) <= others

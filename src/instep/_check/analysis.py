@@ -42,6 +42,8 @@ def analyse(journals: Journals, stalled: bool) -> Result:
         local_values.compare_counts(matched, found)
     if not mismatches and not found.findings and (symptom := forks.at_an_epochs_end(journals)):
         found.add(symptom, journals)
+    if not mismatches and (symptom := local_values.local_stop(journals)):
+        found.add(symptom, journals)
     # A rank that keeps out of DDP's reduction leaves the others waiting. So does one that resumed at a later epoch.
     keeps_out = found.because_of("bypass", "unused", "untracked", "dropped")
     if any(len(finding.ranks) < len(journals) for finding in keeps_out) or found.because_of("load"):

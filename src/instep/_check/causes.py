@@ -251,6 +251,13 @@ CAUSES = {
         "Decide on a value that is the same on every rank: all-reduce the metric first, or broadcast rank 0's choice.",
         _NAMES_IT,
     ),
+    "local stop": Cause(
+        "collective-mismatch",
+        "This stops by a value that differs between ranks ({detail}). In some epoch one rank will stop alone, and "
+        "the others will wait for it for ever.",
+        "Decide on a value that is the same on every rank: all-reduce the metric first, or broadcast rank 0's choice.",
+        _NAMES_IT,
+    ),
     "skips alone": Cause(
         "collective-mismatch",
         "Here one rank skips a batch that another trains on. It then makes fewer backward passes, and the other "

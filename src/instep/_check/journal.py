@@ -13,6 +13,7 @@ rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`:
 - pass, when one over a loader ends: `line`, `trained`, `length`, `is_early`, and the `reductions` so far if they must
   be the same on all ranks
 - schedule: `line`, `metric`
+- decision: the `values` that are `asked_at` a line, by which the script `stops_at` that line or another
 - order: the `members` of a new wrapper's group, and the `places` where its parameters were made
 - load: `what`, `digest`, `line`
 - wrapped, joined, at (`line`), parked, left (the process group), ended (`failed`), error (`text`)

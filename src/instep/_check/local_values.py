@@ -14,11 +14,27 @@ def compare_metrics(journals: Journals, found: Found) -> None:
     """Of a scheduler that watches for a plateau. The rates part sooner or later."""
     own = ([entry for entry in journals[rank] if entry.get("metric") is not None] for rank in sorted(journals))
     for entries in zip(*own, strict=False):
-        metrics = [entry["metric"] for entry in entries]
-        if all(map(math.isfinite, metrics)) and not math.isclose(min(metrics), max(metrics), rel_tol=1e-5):
-            pairs = (f"{entry['metric']:.6g} on {name_ranks([entry['rank']])}" for entry in entries)
-            found.add(Symptom("local metric", entries[0]["line"], detail="; ".join(pairs)), journals)
+        if detail := _if_apart({entry["rank"]: entry["metric"] for entry in entries}):
+            found.add(Symptom("local metric", entries[0]["line"], detail=detail), journals)
             return
+
+
+def local_stop(journals: Journals) -> Symptom | None:
+    own = ([entry for entry in journals[rank] if entry["kind"] == "decision"] for rank in sorted(journals))
+    for entries in zip(*own, strict=False):
+        if len({(entry["stops_at"], entry["asked_at"]) for entry in entries}) > 1:
+            break
+        for name in entries[0]["values"]:
+            if detail := _if_apart({entry["rank"]: entry["values"].get(name, math.nan) for entry in entries}):
+                return Symptom("local stop", entries[0]["stops_at"], detail=f"{name} is {detail}")
+    return None
+
+
+def _if_apart(values: dict[int, float]) -> str:
+    numbers = values.values()
+    if not all(map(math.isfinite, numbers)) or math.isclose(min(numbers), max(numbers), rel_tol=1e-5):
+        return ""
+    return " and ".join(f"{value:.6g} on {name_ranks([rank])}" for rank, value in values.items())
 
 
 def compare_buffers(steps: list[Step], found: Found) -> None:

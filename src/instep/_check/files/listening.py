@@ -8,6 +8,7 @@ import fcntl
 import io
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -71,6 +72,7 @@ class Listener:
                 with self._keeping(), self._locked():
                     handlers[event](*arguments)
 
+        tempfile.gettempdir()  # its first call makes and removes a file, which is not the script's
         sys.addaudithook(hear)
         # An audit hook cannot send an open to a stand-in, so these do.
         builtins.open = io.open = self.open

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from instep._check.journal import Branch
-from instep._check.probe import syntax
+from instep._check.probe import stopping, syntax
 from instep._check.probe.recorder import recorder, users_frames
 
 _ON_THE_RANK = re.compile(r"rank|master|main|chief|leader|primary", re.I)
@@ -58,6 +58,8 @@ class _Follower:
             branch = self._branches.get(number)
             if self._open is not None and branch is not self._open:
                 recorder.note_turn(self._open, number)
+            if branch is not None and branch is not self._open:
+                stopping.note_values(frame)
             self._open = branch
         return self
 

@@ -29,6 +29,7 @@ def _watch(kind: type) -> None:
 
 
 def install() -> None:
-    for kind in [LRScheduler, *LRScheduler.__subclasses__()]:
+    kinds: list[type] = [LRScheduler, *LRScheduler.__subclasses__()]
+    for kind in kinds:
         if "step" in vars(kind):
             _watch(kind)
