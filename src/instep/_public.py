@@ -7,15 +7,15 @@ from instep._api import no_sync, release, replicate, skip, sync, verify
 from instep._base.errors import DriftError, InstepError, InstepWarning, MismatchError, PeerError, StallError
 from instep._compat.ddp import DistributedDataParallel
 from instep._compat.patching import patch
-from instep._job.batches import Batches
-from instep._job.checkpoint import load, save
-from instep._job.gather import gather, global_sum
+from instep._job.checkpoint.save_and_load import load, save
+from instep._job.collectives.gather import gather, global_sum
+from instep._job.collectives.mean import average_metrics, global_mean
+from instep._job.data.batches import Batches
+from instep._job.data.sampler import DistributedSampler
 from instep._job.job import init
 from instep._job.launch import launch
-from instep._job.mean import average_metrics, global_mean
-from instep._job.sampler import DistributedSampler
 from instep._job.sharding import shard
-from instep._job.stats import stats
+from instep._job.stats.time_table import stats
 from instep._nn.batch_norm import SyncBatchNorm
 from instep._nn.data_parallel import DataParallel
 

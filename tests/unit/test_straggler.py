@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from instep._base.timings import Activity, Record
-from instep._job.stats import summarise
+from instep._job.stats.time_table import summarise
 
 USUAL = np.array([0.010, 0.020, 0.001, 0.003, 0.005])
 

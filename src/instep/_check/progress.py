@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from instep._check import journal, report
-from instep._check.collectives import short
+from instep._check.analysis.ranks.mismatches import short
 
 _AFTER_NEWS_S, _WITHOUT_NEWS_S = 2.0, 10.0
 

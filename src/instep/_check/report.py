@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from instep._base.errors import counted, name_ranks, name_some
-from instep._check.analysis import Result
-from instep._check.evidence import Evidence
-from instep._check.findings import Finding
+from instep._check.analysis.evidence import Evidence
+from instep._check.analysis.findings import Finding
+from instep._check.analysis.verdict import Result
 from instep._check.journal import Line
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from instep._check import collectives, journal, report
-from instep._check.analysis import analyse
+from instep._check import journal, report
+from instep._check.analysis.ranks import mismatches
+from instep._check.analysis.verdict import analyse
 from instep._check.files.store import Store
 from instep._check.files.undo import undo
 from instep._check.journal import Journals
@@ -94,7 +95,7 @@ def _watch(request: Request, started: list[Process], reader: journal.Reader, hea
         time.sleep(_POLL_S)
         statuses, now = [process.poll() for process in started], time.monotonic()
         if reader.catch_up():
-            partings = list(collectives.partings(reader.ranks))
+            partings = list(mismatches.partings(reader.ranks))
             turns = sum(entry["kind"] != "at" for entries in reader.ranks.values() for entry in entries)
             moved_at, position = (moved_at if turns == position else now), turns
         progress.show()
@@ -116,9 +117,9 @@ def _watch(request: Request, started: list[Process], reader: journal.Reader, hea
     return _Ending("the check was interrupted.")
 
 
-def _has_seen_enough(journals: Journals, partings: list[collectives.Parting], still_for: float) -> bool:
+def _has_seen_enough(journals: Journals, partings: list[mismatches.Parting], still_for: float) -> bool:
     """Each rank has taken its last step, has finished, or waits for one that has taken its last."""
-    fates = {rank: collectives.fate(entries) for rank, entries in journals.items()}
+    fates = {rank: mismatches.fate(entries) for rank, entries in journals.items()}
     parked = {rank for rank, fate in fates.items() if fate == "parked"}
     if not parked:
         return False

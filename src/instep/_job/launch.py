@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentTypeError, InstepError, PeerError
-from instep._job.checks import whole_number
 
 Result = TypeVar("Result")
 # New interpreters, since CUDA does not survive a fork. Multiprocessing's would run the user's script again.

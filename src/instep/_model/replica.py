@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from instep._model.ledger import Ledger, Reading
 from instep._model.policy import Policy
 from instep._model.scan import Scan
-from instep._model.weights import Weights
+from instep._model.write_watch import Weights
 from instep._protocol.agreed import Options, Rule
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._tensors.kinds import unsupported

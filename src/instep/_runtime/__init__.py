@@ -9,14 +9,14 @@ from instep._protocol.explain import cannot_replicate
 from instep._protocol.header import Kind
 from instep._protocol.owners import balance
 from instep._runtime.backward import shadow, skip
-from instep._runtime.start import install, split_compiled_graphs, watch_loading
-from instep._runtime.state import Runtime
-from instep._sync.copying import Copies, end_join, follow, sync, verify
+from instep._runtime.installing import install, split_compiled_graphs, watch_loading
+from instep._runtime.process import Runtime
 from instep._sync.group import Group
 from instep._sync.member import Reducer
 from instep._sync.parts import Visit
 from instep._sync.rows import gather_rows, sum_rows
-from instep._sync.shard import Shard, shard_of
+from instep._sync.sharding.shard import Shard, shard_of
+from instep._sync.transfer.whole_models import Copies, end_join, follow, sync, verify
 from instep._transport.connect import chosen_transport
 from instep._transport.devices import choose_devices, device_at, device_card
 

@@ -15,10 +15,10 @@ from instep._model.replica import Replica
 from instep._protocol.header import Header, Kind, point
 from instep._protocol.masks import ModelMask
 from instep._runtime.nesting import Reached
-from instep._runtime.state import Phase, Runtime
-from instep._sync.ballot import Occasion
+from instep._runtime.process import Phase, Runtime
 from instep._sync.group import Group
-from instep._sync.round import Round
+from instep._sync.rounds.ballot import Occasion
+from instep._sync.rounds.round import Round
 from instep._torch import autograd
 from instep._torch.autograd import Roots
 

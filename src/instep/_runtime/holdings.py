@@ -9,7 +9,7 @@ from torch import Tensor
 
 from instep._model.replica import Replica
 from instep._protocol.masks import ModelMask
-from instep._runtime.state import Runtime
+from instep._runtime.process import Runtime
 from instep._sync.group import Group
 
 _is_outdated = attrgetter("scan.outdated")

@@ -17,12 +17,12 @@ from instep._base.source import user_line
 from instep._base.timings import Activity
 from instep._protocol.header import Claim, Header, Kind, point
 from instep._runtime.holdings import Holdings
-from instep._runtime.state import Runtime
-from instep._sync.ballot import Occasion
+from instep._runtime.process import Runtime
 from instep._sync.group import Group
-from instep._sync.round import Round
+from instep._sync.rounds.ballot import Occasion
+from instep._sync.rounds.round import Round
 from instep._sync.rows import gather_rows
-from instep._sync.shard import shard_of
+from instep._sync.sharding.shard import shard_of
 from instep._torch.autograd import in_backward, untraced
 from instep._torch.optim import (
     around_closure,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from instep._base.stopping import Stopping
+from instep._base.stop_signals import Stopping
 from instep._torch.loaders import after_worker_signals
 
 

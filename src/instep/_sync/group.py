@@ -17,11 +17,11 @@ from instep._protocol import decide, explain, header
 from instep._protocol.agreed import Agreed
 from instep._protocol.decide import Decision
 from instep._protocol.header import Claim, Header, Kind
-from instep._sync import agreement
 from instep._sync.buckets.queue import Queue
 from instep._sync.member import Member
 from instep._sync.parts import Parts
-from instep._sync.remarks import Doubts, Topic
+from instep._sync.rounds.remarks import Doubts, Topic
+from instep._sync.transfer import new_models
 from instep._torch.graphs import refuse_capture
 from instep._torch.optim import parameters_of
 from instep._transport.connect import Transport
@@ -126,11 +126,11 @@ class Group:
         self.agreed = agreed
         self.queue.follow(agreed, self.members)
 
-    def agree_on(self, member: Member, source: int = 0, with_buffers: bool = False) -> agreement.Agreement:
+    def agree_on(self, member: Member, source: int = 0, with_buffers: bool = False) -> new_models.Agreement:
         """Bring the ranks to one view of a model that is new or has changed."""
         members = self.members if member in self.members else [*self.members, member]
         self._follow_scans(members)
-        result = agreement.agree(self.transport, member, source, with_buffers)
+        result = new_models.agree(self.transport, member, source, with_buffers)
         self._set_members(members)
         if member.accept(result.model.specs):
             self.queue.free_memory()

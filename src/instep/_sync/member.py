@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from instep._base.errors import InstepError
 from instep._model.replica import Replica
 from instep._protocol.agreed import Spec
-from instep._sync.buffers import Buffers
-from instep._sync.reductions import Reductions
-from instep._sync.samples import Samples
-from instep._sync.spoiled import Refusal
+from instep._sync.buffers.equalising import Buffers
+from instep._sync.checkpoint_guard import Refusal
+from instep._sync.drift.rolling import Samples
+from instep._sync.rounds.dense import Reductions
 from instep._transport.connect import Transport
 
 

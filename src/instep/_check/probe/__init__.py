@@ -7,25 +7,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from instep._check import journal
-from instep._check.probe import (
-    batches,
-    changes,
-    collectives,
-    epochs,
-    gathers,
-    loads,
-    local,
-    on_cpu,
-    order,
-    passes,
-    schedulers,
-    shares,
-    shortening,
-    spawning,
-    steps,
-    wrappers,
-)
+from instep._check.probe.data import epochs, latest_batch, shares, shortening
+from instep._check.probe.model import changes, loads, order, wrappers
 from instep._check.probe.recorder import recorder
+from instep._check.probe.script import on_cpu, spawning
+from instep._check.probe.training import collectives, gathers, local, passes, schedulers, steps
 from instep._torch.ddp import StockDDP
 from instep._torch.distributed import accelerator_count
 
@@ -33,7 +19,7 @@ from instep._torch.distributed import accelerator_count
 def install(sync_batch_norm: Callable[..., Tensor]) -> None:
     """`sync_batch_norm` takes the place of that layer's forward pass, which torch lacks on the CPU."""
     of_the_model = (collectives, gathers, wrappers, order, changes, passes, local, steps, schedulers, loads)
-    for part in (recorder, *of_the_model, batches, shares, epochs, shortening):
+    for part in (recorder, *of_the_model, latest_batch, shares, epochs, shortening):
         part.install()
     settings = recorder.settings
     if settings["launched"]:

@@ -29,7 +29,7 @@ from instep._model.replica import Replica
 from instep._protocol.agreed import Agreed, Bucket
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.plan import reducer_bucket
-from instep._sync.buckets.comm_hooks import CommHooks
+from instep._sync.buckets.hooked import CommHooks
 from instep._sync.buckets.prepared import PreparedBucket, PreparedBuckets
 from instep._sync.member import Member
 from instep._tensors import touch

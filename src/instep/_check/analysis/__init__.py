@@ -1,0 +1,1 @@
+"""Turns the ranks' journals into a verdict. Everything here is a pure function."""

@@ -1,0 +1,1 @@
+"""Compares the ranks' gradients and weights."""

@@ -1,0 +1,124 @@
+"""Tells whether the ranks train on the same samples, or with the same random numbers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from instep._base.errors import counted
+from instep._check.analysis.causes import CAUSES
+from instep._check.analysis.gradients.fitting import Vectors
+from instep._check.analysis.ranks import overlaps
+from instep._check.journal import Batch, Entry, Journals, Line, Symptom, of_kind
+
+Calls = list[tuple[Entry, ...]]  # for each, the ranks' entries
+
+
+def _side_by_side(journals: Journals, kind: str) -> Calls:
+    own = ([entry for entry in journals[rank] if entry["kind"] == kind] for rank in sorted(journals))
+    return list(zip(*own, strict=False))
+
+
+def _same(calls: Calls, field: str) -> bool:
+    known = any(call[0][field] is not None for call in calls)
+    return known and all(entry[field] == call[0][field] for call in calls for entry in call)
+
+
+def compare(journals: Journals) -> Symptom | None:
+    """The finding or note that the evidence bears out best."""
+    if len(journals) < 2 or not any(of_kind(journals, "collective")):
+        return None
+    forwards, backwards = _side_by_side(journals, "forward"), _side_by_side(journals, "backward")
+    same_losses = _same(backwards, "loss")
+    # Equal outputs with different losses mean different targets. Dropout makes the outputs differ too.
+    if _same(forwards, "inputs") and (same_losses or not _same(forwards, "outputs")):
+        return Symptom("same data", forwards[0][0]["line"], detail=counted(len(forwards), "call"))
+    if not forwards and same_losses and not any(entry["gather"] for _, entry in of_kind(journals, "step")):
+        return Symptom("same data", backwards[0][0]["line"], detail=counted(len(backwards), "call"))
+    suspicions = [*_from_loader(forwards, backwards), *_from_inputs(forwards), *overlaps.compare(journals)]
+    suspicions += _from_generators(backwards)
+    return min(suspicions, key=lambda symptom: symptom.cause not in CAUSES, default=None)
+
+
+def _from_loader(forwards: Calls, backwards: Calls) -> Iterator[Symptom]:
+    drawn: list[list[Batch]] = [[entry["batch"] for entry in call] for call in backwards]
+    drawn = [call for call in drawn if all(call)]
+    fed = {excerpt.shape for call in forwards for excerpt in call[0]["excerpts"]}
+    # A rank may load the whole batch and take its slice. Then the model gets another shape.
+    if not any(shape in fed for call in drawn for shape, _ in call[0].fields):
+        return
+    # For each field of the batch: at each call, what the ranks had in it.
+    fields = zip(*(zip(*(batch.fields for batch in call), strict=False) for call in drawn), strict=False)
+    equal = [all(len(set(call)) == 1 for call in field) for field in fields if len(set(field)) >= 3]
+    one_dataset = all(batch.source is not None and batch.source == call[0].source for call in drawn for batch in call)
+    line = forwards[0][0]["line"]
+    if equal and all(equal):
+        yield Symptom("same samples", line, detail="their loaders gave them identical batches")
+    elif any(equal) and one_dataset:
+        yield Symptom("same samples", line, detail="their loaders go through the whole dataset in one order")
+    elif any(equal):
+        yield Symptom("perhaps same samples", line, detail="a field of their batches is identical")
+
+
+def _from_inputs(forwards: Calls) -> Iterator[Symptom]:
+    """Are two ranks' samples in one place of the batch closer than samples in other places, or of other calls?"""
+    sites: dict[Line, dict[tuple[int, int], tuple[Vectors, Vectors]]] = {}
+    for first, second, *_ in forwards:
+        pairs = zip(first["excerpts"], second["excerpts"], strict=False)
+        # A mask says little of which sample it belongs to.
+        telling = (pair for pair in pairs if pair[0].digest != pair[1].digest and len(np.unique(pair[0].rows)) > 2)
+        for one, other in itertools.islice(telling, 1):
+            rows = np.array(one.rows), np.array(other.rows)
+            if one.shape == other.shape and np.isfinite(rows).all() and _differ_by_noise(*rows):
+                sites.setdefault(first["line"], {})[one.digest, other.digest] = rows
+    for line, site in sites.items():
+        calls = list(site.values())
+        to_neighbours = [
+            ratio
+            for own, other in calls
+            if len(own) > 1
+            for ratio in _ratios(own, other, [np.roll(own, shift, 0) for shift in (1, -1)])
+        ]
+        to_next_call = [
+            ratio
+            for (own, other), (later, _) in itertools.pairwise(calls)
+            if own.shape == later.shape
+            for ratio in _ratios(own, other, [later])
+        ]
+        if _mostly_below_one(to_neighbours or to_next_call):
+            ratio = statistics.median(to_neighbours or to_next_call)
+            # Batches that are laid out alike, with one class in each place, are close to the next call's too.
+            cause = "same samples" if _mostly_below_one(to_next_call) or ratio < 0.12 else "perhaps same samples"
+            yield Symptom(cause, line, detail=f"their inputs are {ratio:.2g} times as far apart as other samples are")
+
+
+def _differ_by_noise(one: Vectors, other: Vectors) -> bool:
+    """Data that is made up as `x + rank` or `x * rank` is meant to differ."""
+    terms = np.stack([one.ravel(), np.ones(one.size)], 1)
+    rest = other.ravel() - terms @ np.linalg.lstsq(terms, other.ravel(), rcond=None)[0]
+    return bool(np.linalg.norm(rest) > 1e-5 * np.linalg.norm(other))
+
+
+def _ratios(own: Vectors, other: Vectors, strangers: Sequence[Vectors]) -> list[float]:
+    """For each of the other rank's samples: its distance to this rank's, over that to the nearest stranger."""
+    gaps = np.linalg.norm(other - own, axis=1)
+    baselines = np.min([np.linalg.norm(other - stranger, axis=1) for stranger in strangers], axis=0)
+    return [float(gap / baseline) if baseline else math.inf for gap, baseline in zip(gaps, baselines, strict=True)]
+
+
+def _mostly_below_one(ratios: list[float]) -> bool:
+    """For unrelated samples, half are at most. This asks for four standard deviations more."""
+    count = sum(ratio < 1 for ratio in ratios)
+    return count > 0.6 * len(ratios) and count >= len(ratios) / 2 + 2 * math.sqrt(len(ratios))
+
+
+def _from_generators(backwards: Calls) -> Iterator[Symptom]:
+    states = [call[0]["random"] for call in backwards]
+    draws = sum(earlier != later for earlier, later in itertools.pairwise(states))
+    # A loader draws once in each epoch.
+    if _same(backwards, "random") and draws >= max(2, 0.75 * (len(states) - 1)):
+        yield Symptom("same noise", backwards[0][0]["line"])

@@ -1,0 +1,69 @@
+"""Turns the ranks' journals into findings, notes and evidence. This is a pure function."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from instep._check.analysis import evidence, matching
+from instep._check.analysis.evidence import Evidence
+from instep._check.analysis.findings import Finding, Found
+from instep._check.analysis.gradients import means, replicas, resumes
+from instep._check.analysis.ranks import forks, local_values, same_data
+from instep._check.journal import Journals, before, of_kind
+
+
+class Result(NamedTuple):
+    findings: list[Finding]
+    notes: list[Finding]
+    evidence: Evidence
+    lacking: str
+
+
+def analyse(journals: Journals, stalled: bool) -> Result:
+    """`stalled` says that the ranks had stood still for a while when their time was up."""
+    journals, hangs = _up_to_a_mismatch(journals, stalled)
+    found = Found()
+    for rank, entry in of_kind(journals, "finding"):
+        found.add(entry["symptom"], [rank])
+    for rank, entry in of_kind(journals, "forecast") if any(of_kind(journals, "parked")) else ():
+        found.add(entry["symptom"], [rank])
+    if symptom := same_data.compare(journals):
+        found.add(symptom, journals)
+    of_a_batch = matching.tensors_of_a_batch(journals)
+    matched, comparison = matching.matched(journals, set(of_a_batch)), replicas.Comparison(found, journals)
+    matches = {}
+    if symptom := local_values.different_order(journals):  # all gradients are mixed up then
+        found.add(symptom, journals)
+        hangs = []
+    else:
+        local_values.compare_metrics(journals, found)
+        for step in matched:
+            comparison.take(step)
+        matches = means.compare(matched, found)
+        local_values.compare_buffers(matched, found)
+        local_values.compare_counts(matched, found)
+    if not hangs and not found.findings and (symptom := forks.at_an_epochs_end(journals)):
+        found.add(symptom, journals)
+    if not hangs and (symptom := local_values.local_stop(journals)):
+        found.add(symptom, journals)
+    # A rank that keeps out of DDP's reduction leaves the others waiting. So does one that resumed at a later epoch.
+    keeps_out = found.because_of("bypass", "unused", "untracked", "dropped")
+    if any(len(finding.ranks) < len(journals) for finding in keeps_out) or found.because_of("load"):
+        hangs = []
+    for mismatch in hangs:
+        resumes.add_to(mismatch, journals)
+    seen = evidence.gather(journals, matched, matches, of_a_batch)
+    findings = [*found.findings.values(), *hangs[:1]]
+    notes = [note for place, note in found.notes.items() if place not in found.findings]
+    return Result(findings, notes, seen, evidence.what_is_lacking(journals, seen, matches))
+
+
+def _up_to_a_mismatch(journals: Journals, stalled: bool) -> tuple[Journals, list[Finding]]:
+    explained = []
+    for parting in list(mismatches.partings(journals)):
+        fates = {mismatches.fate(journals.get(rank, ())) for rank in parting.absent}
+        if parting.is_conflict or fates == {"gone"} or (stalled and not fates & {"failed", "parked"}):
+            explained.append(mismatches.explain(parting, journals))
+        if parting.is_conflict:  # whatever came after it is garbage
+            journals = {rank: before(entries, parting.calls.get(rank)) for rank, entries in journals.items()}
+    return journals, explained

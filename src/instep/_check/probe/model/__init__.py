@@ -1,0 +1,1 @@
+"""Watches the script's models and their wrappers."""

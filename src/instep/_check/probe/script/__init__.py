@@ -1,0 +1,1 @@
+"""Reads and follows the script itself, and adapts it to the check."""

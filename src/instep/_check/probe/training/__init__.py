@@ -1,0 +1,1 @@
+"""Watches the script's backward passes, collectives and steps."""

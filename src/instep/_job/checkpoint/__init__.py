@@ -1,0 +1,1 @@
+"""Saves a run to one file, and resumes it."""

@@ -1,0 +1,1 @@
+"""Joins and averages the user's own values over the ranks."""

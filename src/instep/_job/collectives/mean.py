@@ -1,0 +1,105 @@
+"""Means over the ranks, which weigh each by how much of the data it had."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep._api import group_of
+from instep._base.errors import ArgumentError, ArgumentTypeError, MismatchError, name_some, rank_table
+from instep._job.collectives.gather import nothing_of, tensor_or_number
+from instep._runtime import Kind, gather_rows, runtime
+from instep._torch.autograd import applied, untraced
+
+
+class _Mean(torch.autograd.Function):
+    """Has the value of the global mean, and passes this rank's share of the gradient to its total."""
+
+    @staticmethod
+    def forward(context: Any, total: Tensor, stand_in: Tensor | None, mean: Tensor, share: Tensor) -> Tensor:
+        context.share = share
+        return mean.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient * context.share if context.needs_input_grad[0] else None, None, None, None
+
+
+@untraced
+def global_mean(
+    total: Tensor | float, count: Tensor | float, *, process_group: dist.ProcessGroup | None = None
+) -> Tensor:
+    """The sum of all ranks' totals over the sum of their counts, or zero if that is zero. Collective.
+
+    Call `backward()` on it, and the averaged gradient is that of the mean over all ranks' items.
+    """
+    total, count = tensor_or_number("total", total), _checked_count(count)
+    total = total if isinstance(total, Tensor) else torch.tensor(total, dtype=torch.float64)
+    if runtime.parts.is_stand_in:
+        # A loss that accumulates over a rank's parts comes with the count of them all, which the others need.
+        accumulates = total.requires_grad and runtime.parts.has_own
+        total, count = nothing_of(total), count if accumulates else 0
+    group = group_of(process_group)
+    row = total.new_empty(total.numel() + 2, dtype=torch.float64)
+    with torch.no_grad():
+        row[:-2] = total.flatten()
+        on_device = isinstance(count, Tensor) and not count.is_cpu
+        row[-2].fill_(torch.as_tensor(count).reshape(()).to(row.device) if on_device else float(count))
+        row[-1].fill_(total.requires_grad)
+    sums = gather_rows(group, row, f"instep.global_mean of {list(total.shape)} on {total.device.type}").sum(0)
+    divisor = sums[-2].where(sums[-2] > 0, torch.inf)
+    mean = (sums[:-2] / divisor).view(total.shape).to(total.dtype if total.is_floating_point() else torch.float64)
+    # A rank with no items may have no graph. Its backward must still take part.
+    stands_in = torch.is_grad_enabled() and not total.requires_grad and bool(sums[-1])
+    share = group.transport.control.size / divisor
+    return applied(_Mean, total, group.stand_in if stands_in else None, mean, share)
+
+
+@untraced
+def average_metrics(
+    metrics: Mapping[str, Tensor | float], count: Tensor | float = 1, *, process_group: dist.ProcessGroup | None = None
+) -> dict[str, float]:
+    """The mean of each entry over the ranks, as a float. Collective.
+
+    A rank's values weigh as much as its `count`. With a count of zero they are left out, and may be missing.
+    """
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise ArgumentTypeError("metrics is no dict with strings for keys.\nPass one such as {'loss': loss}.")
+    own = {name: _as_float(f"metrics[{name!r}]", value) for name, value in metrics.items()}
+    weight = 0.0 if runtime.parts.is_stand_in else _as_float("count", _checked_count(count))
+    group = group_of(process_group)
+    runtime.parts.note_collective()
+    with group.operation():
+        group.meet_at(Kind.ROWS, "instep.average_metrics", "metrics")
+        reports = group.transport.control.gather_by_name([weight, own])
+    counted = {rank: (weight, values) for rank, (weight, values) in reports.items() if weight}
+    names = list(dict.fromkeys(name for _, values in counted.values() for name in values))
+    if any(len(values) < len(names) for _, values in counted.values()):
+        table = rank_table({rank: [name_some(sorted(values)) or "none"] for rank, (_, values) in counted.items()})
+        raise MismatchError(
+            f"the ranks have different metrics.\n{table}\n"
+            "Give all the same keys, or pass count=0 where there is no data."
+        )
+    total = sum(weight for weight, _ in counted.values())
+    return {name: sum(weight * values[name] for weight, values in counted.values()) / total for name in names}
+
+
+def _as_float(name: str, value: object) -> float:
+    value = tensor_or_number(name, value)
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ArgumentError(f"{name} has shape {list(value.shape)}.\nPass one number, such as its mean.")
+    return float(value.item() if isinstance(value, Tensor) else value)
+
+
+def _checked_count(given: object) -> Tensor | float:
+    count = tensor_or_number("count", given)
+    if isinstance(count, Tensor) and count.numel() != 1:
+        raise ArgumentError(f"count has shape {list(count.shape)}.\nPass one number, such as mask.sum().")
+    # A count on a GPU goes unchecked, since reading it would wait for the device.
+    if (not isinstance(count, Tensor) or count.is_cpu) and not count >= 0:
+        raise ArgumentError(f"count is {float(count)}.\nPass the number of this rank's items, which may be zero.")
+    return count

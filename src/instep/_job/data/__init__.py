@@ -1,0 +1,1 @@
+"""Gives each rank its data, and keeps its place in it."""

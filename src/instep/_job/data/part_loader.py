@@ -1,0 +1,102 @@
+"""Loads parts through torch's DataLoader, each with random numbers of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from instep._base import generators
+from instep._base.errors import ArgumentTypeError
+from instep._base.stop_signals import Shield
+from instep._job.data.cutting import Part
+from instep._runtime import runtime
+from instep._torch.loaders import show_worker
+
+_OPTIONS = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "pin_memory_device",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+class _ByPart(Dataset[Any]):
+    """An item is a whole part, collated, since a collate function may draw random numbers too."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset, self._collate = dataset, collate
+
+    def __getitem__(self, part: Part) -> Any:
+        generators.seed_from("loading", *part.key)
+        if getattr(self.dataset, "__getitems__", None):
+            return self._collate(self.dataset.__getitems__(part.samples))
+        return self._collate([self.dataset[index] for index in part.samples])
+
+
+class _Orders:
+    """A loader's sampler is fixed, so this one gets the parts of each pass."""
+
+    parts: Iterable[Part] = ()
+
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self.parts)
+
+
+def _as_it_is(data: Any) -> Any:
+    return data
+
+
+def _start_worker(shield: Shield | None, users_own: Callable[[int], None] | None, number: int) -> None:
+    info: Any = torch.utils.data.get_worker_info()
+    show_worker(info.dataset.dataset)
+    if shield is not None:
+        shield.raise_in_worker()
+    if users_own is not None:
+        users_own(number)
+
+
+class Loaders:
+    """One for each pass that is under way. With persistent workers, a look would restart another pass's."""
+
+    def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
+        if unknown := sorted(options.keys() - _OPTIONS):
+            raise ArgumentTypeError(
+                f"instep.Batches has no option {unknown[0]}.\nOf the DataLoader's, it takes {', '.join(_OPTIONS)}."
+            )
+        self._parts = _ByPart(dataset, options.pop("collate_fn", None) or default_collate)
+        self._users_start, self._options = options.pop("worker_init_fn", None), options
+        self._idle = [self._new()]  # so that torch checks the options now
+
+    def _new(self) -> tuple[DataLoader[Any], _Orders]:
+        orders = _Orders()
+        return DataLoader(self._parts, None, None, orders, collate_fn=_as_it_is, **self._options), orders
+
+    @contextlib.contextmanager
+    def reading(self, parts: Iterable[Part]) -> Iterator[Callable[[int], list[Any]]]:
+        """Gives the call that takes the data of so many more parts."""
+        loader, orders = self._idle.pop() if self._idle else self._new()
+        orders.parts, stopping = parts, runtime.run.stopping
+        shield = None if stopping is None else stopping.shield
+        loader.worker_init_fn = functools.partial(_start_worker, shield, self._users_start)
+
+        def take(count: int) -> list[Any]:
+            with contextlib.nullcontext() if loader.num_workers else generators.kept():
+                return list(itertools.islice(loaded, count))
+
+        try:
+            with generators.kept():  # a loader draws a seed at each pass, also for a look on one rank
+                loaded = iter(loader)
+            yield take
+        finally:
+            orders.parts, self._idle = (), [(loader, orders)]

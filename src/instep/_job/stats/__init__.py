@@ -1,0 +1,1 @@
+"""Tells where each rank's time went."""

@@ -1,0 +1,73 @@
+"""Connects the engine to torch, at the first `replicate`. Importing instep changes nothing."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import UntypedStorage, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from instep._protocol import plan
+from instep._runtime import backward
+from instep._runtime.around_clipping import Clipping
+from instep._runtime.optimizer_hooks import OptimizerHooks
+from instep._runtime.process import Runtime
+from instep._torch import autograd, clipping, probes
+from instep._torch.ddp import split_graphs_at
+from instep._torch.loading import intercept_loading
+from instep._torch.optim import in_step
+from instep._torch.tensors import module_tables
+
+
+def install(runtime: Runtime) -> None:
+    runtime.hook_once("training", functools.partial(_hook_into_torch, runtime))
+
+
+def watch_loading(runtime: Runtime) -> None:
+    """Only models with summed buffers need this."""
+
+    def after_loading(module: nn.Module, keys: set[str]) -> None:
+        loaded = {id(module_tables(module)[1][key]) for key in keys}
+        for member in (member for group in runtime.groups for member in group.members):
+            if loaded and member.replica.options.buffers:
+                member.buffers.note_loaded(loaded)
+
+    runtime.hook_once("loading", lambda: intercept_loading(after_loading))
+
+
+def split_compiled_graphs(runtime: Runtime) -> None:
+    """A compiled graph gives all its gradients at once, so none could leave early unless it is cut at the buckets."""
+
+    def bucket_bytes() -> int | None:
+        if not torch.is_grad_enabled() or torch.compiler.is_exporting() or in_step():
+            return None
+        models = (model for group in runtime.groups if not group.closed for model in group.agreed.models)
+        caps = (
+            plan.cap_bytes(model.options.bucket_cap_mb, on_cpu=place == "cpu")
+            for model in models
+            for place in {spec.place for spec in model.plannable.select(model.specs)}
+        )
+        return max(caps, default=None)
+
+    runtime.hook_once("compiling", lambda: split_graphs_at(bucket_bytes))
+
+
+def _hook_into_torch(runtime: Runtime) -> None:
+    probes.probe_observations()
+    watcher, hooks = Clipping(runtime), OptimizerHooks(runtime)
+    clipping.intercept_clipping(watcher.around_clipping, watcher.around_norm)
+    autograd.intercept_backward(functools.partial(backward.around_backward, runtime))
+    register_optimizer_step_pre_hook(hooks.before_step)
+    register_optimizer_step_post_hook(hooks.after_step)
+    # `torch.save` asks each package in turn where a storage lives, before it copies any. No two may share a number.
+    torch.serialization.register_package(-4817, functools.partial(_before_saving, runtime), lambda *_: None)
+
+
+def _before_saving(runtime: Runtime, storage: UntypedStorage) -> None:
+    for group in runtime.groups if storage.device.type != "cpu" else ():
+        if group.transport.link is not None:
+            group.transport.link.wait_for_results()
+        for member in group.members:
+            if member.refusal is not None:
+                member.refusal.check(storage)

@@ -1,0 +1,1 @@
+"""Keeps the buffers of models equal on all ranks."""

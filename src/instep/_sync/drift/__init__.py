@@ -1,0 +1,1 @@
+"""Notices weights that have come to differ between the ranks, and says why."""

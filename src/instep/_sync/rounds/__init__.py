@@ -1,0 +1,1 @@
+"""Averages gradients in rounds, in which the ranks report, decide and commit."""

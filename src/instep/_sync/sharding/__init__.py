@@ -1,0 +1,1 @@
+"""Spreads an optimizer's state and work over the ranks."""

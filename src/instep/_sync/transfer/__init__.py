@@ -1,0 +1,1 @@
+"""Copies models, optimizers and other state from one rank to the others."""

@@ -1,0 +1,105 @@
+"""Compares or copies the settings and state of the optimizers that step a group's models."""
+
+from __future__ import annotations
+
+import gc
+import json
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from instep._base.errors import rank_table
+from instep._sync.group import Group
+from instep._sync.member import Member
+from instep._sync.sharding.shard import shard_of
+from instep._sync.transfer import copier
+from instep._torch.optim import parameters_of
+
+Thing = TypeVar("Thing")
+
+
+def _names(members: Sequence[Member]) -> dict[int, str]:
+    named = ((member.number, member.replica.named_parameters()) for member in members)
+    return {id(parameter): f"{number}:{name}" for number, own in named for name, parameter in own.items()}
+
+
+def _by_identity(optimizers: Iterable[Optimizer], names: dict[int, str]) -> dict[str, Optimizer]:
+    """Ranks know an optimizer by its class and its parameters. A shard matches no other rank's."""
+    found = {}
+    for optimizer in optimizers:
+        groups = [[names.get(id(p)) for p in group["params"]] for group in getattr(optimizer, "param_groups", ())]
+        if any(map(any, groups)):
+            found[json.dumps([type(optimizer).__name__, groups])] = optimizer
+    return found
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def differing_settings(group: Group, members: Sequence[Member]) -> str | None:
+    """A table of the settings in which the ranks' optimizers differ, if there are any."""
+    control, own = group.transport.control, {}
+    for index, (_, optimizer) in enumerate(sorted(_by_identity(group.optimizers(), _names(members)).items())):
+        for number, settings in enumerate(optimizer.param_groups):
+            for key, value in _settings(settings).items():
+                value = value.tolist() if isinstance(value, Tensor) else value
+                if isinstance(value, bool | int | float | str | tuple | list | None):
+                    label = key + (f" of group {number}" if len(optimizer.param_groups) > 1 else "")
+                    own[f"{index} {type(optimizer).__name__} {label}"] = repr(value)
+    reports = control.gather(own)
+    keys = [key for key in reports[0] if len({report.get(key) for report in reports}) > 1][:3]
+    rows = [[", ".join(f"{key.partition(' ')[2]}={report.get(key)}" for key in keys)] for report in reports]
+    return rank_table(dict(zip(control.names, rows, strict=True))) if keys else None
+
+
+def identity(group: Group, optimizer: Optimizer) -> str | None:
+    """None if it holds no parameter of this group."""
+    return next(iter(_by_identity([optimizer], _names(group.members))), None)
+
+
+def kinds_holding(group: Group, parameters: Iterable[Tensor]) -> list[str]:
+    ids = set(map(id, parameters))
+    return sorted(
+        {type(each).__name__ for each in group.optimizers() if ids.intersection(map(id, parameters_of(each)))}
+    )
+
+
+def copy(group: Group, members: Sequence[Member], source: int) -> None:
+    """Give the optimizers of these models the source rank's settings and state."""
+    names = _names(members)
+    own = _by_identity(group.optimizers(), names)
+    wanted = group.transport.control.announce(list(own), source)
+    if not own.keys() >= set(wanted):
+        own = _by_identity(all_instances(Optimizer), names) | own
+    for each in wanted:
+        copy_one(group, own.get(each), names, source)
+
+
+def all_instances(kind: type[Thing]) -> list[Thing]:
+    """On a rank that has not used one yet, only the collector knows of it."""
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+
+
+def copy_one(group: Group, optimizer: Optimizer | None, ids: Container[int], source: int) -> None:
+    """The state of parameters that are not among `ids` is local, and stays."""
+    followed = [p for p in parameters_of(optimizer) if id(p) in ids] if optimizer else []
+    groups, shard = optimizer.param_groups if optimizer else [], shard_of(optimizer)
+    # State that is spread over the ranks has one copy, which cannot differ.
+    own = [optimizer.state.get(p) for p in followed] if optimizer and (shard is None or shard.is_whole) else None
+    settings, states = copier.share(group.transport, [[_settings(g) for g in groups], own], source, group.devices())
+    if optimizer is None or group.transport.control.rank == source:
+        return
+    for own_settings, shared in zip(groups, settings, strict=True):
+        own_settings.update(shared)
+    if states is None:
+        return
+    if shard is not None:
+        shard.note_new_state(spread=())
+    for parameter, theirs in zip(followed, states, strict=True):
+        if theirs is None:
+            optimizer.state.pop(parameter, None)
+        else:
+            optimizer.state[parameter].update(theirs)
