@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from instep._api import group_of
-from instep._base import generators
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, MismatchError, rank_table
 from instep._base.launchers import rank_and_size
 from instep._base.source import user_line
 from instep._base.stop_signals import Stopping
 from instep._runtime import Group, Kind, choose_devices, device_at, device_card, runtime
+from instep._torch import generators
 from instep._torch.autograd import untraced
 from instep._torch.distributed import libraries_of
 from instep._torch.requirements import require_supported_torch

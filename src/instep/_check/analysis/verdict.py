@@ -8,7 +8,7 @@ from instep._check.analysis import evidence, matching
 from instep._check.analysis.evidence import Evidence
 from instep._check.analysis.findings import Finding, Found
 from instep._check.analysis.gradients import means, replicas, resumes
-from instep._check.analysis.ranks import forks, local_values, same_data
+from instep._check.analysis.ranks import forks, local_values, mismatches, same_data
 from instep._check.journal import Journals, before, of_kind
 
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from instep._api import group_of, unwrapped
-from instep._base import generators
 from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, first_line, name_ranks, name_some
 from instep._job.checkpoint import checkpoint_file, nests, sharded_state
 from instep._job.checkpoint.checkpoint_file import RESERVED, VERSION
 from instep._runtime import Group, Kind, runtime, shard_of
 from instep._tensors.kinds import is_lazy
+from instep._torch import generators
 from instep._torch.autograd import untraced
 
 

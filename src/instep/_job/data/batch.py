@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from instep._api import group_of
-from instep._base import generators
 from instep._job.data.cutting import Portion
 from instep._runtime import Kind, Visit, runtime
+from instep._torch import generators
 
 _DOING = "the loop over a batch's parts"
 

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from instep._api import check_group
-from instep._base import generators
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, ArgumentTypeError
 from instep._base.source import is_in_for_statement
@@ -22,6 +21,7 @@ from instep._job.data.cutting import Order, Part, Portion
 from instep._job.data.part_loader import Loaders
 from instep._job.job import own_rank
 from instep._runtime import runtime
+from instep._torch import generators
 
 _VERSION = 1
 

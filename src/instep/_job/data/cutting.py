@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from instep._base.generators import derive
+from instep._torch.generators import derive
 
 
 def share(count: int, takers: int, index: int) -> range:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from instep._base import generators
 from instep._base.errors import ArgumentTypeError
 from instep._base.stop_signals import Shield
 from instep._job.data.cutting import Part
 from instep._runtime import runtime
+from instep._torch import generators
 from instep._torch.loaders import show_worker
 
 _OPTIONS = (

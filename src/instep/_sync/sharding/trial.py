@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from instep._base import generators
 from instep._tensors.kinds import is_lazy
+from instep._torch import generators
 from instep._torch.optim import only_global_hook, parameters_of, plain_settings
 
 _STEPS, _WIDEST = 4, 4
