@@ -94,7 +94,7 @@ def test_one_collective_each_way_and_none_in_eval(group_transport):
     def scenario(job):
         layer, x = instep.SyncBatchNorm(3), data(job.rank, 0).requires_grad_()
         error(layer(x)).backward()
-        waiter, counts = runtime.groups[0].transport.link.waiter, []
+        waiter, counts = runtime.groups[0].link.waiter, []
         for action in (
             lambda: counts.append(layer(x)),
             lambda: error(counts.pop(0)).backward(),

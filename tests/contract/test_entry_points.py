@@ -219,7 +219,7 @@ def test_a_steady_step_costs_two_exchanges(transport):
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             scaler.step(optimizer)
             scaler.update()
-            counts.append(runtime.groups[0].transport.control.exchanges)
+            counts.append(runtime.groups[0].control.exchanges)
         return counts[-1] - counts[-9]
 
     assert run(scenario) == [16, 16]

@@ -32,7 +32,7 @@ def test_global_mean_has_the_value_and_gradient_of_one_batch(transport, counts, 
 def test_a_row_does_not_leave_the_header_larger(group_transport, length):
     def scenario(job):
         model, sizes = job.train(job.replicate(net())), []
-        transport = runtime.groups[0].transport.control
+        transport = runtime.groups[0].control
         for _ in range(2):
             before = transport.exchanged_bytes
             job.train(model, steps=1)

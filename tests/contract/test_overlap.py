@@ -161,6 +161,10 @@ def test_a_compiled_graph_is_cut_at_the_buckets(transport, overlap, is_cut):
             compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
         job.train(model if job.is_reference else compiled)
         assert job.is_reference or (len(graphs) >= 3 if is_cut else len(graphs) == 1), len(graphs)
+        graphs.clear()
+        teacher = nn.Sequential(nn.Linear(3, 600), nn.Tanh(), *(nn.Linear(600, 600) for _ in range(3)))
+        torch.compile(teacher, backend=lambda graph, _: graphs.append(graph) or graph)(data(0, 0))
+        assert len(graphs) == 1
         return model
 
     assert_matches_one_process(scenario)

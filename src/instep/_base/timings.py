@@ -68,8 +68,8 @@ class Clock:
         if self._device is None and device.type != "cpu":
             self._device = device
 
-    def count_step(self) -> None:
-        self._steps += 1
+    def count_steps(self, steps: int) -> None:
+        self._steps += steps
 
     def count_bytes(self, count: int, overlapped: bool = False) -> None:
         self._sent_bytes += count

@@ -210,7 +210,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 
     @untraced
     def _split_graphs(self, wrapper: Any) -> Any:
-        overlaps = self._group is not None and self._group.transport.overlaps(self.device.type)
+        overlaps = self._group is not None and self._group.overlaps(self.device.type)
         return (
             split_graphs_for(wrapper, DistributedDataParallel) if overlaps and self._replica.options.overlap else None
         )
@@ -218,7 +218,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
     @untraced
     def _watch_buffers(self, is_before: bool) -> None:
         group, replica = self._group, self._replica
-        if group is None or group.transport.link is None or replica.released or not replica.options.syncs_buffers:
+        if group is None or group.link is None or replica.released or not replica.options.syncs_buffers:
             return
         stale_buffers.check(group, replica) if is_before else group.member_of(replica).buffers.mark()
 

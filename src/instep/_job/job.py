@@ -58,7 +58,7 @@ def _any(doing: str, flag: bool) -> bool:
     group = group_of(None)
     runtime.parts.note_collective()
     with group.operation():
-        return group.meet_at(Kind.JOB, doing, doing, flag)
+        return group.meet_at(Kind.JOB, doing, doing, flag).decision.tally.flag
 
 
 def init(seed: int | None = None) -> Job:
@@ -71,7 +71,7 @@ def init(seed: int | None = None) -> Job:
     require_supported_torch()
     with runtime.between_backwards("init"):
         group = group_of(None)
-        control = group.transport.control
+        control = group.control
         with group.operation():
             group.meet_at(Kind.JOB, "instep.init", "init")
             reports = control.gather_by_name([seed, user_line()])
@@ -87,12 +87,13 @@ def init(seed: int | None = None) -> Job:
     if seed is not None or stopping is None:
         seed = first_seed if seed is None else seed
         stopping = runtime.run.begin(seed)
+        runtime.set_steps(0)
         generators.start(seed)
     return Job(control.rank, control.size, device, stopping)
 
 
 def _take_own_device(group: Group) -> torch.device:
-    control, world = group.transport.control, dist.group.WORLD
+    control, world = group.control, dist.group.WORLD
     is_usable = world is None or device_at(0).type in libraries_of(world)
     index = choose_devices(control.gather(device_card(ask_device=is_usable)))[control.rank]
     device = device_at(index) if is_usable else torch.device("cpu")

@@ -7,8 +7,7 @@ from typing import TypeVar
 from torch.optim import Optimizer
 
 from instep._base.errors import ArgumentError, ArgumentTypeError, first_line, warn
-from instep._runtime import Shard, runtime, shard_of
-from instep._sync.sharding import trial
+from instep._runtime import Shard, runtime, shard_of, trial
 from instep._torch.autograd import untraced
 from instep._torch.ddp import flatten
 from instep._torch.optim import parameters_of, steers_by_loss

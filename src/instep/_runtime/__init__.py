@@ -11,11 +11,14 @@ from instep._protocol.owners import balance
 from instep._runtime.backward import shadow, skip
 from instep._runtime.installing import install, split_compiled_graphs, watch_loading
 from instep._runtime.process import Runtime
-from instep._sync.group import Group
+from instep._sync.group import Group, Meeting
 from instep._sync.member import Reducer
 from instep._sync.parts import Visit
 from instep._sync.rows import gather_rows, sum_rows
+from instep._sync.sharding import trial
 from instep._sync.sharding.shard import Shard, shard_of
+from instep._sync.transfer import copier
+from instep._sync.transfer.optimizer_state import laid_out_as
 from instep._sync.transfer.whole_models import Copies, end_join, follow, sync, verify
 from instep._transport.connect import chosen_transport
 from instep._transport.devices import choose_devices, device_at, device_card
@@ -23,7 +26,7 @@ from instep._transport.devices import choose_devices, device_at, device_card
 __all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Reducer", "Replica", "Rule", "Shard", "Visit", "runtime"]
 __all__ += ["balance", "cannot_replicate", "chosen_transport", "end_join", "follow", "gather_rows", "install"]
 __all__ += ["matches", "shadow", "shard_of", "skip", "split_compiled_graphs", "sum_rows", "sync", "verify"]
-__all__ += ["choose_devices", "device_at", "device_card", "watch_loading"]
+__all__ += ["Meeting", "choose_devices", "copier", "device_at", "device_card", "laid_out_as", "trial", "watch_loading"]
 
 runtime = Runtime()
 atexit.register(runtime.close_at_exit)

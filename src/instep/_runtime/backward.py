@@ -108,29 +108,29 @@ def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, rea
         autograd.refuse_compiled_autograd()
         for group in runtime.groups:
             group.refuse_capture("backward")
-    shares = [_Share(runtime, group, leaves, retains_graph) for group in runtime.groups if group.members]
+    sides = [_GroupInBackward(runtime, group, leaves, retains_graph) for group in runtime.groups if group.members]
     runtime.passes.note_training()
     if autograd.in_backward() and (outer := runtime.outer_passes.enclosing()) is not None:
         # The round is put off until the outer pass ends, so no bucket may leave.
         try:
             with runtime.in_backward(reach):
-                for share in shares:
-                    share.group.queue.open({})
+                for side in sides:
+                    side.group.queue.open({})
                 return run()
         finally:
-            for share in shares:
-                if occasion := share.close():
-                    outer.setdefault(share.group, set()).update(r for r, mask in occasion.fired.items() if mask)
+            for side in sides:
+                if occasion := side.close():
+                    outer.setdefault(side.group, set()).update(r for r, mask in occasion.fired.items() if mask)
     try:
         with runtime.in_backward(reach):
-            for share in shares:
-                share.open()
+            for side in sides:
+                side.open()
             result = run()
     except BaseException as error:
-        for share in shares:
-            share.report(error)
+        for side in sides:
+            side.report(error)
         raise
-    _close_all(runtime, {share.group: occasion for share in shares if (occasion := share.close())})
+    _close_all(runtime, {side.group: occasion for side in sides if (occasion := side.close())})
     return result
 
 
@@ -157,7 +157,7 @@ def _close_all(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
             first_error = None  # a cycle through this frame would keep the graph's memory
 
 
-class _Share:
+class _GroupInBackward:
     """One group's part in a backward."""
 
     def __init__(self, runtime: Runtime, group: Group, leaves: Leaves, retains_graph: bool) -> None:
@@ -178,6 +178,8 @@ class _Share:
 
     def open(self) -> None:
         if not self.group.closed:
+            if self._syncing:
+                self.group.let_onlookers_in()
             self.group.queue.open({r: self._parameters[r] for r in self._syncing if not r.changed})
 
     def close(self) -> Occasion | None:
@@ -220,6 +222,8 @@ def skip(runtime: Runtime) -> None:
     ]
     for replica in runtime.replicas():
         replica.policy.end_backward()
+    for group in expecting:
+        group.let_onlookers_in()
     _close_all(runtime, dict.fromkeys(expecting, Occasion("instep.skip", Header(point(Kind.BACKWARD)))))
 
 

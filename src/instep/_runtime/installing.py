@@ -39,8 +39,12 @@ def watch_loading(runtime: Runtime) -> None:
 def split_compiled_graphs(runtime: Runtime) -> None:
     """A compiled graph gives all its gradients at once, so none could leave early unless it is cut at the buckets."""
 
-    def bucket_bytes() -> int | None:
+    def bucket_bytes(modules: list[nn.Module]) -> int | None:
         if not torch.is_grad_enabled() or torch.compiler.is_exporting() or in_step():
+            return None
+        # A frame that is given no parameters may still reach a replica, through a global name.
+        ids = {id(parameter) for module in modules for parameter in module.parameters()}
+        if ids and all(ids.isdisjoint(replica.scan.ids) for replica in runtime.replicas()):
             return None
         models = (model for group in runtime.groups if not group.closed for model in group.agreed.models)
         caps = (
@@ -55,6 +59,7 @@ def split_compiled_graphs(runtime: Runtime) -> None:
 
 def _hook_into_torch(runtime: Runtime) -> None:
     probes.probe_observations()
+    probes.probe_callers()
     watcher, hooks = Clipping(runtime), OptimizerHooks(runtime)
     clipping.intercept_clipping(watcher.around_clipping, watcher.around_norm)
     autograd.intercept_backward(functools.partial(backward.around_backward, runtime))
@@ -66,8 +71,8 @@ def _hook_into_torch(runtime: Runtime) -> None:
 
 def _before_saving(runtime: Runtime, storage: UntypedStorage) -> None:
     for group in runtime.groups if storage.device.type != "cpu" else ():
-        if group.transport.link is not None:
-            group.transport.link.wait_for_results()
+        if group.link is not None:
+            group.link.wait_for_results()
         for member in group.members:
             if member.refusal is not None:
                 member.refusal.check(storage)

@@ -27,7 +27,7 @@ from instep._torch.autograd import in_backward, untraced
 from instep._torch.optim import (
     around_closure,
     closure_of,
-    has_own_pre_hooks,
+    has_later_pre_hooks,
     in_nested_step,
     in_own_step,
     parameters_of,
@@ -79,18 +79,20 @@ class OptimizerHooks:
                 "would depend on the number of ranks.\nStep after that loop. Between two steps, go through it again."
             )
         if not met:
-            self._runtime.note_step(optimizer)
+            self._runtime.note_step(optimizer, len(holdings.shared))
             self._post_strays(optimizer, holdings, parameters)
         self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=closure_of(args, kwargs) is None)
         self._runtime.clock.switch(Activity.OPTIMIZER)
-        set_last_pre_hook(optimizer, self._after_own_hooks if shard or has_own_pre_hooks(optimizer) else None)
+        set_last_pre_hook(
+            optimizer, self._after_later_hooks if shard or has_later_pre_hooks(optimizer, self.before_step) else None
+        )
         return around_closure(args, kwargs, functools.partial(self._run_closure, optimizer, met))
 
     @untraced
-    def _after_own_hooks(self, optimizer: Optimizer, *_: object) -> None:
+    def _after_later_hooks(self, optimizer: Optimizer, *_: object) -> None:
         if (shard := shard_of(optimizer)) and in_own_step(optimizer):
             return
-        if has_own_pre_hooks(optimizer):
+        if has_later_pre_hooks(optimizer, self.before_step):
             holdings = Holdings(self._runtime, parameters_of(optimizer))
             self._meet(optimizer, holdings, Kind.IN_STEP, frozenset(holdings.shared), needs_fresh=False)
         if shard is not None:
@@ -166,7 +168,7 @@ class OptimizerHooks:
     def _post_strays(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
         """Parameters outside all models that are trained beside replicated ones, such as a temperature."""
         group, name = next(iter(holdings.shared), None), type(optimizer).__name__
-        if not holdings.foreign or group is None or group.transport.link is None:
+        if not holdings.foreign or group is None or group.link is None:
             return
         strays = (p for p in parameters if id(p) in holdings.foreign)
         for number, stray in enumerate(strays):
@@ -201,5 +203,5 @@ def _mean_loss(group: Group, loss: Any) -> Any:
     total, given = gather_rows(group, row, "the end of a closure").sum(0).tolist()
     if not given:
         return loss
-    mean = total / group.transport.control.size
+    mean = total / group.control.size
     return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean

@@ -55,6 +55,7 @@ class Runtime:
         self.passes = Passes()
         self.parts = Parts()
         self.run = Run()
+        self._steps_elsewhere = 0  # before a restart, or in groups that are gone
         self.clock = Clock()
         self.outer_passes = OuterPasses()
         self._local: dict[int, object] = {}  # the identities of parameters that are local on purpose
@@ -143,9 +144,16 @@ class Runtime:
             for replica in replicas or self.replicas():
                 replica.ledger.note_local_work()  # a peer may have had a batch, even if this rank had none
 
-    def note_step(self, optimizer: Optimizer) -> None:
-        self.run.note_step()
-        self.clock.count_step()
+    @property
+    def steps(self) -> int:
+        """Count the run's optimizer steps, as the ranks have agreed on them. So an idle rank counts them too."""
+        return self._steps_elsewhere + sum(group.agreed.steps for group in self.groups)
+
+    def set_steps(self, steps: int) -> None:
+        self._steps_elsewhere += steps - self.steps
+
+    def note_step(self, optimizer: Optimizer, groups: int) -> None:
+        self._steps_elsewhere -= groups - 1  # each of them counts this one step
         self.passes.note_training()
         self._optimizers.pop(id(optimizer), None)
         self._optimizers[id(optimizer)] = optimizer
@@ -166,8 +174,8 @@ class Runtime:
         process_group = dist.group.WORLD if given is None else given
         for group, reference in self._process_groups.items():
             if not group.closed and (reference() if reference else None) is process_group:
-                if timeout is not None and group.transport.link is not None:
-                    group.transport.link.waiter.set_timeout(timeout)
+                if timeout is not None and group.link is not None:
+                    group.link.waiter.set_timeout(timeout)
                 return group
         transport = connect(process_group, timeout)
         group = Group(transport, self._launch_owed, self._known_optimizers, self.passes, self.parts, self.clock)
@@ -195,6 +203,7 @@ class Runtime:
 
     def drop(self, group: Group) -> None:
         group.release(group.replicas)
+        self._steps_elsewhere += group.agreed.steps
         self.groups = [other for other in self.groups if other is not group]
         del self._process_groups[group]
 
@@ -228,9 +237,7 @@ class Runtime:
         for group in groups:
             group.close()
         if self._owns_default_group:
-            default_group.stop(
-                any(link.waiter.neighbours.verdict for group in groups if (link := group.transport.link))
-            )
+            default_group.stop(any(link.waiter.neighbours.verdict for group in groups if (link := group.link)))
 
     def forget_in_child(self) -> None:
         """A forked worker is no rank, so its models are local."""

@@ -9,20 +9,13 @@ from instep._torch.loaders import after_worker_signals
 class Run:
     def __init__(self) -> None:
         self.seed: int | None = None
-        self.steps = 0  # on replicated parameters, with those before a restart
         self.stopping: Stopping | None = None
 
     def begin(self, seed: int) -> Stopping:
-        self.seed, self.steps = seed, 0
+        self.seed = seed
         self.stopping = self.stopping or Stopping()
         self.stopping.start_afresh()
         return self.stopping
-
-    def resume(self, seed: int | None, steps: int) -> None:
-        self.seed, self.steps = self.seed if seed is None else seed, steps
-
-    def note_step(self) -> None:
-        self.steps += 1
 
     def forget_in_child(self) -> None:
         if self.stopping is not None:

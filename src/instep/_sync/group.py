@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -42,6 +42,14 @@ class Shadows(Protocol):
     def begin_operation(self) -> None: ...
 
 
+class Meeting(NamedTuple):
+    """Shows that all ranks have come to one point. Only this hands out the means to move tensors between them."""
+
+    decision: Decision
+    rows: bytes  # of all ranks, if the header had room for them
+    transport: Transport
+
+
 class Group:
     def __init__(
         self,
@@ -53,7 +61,9 @@ class Group:
         clock: Clock,
     ) -> None:
         """`launch_owed` launches, in all groups, the buckets for which another rank's device waits."""
-        self.transport, self.optimizers, self.parts, self.clock = transport, optimizers, parts, clock
+        self.control, self.link, self.optimizers = transport.control, transport.link, optimizers
+        self.parts, self.clock, self._transport = parts, clock, transport
+        self.overlaps, self.transport_name = transport.overlaps, transport.name  # each asks of a type of device
         self.agreed = Agreed()
         self.members: list[Member] = []  # one for each agreed model
         self.replicas: list[Replica] = []  # those of the members that this rank has not released
@@ -123,6 +133,7 @@ class Group:
             self.release([member.replica for member in self.members if member.number not in numbers])
             self._set_members([member for member in self.members if member.number in numbers])
             self.queue.free_memory()
+        self.clock.count_steps(agreed.steps - self.agreed.steps)
         self.agreed = agreed
         self.queue.follow(agreed, self.members)
 
@@ -130,7 +141,7 @@ class Group:
         """Bring the ranks to one view of a model that is new or has changed."""
         members = self.members if member in self.members else [*self.members, member]
         self._follow_scans(members)
-        result = new_models.agree(self.transport, member, source, with_buffers)
+        result = new_models.agree(self._transport, member, source, with_buffers)
         self._set_members(members)
         if member.accept(result.model.specs):
             self.queue.free_memory()
@@ -166,13 +177,8 @@ class Group:
         """When the operation has ended, since a filter may turn a warning into an error."""
         self._warnings.append(text)
 
-    def meet(
-        self, vote: Callable[[], Header], doing: str, failure: str = "", row: bytes = b""
-    ) -> tuple[Decision, bytes]:
-        """Exchange headers until the ranks are at one point, or this one gives way. Disputes raise on all ranks.
-
-        Returns what follows from the tally, and all ranks' rows if the header had room for them.
-        """
+    def meet(self, vote: Callable[[], Header], doing: str, failure: str = "", row: bytes = b"") -> Meeting:
+        """Exchange headers until the ranks are at one point, or this one gives way. Disputes raise on all ranks."""
         while True:
             own = vote()
             tally, rows = self._exchange(own, row)
@@ -185,22 +191,27 @@ class Group:
                 report = explain.Report(
                     kind=own.kind, doing=doing, line=user_line(), failure=failure, idle=own.idle, batch=self.parts.batch
                 )
-                raise explain.error_for(dispute, self.transport.control.gather_by_name(report), self.agreed.steps)
+                raise explain.error_for(dispute, self.control.gather_by_name(report), self.agreed.steps)
             if not at_odds or decide.gives_way(own, tally):
-                return decision, rows
+                return Meeting(decision, rows, self._transport)
             if self.shadows is not None:
                 self.shadows.begin_operation()
 
-    def meet_at(self, kind: Kind, doing: str, subject: str = "", flag: bool = False) -> bool:
-        """Says whether any rank has raised the flag."""
-        return self.meet(lambda: Header(header.point(kind, subject), flag=flag), doing)[0].tally.flag
+    def meet_at(self, kind: Kind, doing: str, subject: str = "", flag: bool = False) -> Meeting:
+        return self.meet(lambda: Header(header.point(kind, subject), flag=flag), doing)
 
     def look_on(self, doing: str) -> Kind:
         """Wait for the others' next exchange, and say what it is for. They then exchange again."""
-        return self.meet(lambda: Header(looks_on=True), doing)[0].kind
+        return self.meet(lambda: Header(looks_on=True), doing).decision.kind
+
+    def let_onlookers_in(self) -> None:
+        """Tell the ranks that have no part of this batch that it is trained on, before any bucket leaves."""
+        if (visit := self.parts.latest) is not None and visit.onlookers_in is self:
+            with self.operation():
+                self._exchange(Header(looks_on=True), b"")
 
     def _exchange(self, own: Header, row: bytes) -> tuple[Header, bytes]:
-        control, room = self.transport.control, max(self.agreed.rides)
+        control, room = self.control, max(self.agreed.rides)
         batch = self.parts.batch if own.kind == Kind.BACKWARD else ""
         claim = Claim.of(header.digest(batch)) if batch else Claim()
         bits, width = header.encode(own._replace(launched=self.queue.launched, batch=claim), self.agreed)
@@ -208,6 +219,7 @@ class Group:
         bits |= int.from_bytes(row[:size], "little") << width + 8 * size * control.rank
         with self.clock.doing(Activity.WAITING, "instep.wait_for_peers"):
             bits = control.combine(bits, width + 8 * room * control.size, self._launch_owed)
+        self.parts.note_exchange(self)
         tally = header.decode(bits, self.agreed)
         self.agreed, self.is_idle = decide.after_exchange(self.agreed, tally), own.idle
         # Before any other collective, since an accelerator's pair in the order of their launch.
@@ -215,17 +227,17 @@ class Group:
         return tally, (bits >> width).to_bytes(room * control.size, "little")[: size * control.size]
 
     def has_remarks(self) -> bool:
-        size = self.transport.control.size
+        size = self.control.size
         return self._topics[0].has_news(size) or self._topics[1].has_news(size)
 
     def exchange_remarks(self) -> None:
-        control = self.transport.control
+        control = self.control
         reports = control.gather_by_name([topic.report(control.size) for topic in self._topics])
         for index, topic in enumerate(self._topics):
             topic.hear({rank: report[index] for rank, report in reports.items()})
 
     def refuse_capture(self, doing: str) -> None:
-        if self.transport.link is not None:
+        if self.link is not None:
             for replica in self.replicas:
                 refuse_capture(doing, replica.scan.devices.values())
 
@@ -236,8 +248,8 @@ class Group:
 
     def note_step(self) -> None:
         """Before and after one. An abort from now on counts against the weights."""
-        if self.transport.link is not None:
-            self.transport.link.note_step()
+        if self.link is not None:
+            self.link.note_step()
 
     def _refuse_checkpoints(self, cause: InstepError) -> None:
         for member in self.members:
@@ -247,10 +259,10 @@ class Group:
 
     def abandon(self, cause: BaseException) -> None:
         """Tell the other ranks that this one will not finish what it has begun."""
-        if self.transport.link is not None:
-            self.transport.link.waiter.abandon(cause)
+        if self.link is not None:
+            self.link.waiter.abandon(cause)
 
     def close(self, in_forked_child: bool = False) -> None:
-        link, self.closed = None if self.closed else self.transport.link, True
+        link, self.closed = None if self.closed else self.link, True
         if link is not None:
             link.disown() if in_forked_child else link.close()

@@ -13,6 +13,7 @@ class Visit:
     def __init__(self, batch: str, source: object, own: int, turns: int, allows_steps: bool) -> None:
         self.batch, self.source, self.allows_steps = batch, source, allows_steps  # `batch` reads alike on all ranks
         self.own, self.turns, self.turn = own, turns, 0
+        self.onlookers_in: object = None  # the group whose ranks without a part still wait to see what the others do
         self._has_collectives = False
 
     def note_collective(self) -> None:
@@ -64,6 +65,11 @@ class Parts:
     def note_collective(self) -> None:
         for visit in self._open:
             visit.note_collective()
+
+    def note_exchange(self, group: object) -> None:
+        for visit in self._open:
+            if visit.onlookers_in is group:
+                visit.onlookers_in = None
 
     def warn_if_partial(self, what: str, fix: str) -> None:
         if self.latest is not None and self.latest.turns > 1:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from instep._protocol.header import Claim, Header, Kind, point
-from instep._sync.group import Group
+from instep._sync.group import Group, Meeting
 from instep._tensors import packing
 from instep._torch.graphs import refuse_capture
 
@@ -15,12 +15,12 @@ _SMALL_BYTES = 128 << 10  # of all ranks' rows together
 
 def gather_rows(group: Group, row: Tensor, doing: str) -> Tensor:
     """Every rank's `row`, stacked. Over Gloo a small one rides on the header, and so takes one collective."""
-    may_ride = row.is_cpu and group.transport.overlaps("cpu") and _is_small(group, row)
+    may_ride = row.is_cpu and group.overlaps("cpu") and _is_small(group, row)
     _prepare(group, row, doing)
     with group.operation():
         row = row.detach()
-        rows = _meet(group, row, doing, offer=packing.to_bytes(row) if may_ride else b"")
-        return packing.stacked(rows, like=row) if rows else group.transport.data.all_gather(row)
+        _, rows, transport = _meet(group, row, doing, offer=packing.to_bytes(row) if may_ride else b"")
+        return packing.stacked(rows, like=row) if rows else transport.data.all_gather(row)
 
 
 def sum_rows(group: Group, row: Tensor, doing: str) -> Tensor:
@@ -29,22 +29,22 @@ def sum_rows(group: Group, row: Tensor, doing: str) -> Tensor:
         return gather_rows(group, row, doing).sum(0)
     _prepare(group, row, doing)
     with group.operation():
-        _meet(group, row, doing)
+        data = _meet(group, row, doing).transport.data
         mean = row.clone(memory_format=torch.contiguous_format)
-        group.transport.data.averager([mean.shape], mean.dtype, mean.device)([mean])
-        return mean.mul_(group.transport.control.size)
+        data.averager([mean.shape], mean.dtype, mean.device)([mean])
+        return mean.mul_(group.control.size)
 
 
 def _is_small(group: Group, row: Tensor) -> bool:
-    return row.nbytes * group.transport.control.size <= _SMALL_BYTES
+    return row.nbytes * group.control.size <= _SMALL_BYTES
 
 
 def _prepare(group: Group, row: Tensor, doing: str) -> None:
     group.parts.note_collective()
-    if group.transport.link is not None:
+    if group.link is not None:
         refuse_capture(doing, [row.device])
 
 
-def _meet(group: Group, row: Tensor, doing: str, offer: bytes = b"") -> bytes:
+def _meet(group: Group, row: Tensor, doing: str, offer: bytes = b"") -> Meeting:
     here = point(Kind.ROWS, f"{doing} {list(row.shape)} {row.dtype} {row.device.type}")
-    return group.meet(lambda: Header(here, row_bytes=Claim.of(len(offer))), doing, row=offer)[1]
+    return group.meet(lambda: Header(here, row_bytes=Claim.of(len(offer))), doing, row=offer)

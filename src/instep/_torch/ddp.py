@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -65,13 +66,18 @@ def split_graphs_for(wrapper: Any, *classes: Any) -> Any:
     return previous
 
 
-def split_graphs_at(bucket_bytes: Callable[[], int | None]) -> None:
-    """As `split_graphs_for`, for models that have no wrapper. Dynamo asks whenever it compiles a frame."""
+def split_graphs_at(bucket_bytes: Callable[[list[nn.Module]], int | None]) -> None:
+    """Do as `split_graphs_for`, for models that have no wrapper.
+
+    Dynamo asks whenever it compiles a frame, and `bucket_bytes` gets the modules among that frame's arguments.
+    """
 
     def active(kind: Any) -> Any:
-        wrapper = kind._active_ddp_module
-        size = None if wrapper is not None else bucket_bytes()
-        return wrapper if size is None else SimpleNamespace(bucket_bytes_cap=size)
+        if kind._active_ddp_module is not None:
+            return kind._active_ddp_module
+        arguments = getattr(sys._getframe(1).f_locals.get("frame"), "f_locals", {}).values()
+        size = bucket_bytes([value for value in arguments if isinstance(value, nn.Module)])
+        return None if size is None else SimpleNamespace(bucket_bytes_cap=size)
 
     StockDDP._get_active_ddp_module = classmethod(active)  # type: ignore[method-assign,assignment]
 

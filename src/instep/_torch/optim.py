@@ -62,8 +62,10 @@ def plain_settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any
     return {key: plain(group.get(key)) for key in optimizer.defaults}
 
 
-def has_own_pre_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks.keys() - {"instep"})
+def has_later_pre_hooks(optimizer: Optimizer, hook: object) -> bool:
+    """Say whether any pre-hook runs after this global one: a global one that came later, or the optimizer's own."""
+    last_global = next(reversed(_global_optimizer_pre_hooks.values()))
+    return last_global != hook or bool(optimizer._optimizer_step_pre_hooks.keys() - {"instep"})
 
 
 def set_last_pre_hook(optimizer: Optimizer, hook: Callable[..., None] | None) -> None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+import io
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data._utils import worker
 
 from instep._torch.optim import in_nested_step, in_own_step, only_global_hook
 from instep._torch.requirements import refuse_torch
@@ -21,6 +25,30 @@ def probe_observations() -> None:
             refuse_torch("does not show when an optimizer steps, or steps inside another")
         if _Asker()() or not torch.func.functional_call(_Asker(), {}, ()):
             refuse_torch("does not show when functional_call has lent a module other tensors")
+
+
+def probe_callers() -> None:
+    """Show that torch calls the three patches that nothing else tries."""
+    from torch._dynamo import convert_frame  # this takes seconds, which the first optimizer would take anyway
+
+    if not _asks_packages_when_saving():
+        refuse_torch("does not let instep see torch.save")
+    if not _mentions(worker._worker_loop, "_set_worker_signal_handlers"):
+        refuse_torch("does not let instep keep a DataLoader's workers alive at SIGTERM")
+    if not _mentions(convert_frame.CatchErrorsWrapper.__call__, "_get_active_ddp_module"):
+        refuse_torch("does not let instep cut compiled graphs")
+
+
+def _mentions(function: Any, name: str) -> bool:
+    return name in inspect.unwrap(function).__code__.co_names
+
+
+def _asks_packages_when_saving() -> bool:
+    asked: list[object] = []
+    with mock.patch.object(torch.serialization, "_package_registry", list(torch.serialization._package_registry)):
+        torch.serialization.register_package(-4818, asked.append, lambda *_: None)
+        torch.save(torch.zeros(1, device="cpu"), io.BytesIO())
+    return bool(asked)
 
 
 def _sees_writes() -> bool:

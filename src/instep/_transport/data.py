@@ -37,6 +37,10 @@ class Data(ABC):
         """Overwrite dense tensors, of any dtypes, devices and strides, with the source rank's."""
 
     @abstractmethod
+    def send(self, tensors: Sequence[Tensor], source: int, target: int) -> None:
+        """Do as `broadcast`, for tensors on the CPU. Only the two ranks call it, and one of them is the first."""
+
+    @abstractmethod
     def all_gather(self, tensor: Tensor) -> Tensor:
         """All ranks' tensors, stacked."""
 
@@ -54,6 +58,9 @@ class Alone(Data):
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         pass
+
+    def send(self, tensors: Sequence[Tensor], source: int, target: int) -> None:
+        raise ValueError("a lone rank has nobody to send to")
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor[None]

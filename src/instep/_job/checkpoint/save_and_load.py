@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from instep._api import group_of, unwrapped
 from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, first_line, name_ranks, name_some
-from instep._job.checkpoint import checkpoint_file, nests, sharded_state
+from instep._job.checkpoint import checkpoint_file, sharded_state
 from instep._job.checkpoint.checkpoint_file import RESERVED, VERSION
-from instep._runtime import Group, Kind, runtime, shard_of
+from instep._runtime import Group, Kind, copier, runtime, shard_of
+from instep._tensors import nests
 from instep._tensors.kinds import is_lazy
 from instep._torch import generators
 from instep._torch.autograd import untraced
@@ -40,7 +41,7 @@ def save(path: str | os.PathLike[str], **things: Any) -> None:
     """
     path = _checked(path, things)
     with _meeting("save", things) as group:
-        control = group.transport.control
+        control = group.control
         for thing in things.values():
             if hasattr(thing, "consolidate_state_dict"):  # torch's ZeroRedundancyOptimizer
                 thing.consolidate_state_dict(0)
@@ -52,7 +53,7 @@ def save(path: str | os.PathLike[str], **things: Any) -> None:
             "generators": states[:1] if states.count(states[0]) == len(states) else states,
             "ranks": control.size,
             "seed": runtime.run.seed,
-            "steps": runtime.run.steps,
+            "steps": runtime.steps,
         }
         with _on_all_ranks(group, f"could not save {path}", "Any former file is whole."):
             if control.rank == 0:
@@ -71,13 +72,15 @@ def load(path: str | os.PathLike[str], *, missing_ok: bool = False, **things: An
     with _meeting("load", things) as group:
         found, failure = None, f"could not load {path}"
         with _on_all_ranks(group, failure, "Nothing has changed."):
-            if group.transport.control.rank == 0:
+            if group.control.rank == 0:
                 found = _read(path, list(things), missing_ok)
-        content: dict[str, Any] | None = nests.from_rank(0, group, found)
+        content: dict[str, Any] | None = copier.Parcel(
+            copier.to_all(group.meet_at(Kind.JOB, "load").transport, 0), found
+        ).deliver()
         if content is None:
             return {name: value for name, value in things.items() if name not in stateful}
         own = content.pop(RESERVED)
-        has_own_stream = len(set(group.transport.control.gather(torch.initial_seed()))) > 1
+        has_own_stream = len(set(group.control.gather(torch.initial_seed()))) > 1
         with contextlib.ExitStack() as undo:
             with _on_all_ranks(group, failure, "Nothing has changed."):
                 undo.callback(generators.keep())
@@ -86,7 +89,9 @@ def load(path: str | os.PathLike[str], *, missing_ok: bool = False, **things: An
                     _load_one(name, thing, content.pop(name))
                 _restore_generators(group, own, has_own_stream)
             undo.pop_all()
-        runtime.run.resume(own["seed"], own["steps"])
+        runtime.set_steps(own["steps"])
+        if own["seed"] is not None:
+            runtime.run.seed = own["seed"]
         return content
 
 
@@ -120,7 +125,7 @@ def _on_all_ranks(group: Group, failure: str, outcome: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause, report = error, _in_words(error)
-    reports = {rank: own for rank, own in group.transport.control.gather_by_name(report).items() if own}
+    reports = {rank: own for rank, own in group.control.gather_by_name(report).items() if own}
     if reports:
         kind, text = reports[min(reports)]
         raise _KINDS[kind](f"{name_ranks(reports)} {failure}: {text} {outcome}") from cause
@@ -207,7 +212,7 @@ def _load_one(name: str, thing: Any, state: Any) -> None:
 
 def _restore_generators(group: Group, own: dict[str, Any], has_own_stream: bool) -> None:
     """On another number of ranks, those that have streams of their own get new ones."""
-    control, states = group.transport.control, own["generators"]
+    control, states = group.control, own["generators"]
     is_same_job = own["ranks"] == control.size
     generators.set_state(states[control.rank if is_same_job and len(states) > 1 else 0])
     if has_own_stream and not is_same_job:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from instep._base.errors import InstepError
-from instep._job.checkpoint import nests
-from instep._runtime import Group, Shard, balance, runtime, shard_of
+from instep._runtime import Group, Kind, Shard, balance, copier, runtime, shard_of
+from instep._tensors import nests
 from instep._tensors.kinds import is_ordinary
 from instep._torch.optim import parameters_of
 
@@ -24,7 +24,7 @@ def _shard(optimizer: Optimizer) -> Shard:
 def _groups(optimizer: Optimizer) -> dict[Group, frozenset[int]]:
     """Those of several ranks that follow any of its parameters, each with the ids of all that it follows."""
     ids = set(map(id, parameters_of(optimizer)))
-    groups = (group for group in runtime.groups if not group.closed and group.transport.control.size > 1)
+    groups = (group for group in runtime.groups if not group.closed and group.control.size > 1)
     followed = {group: frozenset[int]().union(*(replica.scan.ids for replica in group.replicas)) for group in groups}
     return {group: own for group, own in followed.items() if not own.isdisjoint(ids)}
 
@@ -48,11 +48,11 @@ def gather(optimizer: Optimizer, part: dict[str, Any]) -> dict[str, Any]:
     own = {number: state for number, state in part["state"].items() if state and number in shared}
     whole = dict(part["state"])
     for group in _groups(optimizer):
-        control = group.transport.control
+        control = group.control
         with group.operation():
-            for source in range(1, control.size):
-                theirs = nests.from_rank(source, group, own)
-                whole.update(theirs if control.rank == 0 else {})
+            transport = group.meet_at(Kind.JOB, "the gathering of a sharded optimizer's state").transport
+            for source in range(1, control.size) if control.rank == 0 else [control.rank]:
+                whole.update(copier.Parcel(copier.between(transport, source, 0), own).deliver())
     return part | {"state": {number: whole[number] for number in numbers if number in whole} | whole}
 
 
@@ -63,7 +63,7 @@ def load(optimizer: Optimizer, whole: dict[str, Any]) -> None:
     with_state = [(n, p) for n, p in zip(numbers, parameters_of(optimizer), strict=False) if n in whole["state"]]
     state, spread = dict(whole["state"]), []
     for group, followed in _groups(optimizer).items():
-        control = group.transport.control
+        control = group.control
         shared = [(n, p) for n, p in with_state if id(p) in followed and is_ordinary(p)]
         ranks = balance([parameter.nbytes for _, parameter in shared], [0] * control.size)
         for (number, parameter), rank in zip(shared, ranks, strict=True):

@@ -47,7 +47,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         total = applied(_Sum, gradient, None, context.group, "the backward pass of instep.gather")
-        own = total.split(context.lengths)[context.group.transport.control.rank]
+        own = total.split(context.lengths)[context.group.control.rank]
         return own if context.needs_input_grad[0] else None, None, None, None
 
 
@@ -61,7 +61,7 @@ def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGrou
     if _has_graph(own):
         runtime.parts.warn_if_partial("instep.gather", "Gather a list of all parts' tensors after that loop")
     group = group_of(process_group)
-    if group.transport.link is None:
+    if group.link is None:
         return own
     own = own[:0] if runtime.parts.is_stand_in else own
     form = [own.shape[1:], dtype_name(own.dtype), own.device.type]
@@ -88,7 +88,7 @@ def _joined(tensor: object) -> Tensor:
 def _in_common_form(group: Group, own: Tensor, form: list[Any], lengths: list[int], graphs: list[int]) -> Tensor:
     """A rank that has no rows cannot know their shape, and takes the others'."""
     with group.operation():
-        reports = group.transport.control.gather_by_name([form, user_line()])
+        reports = group.control.gather_by_name([form, user_line()])
     forms = [form for form, _ in reports.values()]
     filled = [form for form, length in zip(forms, lengths, strict=True) if length]
     filled = filled or [max(zip(graphs, forms, strict=True), key=lambda pair: (pair[0], len(pair[1][0])))[1]]
@@ -126,7 +126,7 @@ def global_sum(value: Tensor | float, *, process_group: dist.ProcessGroup | None
 def _like_the_tensors(group: Group, own: Tensor, form: list[Any]) -> Tensor:
     """`sum` of nothing is the number 0, where other ranks have a tensor."""
     with group.operation():
-        forms = group.transport.control.gather(form)
+        forms = group.control.gather(form)
     tensors = [form for form in forms if not form[-1]]
     shape, _, device, _ = (tensors or forms)[0]
     dtype = functools.reduce(torch.promote_types, (dtype_named(form[1]) for form in tensors or forms))

@@ -55,7 +55,7 @@ def global_mean(
     mean = (sums[:-2] / divisor).view(total.shape).to(total.dtype if total.is_floating_point() else torch.float64)
     # A rank with no items may have no graph. Its backward must still take part.
     stands_in = torch.is_grad_enabled() and not total.requires_grad and bool(sums[-1])
-    share = group.transport.control.size / divisor
+    share = group.control.size / divisor
     return applied(_Mean, total, group.stand_in if stands_in else None, mean, share)
 
 
@@ -75,7 +75,7 @@ def average_metrics(
     runtime.parts.note_collective()
     with group.operation():
         group.meet_at(Kind.ROWS, "instep.average_metrics", "metrics")
-        reports = group.transport.control.gather_by_name([weight, own])
+        reports = group.control.gather_by_name([weight, own])
     counted = {rank: (weight, values) for rank, (weight, values) in reports.items() if weight}
     names = list(dict.fromkeys(name for _, values in counted.values() for name in values))
     if any(len(values) < len(names) for _, values in counted.values()):

@@ -45,6 +45,8 @@ class Batch:
         visit = Visit(
             f"batch {self.index} of {source.title}", source.owner, portion.own, portion.turns, source.allows_steps
         )
+        if portion.own and portion.leaves_ranks_out:
+            visit.onlookers_in = group_of(source.process_group)
         if portion.own or self._others_need_this_rank():
             yield from self._go_through(visit)
         if portion.leaves_ranks_out:

@@ -176,5 +176,5 @@ def _parts_of(portions: Iterator[Portion]) -> Iterator[Part]:
 
 def _default_seed() -> int:
     """Batches that are made anew for each epoch, or for each rollout, must not repeat their order and noise."""
-    seed, steps = runtime.run.seed, runtime.run.steps
+    seed, steps = runtime.run.seed, runtime.steps
     return 0 if seed is None else generators.derive("batches", seed, steps) if steps else seed

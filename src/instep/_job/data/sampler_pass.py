@@ -77,9 +77,7 @@ class Pass:
     @property
     def counts(self) -> bool:
         """Where the ranks meet, training on this one alone is not enough: it may have used another loader."""
-        ranks_meet = self.ranks > 1 and any(
-            g.members and g.transport.control.size == self.ranks for g in runtime.groups
-        )
+        ranks_meet = self.ranks > 1 and any(g.members and g.control.size == self.ranks for g in runtime.groups)
         return self.is_complete or self._is_trained or (not ranks_meet and self._saw_training())
 
     @property

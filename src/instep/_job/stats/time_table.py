@@ -74,12 +74,12 @@ def stats(*, process_group: dist.ProcessGroup | None = None) -> Stats:
         group = group_of(process_group)
         with group.operation():
             group.meet_at(Kind.JOB, "instep.stats", "instep.stats")
-            return summarise(_gather(group, runtime.clock.take()), group.transport.control.names, _transport(group))
+            return summarise(_gather(group, runtime.clock.take()), group.control.names, _transport(group))
 
 
 def _gather(group: Group, own: Record) -> list[Record]:
     """As bytes, which at hundreds of ranks are far fewer than JSON's."""
-    control, turns = group.transport.control, np.zeros((MOST_TURNS, len(Activity)), np.float32)
+    control, turns = group.control, np.zeros((MOST_TURNS, len(Activity)), np.float32)
     turns[: len(own.turns)] = own.turns
     counts = control.gather([len(own.turns), own.steps, own.sent_bytes, own.overlapped_bytes])
     longest = max(length for length, *_ in counts)
@@ -90,7 +90,7 @@ def _gather(group: Group, own: Record) -> list[Record]:
 
 def _transport(group: Group) -> str:
     kinds = sorted({device.type for device in group.devices()} or {"cpu"})
-    return " and ".join(dict.fromkeys(map(group.transport.name, kinds)))
+    return " and ".join(dict.fromkeys(map(group.transport_name, kinds)))
 
 
 def summarise(records: list[Record], names: list[int], transport: str) -> Stats:

@@ -15,9 +15,10 @@ from instep._protocol.masks import NOTHING, ModelMask
 from instep._sync.group import Group
 from instep._sync.member import Member
 from instep._sync.transfer import new_models, optimizer_state
+from instep._transport.connect import Transport
 
 
-def look(group: Group, decision: Decision) -> None:
+def look(group: Group, transport: Transport, decision: Decision) -> None:
     """Take one turn of the rolling check."""
     agreed, votes = group.agreed, decision.tally.votes
     for member, model, vote, work in zip(group.members, agreed.models, votes, decision.works, strict=True):
@@ -26,7 +27,7 @@ def look(group: Group, decision: Decision) -> None:
             samples.clear()
         elif vote.checksum.disputed:
             samples.clear()
-            _answer(group, member, wanted.select(member.replica.names))
+            _answer(group, transport, member, wanted.select(member.replica.names))
         else:
             if not vote.sample_late:
                 samples.note_equal(written)
@@ -34,16 +35,16 @@ def look(group: Group, decision: Decision) -> None:
             samples.take(member.replica.scan.parameters(), model.specs, wanted, whole, agreed.drift_turn)
 
 
-def compare_written(group: Group, decision: Decision) -> None:
+def compare_written(group: Group, transport: Transport, decision: Decision) -> None:
     """Do so before a sharded step, whose owners would overwrite a difference before the rolling check found it."""
     votes, works = decision.tally.votes, decision.works
     for member, model, vote, work in zip(group.members, group.agreed.models, votes, works, strict=True):
         if (written := (model.written | vote.written) & vote.held) and work.is_watched:
-            _answer(group, member, written.select(member.replica.names))
+            _answer(group, transport, member, written.select(member.replica.names))
 
 
-def _answer(group: Group, member: Member, names: list[str]) -> None:
-    replica, control = member.replica, group.transport.control
+def _answer(group: Group, transport: Transport, member: Member, names: list[str]) -> None:
+    replica, control = member.replica, group.control
     parameters = replica.named_parameters()
     differing = new_models.compare(control, {name: parameters[name] for name in names})
     if not differing:
@@ -55,8 +56,8 @@ def _answer(group: Group, member: Member, names: list[str]) -> None:
         member.samples.silence()
         group.warn_afterwards(f"{text}\nTraining goes on with replicas that differ.")
     else:
-        new_models.copy_parameters(group.transport, replica, list(differing), {}, 0)
-        optimizer_state.copy(group, group.members, 0)
+        new_models.copy_parameters(transport, replica, list(differing), {}, 0)
+        optimizer_state.copy(group, transport, group.members, 0)
         group.warn_afterwards(f"{text}\nAll ranks now have rank {control.names[0]}'s weights and optimizer state.")
 
 
@@ -68,7 +69,7 @@ def _odd_ranks(sums: Sequence[Any]) -> list[int]:
 
 
 def explain(group: Group, member: Member, differing: Mapping[str, Sequence[Any]]) -> str:
-    control, replica = group.transport.control, member.replica
+    control, replica = group.control, member.replica
     odd: dict[int, list[str]] = {}
     for name, sums in differing.items():
         for rank in _odd_ranks(sums):
@@ -85,7 +86,7 @@ _CURE = "instep.sync(model, optimizer) on every rank"
 
 
 def _cause(group: Group, member: Member, names: Collection[str]) -> str:
-    replica, samples, gather = member.replica, member.samples, group.transport.control.gather_by_name
+    replica, samples, gather = member.replica, member.samples, group.control.gather_by_name
     parameters = replica.named_parameters()
     replica.weights.observe(replica.scan.parameters())
 

@@ -14,6 +14,7 @@ from instep._protocol.header import Claim, Header, Kind, Vote
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._sync.group import Group
 from instep._sync.rounds.dense import Forms
+from instep._transport.connect import Transport
 
 
 class Occasion(NamedTuple):
@@ -28,7 +29,7 @@ class Occasion(NamedTuple):
     needs_fresh: bool = False  # so a gradient that has been stepped on before is in doubt
     retains_graph: bool = False
     failure: str = ""
-    before_commit: Callable[[Header], None] | None = None  # gets the tally, whose votes still match the members
+    before_commit: Callable[[Header, Transport], None] | None = None  # the tally's votes still match the members
 
 
 class Ballot:

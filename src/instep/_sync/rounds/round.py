@@ -17,14 +17,17 @@ from instep._sync.rounds.ballot import Ballot, Occasion
 from instep._sync.transfer import new_models
 from instep._tensors import checksum
 from instep._torch.tensors import plain_parts
+from instep._transport.connect import Transport
 
 _CLAIM_WIDTH = 128
 
 
 class Round:
+    _transport: Transport  # from its meeting
+
     def __init__(self, group: Group, occasion: Occasion) -> None:
         self._group, self._occasion = group, occasion
-        self._control = group.transport.control
+        self._control = group.control
         self._ballot = Ballot(group, occasion)
         self._active: Sequence[int] = range(self._control.size)  # the first is the source of buffers and new weights
         self._scale = 1.0
@@ -33,7 +36,7 @@ class Round:
         """The tally, unless the other ranks had not come for gradients."""
         group, occasion = self._group, self._occasion
         with group.operation():
-            decision, _ = group.meet(self._ballot.cast, occasion.doing, occasion.failure)
+            decision, _, self._transport = group.meet(self._ballot.cast, occasion.doing, occasion.failure)
             if decision.is_at_odds or decision.kind == Kind.PASS:
                 return None
             if decision.tally.idle:
@@ -48,9 +51,9 @@ class Round:
                     self._average_all(decision)
                     group.queue.discard()
             if decision.is_sharded:
-                diagnosis.compare_written(group, decision)
+                diagnosis.compare_written(group, self._transport, decision)
             if occasion.before_commit is not None:
-                occasion.before_commit(tally)
+                occasion.before_commit(tally, self._transport)
             self._commit(decision, self._control.gather(group.queue.survey) if is_surveyed else ())
             if tally.has_remarks and tally.point and not tally.idle:
                 group.exchange_remarks()
@@ -70,9 +73,9 @@ class Round:
         self._ballot.scan(thoroughly=bool(changed))
         for member in changed:
             agreed = group.agree_on(member, self._active[0])
-            if warning := new_models.adopt_new(group.transport, member, agreed, self._active[0]):
+            if warning := new_models.adopt_new(self._transport, member, agreed, self._active[0]):
                 group.warn_afterwards(warning)
-        return group.meet(self._ballot.cast, self._occasion.doing)[0]
+        return group.meet(self._ballot.cast, self._occasion.doing).decision
 
     def _refuse_absent(self, decision: Decision) -> None:
         for member, work in zip(self._group.members, decision.works, strict=True):
@@ -128,7 +131,7 @@ class Round:
         if wanted & vote.irregular:
             own = now.chosen(wanted & vote.irregular & now.present)
             self._group.clock.count_bytes(sum(part.nbytes for gradient in own for part in plain_parts(gradient)))
-            sparse.average(self._group.transport, now, specs, wanted & vote.irregular)
+            sparse.average(self._transport, now, specs, wanted & vote.irregular)
         if self._scale != 1 and member.reducer is None:
             for mean in now.chosen(wanted):
                 mean.mul_(self._scale)
@@ -150,5 +153,5 @@ class Round:
             if self._occasion.header.idle:
                 ledger.note_step(vote.held, locally=False)
         if decide.looks_for_drift(before, decision) and self._control.size > 1:
-            diagnosis.look(group, decision)
+            diagnosis.look(group, self._transport, decision)
         group.advance(decide.commit(before, decision, surveys))

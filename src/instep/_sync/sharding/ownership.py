@@ -13,10 +13,13 @@ from instep._protocol.header import Header
 from instep._protocol.masks import ModelMask
 from instep._sync.group import Group
 from instep._tensors.kinds import is_ordinary
+from instep._transport.connect import Transport
 
 
-class Share:
+class Ownership:
     """Masks are by model. Sparse parameters and tensor subclasses get no owner, so every rank steps them."""
+
+    _transport: Transport  # from the round before the update
 
     def __init__(self, group: Group, moves_without_gradient: bool) -> None:
         self.elsewhere: frozenset[int] = frozenset()  # the ids of the parameters that this rank must not step
@@ -37,8 +40,11 @@ class Share:
         """Whether the optimizer's parameters, a model or its owners have changed since the owners were chosen."""
         return self._settled_for != self._situation(ids)
 
-    def follow(self, tally: Header, ids: frozenset[int], state: dict[Tensor, Any]) -> list[Tensor]:
+    def follow(
+        self, tally: Header, transport: Transport, ids: frozenset[int], state: dict[Tensor, Any]
+    ) -> list[Tensor]:
         """In the round before an update. If it chooses owners, it returns the parameters that have one."""
+        self._transport = transport
         moving = [vote.held if self._moves_without_gradient else vote.held & vote.present for vote in tally.votes]
         assigned = []
         # The round itself may have found a change in a model, of which all ranks then know.
@@ -50,7 +56,7 @@ class Share:
 
     def _settle(self, held: Sequence[ModelMask], moving: Sequence[ModelMask], state: dict[Tensor, Any]) -> list[Tensor]:
         """Agree on the owners, and drop the `state` that other ranks keep."""
-        group, control = self._group, self._group.transport.control
+        group, control = self._group, self._group.control
         parameters: list[Any] = [member.replica.scan.parameters() for member in group.members]
         shardable = [m.where(map(is_ordinary, m.select(own))) for m, own in zip(held, parameters, strict=True)]
         pairs = list(zip(shardable, parameters, strict=True))
@@ -89,7 +95,7 @@ class Share:
     def _sender(
         self, weights: Sequence[Tensor], orders: Sequence[Sequence[int] | None], ranks: Sequence[int]
     ) -> Callable[[], None]:
-        transport, clock = self._group.transport, self._group.clock
+        transport, clock = self._transport, self._group.clock
         reordered: Mapping[int, Sequence[int]] = {index: order for index, order in enumerate(orders) if order}
 
         def as_rank_0_holds_them() -> list[Tensor]:

@@ -16,9 +16,10 @@ from instep._base.timings import Activity
 from instep._protocol.header import Claim, Header, digest
 from instep._sync.group import Group
 from instep._sync.rounds.ballot import Occasion
-from instep._sync.sharding.ownership import Share
+from instep._sync.sharding.ownership import Ownership
 from instep._torch.autograd import untraced
 from instep._torch.optim import guard_step, in_own_step, parameters_of, plain_settings, register_first_post_hook
+from instep._transport.connect import Transport
 
 _ATTRIBUTE = "_instep_shard"
 
@@ -33,7 +34,7 @@ class Shard:
 
     def __init__(self, optimizer: Optimizer, moves_without_gradient: bool) -> None:
         self._name, self._moves_without_gradient = type(optimizer).__name__, moves_without_gradient
-        self._shares: dict[Group, Share] = {}
+        self._ownerships: dict[Group, Ownership] = {}
         self._spread: dict[int, Tensor] = {}  # by id: the parameters whose state only some ranks have
         self._may_show_a_part = False
         self._hidden: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each group, with what it held
@@ -56,26 +57,26 @@ class Shard:
                 "replicated, but its state is spread over the ranks.\nUse an optimizer that is not sharded for that. "
                 "instep.save and instep.load carry the state over."
             )
-        self._shares = {
-            group: self._shares.get(group) or Share(group, self._moves_without_gradient)
+        self._ownerships = {
+            group: self._ownerships.get(group) or Ownership(group, self._moves_without_gradient)
             for group in groups
-            if group.transport.control.size > 1
+            if group.control.size > 1
         }
 
     def is_spread_over(self, group: Group) -> bool:
-        return group in self._shares
+        return group in self._ownerships
 
     def add_to(self, occasion: Occasion, optimizer: Optimizer, group: Group, followed: frozenset[int]) -> Occasion:
         """Have the round before an update compare the ranks' optimizers, and choose owners where needed."""
-        share, description = self._shares[group], self._describe(optimizer, followed)
+        ownership, description = self._ownerships[group], self._describe(optimizer, followed)
         claim = Claim.of(digest(description) << 2 | self._moves_without_gradient << 1 | 1)
 
-        def follow(tally: Header) -> None:
-            if assigned := share.follow(tally, followed, optimizer.state):
+        def follow(tally: Header, transport: Transport) -> None:
+            if assigned := ownership.follow(tally, transport, followed, optimizer.state):
                 still_held = set(map(id, parameters_of(optimizer)))
                 self._spread = {id(p): p for p in (*self._spread.values(), *assigned) if id(p) in still_held}
 
-        header = occasion.header._replace(shard=claim, reshards=share.is_outdated(followed))
+        header = occasion.header._replace(shard=claim, reshards=ownership.is_outdated(followed))
         return occasion._replace(doing=f"step of a {description}", header=header, before_commit=follow)
 
     def _describe(self, optimizer: Optimizer, ids: frozenset[int]) -> str:
@@ -89,7 +90,7 @@ class Shard:
         return f"sharded {self._name} ({text})"
 
     def hide_others(self, optimizer: Optimizer) -> None:
-        elsewhere = frozenset[int]().union(*(share.elsewhere for share in self._shares.values()))
+        elsewhere = frozenset[int]().union(*(ownership.elsewhere for ownership in self._ownerships.values()))
         for group in optimizer.param_groups:
             is_own = [id(parameter) not in elsewhere for parameter in group["params"]]
             lists: dict[str, Any] = {key: group[key] for key in ("params", "param_names") if key in group}
@@ -106,21 +107,21 @@ class Shard:
         """Before the user's own hooks, which may read the new weights."""
         if self._hidden and not in_own_step(optimizer):
             self.show_all()
-            for group, share in self._shares.items():
+            for group, ownership in self._ownerships.items():
                 with group.clock.doing(Activity.TRANSFER, "instep.send_weights"):
-                    share.send_weights()
+                    ownership.send_weights()
 
     def _give_up(self, error: BaseException) -> None:
         """The others are about to wait for this rank's weights."""
-        for group in self._shares if self._hidden else ():
+        for group in self._ownerships if self._hidden else ():
             group.abandon(error)
         self.show_all()
 
     def note_new_state(self, spread: Collection[Tensor]) -> None:
         """This rank has all of it, but for the parameters in `spread`."""
         self._spread = {id(parameter): parameter for parameter in spread}
-        for share in self._shares.values():
-            share.unsettle()
+        for ownership in self._ownerships.values():
+            ownership.unsettle()
 
     def spread(self) -> list[Tensor]:
         return list(self._spread.values())

@@ -1,59 +1,128 @@
-"""Gives all ranks one rank's nest of plain values and tensors, without pickle."""
+"""Copies any nest of tensors and plain values from one rank to others, in place where they have such a nest."""
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import Any
+import functools
+import io
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from instep._tensors.kinds import dtype_name, dtype_named
-from instep._torch.tensors import plain_parts, sparse_parts
+from instep._tensors import nests, packing
 from instep._transport.connect import Transport
 
-
-def share(transport: Transport, nest: Any, source: int, devices: list[torch.device]) -> Any:
-    """Other objects are left out. A tensor goes to the same one of `devices` as on the source, or else to the CPU."""
-    is_source, tensors = transport.control.rank == source, []
-
-    def outline(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            tensors.extend(parts := plain_parts(value))
-            device = devices.index(value.device) if value.device in devices else None
-            return {"tensor": [value.shape, [[part.shape, dtype_name(part.dtype)] for part in parts], device]}
-        if isinstance(value, dict):
-            items = [[outline(k), outline(v)] for k, v in value.items() if _is_plain(k) and _is_plain(v)]
-            return {"counter" if isinstance(value, Counter) else "dict": items}
-        if isinstance(value, list | tuple):
-            return {"tuple" if isinstance(value, tuple) else "list": list(map(outline, value))}
-        return value.item() if isinstance(value, np.generic) else value
-
-    def build(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        ((kind, content),) = value.items()
-        if kind in ("dict", "counter"):
-            return (dict if kind == "dict" else Counter)({build(key): build(item) for key, item in content})
-        if kind != "tensor":
-            return (tuple if kind == "tuple" else list)(map(build, content))
-        shape, parts, index = content
-        device = "cpu" if index is None else devices[index]
-        made = [torch.zeros(size, dtype=dtype_named(dtype), device=device) for size, dtype in parts]
-        tensor = torch.sparse_coo_tensor(made[0], made[1], shape, check_invariants=False) if made[1:] else made[0]
-        tensors.extend(sparse_parts(tensor) if tensor.is_sparse else made)
-        return tensor
-
-    outlined = transport.control.announce(outline(nest) if is_source else None, source)
-    result = nest if is_source else build(outlined)
-    transport.data.broadcast(tensors, source)
-    return result
+_BYTES_AT_A_TIME = 16 << 20
+_STAYS = "\0this value stays on its rank"
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    if isinstance(value, Tensor):
-        return type(value) is Tensor and value.layout in (torch.strided, torch.sparse_coo)
-    return isinstance(value, bool | int | float | str | dict | np.bool_ | np.integer | np.floating | None)
+class Route(NamedTuple):
+    """Says between which ranks a nest travels."""
+
+    is_source: bool
+    carry: Callable[[Sequence[Tensor]], None]  # overwrites the tensors with the source's
+    devices: Sequence[torch.device] = ()  # a tensor on one of these goes to the same of the target's, else to the CPU
+
+
+def to_all(transport: Transport, source: int, devices: Sequence[torch.device] = ()) -> Route:
+    return Route(transport.control.rank == source, functools.partial(transport.data.broadcast, source=source), devices)
+
+
+def between(transport: Transport, source: int, target: int) -> Route:
+    """Give a route that only these two ranks take. One of them is the first rank."""
+    return Route(transport.control.rank == source, functools.partial(transport.data.send, source=source, target=target))
+
+
+def is_dense(value: object) -> bool:
+    is_plain = isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter)
+    return is_plain and isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+class Parcel:
+    """Sends a nest in two parts, so that the targets can check its outline before any of their tensors changes.
+
+    In the outline, each dense tensor is a meta tensor. The nest may hold whatever `weights_only` allows.
+    """
+
+    def __init__(self, route: Route, nest: Any = None) -> None:
+        self._route, self._nest = route, nest
+        self._tensors: list[Tensor] = []  # on the source
+        saved = io.BytesIO()
+        if route.is_source:
+            torch.save(self._take_apart(nest), saved)
+        route.carry([length := torch.tensor(saved.tell(), device="cpu")])
+        route.carry([data := torch.frombuffer(bytearray(saved.getvalue().ljust(int(length))), dtype=torch.uint8)])
+        self.outline, self._blanks, self._places = torch.load(io.BytesIO(packing.to_bytes(data)), weights_only=True)
+
+    def _take_apart(self, nest: Any) -> tuple[Any, list[Tensor], list[int | None]]:
+        blanks: dict[object, Tensor] = {}  # tied tensors share one, and so travel once
+
+        def blank_for(value: Any) -> Any:
+            if not is_dense(value) or value.is_meta:
+                return value.cpu() if type(value) is Tensor and not value.is_meta else value
+            if (key := _memory_of(value)) not in blanks:
+                blank = torch.empty_like(value, device="meta").requires_grad_(value.requires_grad)
+                blanks[key] = nn.Parameter(blank, value.requires_grad) if isinstance(value, nn.Parameter) else blank
+                self._tensors.append(value.detach())
+            return blanks[key]
+
+        outline, devices = nests.mapped(blank_for, nest), list(self._route.devices)
+        places = [devices.index(tensor.device) if tensor.device in devices else None for tensor in self._tensors]
+        return outline, list(blanks.values()), places
+
+    def deliver(self, into: Any = None) -> Any:
+        """Give the nest. A tensor of `into` that has the right place, shape and dtype is overwritten, and is in it."""
+        ways = [torch.device("cpu") if place is None else self._route.devices[place] for place in self._places]
+        if self._route.is_source:
+            self._carry(self._tensors, ways)
+            return self._nest
+        way_of, taken = dict(zip(map(id, self._blanks), ways, strict=True)), set()
+        targets: dict[int, Tensor] = {}
+
+        def target_for(blank: Any, own: Any) -> Any:
+            if id(blank) not in way_of:
+                return blank.to(own.device) if type(blank) is Tensor and isinstance(own, Tensor) else blank
+            if id(blank) not in targets:
+                if not _fits(own, blank) or _memory_of(own) in taken:
+                    own = torch.empty_like(blank, device=way_of[id(blank)]).requires_grad_(blank.requires_grad)
+                    own = nn.Parameter(own, blank.requires_grad) if isinstance(blank, nn.Parameter) else own
+                taken.add(_memory_of(own))
+                targets[id(blank)] = own
+            return targets[id(blank)]
+
+        nest = nests.paired(target_for, self.outline, into)
+        self._carry([targets[id(blank)].detach() for blank in self._blanks], ways)
+        return nest
+
+    def _carry(self, tensors: list[Tensor], ways: list[torch.device]) -> None:
+        """A tensor that is not on the device by which it travels takes a copy there, a few at a time."""
+        for run in packing.runs(enumerate(tensor.nbytes for tensor in tensors), _BYTES_AT_A_TIME):
+            travelling = [tensors[index].to(ways[index]) for index in run]
+            self._route.carry(travelling)
+            for index, tensor in zip(run, travelling, strict=True):
+                if tensor is not tensors[index] and not self._route.is_source:
+                    tensors[index].copy_(tensor)
+
+
+def _memory_of(tensor: Tensor) -> object:
+    return tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _fits(own: Any, blank: Tensor) -> bool:
+    is_writable = is_dense(own) and not own.is_meta and not own.is_inference() and 0 not in own.stride()
+    return is_writable and (own.shape, own.dtype) == (blank.shape, blank.dtype)
+
+
+def equalise(route: Route, nest: Any) -> Any:
+    """Give each rank's nest with the source's values. What is no plain value or tensor stays each rank's own."""
+    shared = Parcel(route, nests.mapped(_if_plain, nest)).deliver(into=nest)
+    return nests.paired(lambda value, own: own if isinstance(value, str) and value == _STAYS else value, shared, nest)
+
+
+def _if_plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    is_tensor = is_dense(value) or (type(value) is Tensor and value.is_sparse)
+    return value if is_tensor or type(value) in (bool, int, float, str, type(None)) else _STAYS

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import json
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,7 +17,9 @@ from instep._sync.group import Group
 from instep._sync.member import Member
 from instep._sync.sharding.shard import shard_of
 from instep._sync.transfer import copier
+from instep._tensors import nests
 from instep._torch.optim import parameters_of
+from instep._transport.connect import Transport
 
 Thing = TypeVar("Thing")
 
@@ -41,7 +45,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 def differing_settings(group: Group, members: Sequence[Member]) -> str | None:
     """A table of the settings in which the ranks' optimizers differ, if there are any."""
-    control, own = group.transport.control, {}
+    control, own = group.control, {}
     for index, (_, optimizer) in enumerate(sorted(_by_identity(group.optimizers(), _names(members)).items())):
         for number, settings in enumerate(optimizer.param_groups):
             for key, value in _settings(settings).items():
@@ -67,15 +71,15 @@ def kinds_holding(group: Group, parameters: Iterable[Tensor]) -> list[str]:
     )
 
 
-def copy(group: Group, members: Sequence[Member], source: int) -> None:
+def copy(group: Group, transport: Transport, members: Sequence[Member], source: int) -> None:
     """Give the optimizers of these models the source rank's settings and state."""
     names = _names(members)
     own = _by_identity(group.optimizers(), names)
-    wanted = group.transport.control.announce(list(own), source)
+    wanted = group.control.announce(list(own), source)
     if not own.keys() >= set(wanted):
         own = _by_identity(all_instances(Optimizer), names) | own
     for each in wanted:
-        copy_one(group, own.get(each), names, source)
+        copy_one(group, transport, own.get(each), names, source)
 
 
 def all_instances(kind: type[Thing]) -> list[Thing]:
@@ -83,14 +87,15 @@ def all_instances(kind: type[Thing]) -> list[Thing]:
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
 
-def copy_one(group: Group, optimizer: Optimizer | None, ids: Container[int], source: int) -> None:
+def copy_one(group: Group, transport: Transport, optimizer: Optimizer | None, ids: Container[int], source: int) -> None:
     """The state of parameters that are not among `ids` is local, and stays."""
     followed = [p for p in parameters_of(optimizer) if id(p) in ids] if optimizer else []
     groups, shard = optimizer.param_groups if optimizer else [], shard_of(optimizer)
     # State that is spread over the ranks has one copy, which cannot differ.
     own = [optimizer.state.get(p) for p in followed] if optimizer and (shard is None or shard.is_whole) else None
-    settings, states = copier.share(group.transport, [[_settings(g) for g in groups], own], source, group.devices())
-    if optimizer is None or group.transport.control.rank == source:
+    route = copier.to_all(transport, source, group.devices())
+    settings, states = copier.equalise(route, [list(map(_settings, groups)), own])
+    if optimizer is None or group.control.rank == source:
         return
     for own_settings, shared in zip(groups, settings, strict=True):
         own_settings.update(shared)
@@ -102,4 +107,11 @@ def copy_one(group: Group, optimizer: Optimizer | None, ids: Container[int], sou
         if theirs is None:
             optimizer.state.pop(parameter, None)
         else:
-            optimizer.state[parameter].update(theirs)
+            optimizer.state[parameter].update(nests.mapped(functools.partial(laid_out_as, parameter), theirs))
+
+
+def laid_out_as(parameter: Tensor, value: Any) -> Any:
+    """Give a tensor of state its parameter's strides. A fused kernel goes through both in the order of their memory."""
+    if copier.is_dense(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+    return value

@@ -16,6 +16,7 @@ from instep._sync.drift import diagnosis
 from instep._sync.group import Group
 from instep._sync.member import Member
 from instep._sync.transfer import copier, new_models, optimizer_state
+from instep._transport.connect import Transport
 
 Copies = Literal["everything", "parameters", "nothing"]
 
@@ -23,12 +24,12 @@ Copies = Literal["everything", "parameters", "nothing"]
 def follow(group: Group, replica: Replica, copies: Copies) -> None:
     with group.operation():
         votes = tuple(Vote(needed=group.is_needed(member.replica)) for member in group.members)
-        decision, _ = group.meet(lambda: Header(point(Kind.REPLICATE), votes=votes), "instep.replicate")
+        decision, _, transport = group.meet(lambda: Header(point(Kind.REPLICATE), votes=votes), "instep.replicate")
         group.advance(decide.without_unneeded(group.agreed, decision.tally))
-        member = Member(replica, group.agreed.models_ever, group.transport)
+        member = Member(replica, group.agreed.models_ever, transport)
         agreed = group.agree_on(member, with_buffers=copies == "everything")
         if copies != "nothing":
-            new_models.copy_parameters(group.transport, replica, agreed.usable, agreed.sources, 0)
+            new_models.copy_parameters(transport, replica, agreed.usable, agreed.sources, 0)
         if copies == "everything":
             member.buffers.copy(0, transient=True)
         replica.note_copied()
@@ -38,20 +39,19 @@ def _title(member: Member) -> str:
     return f"model {member.number} ({member.replica.title})"
 
 
-def _copy(group: Group, member: Member, source: int, with_buffers: bool) -> None:
+def _copy(group: Group, transport: Transport, member: Member, source: int, with_buffers: bool) -> None:
     agreed = group.agree_on(member, source)
-    new_models.copy_parameters(group.transport, member.replica, agreed.usable, agreed.sources, source)
+    new_models.copy_parameters(transport, member.replica, agreed.usable, agreed.sources, source)
     if with_buffers:
         member.buffers.copy(source)
     member.replica.note_copied()
     member.samples.start_afresh()
 
 
-def _copy_state(group: Group, thing: Any, source: int) -> None:
-    own = thing.state_dict()
-    shared = copier.share(group.transport, own, source, group.devices())
-    if group.transport.control.rank != source:
-        thing.load_state_dict(own | shared)  # with this rank's own values for what cannot travel
+def _copy_state(group: Group, transport: Transport, thing: Any, source: int) -> None:
+    state = copier.equalise(copier.to_all(transport, source, group.devices()), thing.state_dict())
+    if group.control.rank != source:
+        thing.load_state_dict(state)
 
 
 def sync(group: Group, things: Sequence[Any]) -> None:
@@ -60,25 +60,25 @@ def sync(group: Group, things: Sequence[Any]) -> None:
         group.refresh(thoroughly=True)
         titles = ", ".join(_title(group.member_of(t)) if isinstance(t, Replica) else type(t).__name__ for t in things)
         held = [optimizer_state.identity(group, thing) for thing in things if isinstance(thing, Optimizer)]
-        group.meet_at(Kind.SYNC, f"instep.sync of {titles}", f"{titles} {held}")
+        transport = group.meet_at(Kind.SYNC, f"instep.sync of {titles}", f"{titles} {held}").transport
         for thing in things:
             if isinstance(thing, Replica):
-                _copy(group, group.member_of(thing), 0, with_buffers=True)
+                _copy(group, transport, group.member_of(thing), 0, with_buffers=True)
             elif isinstance(thing, Optimizer):
-                optimizer_state.copy_one(group, thing, {id for r in group.replicas for id in r.scan.ids}, 0)
+                optimizer_state.copy_one(group, transport, thing, {id for r in group.replicas for id in r.scan.ids}, 0)
             else:
-                _copy_state(group, thing, 0)
+                _copy_state(group, transport, thing, 0)
 
 
 def end_join(group: Group, replica: Replica, is_last_joiner: bool, scalers: list[GradScaler]) -> int:
     """Give all ranks the weights, optimizer state and loss scales of one that trained to the end, and return it."""
-    member, control = group.member_of(replica), group.transport.control
+    member, control = group.member_of(replica), group.control
     with group.operation():
-        group.meet_at(Kind.PASS, "the end of join")
+        transport = group.meet_at(Kind.PASS, "the end of join").transport
         source = max(rank for rank, is_last in enumerate(control.gather(is_last_joiner)) if is_last)
         group.refresh(thoroughly=True)
-        _copy(group, member, source, replica.options.syncs_buffers)
-        optimizer_state.copy(group, [member], source)
+        _copy(group, transport, member, source, replica.options.syncs_buffers)
+        optimizer_state.copy(group, transport, [member], source)
         if len(scalers) < (count := control.announce(len(scalers), source)):
             scalers += [
                 one for one in optimizer_state.all_instances(GradScaler) if one.is_enabled() and one not in scalers
@@ -87,17 +87,17 @@ def end_join(group: Group, replica: Replica, is_last_joiner: bool, scalers: list
             group.warn_afterwards("the ranks' loss scalers could not be paired after join. Call instep.sync(scaler).")
         else:
             for scaler in scalers[:count]:
-                _copy_state(group, scaler, source)
+                _copy_state(group, transport, scaler, source)
     return source
 
 
 def verify(group: Group, replica: Replica) -> None:
-    control, member = group.transport.control, group.member_of(replica)
+    control, member = group.control, group.member_of(replica)
     with group.operation():
         group.refresh(thoroughly=True)
-        group.meet_at(Kind.VERIFY, f"instep.verify of {_title(member)}", str(member.number))
+        transport = group.meet_at(Kind.VERIFY, f"instep.verify of {_title(member)}", str(member.number)).transport
         agreed = group.agree_on(member)
-        new_models.copy_parameters(group.transport, replica, list(agreed.sources), agreed.sources, 0)
+        new_models.copy_parameters(transport, replica, list(agreed.sources), agreed.sources, 0)
         if group.agreed.models[group.members.index(member)].owes_buffers:
             member.buffers.exchange(range(control.size), changed=True)
         parameters, buffers = replica.named_parameters(), replica.scan.buffers()

@@ -93,9 +93,8 @@ class Communicator:
     def _begin(self) -> _Collective:
         self._waiter.check()
         self._first_open()
-        self._neighbours.begun["collectives"] += 1
         self._last_launch = time.monotonic()
-        self._open.append(_Collective(self._neighbours.begun["collectives"], self._last_launch))
+        self._open.append(_Collective(self._neighbours.begin("collectives"), self._last_launch))
         return self._open[-1]
 
     def _use(self, collective: _Collective, wait: Callable[[], object], device: torch.device) -> None:

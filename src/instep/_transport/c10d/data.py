@@ -109,9 +109,21 @@ class GroupData(Data):
         return self._link.carrier(data.device).launch("broadcast", options, [data])
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
+        def carry(data: Tensor) -> None:
+            if data.is_cpu and source == 0:
+                self._link.gloo.pass_down(data)
+            else:
+                self._start_broadcast(data, source)()
+
+        self._in_packs(tensors, source, carry)
+
+    def send(self, tensors: Sequence[Tensor], source: int, target: int) -> None:
+        self._in_packs(tensors, source, lambda data: self._link.gloo.send(data, source, target))
+
+    def _in_packs(self, tensors: Sequence[Tensor], source: int, carry: Callable[[Tensor], None]) -> None:
         for pack in packing.broadcast_packs(tensors, _PACK_BYTES):
             data = packing.pack_bytes(pack, filled=self._control.rank == source)
-            self._start_broadcast(data, source)()
+            carry(data)
             if self._control.rank != source:
                 packing.unpack_bytes(pack, data)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from instep._base.background import ends_within, in_background
 from instep._base.errors import InstepError
@@ -38,6 +39,10 @@ def teams_of(rank: int, size: int) -> list[range]:
         teams.append(range(rank - rank % span, min(rank - rank % span + span, size), stride))
         stride = span
     return [team for team in teams if len(team) > 1]
+
+
+def _name_of(team: range) -> str:
+    return f"control-{team.start}-{team.step}"
 
 
 def header_route(rank: int, size: int) -> list[range]:
@@ -116,7 +121,7 @@ class Gloo:
         self._groups: dict[str, Any] = {}
         self._teams: list[Any] = []  # the groups along the route
         # Groups of their own keep the header from queueing behind buckets.
-        self._route = [(f"control-{team.start}-{team.step}", team) for team in header_route(rank, size)]
+        self._route = [(_name_of(team), team) for team in header_route(rank, size)]
 
     def connect_teams(self) -> None:
         """Headers go one at a time, and on busy cores a second thread would only delay them."""
@@ -132,15 +137,44 @@ class Gloo:
         self._waiter.wait(exchange.attempt, meanwhile)  # as one wait, since ranks differ in their number of teams
         return exchange.bits
 
+    def pass_down(self, data: Tensor) -> None:
+        """Broadcast from the first rank through the tree of teams, which needs no further connection."""
+        self._waiter.check()
+        teams = [self._groups[_name_of(team)] for team in teams_of(self._rank, self._size)]
+        under_way: list[Attempt] = []
+
+        def attempt(seconds: float) -> bool:
+            while under_way or teams:
+                if not under_way:
+                    under_way.append(_start(teams.pop(), "broadcast", dist.BroadcastOptions(), [data]))
+                if not under_way[0](seconds):
+                    return False
+                under_way.clear()
+            return True
+
+        self._waiter.wait(attempt)
+
+    def send(self, data: Tensor, source: int, target: int) -> None:
+        """Send between the first rank and one other, in a group of the two."""
+        self._waiter.check()
+        other, options = max(source, target), dist.BroadcastOptions()
+        if (name := f"pair-{other}") not in self._groups:
+            self._connect_in_background(name, range(0, other + 1, other), threads=1)
+        options.rootRank = int(source == other)
+        self._waiter.wait_uncounted(_start(self._groups[name], "broadcast", options, [data]))
+
     def launch(self, method: str, options: Any, *tensors: Any) -> Callable[[], None]:
         """Start a collective of all ranks, and return the call that waits for it."""
         self._waiter.check()
         if "data" not in self._groups:
-            connecting = in_background(lambda: self._connect("data", range(self._size), threads=2))
-            self._waiter.wait_uncounted(functools.partial(ends_within, connecting))
-            connecting.result()
+            self._connect_in_background("data", range(self._size), threads=2)
         attempt = _start(self._groups["data"], method, options, *tensors)
         return lambda: self._waiter.wait(attempt)
+
+    def _connect_in_background(self, name: str, team: range, threads: int) -> None:
+        connecting = in_background(lambda: self._connect(name, team, threads))
+        self._waiter.wait_uncounted(functools.partial(ends_within, connecting))
+        connecting.result()
 
     def _connect(self, name: str, team: range, threads: int) -> None:
         """This blocks until the whole team has come, and is deaf to Ctrl-C."""

@@ -92,7 +92,7 @@ class Link:
 
     def count_bucket(self) -> None:
         """Let the other ranks see that this one is launching a planned bucket."""
-        self.waiter.neighbours.begun["buckets"] += 1
+        self.waiter.neighbours.begin("buckets")
 
     def buckets_owed(self) -> int:
         """How many more planned buckets another rank has launched. It answers even while its device is stuck."""

@@ -161,6 +161,11 @@ class Neighbours:
     def _ask(self, ranks: Iterable[int], message: Message, seconds: float = _ANSWER_WITHIN_S) -> dict[int, Message]:
         return liveness.ask({rank: self._contacts[rank] for rank in ranks if rank in self._contacts}, message, seconds)
 
+    def begin(self, counter: str) -> int:
+        """Count one more thing of this kind that the rank has begun, and give its number."""
+        self.begun[counter] += 1
+        return self.begun[counter]
+
     def need(self, counter: str, number: int | None = None) -> Need:
         return Need(counter, self.begun[counter] if number is None else number, user_line())
 

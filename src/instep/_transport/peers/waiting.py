@@ -46,7 +46,7 @@ class Waiter:
     def wait(self, attempt: Attempt, meanwhile: Callable[[], None] | None = None) -> None:
         """`meanwhile` is called between the attempts."""
         neighbours = self.neighbours
-        neighbours.begun["waits"] += 1
+        neighbours.begin("waits")
         try:
             with named_range("instep.wait"):
                 if not attempt(patience.SLICE_S):

@@ -112,6 +112,9 @@ class SharedMemoryData(Data):
             if self._window.rank != source:
                 packing.unpack_bytes(pack, data)
 
+    def send(self, tensors: Sequence[Tensor], source: int, target: int) -> None:
+        self._group.send(tensors, source, target)
+
     def all_gather(self, tensor: Tensor) -> Tensor:
         if tensor.device.type != "cpu":
             return self._group.all_gather(tensor)
