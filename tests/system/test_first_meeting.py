@@ -44,7 +44,7 @@ def test_a_killed_rank_is_named_long_before_the_timeout(stage, victim, monkeypat
             gloo.Gloo._connect = lambda self, name, *a, **k: (
                 die if (name == "data") == (stage == "data") else real_connect
             )(self, name, *a, **k)
-        instep.replicate(net(), timeout=600)
+        job.train(instep.replicate(net(), timeout=600))
 
     results = launch(scenario, 3, absent=[victim], limit=40)
     assert_raised(results[:victim] + results[victim + 1 :], instep.PeerError, f"rank {victim} ")
@@ -98,7 +98,7 @@ def test_ctrl_c_ends_gloos_connect(group_transport, group):
             real(self, name, *arguments, **options)
 
         gloo.Gloo._connect = watched
-        instep.replicate(net(), timeout=600)
+        job.train(instep.replicate(net(), timeout=600))
 
     first, _ = launch(scenario, absent=[1], limit=25)
     assert isinstance(first, Raised) and first.kind is KeyboardInterrupt

@@ -94,7 +94,7 @@ def test_what_a_rank_fetches_at_the_start_does_not_grow():
 def test_ranks_connect_to_all_others_only_for_big_cpu_tensors(pairs):
     def scenario(job):
         assert instep.global_mean(job.rank, 1) == 2
-        transport = runtime.groups[0].transport
+        transport = runtime.groups[0]
         assert transport.control.gather("x" * 9 * (job.rank % 3)) == ["x" * 9 * (rank % 3) for rank in range(5)]
         sizes = [max(group.size() for group in transport.link.gloo._groups.values())]
         instep.global_mean(torch.ones(100_000), 1)
