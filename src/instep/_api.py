@@ -90,7 +90,7 @@ def _reduce_dtype_name(dtype: object) -> str:
 
 
 def overlap_is_allowed() -> bool:
-    """The variable serves scripts that never call `replicate`."""
+    """Say whether gradients may leave during backward. The variable serves scripts that never call `replicate`."""
     setting = os.environ.get("INSTEP_OVERLAP") or "1"
     if setting not in ("0", "1"):
         raise ArgumentError(f"INSTEP_OVERLAP is {setting!r}.\nSet it to 0 or 1, or leave it unset.")
@@ -112,12 +112,13 @@ def follow(
         device = next((each for each in replica.scan.devices.values() if each.type != "cpu"), torch.device("cpu"))
         group, earlier = runtime.group_for(check_group(given), device, timeout), runtime.find(module)
         for other in runtime.groups:
-            for held in other.replicas if other is not group and not other.closed else ():
-                if (other, held) != earlier and (shared := held.holding(replica.scan.ids)):
-                    raise ArgumentError(
-                        f"{shared.select(held.names)[0]} of {held.title} is already replicated on another "
-                        "process group.\nName it in ignore=[...], or call instep.release on that model first."
-                    )
+            if other is not group and not other.closed:
+                for held in other.replicas:
+                    if (other, held) != earlier and (shared := held.holding(replica.scan.ids)):
+                        raise ArgumentError(
+                            f"{shared.select(held.names)[0]} of {held.title} is already replicated on another "
+                            "process group.\nName it in ignore=[...], or call instep.release on that model first."
+                        )
         _refuse_shared_rules(replica, [r for r in runtime.replicas() if earlier is None or r is not earlier[1]])
         if any(rule == "sum" for _, rule in replica.options.buffers):
             _runtime.watch_loading(runtime)
@@ -166,7 +167,7 @@ def sync(module: Any, *others: Any) -> None:
 
 
 def _with_group(thing: Any) -> tuple[Group | None, Any]:
-    """What `sync` copies, and the group that it belongs to, if it shows one."""
+    """Give what `sync` copies, and the group that it belongs to, if it shows one."""
     if isinstance(thing, nn.Module):
         return _connected(thing, "sync")
     if isinstance(thing, type) or not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
@@ -302,7 +303,10 @@ def _rules(module: nn.Module, buffers: Mapping[str, Rule] | None) -> tuple[tuple
 
 
 def _refuse_shared_rules(new: Replica, others: list[Replica]) -> None:
-    """The other model's exchange would overwrite the ranks' changes, or count them twice."""
+    """Refuse a rule for a buffer that another model holds too.
+
+    The other model's exchange would overwrite the ranks' changes, or count them twice.
+    """
     for first, second in (pair for other in others for pair in ((new, other), (other, new)) if pair[0].options.buffers):
         theirs = set(map(id, second.scan.buffers(transient=True).values()))
         for name, buffer in first.scan.buffers(transient=True).items():

@@ -72,3 +72,9 @@ def test_an_install_outside_the_checkout_runs_the_example(source, tmp_path):
     examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
     output = finish([python.with_name("instep"), "run", *torchrun()[3:], "convnet.py"], cwd=examples, PYTHONPATH="")
     assert percent("held-out accuracy: %", output)[0] >= 97
+
+
+def test_the_readmes_script_prints_the_same_on_one_rank_and_on_three():
+    script = scripts.ROOT / "examples/train.py"
+    alone, together = scripts.finish([sys.executable, script]), scripts.finish([*scripts.torchrun(3), script])
+    assert "the weights add up to" in alone and alone == together

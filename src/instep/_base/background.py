@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def in_background(call: Callable[[], Result]) -> Future[Result]:
-    """On a daemon thread. An executor's would keep the process from exiting."""
+    """Start the call on a daemon thread. An executor's would keep the process from exiting."""
     future: Future[Result] = Future()
 
     def run() -> None:

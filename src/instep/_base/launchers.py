@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 def this_launch() -> Launch | None:
-    """None stands for a process that was started by itself."""
+    """Read which launcher started this process. None stands for a process that was started by itself."""
     for launcher, (rank, size) in _LAUNCHERS.items():
         if rank in os.environ and size in os.environ:
             return Launch(launcher, _number(rank), _number(size))
@@ -64,10 +64,12 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def meeting_point(launch: Launch) -> tuple[str, int]:
-    """The host and the port at which rank 0 listens for the others."""
+    """Give the host and the port at which rank 0 listens for the others."""
     # Under mpirun, a step is that of Open MPI's helpers, which leaves out the first node.
     is_step = launch.launcher == "srun" or os.environ.get("SLURM_STEP_NUM_TASKS") == str(launch.size)
-    lists = ["SLURM_STEP_NODELIST"] * is_step + ["SLURM_JOB_NODELIST", "SLURM_NODELIST"]
+    lists = ["SLURM_JOB_NODELIST", "SLURM_NODELIST"]
+    if is_step:
+        lists.insert(0, "SLURM_STEP_NODELIST")
     nodes = next(filter(None, map(os.environ.get, lists)), "")
     host = os.environ.get("MASTER_ADDR") or _first_node(nodes)
     port = _number("MASTER_PORT") if os.environ.get("MASTER_PORT") else _port_of_slurm_step()
@@ -82,7 +84,7 @@ def meeting_point(launch: Launch) -> tuple[str, int]:
 
 
 def _first_node(nodes: str) -> str:
-    """Of a list such as `rack[3-4]-gpu[07,09-12],spare`, whose first is `rack3-gpu07`."""
+    """Give the first node of a list such as `rack[3-4]-gpu[07,09-12],spare`, whose first is `rack3-gpu07`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
@@ -102,7 +104,7 @@ def _number(name: str) -> int:
 
 @contextlib.contextmanager
 def variables_set(values: Mapping[str, str]) -> Iterator[None]:
-    """For settings that torch takes only from the environment."""
+    """Set these variables for a while, for settings that torch takes only from the environment."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -20,7 +20,7 @@ _USER, _LIBRARY, _INTERNAL = range(3)
 
 @functools.cache
 def _distance(filename: str) -> int:
-    """How far a file is from what the user wrote."""
+    """Say how far a file is from what the user wrote."""
     if filename.startswith(_MACHINERY) or filename.startswith("<frozen"):
         return _INTERNAL
     if "site-packages" in filename or "dist-packages" in filename:
@@ -63,7 +63,7 @@ def main_frame() -> FrameType | None:
 
 
 def describe_stack(start: FrameType | None, most: int = 4) -> str:
-    """The innermost call, and the user's calls that led to it."""
+    """Describe the innermost call, and the user's calls that led to it."""
     frames = list(outward(start))
     own = [frame for frame in frames[1:] if is_users(frame)]
     shown = (frames[:1] + (own or frames[1:]))[:most]
@@ -71,6 +71,6 @@ def describe_stack(start: FrameType | None, most: int = 4) -> str:
 
 
 def is_in_for_statement(frame: FrameType) -> bool:
-    """Whether the frame is fetching the next item of a `for`, and is not in a call of `next` or `list`."""
+    """Say whether the frame is fetching the next item of a `for`, and is not in a call of `next` or `list`."""
     operations = frame.f_code.co_code[: frame.f_lasti + 1 : 2].rstrip(b"\0")  # zeros are the interpreter's caches
     return operations[-1] == dis.opmap["FOR_ITER"]

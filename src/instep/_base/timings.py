@@ -27,7 +27,7 @@ class Activity(enum.IntEnum):
 
 
 def named_range(name: str) -> contextlib.AbstractContextManager[object]:
-    """For `torch.profiler`. An unheard range would cost as much as several small kernels."""
+    """Name a stretch of time for `torch.profiler`. An unheard range would cost as much as several small kernels."""
     return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _NOTHING
 
 
@@ -96,7 +96,7 @@ class Clock:
             self.switch(before, ends_turn)
 
     def take(self) -> Record:
-        """All since the last call. This alone waits for the device."""
+        """Give all that was recorded since the last call. This alone waits for the device."""
         self.switch(self._activity)
         with self._lock:
             for mark in self._marks:

@@ -58,7 +58,7 @@ def _transformers(arguments: dict[str, Any]) -> None:
 
 
 def install(after_import: AfterImport) -> None:
-    """Before the script starts, since any of these modules may be what first imports torch."""
+    """Adapt the frameworks before the script starts, since any of these modules may be what first imports torch."""
     edits = {name: (kind, "__init__", _lightning) for name, kind in _LIGHTNING.items()}
     edits["accelerate.state"] = "PartialState", "__init__", _accelerate
     edits["transformers.training_args"] = "TrainingArguments", "__post_init__", _transformers

@@ -179,7 +179,7 @@ class Reader:
         return (self._folder / notice).exists()
 
     def finish(self) -> None:
-        """Only now are the readings unpacked, since that would take the processor from the ranks."""
+        """Read the rest, and unpack the readings. Earlier, that would take the processor from the ranks."""
         self.catch_up()
         for _, entry in of_kind(self.ranks, "step"):
             entry["parameters"] = pickle.loads(entry["parameters"])

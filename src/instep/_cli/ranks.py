@@ -36,7 +36,7 @@ class Process(Protocol):
 
 
 def mark_for(request: Request, folder: str) -> str:
-    """The probe's settings. All the script's processes have them in their environment."""
+    """Give the probe's settings. All the script's processes have them in their environment."""
     settings = journal.Settings(
         folder=folder,
         start=os.getcwd(),

@@ -205,7 +205,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         return output
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        """The frame that `torch.compile` takes, once `forward` has asked for it to be split."""
+        """Run the frame that `torch.compile` takes, once `forward` has asked for it to be split."""
         return self.module(*inputs, **kwargs)
 
     @untraced
@@ -220,7 +220,10 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         group, replica = self._group, self._replica
         if group is None or group.link is None or replica.released or not replica.options.syncs_buffers:
             return
-        stale_buffers.check(group, replica) if is_before else group.member_of(replica).buffers.mark()
+        if is_before:
+            stale_buffers.check(group, replica)
+        else:
+            group.member_of(replica).buffers.mark()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         result = nn.Module.load_state_dict(self, state_dict, strict, assign)

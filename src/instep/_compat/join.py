@@ -36,7 +36,7 @@ class Notices:
         self._sole_hooks.add(hook)
 
     def leader(self) -> Hook | None:
-        """The hook that shadows for all wrappers on the group."""
+        """Give the hook that shadows for all wrappers on the group."""
         alive = [hook for reference in self._hooks if (hook := reference()) and hook.wrapper._join_config.enable]
         return min(alive, key=lambda hook: not hook.wrapper._join_config.is_first_joinable, default=None)
 

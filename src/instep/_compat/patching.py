@@ -99,7 +99,10 @@ def patch() -> Patch:
 
 
 def patch_and_confirm() -> None:
-    """For `instep run`. Rank 0 speaks at the first wrapper, which alone shows that the script has taken the patch."""
+    """Patch for `instep run`.
+
+    Rank 0 speaks at the first wrapper, which alone shows that the script has taken the patch.
+    """
     patch()
     construct, has_spoken = DistributedDataParallel.__init__, False
 

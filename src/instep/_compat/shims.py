@@ -74,7 +74,7 @@ class Shims:
             pass
 
     def _get_ddp_logging_data(self: Any) -> dict[str, Any]:
-        """The settings only. The timings belong to the stock reducer."""
+        """Give the settings only. The timings belong to the stock reducer."""
         parameters = [parameter for parameter in self._module_parameters if parameter.requires_grad]
         return {
             "module_name": type(self.module).__name__,

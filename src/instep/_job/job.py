@@ -31,7 +31,7 @@ class Job:
         return f"Job(rank={self.rank}, size={self.size}, device={str(self.device)!r})"
 
     def print(self, *values: object, **options: Any) -> None:
-        """On rank 0 only."""
+        """Print on rank 0 only."""
         if self.rank == 0:
             print(*values, **{"flush": True, **options})
 
@@ -40,16 +40,16 @@ class Job:
         _any("job.barrier", False)
 
     def any(self, flag: object) -> bool:
-        """Whether the flag is true on any rank. Collective."""
+        """Say whether the flag is true on any rank. Collective."""
         return _any("job.any", bool(flag))
 
     def stop_requested(self) -> bool:
-        """Whether any rank has had SIGTERM or Ctrl-C. Collective. The first call sets the signal handlers."""
+        """Say whether any rank has had SIGTERM or Ctrl-C. Collective. The first call sets the signal handlers."""
         self._stopping.listen()
         return _any("job.stop_requested", self._stopping.is_requested)
 
     def seed_each_rank(self) -> None:
-        """From now on each rank draws random numbers of its own, also in a plain DataLoader's workers."""
+        """Give each rank random numbers of its own from now on, also in a plain DataLoader's workers."""
         generators.seed_from("rank", self.rank, int(torch.randint(2**62, (), device="cpu")))
 
 
@@ -103,7 +103,7 @@ def _take_own_device(group: Group) -> torch.device:
 
 
 def own_rank(process_group: dist.ProcessGroup | None) -> tuple[int, int]:
-    """And the number of ranks. It starts no group, so one rank alone may ask."""
+    """Give this rank, and the number of ranks. It starts no group, so one rank alone may ask."""
     if dist.is_initialized():
         return dist.get_rank(process_group), dist.get_world_size(process_group)
     return rank_and_size()

@@ -126,7 +126,10 @@ class Ledger:
             self.assigned -= averaged
 
     def note_clipping(self, now: Reading, mask: ModelMask, call: str, keeps_equal: bool) -> None:
-        """After the call. If it `keeps_equal` and all ranks have made it, equal gradients are still equal."""
+        """Record a clipping that has ended.
+
+        If it `keeps_equal` and all ranks have made it, equal gradients are still equal.
+        """
         if keeps_equal:
             self.stamp(now)
         if call:
@@ -134,12 +137,15 @@ class Ledger:
             self.trail = digest(f"{call} {mask:x}", self.trail)
 
     def keep_clipping(self, mask: ModelMask) -> None:
-        """All ranks forget the rest at the same meeting."""
+        """Remember the clipping of these gradients only. All ranks forget the rest at the same meeting."""
         self.clipped &= mask
         self.trail = self.trail if mask else 0
 
     def note_step(self, mask: ModelMask, locally: bool) -> None:
-        """A write through `.data` cannot be seen, so a mean is trusted for one step only."""
+        """Record a step on these gradients.
+
+        A write through `.data` cannot be seen, so a mean is trusted for one step only.
+        """
         self.fresh -= mask
         self.pending -= mask if locally else NOTHING
 

@@ -31,14 +31,17 @@ class Policy:
         self.enabled = enabled
 
     def begin_forward(self) -> None:
-        """As under stock DDP, a forward decides for its backward, and one that syncs outweighs one that does not."""
+        """Let a forward decide whether its backward syncs, as stock DDP does.
+
+        One that syncs outweighs one that does not.
+        """
         self._syncs_next_backward = self._syncs_next_backward or None
 
     def expect_backward(self, syncs: bool) -> None:
         self._syncs_next_backward = self._syncs_next_backward or syncs
 
     def tell_of_unannounced(self, callback: Callable[[], None]) -> None:
-        """Of the first backward that is averaged though no forward has asked for that."""
+        """Ask to be told of the first backward that is averaged though no forward has asked for that."""
         self._on_unannounced = callback
 
     def end_backward(self, was_averaged: bool = False) -> None:

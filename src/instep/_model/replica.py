@@ -19,7 +19,7 @@ from instep._torch.tensors import without_compile_prefix
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A name or a glob pattern, with or without what `torch.compile` puts in names."""
+    """Say whether the name fits a name or a glob pattern, with or without what `torch.compile` puts in names."""
     pattern, name = without_compile_prefix(pattern), without_compile_prefix(name)
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
@@ -73,13 +73,13 @@ class Replica:
         self._differs = self._description() != self._accepted
 
     def observe(self) -> Reading:
-        """The gradients, with the ledger brought up to date."""
+        """Read the gradients, with the ledger brought up to date."""
         now = Reading(self.scan.parameters())
         self.ledger.observe(now)
         return now
 
     def doubts(self, mask: ModelMask, or_dropped: bool = False) -> bool:
-        """Whether one of these gradients may differ from the other ranks'."""
+        """Say whether one of these gradients may differ from the other ranks'."""
         now = self.observe()
         dropped = self.ledger.fresh - now.present if or_dropped else NOTHING
         return bool(mask & (self.ledger.doubtful(now) | dropped)) and not self.options.replicas_may_differ
@@ -96,7 +96,7 @@ class Replica:
         return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)
 
     def for_reducer(self) -> list[int]:
-        """The positions of a hook's gradients: last parameter first, about the order in which stock DDP ends up."""
+        """Give the positions of a hook's gradients: last parameter first, about the order in which stock DDP ends up."""
         root, parameters = self.scan.root(), self.scan.parameters()
         defined = {id(parameter): number for number, parameter in enumerate(root.parameters() if root else ())}
         positions = (self.mask_of(self._ever_trained) & self.owned).positions()
@@ -123,7 +123,7 @@ class Replica:
         return ModelMask.full(len(self.names)) - ModelMask.present(self.scan.parameters())
 
     def holding(self, ids: frozenset[int]) -> ModelMask:
-        """Which of this model's parameters are among `ids`."""
+        """Say which of this model's parameters are among `ids`."""
         if not ids or self.scan.ids.isdisjoint(ids):
             return NOTHING
         if ids is self.scan.ids or self.scan.ids <= ids:

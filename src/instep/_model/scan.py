@@ -113,7 +113,7 @@ class Scan:
         self.refresh()
 
     def parameters(self) -> list[Tensor | None]:
-        """One for each spec."""
+        """Give the parameters, one for each spec."""
         cached = self._parameters
         return [handle.get() for handle in self._handles] if cached is None else cached
 
@@ -137,7 +137,7 @@ class Scan:
         self.new.clear()
 
     def forget(self) -> None:
-        """From now on, every parameter is None."""
+        """Let go of the model. From now on, every parameter is None."""
         self._top, self._found, self._handles, self._modules = None, _Found(), [], []
         self._parameters, self.ids, self.outdated = [None] * len(self.specs), frozenset(), False
 

@@ -77,7 +77,7 @@ SyncBatchNorm.__module__ = "instep"
 
 
 def normalise(layer: Any, input: Tensor) -> Tensor:
-    """The forward pass of instep's layer, or of torch's."""
+    """Run the forward pass of instep's layer, or of torch's."""
     if not (layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1):
         return BatchNormBase.forward(layer, input)
     return _take_part(layer, input)
@@ -118,7 +118,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _is_fused(input: Tensor) -> bool:
-    """Only CUDA is sure to have these kernels."""
+    """Say whether the fused kernels can be used. Only CUDA is sure to have these kernels."""
     return input.is_cuda and input.numel() > 0
 
 
@@ -131,7 +131,7 @@ def _by_channel(values: Tensor, input: Tensor) -> Tensor:
 
 
 def _statistics(input: Tensor, gather: Gather) -> tuple[Tensor, Tensor, Tensor]:
-    """Each rank's count, and the whole batch's mean and variance.
+    """Give each rank's count, and the whole batch's mean and variance.
 
     Ranks send means and variances, since sums of squares would cancel when the mean is large.
     """

@@ -101,7 +101,10 @@ def _dispute(tally: Header, averages: bool) -> Dispute | None:
 
 
 def _is_at_odds(tally: Header) -> bool:
-    """To average there and then would be wrong: a peer that is further on may have scaled its gradients since."""
+    """Say whether the ranks have come for different things.
+
+    To average there and then would be wrong: a peer that is further on may have scaled its gradients since.
+    """
     return tally.looks_on or tally.measures.disputed or bool(tally.point) + tally.clips + bool(tally.measures) > 1
 
 

@@ -114,7 +114,7 @@ def _in_words(facts: Facts | None) -> str:
 
 
 def differing(descriptions: Sequence[Mapping[str, Facts]]) -> list[str]:
-    """The names on which descriptions differ. A lazy tensor fits any shape."""
+    """Give the names on which descriptions differ. A lazy tensor fits any shape."""
     distinct = list({id(description): description for description in descriptions}.values())
     names = []
     for name in sorted(set().union(*distinct)):

@@ -74,7 +74,7 @@ class Kind(enum.IntEnum):
 
 @remember_by_hash
 def point(kind: Kind, subject: str = "") -> Claim:
-    """Where a rank is in training. The subject says on which model or layer."""
+    """Encode where a rank is in training. The subject says on which model or layer."""
     return Claim.of(digest(subject) << 4 | kind)
 
 

@@ -15,7 +15,7 @@ _SLACKS = (1.01, 1.04, 1.08)  # how far above an even share a rank may be filled
 
 
 def balance(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
-    """A rank for each size, so that the largest load grows little."""
+    """Choose a rank for each size, so that the largest load grows little."""
     order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
     ranks, most = _to_the_emptiest(order, sizes, loads)
     least = max((sum(sizes) + sum(loads)) / len(loads), *sizes, *loads)

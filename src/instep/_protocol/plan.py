@@ -82,7 +82,7 @@ def _with_surveys(plan: Plan, surveys: Sequence[Sequence[int]], reached: GroupMa
 
 
 def merge_order(known: Sequence[int], seen: Sequence[int]) -> list[int]:
-    """An order of readiness that follows `seen`. What only `known` has stays ahead of what it came before."""
+    """Give an order of readiness that follows `seen`. What only `known` has stays ahead of what it came before."""
     # A slot that fired twice is ready after the second time.
     ahead_of: dict[int, list[int]] = {index: [] for index in reversed(seen)}
     waiting: list[int] = []
@@ -99,7 +99,7 @@ def cap_bytes(cap_mb: float | None, on_cpu: bool) -> int:
 
 
 def cut_for_reducer(specs: Sequence[Spec], order: Iterable[int], caps: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    """The positions in each bucket of a communication hook, cut as stock DDP cuts them."""
+    """Give the positions in each bucket of a communication hook, cut as stock DDP cuts them."""
     buckets: list[list[int]] = []
     filling: dict[tuple[str, str], tuple[list[int], int]] = {}
     for position in order:
@@ -132,7 +132,7 @@ def _reducer_buckets(models: Sequence[Model], turn: Mapping[tuple[int, int], int
 
 
 def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Model]) -> tuple[Bucket, ...]:
-    """The predicted gradients as buckets, in the order in which they fill."""
+    """Arrange the predicted gradients as buckets, in the order in which they fill."""
     places = [(number, position) for number, model in enumerate(models) for position in range(len(model.specs))]
     wanted = set(predicted.positions())
     coming = [places[index] for index in order if index in wanted]

@@ -78,7 +78,10 @@ class Clipping:
         return result
 
     def around_norm(self, measure: Measure, tensors: list[Tensor]) -> Tensor:
-        """After edits in place this does not meet, since a rank that only logs must not wait for the others."""
+        """Measure the norm of averaged gradients.
+
+        After edits in place this does not meet, since a rank that only logs must not wait for the others.
+        """
         if not self._runtime.groups or in_backward():
             return measure(tensors)
         measured: Held = {}
@@ -140,7 +143,10 @@ def _known_to_be_local(group: Group, held: Held) -> bool:
 
 
 def _seem_local(group: Group, held: Held) -> bool:
-    """From this rank's own gradients. One that has none of these looks at its others, as each may have its own head."""
+    """Guess from this rank's gradients whether they are unaveraged.
+
+    A rank that has none of these looks at its others, as each may have its own head.
+    """
     if any([replica.doubts(mask, or_dropped=True) for replica, mask in held.items()]):  # noqa: C419 - all must observe
         return True
     return not _gradients(held) and any(replica.doubts(replica.owned) for replica in group.replicas)

@@ -135,7 +135,7 @@ def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, rea
 
 
 def _close_all(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
-    """Each group's members wait for this rank, whatever happens in another group."""
+    """Run a round in each group. Its ranks wait for this one, whatever happens in another group."""
     first_error = None
     for group, occasion in occasions.items():
         if len(occasions) > 1:  # a round may replace gradients that another group's models hold too

@@ -36,9 +36,10 @@ class Holdings:
         self.followed = self.ids - self.foreign if self.foreign else self.ids
         self.shared: dict[Group, dict[Replica, ModelMask]] = {}
         for group in runtime.groups:
-            for replica in () if group.closed else group.replicas:
-                if held := replica.holding(self.ids) & replica.owned:
-                    self.shared.setdefault(group, {})[replica] = held
+            if not group.closed:
+                for replica in group.replicas:
+                    if held := replica.holding(self.ids) & replica.owned:
+                        self.shared.setdefault(group, {})[replica] = held
 
     def _find_foreign(self, runtime: Runtime) -> None:
         """Find the parameters that are in no replicated model."""

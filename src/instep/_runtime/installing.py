@@ -25,7 +25,7 @@ def install(runtime: Runtime) -> None:
 
 
 def watch_loading(runtime: Runtime) -> None:
-    """Only models with summed buffers need this."""
+    """Tell summed buffers when a checkpoint is loaded into them."""
 
     def after_loading(module: nn.Module, keys: set[str]) -> None:
         loaded = {id(module_tables(module)[1][key]) for key in keys}
@@ -70,9 +70,10 @@ def _hook_into_torch(runtime: Runtime) -> None:
 
 
 def _before_saving(runtime: Runtime, storage: UntypedStorage) -> None:
-    for group in runtime.groups if storage.device.type != "cpu" else ():
-        if group.link is not None:
-            group.link.wait_for_results()
-        for member in group.members:
-            if member.refusal is not None:
-                member.refusal.check(storage)
+    if storage.device.type != "cpu":
+        for group in runtime.groups:
+            if group.link is not None:
+                group.link.wait_for_results()
+            for member in group.members:
+                if member.refusal is not None:
+                    member.refusal.check(storage)

@@ -26,7 +26,7 @@ class OuterPasses:
             del self._open[threading.get_ident()]
 
     def enclosing(self) -> Reached | None:
-        """From inside a backward, which on an accelerator has a thread of autograd's own."""
+        """Find the outer pass, from inside a backward, which on an accelerator has a thread of autograd's own."""
         passes = dict(self._open)
         if threading.get_ident() not in passes:
             return passes.get(threading.main_thread().ident or 0, next(iter(passes.values()), None))

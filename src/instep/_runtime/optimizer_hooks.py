@@ -115,8 +115,9 @@ class OptimizerHooks:
         if shard := shard_of(optimizer):
             shard.begin_step(holdings.shared, holdings.followed)
         self._meet(optimizer, holdings, Kind.IN_STEP, met, needs_fresh=True)
-        for group in holdings.shared if steers_by_loss(type(optimizer)) else ():
-            loss = _mean_loss(group, loss)
+        if steers_by_loss(type(optimizer)):
+            for group in holdings.shared:
+                loss = _mean_loss(group, loss)
         self._runtime.clock.switch(Activity.OPTIMIZER)
         if shard is not None:
             shard.hide_others(optimizer)
@@ -125,7 +126,10 @@ class OptimizerHooks:
     def _meet(
         self, optimizer: Optimizer, holdings: Holdings, kind: Kind, met: frozenset[Group], needs_fresh: bool
     ) -> None:
-        """The groups in `met` meet again only over gradients that were written since."""
+        """Run the round before an update in each of the optimizer's groups.
+
+        The groups in `met` meet again only over gradients that were written since.
+        """
         scaled = Claim.of(getattr(optimizer, "grad_scale", None) is not None)
         shard, errors = shard_of(optimizer), list[InstepError]()
         for group, held in holdings.shared.items():

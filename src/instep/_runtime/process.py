@@ -108,7 +108,7 @@ class Runtime:
         self._scalers[id(scaler)] = scaler
 
     def scalers(self) -> list[GradScaler]:
-        """In the order of their first use."""
+        """Give the loss scalers, in the order of their first use."""
         return list(self._scalers.values())
 
     def was_released(self, module: nn.Module) -> bool:
@@ -132,7 +132,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def paused(self, replicas: Sequence[Replica]) -> Iterator[None]:
-        """For these replicas, or for all if there are none."""
+        """Keep backward passes local for these replicas, or for all if there are none."""
         policies = [replica.policy for replica in replicas] or [self.policy]
         for policy in policies:
             policy.pause()
@@ -159,14 +159,15 @@ class Runtime:
         self._optimizers[id(optimizer)] = optimizer
 
     def _known_optimizers(self) -> list[Optimizer]:
-        """In the order of their last steps."""
+        """Give the optimizers that have stepped, in the order of their last steps."""
         return list(self._optimizers.values())
 
     def group_for(
         self, given: dist.ProcessGroup | None, device: torch.device | None = None, timeout: float | None = None
     ) -> Group:
-        """Collective the first time. Without any process group, it is one for this process alone.
+        """Find or make the engine's group for a process group.
 
+        Making it is collective. Without any process group, it is one for this process alone.
         `device` is that of the model, if the caller has one. It decides the backend of a group that starts here.
         """
         if given is None and not dist.is_initialized() and default_group.start(device, timeout):
@@ -193,13 +194,14 @@ class Runtime:
 
     def refresh(self, scans: bool = True) -> None:
         """Catch up with the user's changes, unless a backward is using the present view."""
-        for group, reference in list(self._process_groups.items()) if self.phase == Phase.OUTSIDE else ():
-            if reference is not None and not ((alive := reference()) is not None and is_registered(alive)):
-                group.close()
-            if group.closed and not any(map(group.is_needed, group.replicas)):
-                self.drop(group)
-            elif scans:
-                group.refresh()
+        if self.phase == Phase.OUTSIDE:
+            for group, reference in list(self._process_groups.items()):
+                if reference is not None and not ((alive := reference()) is not None and is_registered(alive)):
+                    group.close()
+                if group.closed and not any(map(group.is_needed, group.replicas)):
+                    self.drop(group)
+                elif scans:
+                    group.refresh()
 
     def drop(self, group: Group) -> None:
         group.release(group.replicas)

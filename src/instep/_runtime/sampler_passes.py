@@ -19,14 +19,14 @@ class Pass(Protocol):
 
     @property
     def must_match(self) -> bool:
-        """Whether the other ranks have to be in the same epoch, if they have just begun one too."""
+        """Say whether the other ranks have to be in the same epoch, if they have just begun one too."""
 
     @property
     def is_complete(self) -> bool: ...
 
     @property
     def interrupts_another(self) -> bool:
-        """Whether it was a look in the midst of a pass that goes on."""
+        """Say whether it was a look in the midst of a pass that goes on."""
 
     def hear(self, all_have_one: bool) -> None: ...
 
@@ -44,7 +44,10 @@ class Passes:
         self.activity += 1
 
     def clocks(self) -> tuple[int, object]:
-        """The first moves when instep sees training. Without instep, a new node of autograd is the only sign."""
+        """Give two counters that move with training.
+
+        The first moves when instep sees training. Without instep, a new node of autograd is the only sign.
+        """
         return self.activity, graph_clock() if threading.current_thread() is threading.main_thread() else object()
 
     def add(self, new: Pass, in_place_of: Pass | None) -> None:

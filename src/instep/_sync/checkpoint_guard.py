@@ -42,7 +42,7 @@ class Refusal:
         self()
 
     def check(self, storage: UntypedStorage) -> None:
-        """For a `state_dict` that was taken before."""
+        """Refuse to save this storage if it is spoiled. It may belong to a `state_dict` that was taken before."""
         if storage.data_ptr() in self._addresses:
             self()
 

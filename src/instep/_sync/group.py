@@ -37,7 +37,7 @@ class Shadows(Protocol):
     def follow_steps(self) -> bool: ...
 
     def wake(self) -> None:
-        """For the coming operation, unless that has been done."""
+        """Wake the idle ranks for the coming operation, unless that has been done."""
 
     def begin_operation(self) -> None: ...
 
@@ -85,7 +85,7 @@ class Group:
         self.members, self.replicas = members, [member.replica for member in members if not member.replica.released]
 
     def devices(self) -> list[torch.device]:
-        """In an order that is the same on all ranks."""
+        """List the models' devices, in an order that is the same on all ranks."""
         return [device for member in self.members for _, device in sorted(member.reductions.devices.items())]
 
     def follows(self, leaf: torch.Tensor | None) -> bool:
@@ -113,14 +113,17 @@ class Group:
             member.replica.follow_scan(first_holders, member.number)
 
     def release(self, replicas: Sequence[Replica]) -> None:
-        """On this rank. They keep their places in the header until no rank needs them."""
+        """Stop following these replicas on this rank. They keep their places in the header until no rank needs them."""
         for replica in replicas:
             self.member_of(replica).release()
         self._set_members(self.members)
         self._follow_scans(self.members)
 
     def is_needed(self, replica: Replica) -> bool:
-        """A dropped model lasts while a parameter of it lives that no whole model holds."""
+        """Say whether this rank still trains the replica.
+
+        A dropped model lasts while a parameter of it lives that no whole model holds.
+        """
         if replica.released or replica.scan.root() is not None:
             return not replica.released
         whole = (other.scan.ids for other in self.replicas if other.scan.root() is not None)
@@ -174,7 +177,7 @@ class Group:
             warn(self._warnings.pop(0))
 
     def warn_afterwards(self, text: str) -> None:
-        """When the operation has ended, since a filter may turn a warning into an error."""
+        """Warn when the operation has ended, since a filter may turn a warning into an error."""
         self._warnings.append(text)
 
     def meet(self, vote: Callable[[], Header], doing: str, failure: str = "", row: bytes = b"") -> Meeting:
@@ -243,11 +246,14 @@ class Group:
 
     @property
     def meets_at_steps(self) -> bool:
-        """Always, but for the time in which ranks are idle that cannot be woken for a step. All ranks know that."""
+        """Say whether the ranks meet before a step.
+
+        They do, unless some are idle and cannot be woken for one. All ranks know that.
+        """
         return not self.agreed.some_idle or self.shadows is None or self.shadows.follow_steps
 
     def note_step(self) -> None:
-        """Before and after one. An abort from now on counts against the weights."""
+        """Mark the start or the end of a step. An abort from now on counts against the weights."""
         if self.link is not None:
             self.link.note_step()
 
@@ -265,4 +271,7 @@ class Group:
     def close(self, in_forked_child: bool = False) -> None:
         link, self.closed = None if self.closed else self.link, True
         if link is not None:
-            link.disown() if in_forked_child else link.close()
+            if in_forked_child:
+                link.disown()
+            else:
+                link.close()

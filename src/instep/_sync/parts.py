@@ -24,12 +24,12 @@ class Visit:
 
     @property
     def turns_left(self) -> int:
-        """With this one. Where parts hold collectives, all ranks must take equally many."""
+        """Count the turns to come, with this one. Where parts hold collectives, all ranks must take equally many."""
         return (self.turns if self._has_collectives or not self.own else self.own) - self.turn
 
     @property
     def is_stand_in(self) -> bool:
-        """Whether this turn only repeats a part, so that the rank takes part in the others' collectives."""
+        """Say whether this turn only repeats a part, so that the rank takes part in the others' collectives."""
         return self.turn >= self.own
 
 

@@ -14,7 +14,7 @@ _SMALL_BYTES = 128 << 10  # of all ranks' rows together
 
 
 def gather_rows(group: Group, row: Tensor, doing: str) -> Tensor:
-    """Every rank's `row`, stacked. Over Gloo a small one rides on the header, and so takes one collective."""
+    """Stack every rank's `row`. Over Gloo a small one rides on the header, and so takes one collective."""
     may_ride = row.is_cpu and group.overlaps("cpu") and _is_small(group, row)
     _prepare(group, row, doing)
     with group.operation():
@@ -24,7 +24,7 @@ def gather_rows(group: Group, row: Tensor, doing: str) -> Tensor:
 
 
 def sum_rows(group: Group, row: Tensor, doing: str) -> Tensor:
-    """Exact for integers."""
+    """Add up every rank's `row`. The sum of integers is exact."""
     if _is_small(group, row) or not row.is_floating_point():
         return gather_rows(group, row, doing).sum(0)
     _prepare(group, row, doing)

@@ -15,7 +15,7 @@ Numbers = NDArray[np.int64]
 
 
 def extent(tensor: Tensor) -> int:
-    """The bytes from a dense tensor's first element to the end of its last."""
+    """Give the bytes from a dense tensor's first element to the end of its last."""
     if tensor.is_contiguous():  # as every empty tensor is
         return tensor.nbytes
     last = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
@@ -34,7 +34,7 @@ def may_overlap_itself(tensor: Tensor) -> bool:
 
 
 def overlapping(tensors: Sequence[Tensor], extents: Numbers) -> list[Tensor]:
-    """The tensors whose span of memory meets another's."""
+    """Find the tensors whose span of memory meets another's."""
     starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
     ends = starts + extents
     if not (np.sort(ends)[:-1] > np.sort(starts)[1:]).any():

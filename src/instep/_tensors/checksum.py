@@ -41,7 +41,7 @@ def _blocks(pieces: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
 
 
 def of_bytes(pieces: list[Tensor]) -> Tensor | int:
-    """On the CPU, CRC-32 takes half the time of torch's kernels."""
+    """Compute a checksum. On the CPU, CRC-32 takes half the time of torch's kernels."""
     if not pieces[0].is_cpu:
         return weighted_sum(pieces)
     value = 0
@@ -69,7 +69,7 @@ def weighted_sum(pieces: list[Tensor], block_bytes: int = _BLOCK_BYTES) -> Tenso
 
 
 def of_groups(groups: Iterable[Iterable[Tensor]], same_nans: bool = False) -> list[int]:
-    """One checksum for each group of tensors, in few kernels. The host waits once for each device."""
+    """Compute one checksum for each group of tensors, in few kernels. The host waits once for each device."""
     sums: list[list[Tensor | int]] = []
     for group in groups:
         pieces: dict[torch.device, list[Tensor]] = {}

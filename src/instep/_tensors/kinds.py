@@ -32,7 +32,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def unsupported(tensor: Tensor) -> str | None:
-    """Why this tensor cannot be replicated, if it cannot."""
+    """Say why this tensor cannot be replicated, if it cannot."""
     if torch_tensors.is_dtensor(tensor):
         return "a DTensor"
     return "on the meta device" if tensor.device.type == "meta" else None

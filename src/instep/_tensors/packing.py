@@ -36,7 +36,7 @@ def views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """As `itemgetter`, but always to a sequence."""
+    """Do as `itemgetter`, but always to a sequence."""
     return itemgetter(*indices) if indices[1:] else lambda items: [items[index] for index in indices]
 
 
@@ -65,7 +65,7 @@ class Pack:
         return cls(torch.empty(sum(shape.numel() for shape in shapes), dtype=dtype, device=device), shapes)
 
     def load(self, tensors: Sequence[Tensor | None]) -> None:
-        """None stands for zeros."""
+        """Copy the tensors in. None stands for zeros."""
         if not all_present(tensors):
             self.flat.zero_()
             copy_present(self._places, tensors)
@@ -94,7 +94,7 @@ def copy_present(targets: Sequence[Tensor | None], sources: Sequence[Tensor | No
 def end_to_end(
     tensors: Sequence[Tensor | None], shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """A copy in new memory, with zeros for None."""
+    """Make a copy in new memory, with zeros for None."""
     if all_present(tensors):
         flat = joined(tensors)
         return flat.to(dtype, copy=True) if flat.dtype != dtype or len(tensors) == 1 else flat
@@ -114,7 +114,7 @@ def give_back(memory: Tensor, maker: torch.Stream | None) -> None:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's memory holds just its values, in order."""
+    """Say whether the tensor's memory holds just its values, in order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 

@@ -78,7 +78,7 @@ def refuse_compiled_autograd() -> None:
 
 
 def graph_nodes(roots: Roots) -> Iterator[Any]:
-    """Each node once, nearest first."""
+    """Go through each node once, nearest first."""
     nodes: list[Any] = []
     for root in roots:
         if (node := root.node if isinstance(root, GradientEdge) else root.grad_fn) is not None:

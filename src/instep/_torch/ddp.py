@@ -47,7 +47,7 @@ def steps_an_optimizer(hook: Any) -> bool:
 
 
 def device_index(device: Any) -> int:
-    """As stock DDP reads `device_ids`."""
+    """Read a device's index, as stock DDP reads `device_ids`."""
     return int(torch._utils._get_device_index(device, True))
 
 

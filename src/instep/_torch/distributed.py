@@ -38,13 +38,13 @@ def _backend(group: dist.ProcessGroup, device_type: str) -> Any:
 
 
 def default_library(device_type: str) -> str:
-    """The backend that torch would choose for this kind of device, where it was built with that."""
+    """Give the backend that torch would choose for this kind of device, where it was built with that."""
     name = dist.Backend.default_device_backend_map.get(device_type, "gloo")
     return name if dist.is_backend_available(name) else "gloo"
 
 
 def accelerator_count() -> int:
-    """Of those that ranks can train on together, which leaves out Apple's."""
+    """Count the accelerators that ranks can train on together, which leaves out Apple's."""
     accelerator = torch.accelerator.current_accelerator()
     has_library = accelerator is not None and accelerator.type != "mps"
     return torch.accelerator.device_count() if has_library else 0
@@ -62,7 +62,7 @@ class Library:
         return None if group is None else _backend(group, self._device_type)
 
     def backends_waiting_for(self, ranks: Iterable[int]) -> list[Any]:
-        """The user's backend, and those of the script's other groups that hold one of these ranks."""
+        """Give the user's backend, and those of the script's other groups that hold one of these ranks."""
         members = distributed_c10d._world.pg_group_ranks
         groups = {self._group(), *(group for group in list(members) if members[group].keys() & set(ranks))}
         backends = (_backend(group, self._device_type) for group in groups if group is not None)
@@ -104,7 +104,11 @@ class Library:
 
 
 def private_options(options: Any, users: Any, ranks: list[int], label: str, timeout: timedelta) -> Any:
-    """Not a copy of the user's, whose `split_from` would wait for ranks outside the group. The names are for logs."""
+    """Fill in the options of a private backend.
+
+    They are not a copy of the user's, whose `split_from` would wait for ranks outside the group. The names are for
+    logs.
+    """
     for name in ("is_high_priority_stream", "config", "encryption_psk"):
         if hasattr(users, name):
             setattr(options, name, getattr(users, name))
@@ -113,7 +117,7 @@ def private_options(options: Any, users: Any, ranks: list[int], label: str, time
 
 
 def libraries_of(group: dist.ProcessGroup) -> dict[str, Library]:
-    """By the kind of device."""
+    """Give the group's libraries, by the kind of device."""
     pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
     return {device_type: Library(name, group, device_type) for device_type, name in pairs}
 
@@ -130,7 +134,10 @@ def group_timeout(group: dist.ProcessGroup) -> float:
 def private_gloo(
     store: dist.Store, rank: int, size: int, timeout: timedelta, places: list[dict[str, str]], threads: int
 ) -> Any:
-    """With `threads` for each place, which is an interface or a host's address. Only the private options take them."""
+    """Make a Gloo group with `threads` for each place, which is an interface or a host's address.
+
+    Only the private options take them.
+    """
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(**place) for place in places]
@@ -139,12 +146,12 @@ def private_gloo(
 
 
 def allgather_options() -> Any:
-    """The one class of options that `torch.distributed` does not export."""
+    """Make the one class of options that `torch.distributed` does not export."""
     return torch._C._distributed_c10d.AllgatherOptions()
 
 
 def collectives_so_far(group: Any) -> int | None:
-    """How many this rank has launched on the group's backends, or None if one of them does not count."""
+    """Count how many this rank has launched on the group's backends, or None if one of them does not count."""
     try:
         return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
     except RuntimeError:

@@ -15,7 +15,7 @@ from instep._torch.distributed import accelerator_count
 
 
 def derive(*key: object) -> int:
-    """A seed of 63 bits, which depends on numbers and strings alone, and never on the process."""
+    """Compute a seed of 63 bits, which depends on numbers and strings alone, and never on the process."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
 
 
@@ -28,7 +28,7 @@ def _accelerator() -> Any:
 
 
 def start(seed: int) -> None:
-    """As users do by hand."""
+    """Seed all generators, as users do by hand."""
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
@@ -71,7 +71,7 @@ def kept() -> Iterator[None]:
 
 
 def state() -> dict[str, Any]:
-    """In hexadecimal, so that it travels as JSON, and opens wherever a checkpoint does."""
+    """Give the generators' state in hexadecimal, so that it travels as JSON, and opens wherever a checkpoint does."""
     _, key, *numpy_rest = np.random.get_state()
     version, words, next_gauss = random.getstate()
     own = {

@@ -45,20 +45,23 @@ def _counts(fields: dict[str, Any]) -> tuple[int, int]:
 
 
 def read_by(iterator: Any) -> tuple[object, object]:
-    """The dataset and the sampler of a DataLoader's iterator."""
+    """Give the dataset and the sampler of a DataLoader's iterator."""
     batches = iterator._index_sampler
     return iterator._dataset, batches.sampler if type(batches) is BatchSampler else batches
 
 
 def reader_of(sampler: object) -> Reader | None:
-    """From inside the sampler's own iterator."""
+    """Find the loader's iterator that reads this sampler, from inside the sampler's own iterator."""
     frames = (frame for frame in islice(outward(sys._getframe(1)), 10) if frame.f_globals is vars(dataloader))
     found = next((frame.f_locals.get("self") for frame in frames), None)
     return Reader(found, sampler) if type(found) in _ITERATORS else None
 
 
 def after_worker_signals(call: Callable[[], None]) -> None:
-    """In a forked child. If it becomes a loader's worker, `call` runs once torch has set its own signal handlers."""
+    """Arrange a call in a forked child.
+
+    If it becomes a loader's worker, `call` runs once torch has set its own signal handlers.
+    """
     handling: Any = signal_handling
     set_handlers = handling._set_worker_signal_handlers
 

@@ -25,13 +25,13 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-    """From the arguments of a step hook."""
+    """Take the closure from the arguments of a step hook."""
     closure = kwargs.get("closure", args[1] if args[1:] else None)
     return closure if callable(closure) else None
 
 
 def around_closure(args: tuple[Any, ...], kwargs: dict[str, Any], around: Callable[[Callable[[], Any]], Any]) -> Any:
-    """What a step's pre-hook returns so that each call of the closure, if there is one, goes through `around`."""
+    """Give what a step's pre-hook returns so that each call of the closure, if there is one, goes through `around`."""
     if (closure := closure_of(args, kwargs)) is None:
         return None
 
@@ -44,13 +44,16 @@ def around_closure(args: tuple[Any, ...], kwargs: dict[str, Any], around: Callab
 
 
 def steers_by_loss(kind: type[Optimizer]) -> bool:
-    """An optimizer that cannot do without a closure, like LBFGS, decides by the value that it returns."""
+    """Say whether the loss steers this kind of optimizer.
+
+    An optimizer that cannot do without a closure, like LBFGS, decides by the value that it returns.
+    """
     closure = inspect.signature(kind.step).parameters.get("closure")
     return issubclass(kind, LBFGS) or (closure is not None and closure.default is closure.empty)
 
 
 def plain_settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """Those of a group that can be read without waiting for a device."""
+    """Give the settings of a group that can be read without waiting for a device."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -69,7 +72,10 @@ def has_later_pre_hooks(optimizer: Optimizer, hook: object) -> bool:
 
 
 def set_last_pre_hook(optimizer: Optimizer, hook: Callable[..., None] | None) -> None:
-    """From a global hook: have `hook` follow all other pre-hooks. The optimizer's own run after the global ones."""
+    """Have `hook` follow all other pre-hooks.
+
+    Call this from a global hook, since the optimizer's own run after those.
+    """
     own: Any = optimizer._optimizer_step_pre_hooks
     own.pop("instep", None)
     if hook is not None:
@@ -114,18 +120,18 @@ def in_step() -> bool:
 
 
 def in_nested_step() -> bool:
-    """From a step hook: whether another `step()` made this call, as ZeRO and subclasses do."""
+    """Say, inside a step hook, whether another `step()` made this call, as ZeRO and subclasses do."""
     return len(_steps_under_way()) > 1
 
 
 def in_own_step(optimizer: Optimizer) -> bool:
-    """From a step hook: whether a `step()` of the same optimizer made this call, as `super().step()` does."""
+    """Say, inside a step hook, whether the same optimizer's `step()` made this call, as through `super()`."""
     return any(frame.f_locals.get("self") is optimizer for frame in _steps_under_way()[1:])
 
 
 @contextlib.contextmanager
 def only_global_hook(hook: Callable[..., None]) -> Iterator[None]:
-    """For trial steps, of which neither the engine nor the user's own global hooks must hear."""
+    """Make this the only global hook, for trial steps, of which neither the engine nor the user's own global hooks must hear."""
     with (
         mock.patch.dict(_global_optimizer_pre_hooks, {0: hook}, True),
         mock.patch.dict(_global_optimizer_post_hooks, (), True),

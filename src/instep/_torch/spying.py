@@ -39,7 +39,7 @@ def running_node_time() -> int | None:
 
 
 def leaf_uses(roots: Roots) -> Iterator[tuple[Tensor, int]]:
-    """Each leaf of a graph, with the date of each operation that read it."""
+    """Go through each leaf of a graph, with the date of each operation that read it."""
     accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
     for node in graph_nodes(roots):
         for following, _ in node.next_functions:
@@ -52,7 +52,7 @@ def _is_a_mean(node: Any) -> bool:
 
 
 def _nodes_of_single_numbers(loss: Tensor) -> Iterator[Any]:
-    """From the loss back to its means, and no further."""
+    """Walk from the loss back to its means, and no further."""
     nodes: list[Any] = [loss.grad_fn]
     seen = {None, *nodes}
     for node in filter(None, nodes):
@@ -75,16 +75,21 @@ def _holds(node: Any, name: str) -> bool:
 
 
 def counts_in(loss: Tensor) -> Iterator[float]:
-    """Of the tokens or samples in each mean of a loss, also in one that is written `total.sum() / mask.sum()`."""
-    for node in _nodes_of_single_numbers(loss) if loss.numel() == 1 else ():
-        if _is_a_mean(node) and _holds(node, "total_weight"):
-            yield float(node._saved_total_weight)
-        elif node.name().startswith("MeanBackward"):
-            yield math.prod(node._saved_self_sym_sizes)
-        elif node.name() == "DivBackward0" and _holds(node, "other"):
-            (dividend, _), (divisor, _) = node.next_functions
-            if divisor is None and dividend.name().startswith(("SumBackward", "NllLoss")) and not _is_a_mean(dividend):
-                yield float(node._saved_other)
+    """Give the numbers of the tokens or samples in each mean of a loss, also in one that is written `total.sum() / mask.sum()`."""
+    if loss.numel() == 1:
+        for node in _nodes_of_single_numbers(loss):
+            if _is_a_mean(node) and _holds(node, "total_weight"):
+                yield float(node._saved_total_weight)
+            elif node.name().startswith("MeanBackward"):
+                yield math.prod(node._saved_self_sym_sizes)
+            elif node.name() == "DivBackward0" and _holds(node, "other"):
+                (dividend, _), (divisor, _) = node.next_functions
+                if (
+                    divisor is None
+                    and dividend.name().startswith(("SumBackward", "NllLoss"))
+                    and not _is_a_mean(dividend)
+                ):
+                    yield float(node._saved_other)
 
 
 def has_several_hooks(leaf: Tensor) -> bool:
@@ -92,7 +97,7 @@ def has_several_hooks(leaf: Tensor) -> bool:
 
 
 def last_hook_line(leaf: Tensor) -> tuple[str, int] | None:
-    """Where the last of a leaf's gradient hooks that is a plain function begins."""
+    """Say where the last of a leaf's gradient hooks that is a plain function begins."""
     codes = [hook.__code__ for hook in (leaf._backward_hooks or {}).values() if hasattr(hook, "__code__")]
     return (os.path.abspath(codes[-1].co_filename), codes[-1].co_firstlineno) if codes else None
 
@@ -121,7 +126,7 @@ def reduced_parameters(ddp: Any) -> list[Tensor]:
 
 
 def is_sharded(parameter: Tensor) -> bool:
-    """Whether FSDP has flattened this parameter, so that ranks hold different parts of it."""
+    """Say whether FSDP has flattened this parameter, so that ranks hold different parts of it."""
     return getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False)
 
 

@@ -35,7 +35,7 @@ def versions(tensors: Sequence[Tensor | None]) -> list[object]:
 
 
 def identities(tensors: Sequence[Tensor | None]) -> list[object]:
-    """For each tensor, an object that no other tensor will ever have, and that does not keep it alive.
+    """Give, for each tensor, an object that no other tensor will ever have, and that does not keep it alive.
 
     An `id` is given out again once its tensor is freed, and `swap_tensors` refuses a weakly held tensor.
     """
@@ -51,12 +51,12 @@ def transient_buffer_names(module: nn.Module) -> set[str]:
 
 
 def is_held_by_torch(tensor: Tensor) -> bool:
-    """Whether a graph or a view refers to the tensor, beside its one Python object."""
+    """Say whether a graph or a view refers to the tensor, beside its one Python object."""
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def owns_memory_alone(gradient: Tensor) -> bool:
-    """Whether a gradient's memory is plain, and no view, array, graph or other process can see it."""
+    """Say whether a gradient's memory is plain, and no view, array, graph or other process can see it."""
     if gradient.requires_grad or gradient._use_count() > 2:  # type: ignore[attr-defined]  # its parameter, and Python
         return False
     storage = gradient.untyped_storage()
@@ -80,7 +80,7 @@ def shape_watcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
-    """The dense tensors that hold this one's values. Writing to them bumps no version."""
+    """Give the dense tensors that hold this one's values. Writing to them bumps no version."""
     tensor = tensor.data
     if hasattr(tensor, "__tensor_flatten__"):
         names, _ = tensor.__tensor_flatten__()
@@ -105,7 +105,7 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """The module inside what `torch.compile` returned."""
+    """Give the module inside what `torch.compile` returned."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     while frames is not None and isinstance(module, frames.OptimizedModule):
         module = module._orig_mod
@@ -117,7 +117,7 @@ def without_compile_prefix(name: str) -> str:
 
 
 def in_functional_call() -> bool:
-    """Whether `torch.func.functional_call` has lent a module other tensors for now."""
+    """Say whether `torch.func.functional_call` has lent a module other tensors for now."""
     return any(
         frame.f_code.co_name == "_functional_call" and frame.f_globals.get("__name__") == "torch.nn.utils.stateless"
         for frame in outward(sys._getframe())

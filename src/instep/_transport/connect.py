@@ -34,11 +34,11 @@ class Transport(NamedTuple):
     link: Link | None  # a rank that runs alone has none
 
     def overlaps(self, device_type: str) -> bool:
-        """Whether such gradients can travel in the background."""
+        """Say whether such gradients can travel in the background."""
         return self.link is not None and (device_type != "cpu" or isinstance(self.data, GroupData))
 
     def name(self, device_type: str) -> str:
-        """Of what carries such tensors."""
+        """Give the name of what carries such tensors."""
         if self.link is None:
             return "none"
         return self.link.library_name(device_type) if self.overlaps(device_type) else "shared memory"
@@ -73,7 +73,7 @@ def connect(group: dist.ProcessGroup | None, timeout: float | None) -> Transport
 def _set_up(
     group: dist.ProcessGroup, names: list[int], meeting: Rendezvous, choice: str, timeout: float
 ) -> tuple[Transport, str]:
-    """Also gives the reason why there is no shared memory, if that was tried."""
+    """Make the transport, and give the reason why there is no shared memory, if that was tried."""
     rank = group.rank()
     host = address.choose(meeting, only_gloo=all(library.name == "gloo" for library in libraries_of(group).values()))
     neighbours = Neighbours(rank, names, host)
@@ -114,7 +114,7 @@ def _host() -> dict[str, object]:
 
 
 def answer_cards(names: list[int], cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """What each rank needs to know of the others, which does not grow with their number."""
+    """Describe what each rank needs to know of the others, which does not grow with their number."""
     size, choices = len(cards), {name: [card["choice"]] for name, card in zip(names, cards, strict=True)}
     cores = functools.reduce(operator.or_, (int(card["cores"], 16) for card in cards))
     common = {

@@ -30,14 +30,14 @@ class Control:
         return self._combine(bits, size, meanwhile)
 
     def gather_bytes(self, own: bytes) -> bytes:
-        """All ranks' bytes, joined. Each brings as many."""
+        """Gather all ranks' bytes, joined. Each brings as many."""
         return self._assemble(own, self.rank * len(own), self.size * len(own))
 
     def _assemble(self, own: bytes, offset: int, length: int) -> bytes:
         return self.combine(int.from_bytes(own, "little") << 8 * offset, 8 * length).to_bytes(length, "little")
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value, through JSON. Equal values travel once, so big ones are cheap to compare."""
+        """Gather each rank's value, through JSON. Equal values travel once, so big ones are cheap to compare."""
         text = json.dumps(value).encode()
         own = hashlib.blake2b(text, digest_size=8).digest() + len(text).to_bytes(8, "little")
         both = own + bytes(255 - byte for byte in own)  # an OR leaves these as they are only if all ranks have them
@@ -57,5 +57,5 @@ class Control:
         return dict(zip(self.names, self.gather(value), strict=True))
 
     def announce(self, value: Any, source: int) -> Any:
-        """The source rank's value, through JSON."""
+        """Hand out the source rank's value, through JSON."""
         return self.gather(value if self.rank == source else None)[source]

@@ -30,7 +30,7 @@ class Data(ABC):
     def publisher(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
     ) -> Publisher:
-        """As `averager`, for tensors of which one rank each has the new value."""
+        """Do as `averager`, for tensors of which one rank each has the new value."""
 
     @abstractmethod
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
@@ -42,7 +42,7 @@ class Data(ABC):
 
     @abstractmethod
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """All ranks' tensors, stacked."""
+        """Gather all ranks' tensors, stacked."""
 
 
 class Alone(Data):

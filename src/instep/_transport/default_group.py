@@ -45,7 +45,7 @@ def start(device: torch.device | None, timeout: float | None) -> bool:
 
 
 def warn_if_started_for_cpu(group: dist.ProcessGroup | None, device: torch.device) -> None:
-    """For Gloo about to carry a device's tensors, which nobody chose if the model was moved there later."""
+    """Warn that Gloo is about to carry a device's tensors, if nobody chose that."""
     if group is not None and group in _started_for_cpu and (library := default_library(device.type)) != "gloo":
         _started_for_cpu.discard(group)
         warn(
@@ -97,7 +97,10 @@ def _start(meeting: Rendezvous, launch: Launch, device: torch.device) -> None:
 
 
 def stop(broken: bool) -> None:
-    """At exit. A library's `shutdown` may wait for all ranks, which do not come after an error."""
+    """Destroy the default group at exit.
+
+    A library's `shutdown` may wait for all ranks, which do not come after an error.
+    """
     if dist.group.WORLD is not None:
         if broken or hasattr(sys, "last_value"):
             dist.group.WORLD.abort()

@@ -13,7 +13,7 @@ from instep._torch.distributed import accelerator_count
 
 
 def device_card(ask_device: bool) -> dict[str, Any]:
-    """What the other ranks need to know of this one. Asking the device starts its driver."""
+    """Describe what the other ranks need to know of this one. Asking the device starts its driver."""
     return {
         "host": socket.gethostname(),
         "local_rank": os.environ.get("LOCAL_RANK"),
@@ -22,7 +22,7 @@ def device_card(ask_device: bool) -> dict[str, Any]:
 
 
 def choose_devices(cards: list[dict[str, Any]]) -> list[int]:
-    """Each rank's index: its LOCAL_RANK, or else the script's choice, or else its place among the ranks of its host.
+    """Choose each rank's index: its LOCAL_RANK, or else the script's choice, or else its place among the ranks of its host.
 
     Device 0 is current also where nothing was chosen. So it is a choice only if a rank of that host is on another.
     """
@@ -41,7 +41,10 @@ def choose_devices(cards: list[dict[str, Any]]) -> list[int]:
 
 
 def device_at(index: int) -> torch.device:
-    """Where ranks outnumber the devices, they take turns. Where there is none, this is the CPU."""
+    """Give the accelerator of this index.
+
+    Where ranks outnumber the devices, they take turns. Where there is none, this is the CPU.
+    """
     accelerator, count = torch.accelerator.current_accelerator(), accelerator_count()
     if accelerator is None or count == 0:
         return torch.device("cpu")

@@ -63,7 +63,7 @@ def gather(journals: Journals, steps: list[Step], matches: dict[Key, str], of_a_
 
 
 def what_is_lacking(journals: Journals, evidence: Evidence, matches: dict[Key, str]) -> str:
-    """Why no finding would not mean clean, if it would not."""
+    """Say why no finding would not mean clean, if it would not."""
     if errors := [entry["text"] for _, entry in of_kind(journals, "error")]:
         return f"the checker failed to follow the script.\n{errors[0]}"
     if not evidence.steps:

@@ -64,7 +64,7 @@ def tensors_of_a_batch(journals: Journals) -> dict[str, str]:
 
 
 def _is_made_for_each_outer_step(key: str, steps: Sequence[dict[str, Reading]]) -> bool:
-    """Whether other optimizers step after each tensor in this place, and never during its life."""
+    """Say whether other optimizers step after each tensor in this place, and never during its life."""
     turns = [turn for turn, _ in itertools.groupby(step[key].generation if key in step else None for step in steps)]
     lives = [turn for turn in turns if turn is not None]
     return len(lives) == len(set(lives)) and all(None in pair for pair in itertools.pairwise(turns))

@@ -25,8 +25,9 @@ def analyse(journals: Journals, stalled: bool) -> Result:
     found = Found()
     for rank, entry in of_kind(journals, "finding"):
         found.add(entry["symptom"], [rank])
-    for rank, entry in of_kind(journals, "forecast") if any(of_kind(journals, "parked")) else ():
-        found.add(entry["symptom"], [rank])
+    if any(of_kind(journals, "parked")):
+        for rank, entry in of_kind(journals, "forecast"):
+            found.add(entry["symptom"], [rank])
     if symptom := same_data.compare(journals):
         found.add(symptom, journals)
     of_a_batch = matching.tensors_of_a_batch(journals)

@@ -38,7 +38,7 @@ class Keeper:
         self._temporaries: set[str] = set()
 
     def note_temporary(self, path: str) -> None:
-        """What `tempfile` makes in the system's folder, as compilers do, is nobody's data."""
+        """Leave out what `tempfile` makes in the system's folder, as compilers do. It is nobody's data."""
         if Path(path).parent == self._store.folder.parent:
             self._temporaries.add(path)
 
@@ -68,7 +68,7 @@ class Keeper:
         self._record(Record(path, original=str(kept)))
 
     def before_moving(self, source: str, target: str | None) -> None:
-        """With all that is in it. Without a target, it is deleted."""
+        """Keep the source with all that is in it. Without a target, it is about to be deleted."""
         if not os.path.lexists(source) or source == target:
             return
         if target is not None:
@@ -96,7 +96,7 @@ class Keeper:
         os.replace(new, path)
 
     def stand_in(self, path: str, make: bool = False) -> str | None:
-        """The copy that the script uses for a file that it updates. Others go on using the file itself."""
+        """Give the copy that the script uses for a file that it updates. Others go on using the file itself."""
         if not os.path.isfile(path):
             return None
         copy = self._store.folder / f"stand-in-{_identity(path)}"

@@ -26,7 +26,9 @@ def undo(store: Store) -> list[str]:
         if record == Record(record.path) and _is_folder(record.path):
             with contextlib.suppress(OSError):  # what is still in it is not known to be the script's
                 os.rmdir(record.path)
-    sentences = [f"undid the script's changes to {counted(changed, 'file')}."] * (changed > 0) + failures
+    sentences = failures
+    if changed:
+        sentences.insert(0, f"undid the script's changes to {counted(changed, 'file')}.")
     if places := [place for place in store.keys("places") if _holds_a_file(place)]:
         sentences.append(f"what was written during the check is kept in {' and '.join(places)}")
     if databases := store.keys("databases"):

@@ -92,7 +92,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """For the probe's own work. A fault in it spoils the check, and not the script."""
+        """Surround the probe's own work. A fault in it spoils the check, and not the script."""
         was_collecting = gc.isenabled()
         gc.disable()  # its many short-lived tuples would set off full collections
         try:

@@ -31,7 +31,7 @@ def digest(tensor: Tensor) -> int:
 
 
 def tensors_in(nest: object) -> list[Tensor]:
-    """Of arguments or results, also those in the fields of a plain object."""
+    """List the tensors of arguments or results, also those in the fields of a plain object."""
     leaves = flatten(nest)[0]
     fields = [getattr(leaf, "__dict__", {}) for leaf in leaves if not isinstance(leaf, Tensor | torch.nn.Module | type)]
     return [
@@ -47,7 +47,7 @@ def digest_all(nest: object) -> int | None:
 
 
 def excerpts(nest: object) -> list[Excerpt]:
-    """Of the largest tensors, largest first."""
+    """Take excerpts of the largest tensors, largest first."""
     batches = [one for one in tensors_in(nest) if is_ordinary(one) and one.dim() and one.numel()]
     found = []
     for tensor in sorted(batches, key=Tensor.numel, reverse=True)[:_EXCERPTS]:
@@ -84,7 +84,7 @@ def _blocks(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
 
 
 def _project(block: Tensor) -> Sketch:
-    """A random projection of each row, which keeps distances to within about a quarter."""
+    """Compute a random projection of each row, which keeps distances to within about a quarter."""
     values = packing.as_real(block).float()
     count, (rows, rest) = len(values), divmod(values.size(1), _COLUMNS)
     with torch.autocast(values.device.type, enabled=False):
@@ -94,7 +94,7 @@ def _project(block: Tensor) -> Sketch:
 
 
 def measure(tensors: Sequence[Tensor]) -> list[tuple[Sketch, float]]:
-    """The sketch and the norm of each."""
+    """Give the sketch and the norm of each."""
     found: dict[int, tuple[Sketch, float]] = {}
     for indices, block in _blocks(tensors):
         norms = torch.linalg.vector_norm(packing.as_real(block).float(), dim=1).tolist()

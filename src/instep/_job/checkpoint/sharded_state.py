@@ -22,7 +22,7 @@ def _shard(optimizer: Optimizer) -> Shard:
 
 
 def _groups(optimizer: Optimizer) -> dict[Group, frozenset[int]]:
-    """Those of several ranks that follow any of its parameters, each with the ids of all that it follows."""
+    """Give the groups of several ranks that follow any of its parameters, each with the ids of all that it follows."""
     ids = set(map(id, parameters_of(optimizer)))
     groups = (group for group in runtime.groups if not group.closed and group.control.size > 1)
     followed = {group: frozenset[int]().union(*(replica.scan.ids for replica in group.replicas)) for group in groups}
@@ -41,7 +41,7 @@ def part_on_host(optimizer: Optimizer) -> Any:
 
 
 def gather(optimizer: Optimizer, part: dict[str, Any]) -> dict[str, Any]:
-    """The plain optimizer's `state_dict`, on the first rank of its process group."""
+    """Give the plain optimizer's `state_dict`, on the first rank of its process group."""
     spread = set(map(id, _shard(optimizer).spread()))
     numbers = [number for group in part["param_groups"] for number in group["params"]]
     shared = {n for n, parameter in zip(numbers, parameters_of(optimizer), strict=True) if id(parameter) in spread}

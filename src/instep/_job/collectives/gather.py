@@ -53,7 +53,7 @@ class _Gather(torch.autograd.Function):
 
 @untraced
 def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGroup | None = None) -> Tensor:
-    """All ranks' tensors, concatenated in the order of the ranks. Collective, and so is its backward pass.
+    """Gather all ranks' tensors, concatenated in the order of the ranks. Collective, and so is its backward pass.
 
     The first dimension may differ, and be zero. A list counts as its concatenation, and may be empty.
     """
@@ -108,7 +108,7 @@ def _in_common_form(group: Group, own: Tensor, form: list[Any], lengths: list[in
 
 @untraced
 def global_sum(value: Tensor | float, *, process_group: dist.ProcessGroup | None = None) -> Tensor:
-    """The sum of all ranks' values, exact for integers. Collective, and so is its backward pass."""
+    """Compute the sum of all ranks' values, exact for integers. Collective, and so is its backward pass."""
     value = tensor_or_number("value", value)
     is_number = not isinstance(value, Tensor)
     own = value if isinstance(value, Tensor) else torch.tensor(value, dtype=_wide(value), device="cpu")

@@ -56,7 +56,10 @@ class Batch:
         self._finish(visit)
 
     def _others_need_this_rank(self) -> bool:
-        """Not in an evaluation, which must see each sample once. Only what the others do can tell."""
+        """Say whether a rank with no part must run the loop's body.
+
+        It must not in an evaluation, which is to see each sample once. Only what the others do can tell.
+        """
         group = group_of(self._source.process_group)
         with group.operation():
             return group.look_on(_DOING) != Kind.END_OF_PARTS

@@ -81,7 +81,7 @@ class Batches:
             )
 
     def __len__(self) -> int:
-        """The batches of a whole epoch."""
+        """Count the batches of a whole epoch."""
         return self._order().batches
 
     @property
@@ -94,7 +94,7 @@ class Batches:
         self._cursor.jump(whole_number("epoch", epoch, least=0), 0)
 
     def __iter__(self) -> Iterator[Batch]:
-        """The rest of the epoch."""
+        """Go through the rest of the epoch."""
         batches = self._batches()
         next(batches)  # so that it learns when it is dropped
         return batches

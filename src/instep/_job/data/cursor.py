@@ -24,7 +24,7 @@ class Cursor:
         self.jumps, self._idle_passes = self.jumps + 1, 0
 
     def move_on(self, epoch: int, batch: int) -> None:
-        """Never back: a batch that somebody has kept may be gone through later."""
+        """Move forward to this place, and never back: a batch that somebody has kept may be gone through later."""
         if (epoch, batch) > (self.epoch, self.batch):
             self.epoch, self.batch, self.owes_end, self._idle_passes = epoch, batch, False, 0
 
@@ -48,7 +48,7 @@ class Walk:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether a state was loaded, or the epoch set, since it began."""
+        """Say whether a state was loaded, or the epoch set, since it began."""
         return self._jumps != self._cursor.jumps
 
     def note_used(self, index: int) -> None:

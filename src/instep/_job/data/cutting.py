@@ -11,7 +11,7 @@ from instep._torch.generators import derive
 
 
 def share(count: int, takers: int, index: int) -> range:
-    """One of so many runs that differ in length by one at most. The longer ones come first."""
+    """Return one of so many runs that differ in length by one at most. The longer ones come first."""
     length, longer = divmod(count, takers)
     start = index * length + min(index, longer)
     return range(start, start + length + (index < longer))

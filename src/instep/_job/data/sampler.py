@@ -93,7 +93,7 @@ class DistributedSampler(data.DistributedSampler[Sample]):
         self.epoch = epoch
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
-        """Where the pass stands. Pass the samples that this rank has `consumed` if something else reads ahead."""
+        """Say where the pass stands. Pass the samples that this rank has `consumed` if something else reads ahead."""
         last, fix = self._standing(), "Pass consumed=, with the number of this epoch's samples that this rank has used."
         position = consumed if consumed is not None else self._place.position if last is None else last.used()
         if position is None:
@@ -108,7 +108,7 @@ class DistributedSampler(data.DistributedSampler[Sample]):
         return {"epoch": self.epoch, "position": position, "finished": finished and consumed is None, **self._order()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """The next pass goes on from the saved place. Any rank's state serves all ranks."""
+        """Go back to a saved place. The next pass goes on from the saved place. Any rank's state serves all ranks."""
         if missing := {"epoch", "position", "finished", *self._order()} - state.keys():
             raise ArgumentError(f"the sampler's state lacks {sorted(missing)}.\nPass what state_dict() returned.")
         differing = {key: value for key, value in self._order().items() if state[key] != value}
@@ -116,22 +116,26 @@ class DistributedSampler(data.DistributedSampler[Sample]):
             bool(state["finished"]),
             state["position"] >= state["dataset_size"] // state["num_replicas"],
         )
-        for key, value in differing.items() if state["position"] and not (finished or was_at_the_end) else ():
-            raise ArgumentError(
-                f"the sampler's state was saved in mid-epoch with {key}={state[key]}, but it is {value} now.\n"
-                f"Restore that, or start the epoch again with set_epoch({state['epoch']})."
-            )
+        if state["position"] and not (finished or was_at_the_end):
+            for key, value in differing.items():
+                raise ArgumentError(
+                    f"the sampler's state was saved in mid-epoch with {key}={state[key]}, but it is {value} now.\n"
+                    f"Restore that, or start the epoch again with set_epoch({state['epoch']})."
+                )
         position = self.num_samples if finished or (differing and state["position"]) else state["position"]
         self._place, self._pass = Place(state["epoch"], min(position, self.num_samples), True, finished), None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pass belongs to its process. A copy goes on with the next epoch, as this one would."""
+        """Leave the present pass out of a copy.
+
+        A pass belongs to its process. A copy goes on with the next epoch, as this one would.
+        """
         last = self._last_that_counts()
         place = self._place if last is None else Place(last.epoch, self.num_samples, finished=True)
         return vars(self) | {"_place": place, "_pass": None}
 
     def _order(self) -> dict[str, int]:
-        """What a position means anything for."""
+        """Give what a position means anything for."""
         size = len(self.dataset)  # type: ignore[arg-type]
         return {"num_replicas": self.num_replicas, "seed": self.seed, "shuffle": self.shuffle, "dataset_size": size}
 

@@ -39,7 +39,7 @@ class Pass:
         runtime.passes.add(self, in_place_of=None if follows is None or follows.is_open else follows)
 
     def forget_older(self) -> None:
-        """So that the passes form no endless chain."""
+        """Let go of earlier passes, so that the passes form no endless chain."""
         self.follows, self._is_followed = None, True
         self.earlier = None if self.counts else self.earlier
 
@@ -60,7 +60,7 @@ class Pass:
 
     @property
     def read_ahead(self) -> int:
-        """In batches."""
+        """Count the batches that the loader has read ahead."""
         return 0 if self.reader is None else self.reader.counts()[1]
 
     @property
@@ -76,7 +76,10 @@ class Pass:
 
     @property
     def counts(self) -> bool:
-        """Where the ranks meet, training on this one alone is not enough: it may have used another loader."""
+        """Say whether this pass was more than a look.
+
+        Where the ranks meet, training on this one alone is not enough: it may have used another loader.
+        """
         ranks_meet = self.ranks > 1 and any(g.members and g.control.size == self.ranks for g in runtime.groups)
         return self.is_complete or self._is_trained or (not ranks_meet and self._saw_training())
 
@@ -106,7 +109,7 @@ class Pass:
         return self._span.start + self.reader.counts()[0] * self.reader.batch_size
 
     def is_last_batch(self, position: int) -> bool:
-        """Whether a count of whole batches ends the pass, though the last one is short or is dropped."""
+        """Say whether a count of whole batches ends the pass, though the last one is short or is dropped."""
         if self.reader is None or (size := self.reader.batch_size) is None:
             return False
         left, is_whole = self._span.stop - position, not (position - self._span.start) % size or not position % size

@@ -60,7 +60,7 @@ class Stats:
         return "\n".join([f"{title} Times are ms {'a step' if self.steps else 'in all'}.", *table, verdict])
 
     def _shown(self) -> list[RankStats]:
-        """The two slowest, a middling rank and the fastest."""
+        """Give the two slowest, a middling rank and the fastest."""
         if len(self.ranks) <= _ROWS:
             return list(self.ranks)
         by_work = sorted(self.ranks, key=lambda r: (r.rank == self.straggler, r.forward + r.backward + r.optimizer))
@@ -69,7 +69,7 @@ class Stats:
 
 @untraced
 def stats(*, process_group: dist.ProcessGroup | None = None) -> Stats:
-    """Where each rank's time has gone since the last call, as data that prints as a table. Collective."""
+    """Say where each rank's time has gone since the last call, as data that prints as a table. Collective."""
     with runtime.between_backwards("stats"):
         group = group_of(process_group)
         with group.operation():
@@ -78,7 +78,7 @@ def stats(*, process_group: dist.ProcessGroup | None = None) -> Stats:
 
 
 def _gather(group: Group, own: Record) -> list[Record]:
-    """As bytes, which at hundreds of ranks are far fewer than JSON's."""
+    """Gather the ranks' records as bytes, which at hundreds of ranks are far fewer than JSON's."""
     control, turns = group.control, np.zeros((MOST_TURNS, len(Activity)), np.float32)
     turns[: len(own.turns)] = own.turns
     counts = control.gather([len(own.turns), own.steps, own.sent_bytes, own.overlapped_bytes])

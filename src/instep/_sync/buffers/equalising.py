@@ -50,14 +50,14 @@ class Buffers:
         return {name: buffer for name, buffer in named if name in persistent or self._replica.rule_for(name)}
 
     def state(self, retains_graph: bool) -> tuple[bool, bool]:
-        """Whether the buffers have changed in kind since the last copy, and whether a graph may still read one."""
+        """Say whether the buffers have changed in kind since the last copy, and whether a graph may still read one."""
         buffers = self._shared()
         tensors = list(buffers.values())
         same = self._known is not None and self._known[0] == list(buffers) and self._known[1].matches(tensors)
         return not same, any(retains_graph or (not is_lazy(tensor) and is_held_by_torch(tensor)) for tensor in tensors)
 
     def copy(self, source: int, transient: bool = False) -> None:
-        """All take the source's values, whatever their rules."""
+        """Give all ranks the source's values, whatever their rules."""
         buffers = self._scan.buffers(transient=True) if transient else self._shared()
         self._agree(source, buffers, combines=False)
         self._broadcast(source, buffers)
@@ -79,7 +79,7 @@ class Buffers:
 
     @contextlib.contextmanager
     def dropping_changes(self) -> Iterator[None]:
-        """To those that have a rule, for a forward pass whose samples another one has counted."""
+        """Undo changes to those that have a rule, for a forward pass whose samples another one has counted."""
         self._hold()
         try:
             yield
@@ -92,12 +92,16 @@ class Buffers:
         self._held = {name: buffer.detach().clone() for name, buffer in ruled}
 
     def _go_back(self) -> None:
-        for name, buffer in self._shared().items() if self._held else ():
-            if self._held and name in self._held and self._held[name].shape == buffer.shape:
-                buffer.data.copy_(self._held[name])
+        if self._held:
+            for name, buffer in self._shared().items():
+                if self._held and name in self._held and self._held[name].shape == buffer.shape:
+                    buffer.data.copy_(self._held[name])
 
     def note_loaded(self, tensors: Collection[int]) -> None:
-        """By their ids. A checkpoint's count is no change that each rank has made."""
+        """Note that a checkpoint has written these buffers, given by their ids.
+
+        A checkpoint's count is no change that each rank has made.
+        """
         loaded = {name: buffer for name, buffer in self._shared().items() if id(buffer) in tensors}
         self._combiner.start_from(loaded, {name: rule for name in loaded if (rule := self._replica.rule_for(name))})
 
@@ -106,7 +110,7 @@ class Buffers:
         self._marks = dict(zip(buffers, zip(*Stamps.of(list(buffers.values())), strict=True), strict=True))
 
     def written_since_marked(self) -> tuple[dict[str, Tensor], bool]:
-        """Those that were written or replaced, and whether all were written equally often."""
+        """Give the buffers that were written or replaced, and say whether all were written equally often."""
         before, buffers = self._marks or {}, self._scan.buffers()
         self.mark()
         writes = {
@@ -118,13 +122,15 @@ class Buffers:
 
     def _broadcast(self, source: int, buffers: dict[str, Tensor]) -> None:
         is_source = self._control.rank == source
-        for names, pack in self._packs if is_source else ():
-            pack.load([buffers[name] for name in names])
+        if is_source:
+            for names, pack in self._packs:
+                pack.load([buffers[name] for name in names])
         loose = [part for name in self._loose for part in plain_parts(buffers[name])]
         if self._packs or loose:
             self._data.broadcast([pack.flat for _, pack in self._packs] + loose, source)
-        for names, pack in () if is_source else self._packs:
-            pack.store([buffers[name].data for name in names])
+        if not is_source:
+            for names, pack in self._packs:
+                pack.store([buffers[name].data for name in names])
         if self._marks is not None:
             self.mark()
 
@@ -158,7 +164,10 @@ class Buffers:
         self._known = list(buffers), Snapshot(list(buffers.values()))
 
     def _agreed_rules(self, described: list[dict[str, Any]], simple: list[set[str]]) -> dict[str, Rule]:
-        """Of the buffers that some rank has made, and all have. Ranks collect a dropped model at different times."""
+        """Give the rules of the buffers that some rank has made, and all have.
+
+        Ranks collect a dropped model at different times.
+        """
         made = {name for description in described for name, facts in description.items() if facts[0] is not None}
         rules = {name: rule for name in sorted(made.intersection(*described)) if (rule := self._replica.rule_for(name))}
         for name, rule in rules.items():

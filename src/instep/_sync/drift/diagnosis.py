@@ -62,7 +62,7 @@ def _answer(group: Group, transport: Transport, member: Member, names: list[str]
 
 
 def _odd_ranks(sums: Sequence[Any]) -> list[int]:
-    """The ranks outside the largest party. In a tie, the party of the lowest rank is the norm."""
+    """Find the ranks outside the largest party. In a tie, the party of the lowest rank is the norm."""
     keys = [json.dumps(value) for value in sums]
     ((usual, _),) = Counter(keys).most_common(1)
     return [rank for rank, key in enumerate(keys) if key != usual]

@@ -24,7 +24,7 @@ Piece = tuple[int, int, int]
 
 
 def schedule(specs: Sequence[Spec]) -> list[list[Piece]]:
-    """What each turn sums. A piece's turn follows from its name, so changes elsewhere leave it alone."""
+    """Say what each turn sums. A piece's turn follows from its name, so changes elsewhere leave it alone."""
     turns: list[list[Piece]] = [[] for _ in range(PERIOD)]
     for position, spec in enumerate(specs):
         pieces = min(PERIOD, -(-spec.nbytes // _PIECE_BYTES))

@@ -28,14 +28,14 @@ class Forms(NamedTuple):
 
 
 def _is_regular(gradient: Tensor, spec: Spec) -> bool:
-    """Whether other ranks can know this gradient's size from the spec, and a bulk copy can write it."""
+    """Say whether other ranks can know this gradient's size from the spec, and a bulk copy can write it."""
     if gradient.is_conj() or gradient.is_neg():
         return False
     return is_ordinary(gradient) and gradient.shape == spec.shape and gradient.dtype == dtype_named(spec.dtype)
 
 
 def sharing_memory(readings: Sequence[Reading], forms_by_index: Mapping[int, Forms]) -> set[int]:
-    """The ids of the gradients that overlap themselves, or another of any of these readings."""
+    """Give the ids of the gradients that overlap themselves, or another of any of these readings."""
     dense, folded, extents = [], [], []
     for index, forms in forms_by_index.items():
         reading = readings[index]
@@ -74,7 +74,7 @@ class Reductions:
         return forms
 
     def regular_only(self, chosen: Sequence[Any], mask: ModelMask) -> Sequence[Tensor | None]:
-        """With None in the place of each irregular one."""
+        """Give the gradients, with None in the place of each irregular one."""
         if ModelMask.present(chosen).bit_count() == len(chosen) and not self.forms(chosen, mask).irregular:
             return chosen
         pairs = zip(chosen, mask.select(self.specs), strict=True)

@@ -15,7 +15,7 @@ _ALWAYS_COMPARED = 8
 
 class Topic(Protocol):
     def has_news(self, ranks: int) -> bool:
-        """For a group of so many ranks."""
+        """Say whether there is anything to tell a group of so many ranks."""
 
     def report(self, ranks: int) -> Any: ...
 

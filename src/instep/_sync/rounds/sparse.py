@@ -18,7 +18,10 @@ from instep._transport.connect import Transport
 
 
 def average(transport: Transport, now: Reading, specs: Sequence[Spec], mask: ModelMask) -> None:
-    """As in one process, a sum of sparse gradients is sparse, and one dense gradient makes it dense."""
+    """Average these gradients.
+
+    As in one process, a sum of sparse gradients is sparse, and one dense gradient makes it dense.
+    """
     gradients = [_normalised(gradient) for gradient in mask.select(now.gradients)]
     reports = transport.control.gather([_report(gradient) for gradient in gradients])
     for index, (position, gradient) in enumerate(zip(mask.positions(), gradients, strict=True)):

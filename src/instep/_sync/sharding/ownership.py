@@ -37,13 +37,16 @@ class Ownership:
         self._settled_for = None
 
     def is_outdated(self, ids: frozenset[int]) -> bool:
-        """Whether the optimizer's parameters, a model or its owners have changed since the owners were chosen."""
+        """Say whether the optimizer's parameters, a model or its owners have changed since the owners were chosen."""
         return self._settled_for != self._situation(ids)
 
     def follow(
         self, tally: Header, transport: Transport, ids: frozenset[int], state: dict[Tensor, Any]
     ) -> list[Tensor]:
-        """In the round before an update. If it chooses owners, it returns the parameters that have one."""
+        """Prepare for an update, in the round before it.
+
+        If that chooses owners, return the parameters that have one.
+        """
         self._transport = transport
         moving = [vote.held if self._moves_without_gradient else vote.held & vote.present for vote in tally.votes]
         assigned = []

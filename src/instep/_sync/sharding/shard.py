@@ -25,7 +25,7 @@ _ATTRIBUTE = "_instep_shard"
 
 
 def shard_of(thing: object) -> Shard | None:
-    """Not through `getattr`, which a wrapper of an optimizer may pass on."""
+    """Give an optimizer's shard, if it has one. This avoids `getattr`, which a wrapper of an optimizer may pass on."""
     return vars(thing).get(_ATTRIBUTE) if isinstance(thing, Optimizer) else None
 
 
@@ -46,7 +46,10 @@ class Shard:
 
     @property
     def is_whole(self) -> bool:
-        """Until the first step, and from `load_state_dict` to the next."""
+        """Say whether this rank has all the state.
+
+        It has until the first step, and from `load_state_dict` to the next.
+        """
         return not self._spread
 
     def begin_step(self, groups: Collection[Group], followed: frozenset[int]) -> None:
@@ -80,7 +83,10 @@ class Shard:
         return occasion._replace(doing=f"step of a {description}", header=header, before_commit=follow)
 
     def _describe(self, optimizer: Optimizer, ids: frozenset[int]) -> str:
-        """What must be the same on all ranks. The owners' weights would hide any difference from the drift check."""
+        """Describe what must be the same on all ranks.
+
+        The owners' weights would hide any difference from the drift check.
+        """
         groups = (group for group in optimizer.param_groups if not ids.isdisjoint(map(id, group["params"])))
         settings = [plain_settings(optimizer, group) for group in groups]
         text = f"lr {settings[0].get('lr')}, settings {digest(repr(settings)):08x}"
@@ -104,7 +110,7 @@ class Shard:
 
     @untraced
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        """Before the user's own hooks, which may read the new weights."""
+        """Send the new weights, before the user's own hooks, which may read the new weights."""
         if self._hidden and not in_own_step(optimizer):
             self.show_all()
             for group, ownership in self._ownerships.items():
@@ -113,8 +119,9 @@ class Shard:
 
     def _give_up(self, error: BaseException) -> None:
         """The others are about to wait for this rank's weights."""
-        for group in self._ownerships if self._hidden else ():
-            group.abandon(error)
+        if self._hidden:
+            for group in self._ownerships:
+                group.abandon(error)
         self.show_all()
 
     def note_new_state(self, spread: Collection[Tensor]) -> None:

@@ -84,7 +84,10 @@ class _Twin:
 
     def step(self, number: int) -> None:
         def closure() -> Any:
-            """Each gradient depends on all weights, and their sizes vary, so that any shared norm matters."""
+            """Set the gradients.
+
+            Each gradient depends on all weights, and their sizes vary, so that any shared norm matters.
+            """
             shift = sum(float(weight.detach().abs().sum()) for weight in self.weights) % 1
             for index, weight in enumerate(self.weights):
                 scale = 10.0 ** ((index + 2 * number) % 3)
@@ -95,7 +98,10 @@ class _Twin:
         generators.seed_from("trial", number)
         closure()
         takes_closure = "closure" in inspect.signature(self._optimizer.step).parameters
-        self._optimizer.step(closure=closure) if takes_closure else self._optimizer.step()
+        if takes_closure:
+            self._optimizer.step(closure=closure)
+        else:
+            self._optimizer.step()
 
     def settings(self) -> list[dict[str, Any]]:
         return [plain_settings(self._optimizer, group) for group in self._optimizer.param_groups]

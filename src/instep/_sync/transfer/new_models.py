@@ -91,7 +91,7 @@ def copy_parameters(
 
 
 def compare(control: Control, tensors: Mapping[str, Tensor]) -> dict[str, list[Any]]:
-    """For each tensor that differs between ranks, every rank's checksum."""
+    """Give, for each tensor that differs between ranks, every rank's checksum."""
     differing = list(tensors)
     found: dict[str, list[Any]] = {}
     for same_nans in (False, True):  # the second look is dearer, and only for what failed the first

@@ -60,7 +60,7 @@ def differing_settings(group: Group, members: Sequence[Member]) -> str | None:
 
 
 def identity(group: Group, optimizer: Optimizer) -> str | None:
-    """None if it holds no parameter of this group."""
+    """Name the optimizer as all ranks would. The result is None if it holds no parameter of this group."""
     return next(iter(_by_identity([optimizer], _names(group.members))), None)
 
 
@@ -83,7 +83,7 @@ def copy(group: Group, transport: Transport, members: Sequence[Member], source: 
 
 
 def all_instances(kind: type[Thing]) -> list[Thing]:
-    """On a rank that has not used one yet, only the collector knows of it."""
+    """Find all objects of a class. On a rank that has not used one yet, only the collector knows of it."""
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
 

@@ -74,7 +74,10 @@ class Communicator:
         threading.Thread(target=self._keep_watch, name="instep-device", daemon=True).start()
 
     def launch(self, method: str, options: Any, *tensors: Any) -> Callable[[], None]:
-        """The library's stream waits for the current one. The returned call makes the then current one wait for it."""
+        """Start a collective.
+
+        The library's stream waits for the current one. The returned call makes the then current one wait for it.
+        """
         collective = self._begin()
         if method != "allreduce":  # these bring weights, buffers and batch statistics
             self._in_weights = max(self._in_weights, collective.number)
@@ -83,7 +86,7 @@ class Communicator:
         return functools.partial(self._use, collective, work.wait, device)
 
     def watch(self, wait: Callable[[], object], device: torch.device) -> Callable[[], None]:
-        """As `launch`, for a collective that somebody else has launched."""
+        """Do as `launch`, for a collective that somebody else has launched."""
         collective = self._begin()
         return functools.partial(self._use, collective, wait, device)
 
@@ -154,7 +157,10 @@ class Communicator:
         return None
 
     def wait_for_results(self) -> None:
-        """For a host that is about to wait for the device with the GIL held, which would stop the watch."""
+        """Wait for the open collectives.
+
+        This is for a host that is about to wait for the device with the GIL held, which would stop the watch.
+        """
         awaited = [each for each in list(self._open) if each.end]
         while awaited and not self._aborted.is_set() and not awaited[-1].has_ended():
             time.sleep(0.001)
@@ -162,7 +168,7 @@ class Communicator:
             pass
 
     def finish(self, hurry: bool) -> bool:
-        """When the group closes: wait for the open collectives, and say whether all have ended."""
+        """Wait for the open collectives when the group closes, and say whether all have ended."""
         self._uninformed = None
         deadline = time.monotonic() + (_ABORT_AFTER_S if hurry else math.inf)  # the watch bounds it
         while (first := self._first_open()) and first.end and not self._neighbours.verdict:
@@ -172,7 +178,7 @@ class Communicator:
         return first is None
 
     def abort(self) -> None:
-        """For the thread that is about to raise the verdict, or to close the group."""
+        """Abort all collectives. This is for the thread that is about to raise the verdict, or to close the group."""
         self._uninformed = None
         self._abort()
 
@@ -210,7 +216,10 @@ class Communicator:
 
 
 def _raise_in(thread: int, error: InstepError) -> None:
-    """As Ctrl-C does. The thread is usually in `item()` or `torch.save`, about to get a spoiled value."""
+    """Raise the error in another thread, as Ctrl-C does.
+
+    The thread is usually in `item()` or `torch.save`, about to get a spoiled value.
+    """
 
     class Carrier(InstepError):
         """Python can send a thread only a class, which it then calls."""

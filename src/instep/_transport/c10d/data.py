@@ -25,7 +25,7 @@ _TREE_ROW_BYTES = 1 << 10  # rows up to this size travel as control traffic
 
 
 def _runs(indices: Iterable[int], sizes: Sequence[int], limit: int) -> list[list[int]]:
-    """The tensors that travel together. A large one goes alone, and in place."""
+    """Group the tensors that travel together. A large one goes alone, and in place."""
     solid = [(index, sizes[index]) for index in indices if sizes[index]]
     large = [[index] for index, size in solid if size >= limit // 4]
     return large + list(packing.runs(((index, size) for index, size in solid if size < limit // 4), limit))

@@ -131,7 +131,7 @@ class Gloo:
             self._teams.append(self._groups[name])
 
     def combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
-        """The bitwise OR of all ranks' numbers, which take `size` bytes."""
+        """Give the bitwise OR of all ranks' numbers, which take `size` bytes."""
         self._waiter.check()
         exchange = _HeaderExchange(self._teams, bits, size)
         self._waiter.wait(exchange.attempt, meanwhile)  # as one wait, since ranks differ in their number of teams
@@ -193,10 +193,11 @@ class Gloo:
     def close(self) -> None:
         # Gloo's destructor waits for collectives that will never end, and Gloo has no abort.
         # A receive that times out fails them all.
-        for group in self._groups.values() if self._waiter.neighbours.verdict else ():
-            for peer in set(range(group.size())) - {group.rank()}:
-                with contextlib.suppress(RuntimeError):
-                    group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
+        if self._waiter.neighbours.verdict:
+            for group in self._groups.values():
+                for peer in set(range(group.size())) - {group.rank()}:
+                    with contextlib.suppress(RuntimeError):
+                        group.recv([torch.empty(1, device="cpu")], peer, 0).wait(timedelta(milliseconds=1))
         # Their threads must end now: one that frees a tensor during interpreter exit aborts the process.
         self._groups.clear()
         self._teams.clear()

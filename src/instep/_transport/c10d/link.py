@@ -95,7 +95,7 @@ class Link:
         self.waiter.neighbours.begin("buckets")
 
     def buckets_owed(self) -> int:
-        """How many more planned buckets another rank has launched. It answers even while its device is stuck."""
+        """Say how many more planned buckets another rank has launched. It answers even while its device is stuck."""
         neighbours = self.waiter.neighbours
         return max(0, neighbours.most_buckets() - neighbours.begun["buckets"])
 
@@ -117,7 +117,7 @@ class Link:
         return value
 
     def users_collectives(self) -> int | None:
-        """How many have been launched on the user's own group, if its backends count them."""
+        """Say how many have been launched on the user's own group, if its backends count them."""
         return collectives_so_far(group) if (group := self._users_group()) is not None else None
 
     def wait_for_results(self) -> None:
@@ -154,7 +154,7 @@ class Link:
         self.gloo.close()
 
     def disown(self) -> None:
-        """In a forked child: let go, and leave everything working for the parent."""
+        """Let go in a forked child, and leave everything working for the parent."""
         self.waiter.neighbours.responder.disown()
         # A destructor would wait for threads that the child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

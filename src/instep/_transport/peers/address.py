@@ -36,7 +36,7 @@ def gloo_interfaces() -> list[str]:
 
 
 def nccl_interfaces(setting: str, names: list[str]) -> list[str]:
-    """As NCCL reads NCCL_SOCKET_IFNAME: a list of prefixes, after "^" of those to avoid, after "=" of whole names."""
+    """List interfaces as NCCL reads NCCL_SOCKET_IFNAME: a list of prefixes, after "^" of those to avoid, after "=" of whole names."""
     patterns = [pattern.partition(":")[0] for pattern in setting.lstrip("^=").split(",") if pattern]
     exact = setting.removeprefix("^").startswith("=")
     matching = [
@@ -63,10 +63,11 @@ def _of_host_name() -> Iterator[str]:
 
 
 def _on_route_to(host: str | None) -> Iterator[str]:
-    for target in _resolved(host) if host else ():
-        with contextlib.suppress(OSError), socket.socket(family(target), socket.SOCK_DGRAM) as probe:
-            probe.connect((target, 9))  # this picks a route, and sends nothing
-            yield probe.getsockname()[0]
+    if host:
+        for target in _resolved(host):
+            with contextlib.suppress(OSError), socket.socket(family(target), socket.SOCK_DGRAM) as probe:
+                probe.connect((target, 9))  # this picks a route, and sends nothing
+                yield probe.getsockname()[0]
 
 
 def _configured() -> list[str]:
@@ -82,7 +83,10 @@ def _configured() -> list[str]:
 
 
 def choose(meeting: Rendezvous, only_gloo: bool) -> str:
-    """Collective. A job with `only_gloo` goes by its host's name, as torch's Gloo does. Others cannot rely on it."""
+    """Choose the address at which this rank listens.
+
+    Collective. A job with `only_gloo` goes by its host's name, as torch's Gloo does. Others cannot rely on it.
+    """
     configured = _configured()
     route, named = _on_route_to(meeting.store_host), _of_host_name()
     first, second = (named, route) if only_gloo else (route, named)

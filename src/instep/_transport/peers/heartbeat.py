@@ -32,7 +32,7 @@ class Heartbeat:
         self._thread.start()
 
     def stop(self, signs_out: bool) -> None:
-        """A rank that does not sign out counts as lost."""
+        """Sign out. A rank that does not sign out counts as lost."""
         self._signs_out = signs_out
         self._stopped.set()
         self._thread.join(1)

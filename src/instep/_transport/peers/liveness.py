@@ -46,7 +46,7 @@ class Responder:
         threading.Thread(target=self._serve, name="instep-watch", daemon=True).start()
 
     def _serve(self) -> None:
-        """All clients side by side, so that idle connections, as from a port scanner, hold up no rank."""
+        """Serve all clients side by side, so that idle connections, as from a port scanner, hold up no rank."""
         with selectors.PollSelector() as selector, contextlib.suppress(ValueError):  # it may be closed already
             selector.register(self._listener, selectors.EVENT_READ)
             clients: dict[socket.socket, _Client] = {}  # the oldest first
@@ -90,7 +90,7 @@ class Responder:
         self._listener.close()
 
     def disown(self) -> None:
-        """In a forked child: let go of the port without closing it for the parent."""
+        """Let go of the port in a forked child, without closing it for the parent."""
         self._listener.close()
 
 

@@ -64,7 +64,7 @@ class Neighbours:
         return max((reply["begun"]["buckets"] for reply in level), default=0)
 
     def find_dead(self, need: Need, seconds: float = _TELL_WITHIN_S) -> Verdict | None:
-        """Of the neighbours that are gone without having done their part."""
+        """Give a verdict on the neighbours that are gone without having done their part."""
         refused = [rank for rank, reply in self._ask(self._following, {}, seconds).items() if reply is liveness.REFUSED]
         fates: dict[int, Message | None] = dict.fromkeys(refused if self._refusal_means_death else ())
         fates |= self._farewells
@@ -114,7 +114,7 @@ class Neighbours:
         self.announce(_left({self.name: {"cause": cause}}, None))
 
     def say_farewell(self, cause: str) -> None:
-        """So that a rank that still waits for this one can tell why."""
+        """Tell the neighbours that this rank leaves, so that a rank that still waits for this one can tell why."""
         if self.verdict is None:
             farewell = {"rank": self._rank, "ended": self.ended, "cause": cause}
             self._ask(ring.preceding(self._rank, len(self._names)), {"farewell": farewell}, _TELL_WITHIN_S)

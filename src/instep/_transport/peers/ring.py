@@ -6,17 +6,20 @@ NEIGHBOURS = 16
 
 
 def following(rank: int, size: int) -> list[int]:
-    """The ranks that this one asks after. Between them, the waiting ranks cover each run of absent ones."""
+    """Give the ranks that this one asks after. Between them, the waiting ranks cover each run of absent ones."""
     return [(rank + step) % size for step in range(1, min(NEIGHBOURS + 1, size))]
 
 
 def preceding(rank: int, size: int) -> list[int]:
-    """The ranks that ask after this one."""
+    """Give the ranks that ask after this one."""
     return [(rank - step) % size for step in range(1, min(NEIGHBOURS + 1, size))]
 
 
 def listeners(rank: int, size: int) -> list[int]:
-    """The ranks to which this one passes news on. The doubling crosses a job in log(size) hops, and over dead hosts."""
+    """Give the ranks to which this one passes news on.
+
+    The doubling crosses a job in log(size) hops, and over dead hosts.
+    """
     return sorted({(rank - 1) % size, *following(rank, size), 2 * rank % size, (2 * rank + 1) % size} - {rank})
 
 

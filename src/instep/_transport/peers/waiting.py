@@ -61,7 +61,7 @@ class Waiter:
         neighbours.ended["waits"] = neighbours.begun["waits"]
 
     def wait_uncounted(self, attempt: Attempt) -> None:
-        """For what the ranks do at different places in their order of waits."""
+        """Wait for what the ranks do at different places in their order of waits."""
         self._keep_waiting(attempt, None, self.neighbours.need("waits", self.neighbours.ended["waits"] + 1))
 
     def abandon(self, cause: BaseException) -> None:
@@ -74,7 +74,10 @@ class Waiter:
         self.neighbours.announce(Verdict(text, ranks=[self.neighbours.name]))
 
     def find_dead(self, counter: str) -> Verdict | None:
-        """After a lost connection. A process closes its sockets one by one, and the library's may have gone first."""
+        """Find the rank that has died, after a lost connection.
+
+        A process closes its sockets one by one, and the library's may have gone first.
+        """
         need, deadline = self.neighbours.need(counter), time.monotonic() + 2
         while not (found := self.neighbours.search(need, None)) and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -85,7 +85,7 @@ class SharedMemoryData(Data):
         return publish
 
     def _parcels(self, indices: list[int], shapes: Sequence[torch.Size], dtype: torch.dtype) -> list[Parcel]:
-        """One rank's tensors, in lots that fit its outbox."""
+        """Group one rank's tensors, in lots that fit its outbox."""
         sizes, box = {index: shapes[index].numel() * dtype.itemsize for index in indices}, self._window.box_bytes
         small = ((index, size) for index, size in sizes.items() if size < _PACKED_BELOW_BYTES)
         pickers = map(packing.picker, packing.runs(small, box))

@@ -17,7 +17,7 @@ _PATH = "/dev/shm/instep-{}"
 
 
 def unlink(session: str) -> None:
-    """Those who have mapped the file keep its memory."""
+    """Remove the file's name. Those who have mapped the file keep its memory."""
     with contextlib.suppress(OSError):
         os.unlink(_PATH.format(session))
 

@@ -44,7 +44,7 @@ class Window:
         }
 
     def outboxes(self, dtype: torch.dtype, length: int) -> tuple[Tensor, ...]:
-        """The start of each rank's outbox, for the next barrier."""
+        """Give the start of each rank's outbox, for the next barrier."""
         return self._boxes(dtype, length)[self._first : self._first + self.size]
 
     def barrier(self, meanwhile: Callable[[], None] | None = None) -> None:
@@ -54,7 +54,7 @@ class Window:
         self._first = self.size - self._first
 
     def combine(self, bits: int, size: int, meanwhile: Callable[[], None] | None) -> int:
-        """The bitwise OR of all ranks' numbers, which take `size` bytes."""
+        """Give the bitwise OR of all ranks' numbers, which take `size` bytes."""
         data, box, memory = bits.to_bytes(size, "little"), self.box_bytes, self._segment.payload
         for offset in range(0, size, box):
             part = data[offset : offset + box]
@@ -89,7 +89,7 @@ class Window:
         other.copy_(outgoing)
 
     def _average_slices(self, chunk: Tensor) -> None:
-        """Each rank sums one slice, in rank order. Half precision is summed in float32."""
+        """Average by slices. Each rank sums one slice, in rank order. Half precision is summed in float32."""
         length, share = chunk.numel(), self._shares.get(chunk.dtype)
         outboxes, result = self.outboxes(chunk.dtype, length), self._boxes(chunk.dtype, length)[-1]
         own = slice(length * self.rank // self.size, length * (self.rank + 1) // self.size)

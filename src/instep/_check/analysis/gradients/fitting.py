@@ -41,13 +41,16 @@ def _size(vectors: Vectors) -> float:
 
 
 def _as_multiple(found: Vectors, of: Vectors) -> tuple[float, float]:
-    """The best factor, and the size of what it leaves unexplained."""
+    """Give the best factor, and the size of what it leaves unexplained."""
     factor = float(np.vdot(found, of) / (np.vdot(of, of) or 1))
     return factor, _size(found - factor * of)
 
 
 def fit(locals_: Sequence[Local]) -> Fit | None:
-    """None if this step can show nothing: the ranks had the same to average, or no finite gradients."""
+    """Fit one step's gradient.
+
+    The result is None if this step can show nothing: the ranks had the same to average, or no finite gradients.
+    """
     # One rank may clip more often than the others, to log the norm.
     stretches = list(zip(*(local.stretches for local in locals_), strict=False))
     if all(len({own.expected for own in stretch}) == 1 for stretch in stretches):
@@ -102,7 +105,7 @@ def _fit_stretch(expected: Vectors, found: Vectors) -> Fit:
 
 
 def judge_factor(factor: float, locals_: Sequence[Local]) -> str:
-    """The finding or note that a multiple of the mean deserves, or "mean" if it deserves none."""
+    """Give the finding or note that a multiple of the mean deserves, or "mean" if it deserves none."""
     ranks, passes = len(locals_), max(len(local.losses) for local in locals_)
     weight = weight_of_loss(locals_)
     is_one_term = all(len(loss.weights) == 1 for local in locals_ for loss in local.losses)
@@ -126,6 +129,6 @@ def division_of_loss(locals_: Sequence[Local]) -> Line | None:
 
 
 def weight_of_loss(locals_: Sequence[Local], all_terms: bool = False) -> float:
-    """Of its heaviest mean over samples, added up over the passes. It is 0 if the loss shows none."""
+    """Give the weight of its heaviest mean over samples, added up over the passes. It is 0 if the loss shows none."""
     terms = [[loss.weights or (0.0,) for loss in local.losses] for local in locals_ if local.losses]
     return statistics.fmean(sum(sum(one) if all_terms else max(one) for one in own) for own in terms)

@@ -104,7 +104,7 @@ def _verdict(outcomes: list[Outcome]) -> tuple[str, list[Outcome]]:
 
 
 def _is_clipped_by_hand(weighted: list[Outcome]) -> bool:
-    """Whether the rank that counts least is cut to one norm at each step: its own, or that of all gradients."""
+    """Say whether the rank that counts least is cut to one norm at each step: its own, or that of all gradients."""
     if len(weighted) < 3:
         return False
     shares, own_norms, total_norms = [], [], []

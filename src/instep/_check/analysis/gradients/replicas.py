@@ -20,7 +20,7 @@ _UNWRAPPED = ("never wrapped", "in no module")
 
 
 def _gap(parameters: Iterable[Sequence[Summary | None]]) -> tuple[float, float]:
-    """The widest gap to the first rank, and the largest size, over these parameters together."""
+    """Give the widest gap to the first rank, and the largest size, over these parameters together."""
     gaps, sizes = [], []
     for summaries in parameters:
         zeros = bytes(max(len(summary.sketch) if summary else 0 for summary in summaries))
@@ -108,7 +108,7 @@ class Comparison:
         return lines[-1] if lines else None
 
     def _may_be_sharded(self, step: Step, members: list[Readings]) -> bool:
-        """Whether each rank has weights of its own from the start, and feeds them all ranks' samples."""
+        """Say whether each rank has weights of its own from the start, and feeds them all ranks' samples."""
         for rank, entry in step.entries.items():
             calls = [each["call"] for each in before(self._journals[rank], entry) if each["kind"] == "collective"]
             if not any("gather" in call or "all_to_all" in call for call in calls):

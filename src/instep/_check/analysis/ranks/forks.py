@@ -11,7 +11,7 @@ _CAUSES = {"stop": "stops alone", "skip": "skips alone", "loop": "unequal shares
 
 
 def _turns(entries: Iterable[Entry]) -> dict[Branch, list[tuple[int, int]]]:
-    """For each branch: when this rank came to it, and the line that it went on with."""
+    """List, for each branch: when this rank came to it, and the line that it went on with."""
     found: dict[Branch, list[tuple[int, int]]] = {}
     for time, (branch, way) in enumerate(turn for entry in entries for turn in entry.get("turns", ())):
         found.setdefault(branch, []).append((time, way))
@@ -23,7 +23,10 @@ def _governs(branch: Branch, lines: set[Line]) -> bool:
 
 
 def first(journals: Journals, lines: set[Line]) -> Branch | None:
-    """The earliest that decides whether one of these lines runs. A question about the rank is often harmless."""
+    """Find the earliest fork that decides whether one of these lines runs.
+
+    A question about the rank is often harmless, and comes last.
+    """
     ranks = [_turns(entries) for entries in journals.values()]
     forks = []
     for branch in {branch for turns in ranks for branch in turns if _governs(branch, lines)}:

@@ -11,7 +11,7 @@ from instep._check.journal import Journals, Line, Loss, Symptom, of_kind
 
 
 def compare_metrics(journals: Journals, found: Found) -> None:
-    """Of a scheduler that watches for a plateau. The rates part sooner or later."""
+    """Compare the metrics of a scheduler that watches for a plateau. The rates part sooner or later."""
     own = ([entry for entry in journals[rank] if entry.get("metric") is not None] for rank in sorted(journals))
     for entries in zip(*own, strict=False):
         if detail := _if_apart({entry["rank"]: entry["metric"] for entry in entries}):
@@ -48,7 +48,7 @@ def compare_buffers(steps: list[Step], found: Found) -> None:
 
 
 def compare_counts(steps: list[Step], found: Found) -> None:
-    """Of the tokens or samples over which each rank's loss is a mean."""
+    """Compare the numbers of the tokens or samples over which each rank's loss is a mean."""
     uneven: list[list[Loss]] = []
     for step in steps:
         readings = next((each for each in step.parameters.values() if all(one.local for one in each.values())), {})
@@ -62,7 +62,10 @@ def compare_counts(steps: list[Step], found: Found) -> None:
 
 
 def different_order(journals: Journals) -> Symptom | None:
-    """Of the parameters that DDP takes in. It pairs them by their places, and never looks at their names."""
+    """Find a difference in the order of the parameters that DDP takes in.
+
+    It pairs them by their places, and never looks at their names.
+    """
     models: dict[tuple[tuple[int, ...], frozenset[str]], dict[int, dict[str, Line]]] = {}
     for rank, entry in of_kind(journals, "order"):
         models.setdefault((tuple(entry["members"]), frozenset(entry["places"])), {}).setdefault(rank, entry["places"])

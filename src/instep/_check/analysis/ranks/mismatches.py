@@ -42,7 +42,7 @@ def partings(journals: Journals) -> Iterator[Parting]:
 
 
 def fate(entries: Sequence[Entry]) -> str:
-    """One of "failed", "gone", "parked" or "running"."""
+    """Return one of "failed", "gone", "parked" or "running"."""
     for entry in reversed(entries):
         if entry["kind"] in ("ended", "left"):
             return "failed" if entry.get("failed") else "gone"
@@ -58,12 +58,13 @@ def short(line: Line) -> str:
 def explain(parting: Parting, journals: Journals) -> Finding:
     lines = {rank: entry["line"] for rank, entry in parting.calls.items()}
     rows = {rank: [entry["call"], short(entry["line"])] for rank, entry in parting.calls.items()}
-    for rank in () if parting.is_conflict else parting.absent:
-        entries = journals.get(rank, ())
-        line = next((entry["line"] for entry in reversed(entries) if "line" in entry), None)
-        doing = "has finished, last seen at" if fate(entries) == "gone" else "is at"
-        rows[rank] = ["has not started", ""] if line is None else [doing, short(line)]
-        lines |= {} if line is None else {rank: line}
+    if not parting.is_conflict:
+        for rank in parting.absent:
+            entries = journals.get(rank, ())
+            line = next((entry["line"] for entry in reversed(entries) if "line" in entry), None)
+            doing = "has finished, last seen at" if fate(entries) == "gone" else "is at"
+            rows[rank] = ["has not started", ""] if line is None else [doing, short(line)]
+            lines |= {} if line is None else {rank: line}
     reductions = all(entry["call"].startswith(REDUCTION) for entry in parting.calls.values())
     cause = "absent" if not parting.is_conflict else "different order" if reductions else "different calls"
     places = list(lines.values())

@@ -41,13 +41,16 @@ def _from_shares(first: list[Share], second: list[Share], ranks: int) -> Iterato
 
 
 def _places(entries: list[Entry], field: str) -> dict[int, int]:
-    """Of the values that come only once. One that comes again is a constant, or belongs to a later epoch."""
+    """Give the places of the values that come only once.
+
+    One that comes again is a constant, or belongs to a later epoch.
+    """
     counts = Counter(entry[field] for entry in entries)
     return {entry[field]: place for place, entry in enumerate(entries) if counts[entry[field]] == 1 and entry[field]}
 
 
 def _shifts(first: Sequence[Entry], second: Sequence[Entry], kind: str, field: str) -> list[int | None]:
-    """For each of the first rank's entries, how much later the second had the same value."""
+    """Say, for each of the first rank's entries, how much later the second had the same value."""
     own, theirs = (_places([each for each in entries if each["kind"] == kind], field) for entries in (first, second))
     return [theirs[value] - place if value in theirs else None for value, place in own.items()]
 

@@ -29,7 +29,7 @@ def _same(calls: Calls, field: str) -> bool:
 
 
 def compare(journals: Journals) -> Symptom | None:
-    """The finding or note that the evidence bears out best."""
+    """Give the finding or note that the evidence bears out best."""
     if len(journals) < 2 or not any(of_kind(journals, "collective")):
         return None
     forwards, backwards = _side_by_side(journals, "forward"), _side_by_side(journals, "backward")
@@ -104,14 +104,17 @@ def _differ_by_noise(one: Vectors, other: Vectors) -> bool:
 
 
 def _ratios(own: Vectors, other: Vectors, strangers: Sequence[Vectors]) -> list[float]:
-    """For each of the other rank's samples: its distance to this rank's, over that to the nearest stranger."""
+    """Give, for each of the other rank's samples: its distance to this rank's, over that to the nearest stranger."""
     gaps = np.linalg.norm(other - own, axis=1)
     baselines = np.min([np.linalg.norm(other - stranger, axis=1) for stranger in strangers], axis=0)
     return [float(gap / baseline) if baseline else math.inf for gap, baseline in zip(gaps, baselines, strict=True)]
 
 
 def _mostly_below_one(ratios: list[float]) -> bool:
-    """For unrelated samples, half are at most. This asks for four standard deviations more."""
+    """Say whether too many ratios are below one for chance.
+
+    For unrelated samples, half are at most. This asks for four standard deviations more.
+    """
     count = sum(ratio < 1 for ratio in ratios)
     return count > 0.6 * len(ratios) and count >= len(ratios) / 2 + 2 * math.sqrt(len(ratios))
 

@@ -26,7 +26,7 @@ def _drawing_loop() -> ast.For | None:
 
 
 def _exits(loop: ast.stmt) -> Iterator[ast.Compare]:
-    """The comparisons on which the script leaves this loop."""
+    """Give the comparisons on which the script leaves this loop."""
     for node in ast.walk(loop):
         if isinstance(node, ast.If) and syntax.jump_in(node) == "stop":
             yield from (part for part in ast.walk(node.test) if isinstance(part, ast.Compare))
@@ -37,7 +37,7 @@ def _is_sliced(loop: ast.For) -> bool:
 
 
 def may_stop_between(first: int, last: int) -> bool:
-    """Whether the script may itself end the loop after so many batches, as it does to even out the ranks."""
+    """Say whether the script may itself end the loop after so many batches, as it does to even out the ranks."""
     loop, frame = _drawing_loop(), users_frames()[0]
     assert loop is not None
     if _is_sliced(loop):
@@ -54,7 +54,7 @@ def may_stop_between(first: int, last: int) -> bool:
 
 
 def may_be_bounded_by_steps() -> bool:
-    """Whether training may end at a count of steps. Then the ranks need not be in one epoch at one time."""
+    """Say whether training may end at a count of steps. Then the ranks need not be in one epoch at one time."""
     loop = _drawing_loop()
     if loop is None or _is_sliced(loop) or any(isinstance(node, ast.Yield) for node in ast.walk(loop)):
         return True

@@ -27,7 +27,7 @@ _order_of = DistributedSampler.__iter__  # before the probe wraps it
 
 
 def _indices(sampler: Any, size: int) -> Any:
-    """Of the samplers that can be read without moving a generator."""
+    """Give the indices of the samplers that can be read without moving a generator."""
     if isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__:
         return list(_order_of(copy.copy(sampler)))
     if type(sampler) is SubsetRandomSampler:
@@ -47,7 +47,7 @@ def _fingerprint(dataset: Any) -> tuple[int, bool]:
 
 
 def of_pass(iterator: Any) -> Share | None:
-    """Only for the first pass of each loop."""
+    """Describe this rank's share, only for the first pass of each loop."""
     dataset, sampler = read_by(iterator)
     if (line := here()) in _seen or not hasattr(dataset, "__len__") or len(dataset) > _MOST_SAMPLES:
         return None

@@ -91,7 +91,10 @@ class _Pass:
                 self._end = end if end < (self._length or math.inf) else math.inf
 
     def _proposal(self) -> int | None:
-        """After how many batches the shortest rank is to end. It is 0 for a whole pass, and None if it is too soon."""
+        """Say after how many batches the shortest rank is to end.
+
+        It is 0 for a whole pass, and None if it is too soon.
+        """
         budget, taken = recorder.settings["steps"], self._taken
         stepped = steps.State.steps - self._steps_at_start
         if not stepped:
@@ -115,7 +118,7 @@ class _Pass:
         return [self._length or 0, *(int(os.readlink(path)) for path in posted)]
 
     def _post(self, name: str, number: int) -> None:
-        """As a link, which appears whole, and only for the first rank that makes it."""
+        """Post a number as a link, which appears whole, and only for the first rank that makes it."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             os.symlink(str(number), self._folder / name)

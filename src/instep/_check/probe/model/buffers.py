@@ -31,11 +31,12 @@ def note_read(module: nn.Module, name: str, frame: FrameType) -> None:
 
 
 def read(wrapper: Wrapper) -> dict[str, tuple[int, Line | None]]:
-    """By name, the digest of each that DDP overwrites with rank 0's, and the line that writes to it."""
+    """Give, by name, the digest of each that DDP overwrites with rank 0's, and the line that writes to it."""
     found = {}
-    for prefix, module in wrapper.module.named_modules() if wrapper.broadcasts_buffers else ():
-        for own_name, buffer in module.named_buffers(recurse=False):
-            name = without_compile_prefix(f"{prefix}.{own_name}").lstrip(".")
-            if own_name not in _STATISTICS and name not in wrapper.ignored and is_ordinary(buffer):
-                found[name] = summaries.digest(buffer), _written_at.get(module, {}).get(own_name)
+    if wrapper.broadcasts_buffers:
+        for prefix, module in wrapper.module.named_modules():
+            for own_name, buffer in module.named_buffers(recurse=False):
+                name = without_compile_prefix(f"{prefix}.{own_name}").lstrip(".")
+                if own_name not in _STATISTICS and name not in wrapper.ignored and is_ordinary(buffer):
+                    found[name] = summaries.digest(buffer), _written_at.get(module, {}).get(own_name)
     return found

@@ -47,7 +47,7 @@ def _note(parameters: Iterable[Tensor]) -> None:
 
 
 def _note_arrival(owner: nn.Module, value: object, parameters: list[Tensor]) -> None:
-    """Only in a wrapped model: a model that goes into some other container has not changed."""
+    """Note a new parameter, only in a wrapped model: a model that goes into some other container has not changed."""
     for wrapper in wrappers.newest_first():
         if owner in wrapper.parts:
             wrapper.parts.update(value.modules() if _is_built(value) else ())

@@ -66,7 +66,7 @@ def _search_models(wanted: Tensor) -> None:
 
 
 def _follow(model: nn.Module) -> None:
-    """A hook on the model itself would be pickled and scripted with it."""
+    """Watch this model's forward passes. A hook on the model itself would be pickled and scripted with it."""
     _models.add(model)
     _listen()
 
@@ -77,7 +77,7 @@ def _listen() -> None:
 
 
 def _note_forward(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    """In a script that syncs by hand, these stand for the calls of a wrapper."""
+    """Note a forward pass. In a script that syncs by hand, these stand for the calls of a wrapper."""
     if not torch.compiler.is_compiling() and module in _models and torch.is_grad_enabled() and module.training:
         with recorder.aside():
             forward = wrappers.forward_on((args, kwargs), syncs=False)
@@ -86,7 +86,7 @@ def _note_forward(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Non
 
 
 def _variables(tensor: Tensor) -> Iterator[str]:
-    """Those that hold it in the user's running code, and then the fields and items that do."""
+    """Name the variables that hold it in the user's running code, and then the fields and items that do."""
     frames = [frame for frame in outward(sys._getframe()) if is_users(frame)]
     variables = [pair for frame in frames for scope in (frame.f_locals, frame.f_globals) for pair in scope.items()]
     yield from (name for name, value in variables if value is tensor)

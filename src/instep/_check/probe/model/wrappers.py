@@ -92,7 +92,7 @@ class Wrapper:
         self.has_ordered_buckets = False
 
     def named(self) -> dict[str, Tensor]:
-        """As `named_parameters`, in half the time."""
+        """Do as `named_parameters`, in half the time."""
         found: dict[int, tuple[str, Tensor]] = {}
         for prefix, module in self.module.named_modules():
             prefix = prefix and without_compile_prefix(prefix + ".")
@@ -131,7 +131,7 @@ Holders = dict[int, tuple[Wrapper, str, Tensor]]
 
 
 def holders() -> Holders:
-    """The wrapper that answers for each parameter, and its name there. The newest that tracks it wins."""
+    """Find the wrapper that answers for each parameter, and its name there. The newest that tracks it wins."""
     found: Holders = {}
     for wrapper in newest_first():
         for name, parameter in wrapper.named().items():
@@ -192,8 +192,9 @@ def _leave(stock: Any, forward: Forward | None, output: object, error: BaseExcep
         forward.outputs = summaries.digest_all(output)
         if error is None and forward.syncs:
             wrapper.awaited, wrapper.unfinished_at = set(wrapper.tracked), None
-        for listener in on_unfinished if _UNFINISHED in str(error) else ():
-            listener(wrapper)
+        if _UNFINISHED in str(error):
+            for listener in on_unfinished:
+                listener(wrapper)
 
 
 def _watch(kind: Any) -> None:

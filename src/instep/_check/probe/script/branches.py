@@ -20,7 +20,7 @@ _ON_THE_RANK = re.compile(r"rank|master|main|chief|leader|primary", re.I)
 
 @functools.cache
 def _branches_in(filename: str) -> dict[int, Branch]:
-    """By each line of their heads."""
+    """Give a file's branches, by each line of their heads."""
     found = {}
     for node in syntax.statements_in(filename):
         if isinstance(node, ast.If | ast.While | ast.For):
@@ -65,7 +65,7 @@ class _Follower:
 
 
 def follow_the_scripts_frames() -> None:
-    """Those on the stack now. A debugger or a coverage tool keeps its place."""
+    """Trace the script's frames that are on the stack now. A debugger or a coverage tool keeps its place."""
     if threading.current_thread() is not threading.main_thread() or sys.gettrace() not in (None, getattr):
         return
     # Called for each new frame as `getattr(frame, "call", None)`, this traces none, and torch.compile cannot see it.

@@ -19,7 +19,7 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _is_plain(test: ast.expr) -> bool:
-    """A call in it might reach the other ranks."""
+    """Say whether the test calls nothing that might reach the other ranks."""
     calls = [ast.unparse(node.func) for node in ast.walk(test) if isinstance(node, ast.Call)]
     return all(re.search(r"(\.item|^abs|^float)$", call) for call in calls)
 
@@ -43,7 +43,7 @@ def _deciders(stop: ast.If, loop: ast.For | ast.While) -> list[ast.If]:
 
 @functools.cache
 def _decisions_in(filename: str) -> dict[int, tuple[int, list[str]]]:
-    """By the line of a decider: the line that stops, and the names that the decider asks."""
+    """Give, by the line of a decider: the line that stops, and the names that the decider asks."""
     found: dict[int, tuple[int, list[str]]] = {}
     for stop in syntax.statements_in(filename):
         if isinstance(stop, ast.If) and any(isinstance(node, ast.Break | ast.Return) for node in stop.body):

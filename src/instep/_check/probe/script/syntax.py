@@ -34,7 +34,7 @@ def lines_of(node: ast.stmt) -> range:
 
 
 def statements_around(line: Line) -> list[ast.stmt]:
-    """The statements that hold this line, within its own function, innermost last."""
+    """Give the statements that hold this line, within its own function, innermost last."""
     found: list[ast.stmt] = []
     for node in statements_in(line[0]):
         if line[1] in lines_of(node):
@@ -48,7 +48,7 @@ def line_of(frame: FrameType) -> Line:
 
 @functools.cache
 def is_a_guard(line: Line) -> bool:
-    """Whether the script gives up, or starts no ranks, if the question on this line gets a no."""
+    """Say whether the script gives up, or starts no ranks, if the question on this line gets a no."""
     statements = statements_around(line)
     # On one line, `if not cuda: exit()` is two statements.
     asking = [node for node in statements if node.lineno == statements[-1].lineno][:1]
@@ -67,7 +67,7 @@ def is_at_a_for(frame: FrameType) -> bool:
 
 
 def repeating_loops(frame: FrameType) -> Iterator[ast.While | ast.For]:
-    """Those whose body the frame is in, and that may count epochs."""
+    """Give the loops whose body the frame is in, and that may count epochs."""
     for node in statements_around(line_of(frame)):
         if not isinstance(node, ast.While | ast.For) or frame.f_lineno < node.body[0].lineno:
             continue
@@ -87,7 +87,7 @@ def _counts_past_one(iterable: ast.expr, frame: FrameType) -> bool:
 
 
 def may_run(loop: ast.stmt, filename: str, pattern: str) -> bool:
-    """Whether the loop holds such text, or names one of the user's functions that does, at any remove."""
+    """Say whether the loop holds such text, or names one of the user's functions that does, at any remove."""
     files = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)}
     own = [file for file in files if isinstance(file, str) and is_users_file(file)]
     read = {filename, *(file for file in own if re.search(pattern, "".join(linecache.getlines(file))))}
@@ -118,7 +118,7 @@ def division_by_ranks(line: Line) -> Line | None:
 
 
 def jump_in(branch: ast.If) -> str:
-    """What its statements do to the loop round it: "stop" it, "skip" the rest of a turn, or neither."""
+    """Say what its statements do to the loop round it: "stop" it, "skip" the rest of a turn, or neither."""
     for node in (*branch.body, *branch.orelse):
         if isinstance(node, ast.Continue):
             return "skip"
@@ -128,7 +128,7 @@ def jump_in(branch: ast.If) -> str:
 
 
 def end_of_function(line: Line) -> int:
-    """The line after the function that holds this one, or after its file."""
+    """Give the line after the function that holds this one, or after its file."""
     functions = [node for node in statements_in(line[0]) if isinstance(node, ast.FunctionDef)]
     return min((lines_of(node).stop for node in functions if line[1] in lines_of(node)), default=sys.maxsize)
 

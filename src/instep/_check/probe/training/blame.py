@@ -21,7 +21,7 @@ _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def for_gradient(wrapper: Wrapper | None, name: str, parameter: Tensor) -> Origin:
-    """Why this gradient would differ between ranks, if it does."""
+    """Say why this gradient would differ between ranks, if it does."""
     origin = passes.origins.get(id(parameter)) or Origin("by hand")
     if wrapper is None and (unwrapping := wrappers.unwrapping_of(parameter)):
         return Origin("dropped", unwrapping.line, unwrapping.words)
@@ -63,15 +63,16 @@ def report_unfinished(wrapper: Wrapper, ddp_has_raised: bool = True) -> None:
         heirs = [heir for heir in heirs if id(heir) in names and not wrapper.tracks(heir)]
         if not heirs:
             unused.append(name)
-        for heir in heirs if ddp_has_raised and id(old) not in _stale else ():
-            origin = _untracked(wrapper, names[id(heir)], heir)
-            recorder.report(origin.cause, origin.line or here(), [names[id(heir)]], origin.detail)
+        if ddp_has_raised and id(old) not in _stale:
+            for heir in heirs:
+                origin = _untracked(wrapper, names[id(heir)], heir)
+                recorder.report(origin.cause, origin.line or here(), [names[id(heir)]], origin.detail)
     if unused:
         recorder.report("unused", wrapper.unfinished_at or here(), unused)
 
 
 def stale_in(optimizer: Optimizer) -> list[tuple[Line, list[Tensor]]]:
-    """For each replaced parameter that it holds: the line, and the new ones that no optimizer holds."""
+    """Give, for each replaced parameter that it holds: the line, and the new ones that no optimizer holds."""
     olds = [
         p
         for p in parameters_of(optimizer)

@@ -84,11 +84,12 @@ def _follow(gather: _Gather, used: Tensor, func: Any, inputs: list[Tensor], resu
         return _watch_function(gather, used.grad_fn)
     outputs = [leaf for leaf in flatten(result)[0] if isinstance(leaf, Tensor)]
     outputs += [used] if name == "__setitem__" and used is inputs[0] else []
-    for output in outputs if name not in _DETACHES else ():
-        if output.grad_fn is not None:
-            _watch_entry(gather, output.grad_fn, inputs, is_join=name in _JOINS)
-        elif builds_graph or name in _JOINS or spying.base_of(output) is not None:  # else it is meant as a constant
-            _mark(output, gather)
+    if name not in _DETACHES:
+        for output in outputs:
+            if output.grad_fn is not None:
+                _watch_entry(gather, output.grad_fn, inputs, is_join=name in _JOINS)
+            elif builds_graph or name in _JOINS or spying.base_of(output) is not None:  # else it is meant as a constant
+                _mark(output, gather)
     if not used.requires_grad:
         _mark(used, gather)
     return None

@@ -152,7 +152,7 @@ def follow_backward(run: Callable[[], Any], roots: Roots, leaves: Sequence[Tenso
 
 
 def follow_grad(run: Callable[[], Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
-    """For a script that assigns its gradients."""
+    """Follow `autograd.grad`, for a script that assigns its gradients."""
     wanted = not in_backward() and all(isinstance(one, torch.nn.Parameter) for one in inputs)
     results, loss = _run(run, roots if wanted else (), _Pass(writes_gradients=False))
     with recorder.aside():
@@ -201,8 +201,9 @@ def close(stepped: list[Tensor], held_by_optimizers: Callable[[], set[int]]) -> 
     for key in map(id, stepped):
         _accounts.pop(key, None)
         _clamped_in_hooks.pop(key, None)
-    for key in _accounts.keys() - held_by_optimizers() if _accounts else ():
-        del _accounts[key]
+    if _accounts:
+        for key in _accounts.keys() - held_by_optimizers():
+            del _accounts[key]
 
 
 def install() -> None:

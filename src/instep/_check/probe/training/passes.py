@@ -69,7 +69,7 @@ def _note_read(parameter: Tensor, frame: FrameType | None) -> None:
 
 
 def _entry(parameter: Tensor, times: list[int]) -> tuple[int, Line] | None:
-    """The read from which the earliest of these nodes came."""
+    """Find the read from which the earliest of these nodes came."""
     reads = _reads.get(id(parameter), ())
     return next((read for read in reversed(reads) if read[0] <= min(times)), None) if times else None
 
@@ -96,7 +96,7 @@ def _around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retain
 
 
 def _announce(uses: list[tuple[Tensor, int]], roots: Roots) -> None:
-    """Before the backward can hang: note the batches that it trains on, and the reductions in their order."""
+    """Note the batches that a backward trains on, and its reductions in their order, before it can hang."""
     times = [time for _, time in uses]
     finishing: dict[Wrapper, int] = {}
     for wrapper in wrappers.newest_first():
