@@ -28,7 +28,7 @@ NO_SYNC = "no sync"
 
 def counters():
     groups = sys.modules["instep._runtime"].runtime.groups if "instep._runtime" in sys.modules else ()
-    transports = [group.control for group in groups]
+    transports = [getattr(group, "transport", group).control for group in groups]
     return {
         "seconds": time.perf_counter(),
         "page_faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support import scripts
 from support.scripts import ROOT, finish, torchrun, write
 
 

@@ -96,7 +96,7 @@ class Replica:
         return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)
 
     def for_reducer(self) -> list[int]:
-        """Give the positions of a hook's gradients: last parameter first, about the order in which stock DDP ends up."""
+        """Give the positions of a hook's gradients, last parameter first, much as stock DDP orders them."""
         root, parameters = self.scan.root(), self.scan.parameters()
         defined = {id(parameter): number for number, parameter in enumerate(root.parameters() if root else ())}
         positions = (self.mask_of(self._ever_trained) & self.owned).positions()

@@ -131,7 +131,7 @@ def in_own_step(optimizer: Optimizer) -> bool:
 
 @contextlib.contextmanager
 def only_global_hook(hook: Callable[..., None]) -> Iterator[None]:
-    """Make this the only global hook, for trial steps, of which neither the engine nor the user's own global hooks must hear."""
+    """Make this the only global hook, for trial steps of which no other must hear."""
     with (
         mock.patch.dict(_global_optimizer_pre_hooks, {0: hook}, True),
         mock.patch.dict(_global_optimizer_post_hooks, (), True),

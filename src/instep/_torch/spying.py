@@ -75,7 +75,7 @@ def _holds(node: Any, name: str) -> bool:
 
 
 def counts_in(loss: Tensor) -> Iterator[float]:
-    """Give the numbers of the tokens or samples in each mean of a loss, also in one that is written `total.sum() / mask.sum()`."""
+    """Count the tokens or samples in each mean of a loss, also one written `total.sum() / mask.sum()`."""
     if loss.numel() == 1:
         for node in _nodes_of_single_numbers(loss):
             if _is_a_mean(node) and _holds(node, "total_weight"):

@@ -22,7 +22,7 @@ def device_card(ask_device: bool) -> dict[str, Any]:
 
 
 def choose_devices(cards: list[dict[str, Any]]) -> list[int]:
-    """Choose each rank's index: its LOCAL_RANK, or else the script's choice, or else its place among the ranks of its host.
+    """Choose each rank's index: its LOCAL_RANK, or else the script's choice, or else its place on its host.
 
     Device 0 is current also where nothing was chosen. So it is a choice only if a rank of that host is on another.
     """

@@ -36,7 +36,7 @@ def gloo_interfaces() -> list[str]:
 
 
 def nccl_interfaces(setting: str, names: list[str]) -> list[str]:
-    """List interfaces as NCCL reads NCCL_SOCKET_IFNAME: a list of prefixes, after "^" of those to avoid, after "=" of whole names."""
+    """Read NCCL_SOCKET_IFNAME as NCCL does: prefixes, after "^" of those to avoid, after "=" of whole names."""
     patterns = [pattern.partition(":")[0] for pattern in setting.lstrip("^=").split(",") if pattern]
     exact = setting.removeprefix("^").startswith("=")
     matching = [

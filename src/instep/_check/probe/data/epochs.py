@@ -34,7 +34,7 @@ _renewals: weakref.WeakKeyDictionary[DistributedSampler[Any], list[Line]] = weak
 
 
 def _will_repeat(sampler: DistributedSampler[Any]) -> bool:
-    """Say whether the script shows it already: a `for` takes this pass, within a loop that does nothing for the epoch."""
+    """Say whether a `for` takes this pass, within a loop that does nothing for the epoch."""
     frames = users_frames()
     if sampler in _last_orders or type(sampler).__iter__ is not DistributedSampler.__iter__:
         return False

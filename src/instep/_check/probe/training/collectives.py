@@ -33,7 +33,7 @@ class State:
 
 
 def line_for(parameter: Tensor) -> Line | None:
-    """Give the line of the call that has most likely carried its gradient, which may have been flattened with others."""
+    """Give the line of the call that has most likely carried its gradient, perhaps flattened with others."""
     if State.largest is None or (gradient := parameter.grad) is None or State.largest[0] < gradient.numel():
         return None
     return State.lines.get(gradient.data_ptr(), State.largest[1]) if is_ordinary(gradient) else None
