@@ -7,7 +7,8 @@ from instep._api import no_sync, release, replicate, skip, sync, verify
 from instep._base.errors import DriftError, InstepError, InstepWarning, MismatchError, PeerError, StallError
 from instep._compat.ddp import DistributedDataParallel
 from instep._compat.patching import patch
-from instep._job.checkpoint.save_and_load import load, save
+from instep._job.checkpoint.loading import load
+from instep._job.checkpoint.saving import save
 from instep._job.collectives.gather import gather, global_sum
 from instep._job.collectives.mean import average_metrics, global_mean
 from instep._job.data.batches import Batches

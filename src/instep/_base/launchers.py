@@ -63,6 +63,11 @@ def rank_and_size() -> tuple[int, int]:
     return (0, 1) if launch is None else (launch.rank, launch.size)
 
 
+def can_be_restarted() -> bool:
+    """Say whether torchrun runs this job on several hosts, and may start its ranks again."""
+    return int(os.getenv("TORCHELASTIC_MAX_RESTARTS") or 0) > 0 and int(os.getenv("GROUP_WORLD_SIZE") or 1) > 1
+
+
 def meeting_point(launch: Launch) -> tuple[str, int]:
     """Give the host and the port at which rank 0 listens for the others."""
     # Under mpirun, a step is that of Open MPI's helpers, which leaves out the first node.

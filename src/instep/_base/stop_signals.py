@@ -1,4 +1,4 @@
-"""Turns SIGTERM and a first Ctrl-C into a request to stop, so that a job can save before it leaves."""
+"""Turns SIGTERM, SIGUSR1 and a first Ctrl-C into a request to stop, so that a job can save before it leaves."""
 
 from __future__ import annotations
 
@@ -7,37 +7,45 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import tempfile
 import threading
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from instep._base.errors import InstepError
+from instep._base.orphans import end_after
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class Shield:
     """Keeps a loader's workers alive. Terminals, torchrun and schedulers signal them along with their rank."""
 
-    def __init__(self) -> None:
-        self._is_up = multiprocessing.RawValue("b", False)  # shared with workers that have started already
+    def __init__(self, rank: int) -> None:
+        """`rank` is the id of its process. The shield is up while a file exists, which any kind of worker can see."""
+        self._rank, self._mark = rank, Path(tempfile.gettempdir(), f"instep-shield-{os.getuid()}-{rank}")
 
     def set(self, is_up: bool) -> None:
-        self._is_up.value = is_up
+        if is_up:
+            self._mark.touch()
+        else:
+            self._mark.unlink(missing_ok=True)
 
     def raise_in_worker(self) -> None:
+        end_after(self._rank)
         for number in _SIGNALS:
             signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if not self._is_up.value:
+        if not self._mark.exists():
             os._exit(0)  # as torch's own handler does when the rank ends its workers
 
 
 class Stopping:
     def __init__(self) -> None:
         self.is_requested = False
-        self.shield = Shield()
+        self.shield = Shield(rank=os.getpid())
         self._former: dict[int, Any] = {}
 
     def listen(self) -> None:

@@ -17,8 +17,8 @@ from instep._base.errors import warn
 from instep._base.source import user_line
 from instep._compat import comm_hooks, join, stale_buffers
 from instep._compat.shims import Shims, refuse
-from instep._runtime import Copies, Group, Options, Replica, install, runtime
-from instep._torch.autograd import untraced
+from instep._runtime import Copies, Group, Options, Replica, copy_owed_buffers, install, runtime
+from instep._torch.autograd import in_backward, untraced
 from instep._torch.ddp import StockDDP, device_index, keeps_replicas_equal, never_compile_frame, split_graphs_for
 from instep._torch.distributed import default_group
 from instep._torch.requirements import require_supported_torch
@@ -143,6 +143,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         inner = _api.unwrapped(self.module, "DistributedDataParallel")
         options = options._replace(overlap=_api.overlap_is_allowed())
         self._replica = Replica(inner, lambda name: without_compile_prefix(name) in ignored, options)
+        self._replica.copies_buffers_in_forward = True
         self._group: Group | None = None
         never_compile_frame(DistributedDataParallel.forward.__code__)
 
@@ -186,6 +187,8 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         policy.begin_forward()
         if self._join_config.enable:
             self._tell_joined_ranks()
+        elif self._replica.owes_buffers_to_forward and torch.is_grad_enabled():
+            self._copy_owed_buffers()
         if self.device_ids and (inputs or kwargs):
             (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])  # type: ignore[no-untyped-call]
         if torch.compiler.is_compiling():
@@ -207,6 +210,13 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Run the frame that `torch.compile` takes, once `forward` has asked for it to be split."""
         return self.module(*inputs, **kwargs)
+
+    @untraced
+    def _copy_owed_buffers(self) -> None:
+        """Only a pass that trains does this, so that one rank may still evaluate alone."""
+        if self._group is not None and not self._group.closed and not in_backward():
+            with runtime.between_backwards("DistributedDataParallel.forward"):
+                copy_owed_buffers(self._group)
 
     @untraced
     def _split_graphs(self, wrapper: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch.distributed as dist
 from instep._api import group_of
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, MismatchError, rank_table
-from instep._base.launchers import rank_and_size
+from instep._base.exit_status import end_with_status
+from instep._base.launchers import can_be_restarted, rank_and_size
 from instep._base.source import user_line
 from instep._base.stop_signals import Stopping
 from instep._runtime import Group, Kind, choose_devices, device_at, device_card, runtime
@@ -44,9 +46,13 @@ class Job:
         return _any("job.any", bool(flag))
 
     def stop_requested(self) -> bool:
-        """Say whether any rank has had SIGTERM or Ctrl-C. Collective. The first call sets the signal handlers."""
+        """Say whether any rank has had SIGTERM, SIGUSR1 or Ctrl-C. Collective. The first call sets handlers."""
         self._stopping.listen()
-        return _any("job.stop_requested", self._stopping.is_requested)
+        is_requested = _any("job.stop_requested", self._stopping.is_requested)
+        if is_requested and not self._stopping.is_requested and can_be_restarted():
+            # Another host is leaving. With a status of 0, this host's torchrun would take the job for finished.
+            end_with_status(os.EX_TEMPFAIL)
+        return is_requested
 
     def seed_each_rank(self) -> None:
         """Give each rank random numbers of its own from now on, also in a plain DataLoader's workers."""

@@ -20,6 +20,8 @@ import torch
 
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentTypeError, InstepError, PeerError
+from instep._base.orphans import end_after
+from instep._job.checkpoint import behind
 
 Result = TypeVar("Result")
 # New interpreters, since CUDA does not survive a fork. Multiprocessing's would run the user's script again.
@@ -116,12 +118,15 @@ def be_a_rank() -> None:
 
     folder, rank = Path(sys.argv[2]), int(os.environ["RANK"])
     del sys.argv[1:]
+    end_after(os.getppid())
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
     try:
         function, args, cells = pickle.loads((folder / "call").read_bytes())
         linecache.cache.update(cells)
-        (folder / f"{rank}.result").write_bytes(pickled(function(*args), "the function's result"))
+        result = function(*args)
+        behind.finish()
+        (folder / f"{rank}.result").write_bytes(pickled(result, "the function's result"))
     except Exception as error:
         sendable = b""
         with contextlib.suppress(InstepError):

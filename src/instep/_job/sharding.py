@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import TypeVar
 
 from torch.optim import Optimizer
 
+from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, ArgumentTypeError, first_line, warn
+from instep._job.checkpoint import sharded_state
 from instep._runtime import Shard, runtime, shard_of, trial
 from instep._torch.autograd import untraced
 from instep._torch.ddp import flatten
@@ -36,13 +40,24 @@ def shard(optimizer: AnyOptimizer) -> AnyOptimizer:
                     "Call instep.replicate on its model first."
                 )
         Shard(optimizer, moves_without_gradient=_try_out(optimizer))
+        vars(optimizer)["consolidate_state_dict"] = functools.partial(_consolidate, weakref.ref(optimizer))
     return optimizer
+
+
+def _consolidate(reference: weakref.ref[Optimizer], to: int = 0) -> None:
+    """Let `state_dict()` give the whole state on rank `to`, until the next step, as torch's ZeRO does. Collective."""
+    optimizer = reference()
+    assert optimizer is not None
+    with runtime.between_backwards("consolidate_state_dict"):
+        sharded_state.consolidate(optimizer, whole_number("to", to, least=0))
 
 
 def _refuse_unfit(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
     if steers_by_loss(type(optimizer)):
         raise _refusal(name, "it couples all its parameters, through the loss that its closure returns")
+    if callable(getattr(optimizer, "eval", None)):
+        raise _refusal(name, "its eval() would set the weights from its state, of which each rank has only a part")
     attributes = [value for key, value in vars(optimizer).items() if key not in ("state", "param_groups")]
     if inner := next((value for value in flatten(attributes)[0] if isinstance(value, Optimizer)), None):
         raise ArgumentError(

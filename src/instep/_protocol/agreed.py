@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from instep._protocol.masks import NOTHING, GroupMask, ModelMask
 
 OnDrift = Literal["raise", "warn", "heal", "ignore"]
-Rule = Literal["sum", "mean", "min", "max"]
+Rule = Literal["sum", "mean", "min", "max", "rank0"]
 
 
 class Spec(NamedTuple):

@@ -18,15 +18,32 @@ from instep._sync.rows import gather_rows, sum_rows
 from instep._sync.sharding import trial
 from instep._sync.sharding.shard import Shard, shard_of
 from instep._sync.transfer import copier
-from instep._sync.transfer.optimizer_state import laid_out_as
-from instep._sync.transfer.whole_models import Copies, end_join, follow, sync, verify
+from instep._sync.transfer.whole_models import (
+    Copies,
+    combine_buffers,
+    copy_owed_buffers,
+    end_join,
+    follow,
+    sync,
+    verify,
+)
 from instep._transport.connect import chosen_transport
 from instep._transport.devices import choose_devices, device_at, device_card
 
 __all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Reducer", "Replica", "Rule", "Shard", "Visit", "runtime"]
 __all__ += ["balance", "cannot_replicate", "chosen_transport", "end_join", "follow", "gather_rows", "install"]
 __all__ += ["matches", "shadow", "shard_of", "skip", "split_compiled_graphs", "sum_rows", "sync", "verify"]
-__all__ += ["Meeting", "choose_devices", "copier", "device_at", "device_card", "laid_out_as", "trial", "watch_loading"]
+__all__ += [
+    "Meeting",
+    "choose_devices",
+    "combine_buffers",
+    "copier",
+    "copy_owed_buffers",
+    "device_at",
+    "device_card",
+    "trial",
+    "watch_loading",
+]
 
 runtime = Runtime()
 atexit.register(runtime.close_at_exit)

@@ -59,7 +59,7 @@ class OptimizerHooks:
         parameters = parameters_of(optimizer)
         holdings = Holdings(self._runtime, parameters)
         if shard is not None:
-            shard.begin_step(holdings.shared, holdings.followed)
+            shard.begin_step(optimizer, holdings.shared, holdings.followed)
         if holdings.foreign:
             self._warn_of_replaced(optimizer, [p for p in parameters if id(p) in holdings.foreign])
         # An inner optimizer may step on some ranks only, as ZeRO's does, so the outer one's meeting serves it.
@@ -113,7 +113,7 @@ class OptimizerHooks:
         holdings = Holdings(self._runtime, parameters := parameters_of(optimizer))
         self._post_strays(optimizer, holdings, parameters)
         if shard := shard_of(optimizer):
-            shard.begin_step(holdings.shared, holdings.followed)
+            shard.begin_step(optimizer, holdings.shared, holdings.followed)
         self._meet(optimizer, holdings, Kind.IN_STEP, met, needs_fresh=True)
         if steers_by_loss(type(optimizer)):
             for group in holdings.shared:

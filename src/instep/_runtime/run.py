@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from instep._base.stop_signals import Stopping
-from instep._torch.loaders import after_worker_signals
+from instep._torch.loaders import after_worker_signals, import_in_forkserver
 
 
 class Run:
@@ -13,7 +13,9 @@ class Run:
 
     def begin(self, seed: int) -> Stopping:
         self.seed = seed
-        self.stopping = self.stopping or Stopping()
+        if self.stopping is None:
+            self.stopping = Stopping()
+            import_in_forkserver("instep._torch.in_forkserver")
         self.stopping.start_afresh()
         return self.stopping
 

@@ -205,13 +205,18 @@ class Group:
 
     def look_on(self, doing: str) -> Kind:
         """Wait for the others' next exchange, and say what it is for. They then exchange again."""
-        return self.meet(lambda: Header(looks_on=True), doing).decision.kind
+        return self.meet(lambda: Header(looks_on=True, flag=True), doing).decision.kind
+
+    def meet_if_all_come(self, doing: str) -> bool:
+        """Say whether all ranks have called this. Those that have come for something else exchange again."""
+        tally = self.meet(lambda: Header(looks_on=True), doing).decision.tally
+        return not (tally.point or tally.flag or tally.idle or tally.clips or tally.measures)
 
     def let_onlookers_in(self) -> None:
         """Tell the ranks that have no part of this batch that it is trained on, before any bucket leaves."""
         if (visit := self.parts.latest) is not None and visit.onlookers_in is self:
             with self.operation():
-                self._exchange(Header(looks_on=True), b"")
+                self._exchange(Header(looks_on=True, flag=True), b"")
 
     def _exchange(self, own: Header, row: bytes) -> tuple[Header, bytes]:
         control, room = self.control, max(self.agreed.rides)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import io
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 
 from instep._tensors import packing
+from instep._tensors.kinds import is_lazy
 from instep._torch.tensors import plain_parts
 
 _ROW_WORDS = 1024
 _ROW_BYTES = 4 * _ROW_WORDS
+_ROW_BYTES = 511 * 8
 _BLOCK_BYTES = 32 << 20
 _ODD = 0x5851F42D4C957F2D
 # `Tensor.numpy()` would leave the user's tensor unable to be resized.
@@ -38,6 +41,20 @@ def _blocks(pieces: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
     cut = [part for piece in pieces for part in (piece.split(limit) if piece.numel() > limit else (piece,))]
     for run in packing.runs(enumerate(map(Tensor.numel, cut)), limit):
         yield [cut[index] for index in run]
+
+
+def of_whole(tensor: Tensor) -> int:
+    """Compute a checksum of one tensor, several times as fast as a copy of it is made. It waits for the device."""
+    if tensor.is_meta or is_lazy(tensor):
+        return 0
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_quantized:
+        torch.save(tensor.detach().cpu() if tensor.is_sparse else tensor, saved := io.BytesIO())
+        return zlib.crc32(saved.getvalue())
+    data = packing.as_bytes(tensor.detach())
+    # The sums of rows stand for a large tensor. An odd count of words keeps their flipped signs from cancelling.
+    length = data.numel() // _ROW_BYTES * _ROW_BYTES if data.numel() >= 1 << 20 and not data.storage_offset() % 8 else 0
+    sums = [data[:length].view(torch.int64).view(-1, _ROW_BYTES // 8).sum(1).view(torch.uint8)] if length else []
+    return int(of_bytes([piece.cpu() for piece in (*sums, data[length:])]))
 
 
 def of_bytes(pieces: list[Tensor]) -> Tensor | int:

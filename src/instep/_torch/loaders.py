@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from itertools import islice
+from multiprocessing import forkserver
 from typing import Any
 
 from torch.utils.data import BatchSampler, dataloader, get_worker_info
@@ -70,6 +71,12 @@ def after_worker_signals(call: Callable[[], None]) -> None:
         call()
 
     handling._set_worker_signal_handlers = set_handlers_and_call
+
+
+def import_in_forkserver(module: str) -> None:
+    """Have multiprocessing's fork server import one more module, should it be started."""
+    server: Any = forkserver
+    forkserver.set_forkserver_preload([*server._forkserver._preload_modules, module])
 
 
 def show_worker(dataset: object) -> None:

@@ -1,45 +1,72 @@
-"""The checkpoint on disk: written whole or not at all, and checked before anything is taken from it."""
+"""Keeps a checkpoint on disk. It is written whole or not at all, and checked before anything is taken from it."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
 import glob
-import io
 import os
 import pickle
 import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
-from instep._base.errors import ArgumentError, first_line
+from instep._base.errors import ArgumentError, InstepError, first_line
 
 RESERVED = "__instep__"
-VERSION = 1
+_VERSIONS = (1, 2)
+_USE_TORCH = "Open it with torch.load, and call load_state_dict on every rank."
+
+
+class FileError(InstepError, OSError):
+    pass
+
+
+class MissingFileError(InstepError, FileNotFoundError):
+    pass
 
 
 def write(path: str, content: dict[str, Any]) -> None:
     target = Path(path).resolve()  # so that a link stays one
     if target.exists() and not target.is_file():
         raise ArgumentError(f"{path} is no regular file.\nPass the name of a file.")
-    for left_by_a_kill in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.partial"):
-        left_by_a_kill.unlink(missing_ok=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _remove_what_a_kill_left(target)
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
-    try:
-        with partial.open("xb") as file:
-            if target.exists():
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(partial.open("xb"))
+            with contextlib.suppress(OSError):  # not every mount has locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):  # nor permissions, and there may be no former file
                 shutil.copymode(target, partial)
             _dump(content, file)
             file.flush()
             os.fsync(file.fileno())
-        if torch.serialization.get_unsafe_globals_in_checkpoint(partial):
-            refuse_objects(content)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+        try:
+            partial.replace(target)
+        except OSError as error:
+            raise FileError(
+                f"the new file could not be renamed to {target.name} ({error.strerror}), and lies whole in {partial} "
+                "until the next save.\nIf this mount cannot rename, save to a local disk, and copy the file there."
+            ) from error
+
+
+def _remove_what_a_kill_left(target: Path) -> None:
+    """Remove partial files that nobody writes. A writer locks its own before the first byte."""
+    for partial in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.partial"):
+        with contextlib.suppress(OSError), partial.open("r+b") as file:
+            if os.fstat(file.fileno()).st_size:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial.unlink()
 
 
 def _dump(content: dict[str, Any], file: Any) -> None:
@@ -48,9 +75,6 @@ def _dump(content: dict[str, Any], file: Any) -> None:
             torch.save(content, file)
     except RuntimeError as error:  # torch's writer hides a full disk behind an error of its own
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-    except (pickle.PicklingError, TypeError, AttributeError):
-        refuse_objects(content)
-        raise
 
 
 @contextlib.contextmanager
@@ -63,42 +87,47 @@ def _with_checksums() -> Iterator[None]:
         torch.serialization.set_crc32_options(before)
 
 
-def refuse_objects(content: dict[str, Any]) -> None:
-    for name, value in content.items():
-        try:
-            torch.save(value, saved := io.BytesIO())
-            saved.seek(0)
-            objects = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(saved)))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            objects = first_line(error)
-        if objects:
-            raise ArgumentError(
-                f"{name} holds what torch.load(weights_only=True) does not open ({objects}).\n"
-                "Save numbers, strings, tensors, and lists or dicts of them, such as vars(args) or str(path)."
-            )
-
-
-def read(path: str) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        try:
-            # Torch's reader skips the checksums, and would take damaged weights.
-            if damaged := zipfile.ZipFile(file).testzip():
-                raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
+def read(path: str) -> dict[str, Any] | None:
+    """Give the file's content, or None if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            _refuse_if_damaged(path, file)
             file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
-        except MemoryError:
-            raise
-        except Exception as error:  # what a damaged file raises is not documented
-            raise ArgumentError(
-                f"{path} is truncated, damaged or no checkpoint of instep.save ({first_line(error)[:120]}).\n"
-                "Use another copy. To start afresh, remove the file."
-            ) from error
+    except FileNotFoundError:
+        return None
+    except pickle.UnpicklingError as error:
+        objects = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)))
+        raise ArgumentError(
+            f"{path} is whole, but holds objects that instep does not unpickle ({objects or first_line(error)}).\n"
+            "If instep.save wrote it, first call torch.serialization.add_safe_globals as that run did. If it is a "
+            "pickled model that you trust, open it with torch.load(path, weights_only=False)."
+        ) from error
     if not isinstance(content, dict) or not isinstance(content.get(RESERVED), dict):
+        raise ArgumentError(f"{path} was not written by instep.save.\n{_USE_TORCH}")
+    if (version := content[RESERVED].get("version")) not in _VERSIONS:
         raise ArgumentError(
-            f"{path} was not written by instep.save.\nOpen it with torch.load, and call load_state_dict on every rank."
-        )
-    if (version := content[RESERVED].get("version")) != VERSION:
-        raise ArgumentError(
-            f"{path} has format version {version}, and this instep reads {VERSION}.\nUse a newer instep."
+            f"{path} has format version {version}, and this instep reads up to {_VERSIONS[-1]}.\nUse a newer instep."
         )
     return content
+
+
+def _refuse_if_damaged(path: str, file: BinaryIO) -> None:
+    """Check the archive's checksums. Torch's reader skips them, and would take damaged weights."""
+    if not b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file):
+        raise ArgumentError(f"{path} is no checkpoint of instep.save, which writes a zip archive.\nCheck the path.")
+    try:
+        archive = zipfile.ZipFile(file)
+        has_checksums = any(entry.CRC for entry in archive.infolist())  # torch.save can be told to leave them out
+        if has_checksums and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
+    except MemoryError:
+        raise
+    except Exception as error:  # what a damaged archive raises is not documented
+        for cause in (error, error.__context__):
+            if isinstance(cause, OSError) and cause.errno != errno.EINVAL:  # that is a seek to a damaged offset
+                raise cause from None
+        raise ArgumentError(
+            f"{path} is truncated or damaged ({first_line(error)[:120]}).\n"
+            "Use another copy. To start afresh, move the file away."
+        ) from error

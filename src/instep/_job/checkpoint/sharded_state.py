@@ -1,18 +1,31 @@
-"""A sharded optimizer's state on its way to a checkpoint and back. No device ever holds all of it."""
+"""Gathers a sharded optimizer's state on a host, and shares it out again. No device ever holds all of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep._base.errors import InstepError
+from instep._base.errors import ArgumentError, InstepError
+from instep._job.checkpoint import plain
 from instep._runtime import Group, Kind, Shard, balance, copier, runtime, shard_of
-from instep._tensors import nests
 from instep._tensors.kinds import is_ordinary
 from instep._torch.optim import parameters_of
+
+_WRAPPERS_DEEP = 3
+
+
+def optimizers_in(thing: object, depth: int = _WRAPPERS_DEEP) -> list[Optimizer]:
+    """Find the sharded optimizers that this is or wraps, as Lookahead and Accelerate wrap one."""
+    if isinstance(thing, Optimizer) and shard_of(thing):
+        return [thing]
+    if not depth or not hasattr(thing, "param_groups"):
+        return []
+    inner = (each for value in getattr(thing, "__dict__", {}).values() for each in optimizers_in(value, depth - 1))
+    return list(dict.fromkeys(inner))
 
 
 def _shard(optimizer: Optimizer) -> Shard:
@@ -29,53 +42,88 @@ def _groups(optimizer: Optimizer) -> dict[Group, frozenset[int]]:
     return {group: own for group, own in followed.items() if not own.isdisjoint(ids)}
 
 
-def part_on_host(optimizer: Optimizer) -> Any:
-    shard = _shard(optimizer)
-    if not shard.is_whole and not _groups(optimizer):
+def spans(optimizer: Optimizer, job: Group) -> bool:
+    """Say whether all ranks of the job share all of its parameters."""
+    groups = _groups(optimizer)
+    followed = frozenset[int]().union(*(ids for group, ids in groups.items() if group.control.size == job.control.size))
+    return all(
+        id(parameter) in followed or not optimizer.state.get(parameter) for parameter in parameters_of(optimizer)
+    )
+
+
+def showing_its_part(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+    return _shard(optimizer).showing_its_part()
+
+
+def part_of(optimizer: Optimizer) -> Any:
+    if not _shard(optimizer).is_whole and not _groups(optimizer):
         raise InstepError(
             f"this {type(optimizer).__name__} is sharded, and its model is no longer replicated.\n"
             "Save it before instep.release, or replicate the model again."
         )
-    with shard.showing_its_part():
-        return nests.mapped(lambda value: value.cpu() if isinstance(value, Tensor) else value, optimizer.state_dict())
+    with showing_its_part(optimizer):
+        return optimizer.state_dict()
 
 
-def gather(optimizer: Optimizer, part: dict[str, Any]) -> dict[str, Any]:
-    """Give the plain optimizer's `state_dict`, on the first rank of its process group."""
-    spread = set(map(id, _shard(optimizer).spread()))
+def consolidate(optimizer: Optimizer, to: int | None = 0) -> None:
+    """Let `state_dict()` give the whole state on rank `to` of the group, or on all, until the next step. Collective."""
+    part, spread = part_of(optimizer), set(map(id, _shard(optimizer).spread()))
     numbers = [number for group in part["param_groups"] for number in group["params"]]
     shared = {n for n, parameter in zip(numbers, parameters_of(optimizer), strict=True) if id(parameter) in spread}
     own = {number: state for number, state in part["state"].items() if state and number in shared}
-    whole = dict(part["state"])
+    has_all = True
     for group in _groups(optimizer):
-        control = group.control
         with group.operation():
-            transport = group.meet_at(Kind.JOB, "the gathering of a sharded optimizer's state").transport
-            for source in range(1, control.size) if control.rank == 0 else [control.rank]:
-                whole.update(copier.Parcel(copier.between(transport, source, 0), own).deliver())
-    return part | {"state": {number: whole[number] for number in numbers if number in whole} | whole}
+            own = _gathered(group, own, to)
+        has_all &= to in (None, group.control.rank)
+    whole = part["state"] | own
+    _shard(optimizer).gathered = {n: whole[n] for n in numbers if n in whole} | whole if has_all else None
 
 
-def load(optimizer: Optimizer, whole: dict[str, Any]) -> None:
-    """Each rank takes its part. The next step makes it the owner of what it has."""
-    numbers = [number for group in whole["param_groups"] for number in group["params"]]
-    # If their lengths differ, torch says so below.
-    with_state = [(n, p) for n, p in zip(numbers, parameters_of(optimizer), strict=False) if n in whole["state"]]
-    state, spread = dict(whole["state"]), []
+def _gathered(group: Group, own: dict[int, Any], to: int | None) -> dict[int, Any]:
+    if to is not None and to >= group.control.size:
+        raise ArgumentError(f"to is {to}, but there are {group.control.size} ranks.\nPass one of them.")
+    transport, rank = group.meet_at(Kind.JOB, "consolidate_state_dict", str(to)).transport, group.control.rank
+
+    def carried(route: copier.Route, state: dict[int, Any]) -> dict[int, Any]:
+        sent, recipe = copier.Parcel(route, plain.encode(state, "the optimizer")).deliver()
+        return state if route.is_source else dict(plain.decode(sent, recipe, None))
+
+    whole = dict(own)
+    for source in range(1, group.control.size):
+        if rank in (0, source):
+            # A wrapper such as Lookahead may keep something for every parameter on every rank.
+            for number, state in carried(copier.between(transport, source, 0), own).items():
+                whole[number] = state | whole.get(number, {})
+    if to is None:
+        return carried(copier.to_all(transport, 0), whole)
+    return carried(copier.between(transport, 0, to), whole) if to and rank in (0, to) else whole
+
+
+def forget_gathered(things: Iterable[object]) -> None:
+    for thing in things:
+        for optimizer in optimizers_in(thing):
+            _shard(optimizer).gathered = None
+
+
+def choose_share(optimizer: Optimizer, numbers: list[int], with_state: list[int]) -> tuple[list[Tensor], list[int]]:
+    """Give the parameters whose state one rank each will have, and the numbers of all that this rank takes."""
+    wanted = dict.fromkeys(with_state)
+    # If their lengths differ, torch will say so.
+    pairs = [(n, p) for n, p in zip(numbers, parameters_of(optimizer), strict=False) if n in wanted]
+    spread = []
     for group, followed in _groups(optimizer).items():
-        control = group.control
-        shared = [(n, p) for n, p in with_state if id(p) in followed and is_ordinary(p)]
-        ranks = balance([parameter.nbytes for _, parameter in shared], [0] * control.size)
+        shared = [(n, p) for n, p in pairs if id(p) in followed and is_ordinary(p)]
+        ranks = balance([parameter.nbytes for _, parameter in shared], [0] * group.control.size)
         for (number, parameter), rank in zip(shared, ranks, strict=True):
             spread.append(parameter)
-            if rank != control.rank:
-                del state[number]
-    optimizer.load_state_dict(whole | {"state": state})
-    _shard(optimizer).note_new_state(spread)
+            if rank != group.control.rank:
+                del wanted[number]
+    return spread, list(wanted)
 
 
 def keep(optimizer: Optimizer) -> Callable[[], None]:
-    """Gives the call that puts its state back. `load_state_dict` makes new objects, and leaves these as they are."""
+    """Give the call that puts its state back. `load_state_dict` makes new objects, and leaves these as they are."""
     state, groups, spread = optimizer.state, optimizer.param_groups, _shard(optimizer).spread()
 
     def put_back() -> None:

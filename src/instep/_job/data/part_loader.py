@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -57,11 +58,10 @@ def _as_it_is(data: Any) -> Any:
     return data
 
 
-def _start_worker(shield: Shield | None, users_own: Callable[[int], None] | None, number: int) -> None:
+def _start_worker(shield: Shield, users_own: Callable[[int], None] | None, number: int) -> None:
     info: Any = torch.utils.data.get_worker_info()
     show_worker(info.dataset.dataset)
-    if shield is not None:
-        shield.raise_in_worker()
+    shield.raise_in_worker()
     if users_own is not None:
         users_own(number)
 
@@ -86,8 +86,9 @@ class Loaders:
     def reading(self, parts: Iterable[Part]) -> Iterator[Callable[[int], list[Any]]]:
         """Gives the call that takes the data of so many more parts."""
         loader, orders = self._idle.pop() if self._idle else self._new()
-        orders.parts, stopping = parts, runtime.run.stopping
-        shield = None if stopping is None else stopping.shield
+        orders.parts, shield = parts, Shield(rank=os.getpid())
+        if runtime.run.stopping is None:
+            shield.set(False)  # a process that had this id may have been killed with its shield up
         loader.worker_init_fn = functools.partial(_start_worker, shield, self._users_start)
 
         def take(count: int) -> list[Any]:

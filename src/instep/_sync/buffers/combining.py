@@ -45,7 +45,7 @@ class Combiner:
         change, start = buffer.clone(), self._starts.get(name)
         if start is not None and start.dim() == buffer.dim():
             common = tuple(slice(min(sizes)) for sizes in zip(start.shape, buffer.shape, strict=True))
-            change[common] -= start[common].to(buffer)
+            change[common] -= start[common].to(buffer).nan_to_num(0, 0, 0)  # inf - inf would be NaN
         return change
 
 

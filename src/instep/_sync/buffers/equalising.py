@@ -14,6 +14,7 @@ from instep._model.replica import Replica
 from instep._protocol import explain
 from instep._protocol.agreed import Rule
 from instep._sync.buffers.combining import Combiner
+from instep._sync.buffers.differences import Differences
 from instep._tensors import packing
 from instep._tensors.kinds import Snapshot, dtype_named, form, is_lazy, is_ordinary
 from instep._torch.tensors import is_held_by_torch, plain_parts
@@ -35,6 +36,7 @@ class Buffers:
     def __init__(self, replica: Replica, transport: Transport) -> None:
         self._replica, self._scan = replica, replica.scan
         self._control, self._data, self._combiner = transport.control, transport.data, Combiner(transport)
+        self._differences = Differences(replica, transport.control)
         self._known: tuple[list[str], Snapshot] | None = None
         self._packs: list[tuple[list[str], packing.Pack]] = []  # BatchNorm brings hundreds of small ones
         self._loose: list[str] = []
@@ -50,11 +52,12 @@ class Buffers:
         return {name: buffer for name, buffer in named if name in persistent or self._replica.rule_for(name)}
 
     def state(self, retains_graph: bool) -> tuple[bool, bool]:
-        """Say whether the buffers have changed in kind since the last copy, and whether a graph may still read one."""
+        """Say whether the buffers have news since the last copy, and whether a graph may still read one."""
         buffers = self._shared()
         tensors = list(buffers.values())
         same = self._known is not None and self._known[0] == list(buffers) and self._known[1].matches(tensors)
-        return not same, any(retains_graph or (not is_lazy(tensor) and is_held_by_torch(tensor)) for tensor in tensors)
+        has_news = not same or bool(self._differences.written(buffers))
+        return has_news, any(retains_graph or (not is_lazy(tensor) and is_held_by_torch(tensor)) for tensor in tensors)
 
     def copy(self, source: int, transient: bool = False) -> None:
         """Give all ranks the source's values, whatever their rules."""
@@ -65,17 +68,47 @@ class Buffers:
         self._combiner.start_from(buffers, rules)
         self._known = None if self._replica.options.buffers else self._known
 
-    def exchange(self, active: Sequence[int], changed: bool) -> None:
-        """Combine those that have a rule. The others take the values of the first rank that is not idle."""
-        buffers = self._shared()
+    def exchange(self, active: Sequence[int], changed: bool, may_put_off: bool = False) -> str | None:
+        """Combine those that have a rule. The others take the values of the first rank that is not idle.
+
+        It gives a warning if that has overwritten other ranks' changes.
+        """
+        buffers, replica, differences = self._shared(), self._replica, self._differences
         self._go_back()
+        written = differences.written(buffers) if changed else []
         if changed:
             self._agree(active[0], buffers, combines=True)
-        self._broadcast(active[0], buffers)
+        differences.note_exchange()
+        apart = differences.compare(buffers, written, active) if changed or differences.is_due() else []
+        # If the last copy is still owed, the model is not being called through its wrapper.
+        is_put_off = may_put_off and replica.copies_buffers_in_forward and bool(differences.found)
+        is_put_off, replica.owes_buffers_to_forward = is_put_off and not replica.owes_buffers_to_forward, is_put_off
+        if not is_put_off:
+            self._broadcast(active[0], buffers)
         if self._rules:
             self._combiner.combine(buffers, self._rules, active)
         if self._held is not None:
             self._hold()
+        return None if is_put_off else differences.warning_for(apart)
+
+    def copy_what_is_owed(self) -> str | None:
+        """Make the copy that was put off until a forward pass."""
+        buffers, differences = self._shared(), self._differences
+        self._replica.owes_buffers_to_forward = False
+        is_same = (
+            self._known is not None and self._known[0] == list(buffers) and self._known[1].matches([*buffers.values()])
+        )
+        if self._control.combine(not is_same, 1):
+            self._agree(0, buffers, combines=True)
+        apart = differences.compare(buffers, [], range(self._control.size)) if differences.is_due() else []
+        self._broadcast(0, buffers)
+        return differences.warning_for(apart)
+
+    def combine_now(self) -> None:
+        """Combine those that have a rule, between two steps."""
+        buffers = self._shared()
+        self._agree(0, buffers, combines=True)
+        self._combiner.combine(buffers, self._rules, range(self._control.size))
 
     @contextlib.contextmanager
     def dropping_changes(self) -> Iterator[None]:
@@ -161,6 +194,7 @@ class Buffers:
             else:
                 self._loose.append(name)
         self._packs = [(names, _pack_for([buffers[name] for name in names])) for names in small.values()]
+        self._differences.follow([*self._loose, *(name for names in small.values() for name in names)], buffers)
         self._known = list(buffers), Snapshot(list(buffers.values()))
 
     def _agreed_rules(self, described: list[dict[str, Any]], simple: list[set[str]]) -> dict[str, Rule]:

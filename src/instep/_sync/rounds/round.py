@@ -142,7 +142,9 @@ class Round:
             group.members, self._ballot.readings, before.models, tally.votes, decision.works, strict=True
         ):
             if work.copies_buffers:
-                member.buffers.exchange(self._active, vote.buffers_changed)
+                warning = member.buffers.exchange(self._active, vote.buffers_changed, may_put_off=not tally.idle)
+                if warning:
+                    group.warn_afterwards(warning)
             ledger = member.replica.ledger
             if not vote.changed:
                 ledger.note_meeting(now, work.wanted, model.owned)

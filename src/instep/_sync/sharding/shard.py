@@ -36,12 +36,14 @@ class Shard:
         self._name, self._moves_without_gradient = type(optimizer).__name__, moves_without_gradient
         self._ownerships: dict[Group, Ownership] = {}
         self._spread: dict[int, Tensor] = {}  # by id: the parameters whose state only some ranks have
+        self.gathered: dict[int, Any] | None = None  # the whole state, from `consolidate_state_dict` to the next step
         self._may_show_a_part = False
         self._hidden: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each group, with what it held
         vars(optimizer).update({_ATTRIBUTE: self, "__getstate__": _Pickling(optimizer, self)})
         guard_step(optimizer, self._give_up)
         register_first_post_hook(optimizer, self._after_update)
         optimizer.register_state_dict_pre_hook(self.refuse_if_partial, prepend=True)
+        optimizer.register_state_dict_post_hook(self._with_gathered, prepend=True)
         optimizer.register_load_state_dict_post_hook(lambda _: self.note_new_state(spread=()), prepend=True)
 
     @property
@@ -52,9 +54,12 @@ class Shard:
         """
         return not self._spread
 
-    def begin_step(self, groups: Collection[Group], followed: frozenset[int]) -> None:
+    def begin_step(self, optimizer: Optimizer, groups: Collection[Group], followed: frozenset[int]) -> None:
         """These groups keep the `followed` parameters equal in it."""
-        if any(self._spread[alone].grad is not None for alone in self._spread.keys() - followed):
+        self.gathered = None
+        if alone := self._spread.keys() - followed:
+            alone &= set(map(id, parameters_of(optimizer)))  # it may have been given a new head in place of an old
+        if any(self._spread[key].grad is not None for key in alone):
             raise InstepError(
                 f"this sharded {self._name} would step on its own, inside no_sync or on a model that is no longer "
                 "replicated, but its state is spread over the ranks.\nUse an optimizer that is not sharded for that. "
@@ -126,19 +131,25 @@ class Shard:
 
     def note_new_state(self, spread: Collection[Tensor]) -> None:
         """This rank has all of it, but for the parameters in `spread`."""
-        self._spread = {id(parameter): parameter for parameter in spread}
+        self._spread, self.gathered = {id(parameter): parameter for parameter in spread}, None
         for ownership in self._ownerships.values():
             ownership.unsettle()
 
     def spread(self) -> list[Tensor]:
         return list(self._spread.values())
 
-    def refuse_if_partial(self, _: object = None) -> None:
-        if not self.is_whole and not self._may_show_a_part:
+    def _with_gathered(self, _: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        return state if self.gathered is None else state | {"state": self.gathered}
+
+    def refuse_if_partial(self, optimizer: Optimizer | None = None) -> None:
+        """Without an optimizer it is for a pickle, which would not hold the gathered state."""
+        is_gathered = optimizer is not None and self.gathered is not None
+        if not self.is_whole and not self._may_show_a_part and not is_gathered:
             raise InstepError(
                 f"this {self._name} is sharded, so this rank has only a part of its state.\n"
                 "Call instep.save(path, optimizer=optimizer) on every rank. The file holds the whole state, "
-                "in the plain optimizer's form."
+                "in the plain optimizer's form. Or call optimizer.consolidate_state_dict() on every rank, "
+                "and then state_dict() on rank 0."
             )
 
     @contextlib.contextmanager

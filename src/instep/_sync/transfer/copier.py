@@ -62,7 +62,7 @@ class Parcel:
         def blank_for(value: Any) -> Any:
             if not is_dense(value) or value.is_meta:
                 return value.cpu() if type(value) is Tensor and not value.is_meta else value
-            if (key := _memory_of(value)) not in blanks:
+            if (key := memory_of(value)) not in blanks:
                 blank = torch.empty_like(value, device="meta").requires_grad_(value.requires_grad)
                 blanks[key] = nn.Parameter(blank, value.requires_grad) if isinstance(value, nn.Parameter) else blank
                 self._tensors.append(value.detach())
@@ -85,10 +85,10 @@ class Parcel:
             if id(blank) not in way_of:
                 return blank.to(own.device) if type(blank) is Tensor and isinstance(own, Tensor) else blank
             if id(blank) not in targets:
-                if not _fits(own, blank) or _memory_of(own) in taken:
+                if not _fits(own, blank) or memory_of(own) in taken:
                     own = torch.empty_like(blank, device=way_of[id(blank)]).requires_grad_(blank.requires_grad)
                     own = nn.Parameter(own, blank.requires_grad) if isinstance(blank, nn.Parameter) else own
-                taken.add(_memory_of(own))
+                taken.add(memory_of(own))
                 targets[id(blank)] = own
             return targets[id(blank)]
 
@@ -106,7 +106,7 @@ class Parcel:
                     tensors[index].copy_(tensor)
 
 
-def _memory_of(tensor: Tensor) -> object:
+def memory_of(tensor: Tensor) -> object:
     return tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 

@@ -91,6 +91,25 @@ def end_join(group: Group, replica: Replica, is_last_joiner: bool, scalers: list
     return source
 
 
+def combine_buffers(group: Group) -> None:
+    """Bring in what buffers with a rule have gained since the last step."""
+    ruled = [m for m, model in zip(group.members, group.agreed.models, strict=True) if model.options.buffers]
+    if ruled and not group.closed:
+        with group.operation():
+            group.meet_at(Kind.SYNC, "instep.save", "buffers with a rule")
+            for member in ruled:
+                member.buffers.combine_now()
+
+
+def copy_owed_buffers(group: Group) -> None:
+    """Give all ranks rank 0's buffers before a forward pass. If some ranks make none, the next backward does it."""
+    with group.operation():
+        if group.meet_if_all_come("a forward pass"):
+            for member in group.members:
+                if member.replica.owes_buffers_to_forward and (warning := member.buffers.copy_what_is_owed()):
+                    group.warn_afterwards(warning)
+
+
 def verify(group: Group, replica: Replica) -> None:
     control, member = group.control, group.member_of(replica)
     with group.operation():
@@ -98,7 +117,7 @@ def verify(group: Group, replica: Replica) -> None:
         transport = group.meet_at(Kind.VERIFY, f"instep.verify of {_title(member)}", str(member.number)).transport
         agreed = group.agree_on(member)
         new_models.copy_parameters(transport, replica, list(agreed.sources), agreed.sources, 0)
-        if group.agreed.models[group.members.index(member)].owes_buffers:
+        if group.agreed.models[group.members.index(member)].owes_buffers or replica.owes_buffers_to_forward:
             member.buffers.exchange(range(control.size), changed=True)
         parameters, buffers = replica.named_parameters(), replica.scan.buffers()
         tensors = {name: parameters[name] for name in agreed.usable}

@@ -1,0 +1,11 @@
+"""Changes the status with which the process ends, which Python lets no exit handler do."""
+
+from __future__ import annotations
+
+import ctypes
+
+
+def end_with_status(status: int) -> None:
+    """Have C's `exit` call `_exit(status)`. That comes after Python has run its handlers and closed its files."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)

@@ -1,0 +1,23 @@
+"""Ends a worker or a rank whose parent was killed, and so could not end it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+
+import psutil
+
+
+def end_after(parent: int) -> None:
+    """End this process within a second of the end of that one."""
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="instep-parent", daemon=True).start()

@@ -1,0 +1,74 @@
+"""Writes a checkpoint behind the training, and sees that no failure of that goes unheard."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import sys
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from instep._base.background import in_background
+from instep._base.errors import InstepError
+from instep._base.exit_status import end_with_status
+from instep._job.checkpoint import checkpoint_file, together
+from instep._job.checkpoint.together import Ranks
+from instep._runtime import Group, Kind, runtime
+
+
+class _Write(NamedTuple):
+    path: str
+    group: Group
+    outcome: Future[None] | None  # on the first rank
+    process: int  # a forked child must not wait for it
+
+
+_unfinished: list[_Write] = []
+
+
+def start(ranks: Ranks, path: str, content: dict[str, Any] | None) -> None:
+    """Every rank calls this. Only the first has the content, which is a copy that nothing else changes."""
+    path = os.path.abspath(path)
+    outcome = None if content is None else in_background(lambda: checkpoint_file.write(path, content))
+    _unfinished.append(_Write(path, ranks.group, outcome, os.getpid()))
+    atexit.unregister(_finish_at_exit)
+    atexit.register(_finish_at_exit)
+    multiprocessing.util.Finalize(None, _finish_at_exit, exitpriority=10)  # its children run no `atexit`
+
+
+def _take() -> _Write | None:
+    write = _unfinished.pop() if _unfinished else None
+    return write if write is not None and write.process == os.getpid() else None
+
+
+def wait(ranks: Ranks) -> None:
+    """Wait for the last save, if it is still being written, and raise its failure on every rank."""
+    if (write := _take()) is not None:
+        with ranks.sharing_errors(f"could not finish the last save, of {write.path}", "Any former file is whole."):
+            if write.outcome is not None:
+                write.outcome.result()
+
+
+def finish() -> None:
+    """Do as `wait`, where the other ranks may have gone."""
+    if (write := _take()) is None:
+        return
+    error = None if write.outcome is None else write.outcome.exception()
+    failure = together.in_words(error)[1] if isinstance(error, Exception) else ""
+    runtime.refresh(scans=False)
+    if not write.group.closed and not hasattr(sys, "last_value"):
+        with contextlib.suppress(InstepError), write.group.operation():
+            write.group.meet_at(Kind.JOB, "the end of the program, after a save with wait=False")
+            failure = write.group.control.announce(failure, 0)
+    if failure:
+        raise checkpoint_file.FileError(f"rank 0 could not save {write.path}: {failure} Any former file is whole.")
+
+
+def _finish_at_exit() -> None:
+    try:
+        finish()
+    except InstepError:
+        end_with_status(1)
+        raise

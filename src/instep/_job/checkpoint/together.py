@@ -1,0 +1,83 @@
+"""Brings the ranks together for a `save` or a `load`, and raises on all of them what fails on one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from instep._api import group_of
+from instep._base.errors import ArgumentError, ArgumentTypeError, DriftError, InstepError, first_line, name_ranks
+from instep._job.checkpoint.checkpoint_file import RESERVED, FileError, MissingFileError
+from instep._runtime import Group, Kind, Meeting, copier, runtime
+
+_KINDS = {kind.__name__: kind for kind in (InstepError, ArgumentError, DriftError, FileError, MissingFileError)}
+
+
+def checked_path(path: object, things: dict[str, Any]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path is a {type(path).__name__}.\nPass the file's name first, then model=model.")
+    if reserved := sorted(things.keys() & {RESERVED, "missing_ok"}):
+        raise ArgumentError(f"the name {reserved[0]} is reserved.\nChoose another.")
+    return os.path.expanduser(os.fsdecode(path))
+
+
+class Ranks(NamedTuple):
+    """All ranks of the job, once they have met."""
+
+    group: Group
+    meeting: Meeting
+
+    @property
+    def is_first(self) -> bool:
+        return self.group.control.rank == 0
+
+    def from_first(self, nest: Any) -> copier.Parcel:
+        return copier.Parcel(copier.to_all(self.meeting.transport, 0), nest)
+
+    def parcel(self, source: int, target: int, nest: Any = None) -> copier.Parcel:
+        return copier.Parcel(copier.between(self.meeting.transport, source, target), nest)
+
+    def where(self, flag: object) -> list[int]:
+        """List the ranks on which the flag is true."""
+        control = self.group.control
+        bits = control.combine(bool(flag) << control.rank, control.size)
+        return [rank for rank in range(control.size) if bits >> rank & 1]
+
+    def partners(self, ranks: list[int] | range) -> list[int]:
+        """Of the ranks that deal with the first, list those whose dealings this rank is in."""
+        return [rank for rank in ranks if rank and self.group.control.rank in (0, rank)]
+
+    @contextlib.contextmanager
+    def sharing_errors(self, failure: str, outcome: str) -> Iterator[None]:
+        """Surround work that is local, and raise any rank's error on every rank."""
+        cause, report = None, None
+        try:
+            yield
+        except Exception as error:
+            cause, report = error, in_words(error)
+        if failed := self.where(report):
+            kind, text = self.group.control.announce(report, failed[0])
+            raise _KINDS[kind](f"{name_ranks(failed)} {failure}: {text} {outcome}") from cause
+
+
+@contextlib.contextmanager
+def meeting(verb: str, things: dict[str, Any]) -> Iterator[Ranks]:
+    if runtime.parts.latest is not None:
+        raise InstepError(
+            f"instep.{verb} was called inside the loop over a batch's parts, where a run cannot resume.\n"
+            "Call it after that loop and the optimizer's step."
+        )
+    with runtime.between_backwards(verb):
+        group, doing = group_of(None), f"instep.{verb} of {', '.join(sorted(things)) or 'nothing'}"
+        with group.operation():
+            yield Ranks(group, group.meet_at(Kind.JOB, doing, doing))
+
+
+def in_words(error: Exception) -> tuple[str, str]:
+    if isinstance(error, InstepError):
+        return type(error).__name__ if type(error) in _KINDS.values() else InstepError.__name__, str(error)
+    if isinstance(error, OSError):
+        return FileError.__name__, f"{error}.\nCheck the folder, its permissions and the free space, and try again."
+    return InstepError.__name__, f"{first_line(error)}.\nThat rank's traceback shows where."
