@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches
+.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-checkpoints
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -84,3 +84,6 @@ bench-batches: $(VENV)/has-examples
 
 bench-check: $(VENV)/has-examples
 	$(BIN)/python benchmarks/checker.py
+
+bench-checkpoints: $(VENV)/has-examples
+	MALLOC_MMAP_THRESHOLD_=65536 $(TORCHRUN) --nproc-per-node 2 benchmarks/checkpoints.py $(ARGS)

@@ -1,4 +1,5 @@
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ def test_persistent_buffers_follow_rank_zero_and_caches_only_start_there(transpo
 
 def test_buffers_that_are_added_rebound_and_grown(transport):
     def scenario(job):
+        warnings.filterwarnings("ignore", "the ranks have changed buffers")
         model = job.train(job.replicate(net()))
         for name in ["history", "count"][:: -1 if job.rank else 1]:
             model.register_buffer(name, torch.zeros(()) if name == "count" else torch.zeros(0))
@@ -47,7 +49,7 @@ def test_buffers_that_are_added_rebound_and_grown(transport):
 def test_a_buffer_that_a_graph_still_needs_is_copied_at_the_step(job):
     model = nn.Linear(3, 3)
     model.register_buffer("scale", torch.ones(3))
-    optimizer = sgd(job.replicate(model))
+    optimizer = sgd(job.replicate(model, buffers={"scale": "rank0"}))
 
     def loss_of(rank, step):
         model.scale = data(rank, step, 3)
@@ -116,7 +118,7 @@ def test_a_mean_a_reset_and_a_buffer_that_grows(transport):
         model.register_buffer("level", torch.zeros(2).half())
         model.register_buffer("bins", torch.ones(1, dtype=torch.int32))
         model.register_buffer("other", torch.zeros(1))
-        instep.replicate(model, buffers={"level": "mean", "bins": "sum"})
+        instep.replicate(model, buffers={"level": "mean", "bins": "sum", "other": "rank0"})
         model.level += 30_000 + 16 * job.rank
         model.other += job.rank + 1
         model.bins = torch.cat([model.bins + 1, torch.ones_like(model.bins)])

@@ -109,7 +109,7 @@ HARMS = {
     "a flipped bit": (_flip_a_bit_of_the_weights, ValueError, "checksum"),
     "text": (lambda path: path.write_text("epoch,loss"), ValueError, "no checkpoint"),
     "torch's": (lambda path: _change(path, __instep__=None), ValueError, "not written by instep.save"),
-    "newer": (lambda path: _change(path, __instep__={"version": 2}), ValueError, "newer instep"),
+    "newer": (lambda path: _change(path, __instep__={"version": 3}), ValueError, "newer instep"),
     "a name lacks": (lambda path: _change(path, second=None), ValueError, "no second, only first"),
     "another shape": (lambda path: _change(path, second=net(5).state_dict()), ValueError, "second does not fit"),
 }
@@ -182,7 +182,7 @@ def test_a_kill_during_save_keeps_the_former_file():
 @pytest.mark.parametrize(
     ("scenario", "kind", "phrase"),
     [
-        (lambda job: instep.save("absent/run.pt"), OSError, "Check the folder"),
+        (lambda job: instep.save(f"{__file__}/run.pt"), OSError, "Check the folder"),
         (lambda job: instep.save("."), ValueError, "no regular file"),
         (lambda job: instep.save({"step": 1}), TypeError, "path is a dict"),
         (lambda job: instep.save("run.pt", __instep__=1), ValueError, "reserved"),

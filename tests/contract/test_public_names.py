@@ -26,7 +26,7 @@ SIGNATURES = {
     "average_metrics": "(metrics, count=1, *, process_group=None)",
     "init": "(seed=None)",
     "launch": "(function, n, *args)",
-    "save": "(path, **things)",
+    "save": "(path, *, wait=True, **things)",
     "load": "(path, *, missing_ok=False, **things)",
     "Batches": "(dataset, batch_size, *, parts=None, shuffle=False, seed=None, drop_last=False, process_group=None, "
     "**options)",

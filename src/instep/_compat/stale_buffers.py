@@ -1,6 +1,6 @@
 """Warns of buffers that were set outside a forward pass, which stock DDP would now copy from rank 0.
 
-The drop-in cannot do that: its forward holds no collective, so that one rank may run it alone.
+The drop-in does that only in training, for buffers that it has seen differ, so that one rank may run it alone.
 """
 
 from __future__ import annotations

@@ -56,6 +56,7 @@ def launch(function: Callable[..., Result], n: int, *args: Any) -> list[Result]:
     with tempfile.TemporaryDirectory(prefix="instep-") as name, _keeping_signal_handlers():
         folder = Path(name)
         (folder / "call").write_bytes(pickled((function, args, cells), "the function or its arguments"))
+        (folder / "parent").write_text(str(os.getpid()))
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -118,7 +119,7 @@ def be_a_rank() -> None:
 
     folder, rank = Path(sys.argv[2]), int(os.environ["RANK"])
     del sys.argv[1:]
-    end_after(os.getppid())
+    end_after(int((folder / "parent").read_text()))  # `getppid` would miss one that is dead already
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
     try:

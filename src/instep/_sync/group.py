@@ -176,6 +176,11 @@ class Group:
         while self._warnings:
             warn(self._warnings.pop(0))
 
+    def warn_of_buffers(self, member: Member, text: str | None) -> None:
+        """Give the warning, if there is one, and if it is the first about this model's buffers."""
+        if text and self.doubts.warn_alone(f"buffers of model {member.number}", text):
+            self.warn_afterwards(text)
+
     def warn_afterwards(self, text: str) -> None:
         """Warn when the operation has ended, since a filter may turn a warning into an error."""
         self._warnings.append(text)

@@ -24,7 +24,6 @@ class Differences:
     def __init__(self, replica: Replica, control: Control) -> None:
         self._replica, self._control = replica, control
         self.found: set[str] = set()  # those that have ever differed, which is the same on all ranks
-        self._warned: set[str] = set()
         self._compared: list[str] = []
         self._watched: list[str] = []
         self._writes: Counter[str] = Counter()
@@ -64,13 +63,12 @@ class Differences:
         return apart
 
     def warning_for(self, names: list[str]) -> str | None:
-        """Word the warning that these are overwritten, unless it has been given."""
-        if not (new := [name for name in names if name not in self._warned]):
+        """Word the warning that these are overwritten, if there are any."""
+        if not names:
             return None
-        self._warned.update(new)
         return (
             f"the ranks have changed buffers of {self._replica.title} differently, and rank 0's overwrite the others': "
-            f"{name_some(new)}. To combine them, give each a rule, as in instep.replicate(model, "
-            f"buffers={{{new[0]!r}: 'sum'}}). The rule 'rank0' keeps rank 0's on purpose. "
+            f"{name_some(names)}. To combine them, give each a rule, as in instep.replicate(model, "
+            f"buffers={{{names[0]!r}: 'sum'}}). The rule 'rank0' keeps rank 0's on purpose. "
             "If you have set them on one rank, call instep.sync(model) on every rank after that."
         )

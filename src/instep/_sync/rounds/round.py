@@ -143,8 +143,7 @@ class Round:
         ):
             if work.copies_buffers:
                 warning = member.buffers.exchange(self._active, vote.buffers_changed, may_put_off=not tally.idle)
-                if warning:
-                    group.warn_afterwards(warning)
+                group.warn_of_buffers(member, warning)
             ledger = member.replica.ledger
             if not vote.changed:
                 ledger.note_meeting(now, work.wanted, model.owned)

@@ -106,8 +106,8 @@ def copy_owed_buffers(group: Group) -> None:
     with group.operation():
         if group.meet_if_all_come("a forward pass"):
             for member in group.members:
-                if member.replica.owes_buffers_to_forward and (warning := member.buffers.copy_what_is_owed()):
-                    group.warn_afterwards(warning)
+                if member.replica.owes_buffers_to_forward:
+                    group.warn_of_buffers(member, member.buffers.copy_what_is_owed())
 
 
 def verify(group: Group, replica: Replica) -> None:
