@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from instep._model.ledger import Ledger, Reading
 from instep._model.policy import Policy
 from instep._model.scan import Scan
-from instep._model.write_watch import Weights
+from instep._model.write_watch import WriteWatch
 from instep._protocol.agreed import Options, Rule
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._tensors.kinds import unsupported
@@ -31,7 +31,7 @@ class Replica:
     def __init__(self, module: nn.Module, ignores: Callable[[str], bool], options: Options) -> None:
         self.title = type(module).__name__
         self.scan, self.ledger, self.policy = Scan(module, ignores), Ledger(), Policy()
-        self.weights = Weights()
+        self.write_watch = WriteWatch()
         self.options = options
         self.released = False
         self.trains_locally = False  # it has been stepped under no_sync since the weights were last copied
@@ -61,7 +61,7 @@ class Replica:
         """Catch up with the scan. `first_holders` has the parameters of earlier models, and gains ours."""
         if (names := [spec.name for spec in self.scan.specs]) != self.names:
             self.ledger.rename(self.names, names)
-            self.weights.forget(self.scan.parameters())
+            self.write_watch.forget(self.scan.parameters())
             self.names = names
         owners = {}
         for name, parameter in zip(names, self.scan.parameters(), strict=True):
@@ -92,7 +92,7 @@ class Replica:
         return bool(self.ledger.assigned & self.owned) and not self.options.replicas_may_differ
 
     def has_written_weights(self) -> bool:
-        return bool(self.weights.observe(self.scan.parameters()) | self.weights.written)
+        return bool(self.write_watch.observe(self.scan.parameters()) | self.write_watch.written)
 
     def rule_for(self, buffer: str) -> Rule | None:
         """Give the rule by which the ranks' values are combined, if they are."""
@@ -116,11 +116,11 @@ class Replica:
             named = zip(self.names, parameters, strict=True)
             if not self._ever_trained.issuperset(trained := [n for n, p in named if p is not None and p.requires_grad]):
                 self._ever_trained, self._differs = self._ever_trained.union(trained), True
-        self.weights.begin_backward(parameters)
+        self.write_watch.begin_backward(parameters)
         return self.ledger.begin_backward(Reading(parameters))
 
     def end_backward(self, now: Reading, is_local: bool) -> ModelMask:
-        self.weights.end_backward(now.parameters)
+        self.write_watch.end_backward(now.parameters)
         if written := self.ledger.end_backward(now, is_local):
             self.policy.end_backward(was_averaged=not is_local)
         return written
@@ -152,13 +152,13 @@ class Replica:
 
     def note_step(self, mask: ModelMask, locally: bool) -> None:
         self.ledger.note_step(mask, locally)
-        self.weights.note_step(self.scan.parameters())
+        self.write_watch.note_step(self.scan.parameters())
         self.trains_locally |= locally
 
     def note_copied(self) -> None:
         """All ranks have the same weights now."""
         self.scan.note_compared()
-        self.weights.forget(self.scan.parameters())
+        self.write_watch.forget(self.scan.parameters())
         self.trains_locally = False
 
     def release(self) -> None:

@@ -11,7 +11,7 @@ from instep._protocol.masks import NOTHING, ModelMask
 from instep._torch.tensors import versions
 
 
-class Weights:
+class WriteWatch:
     def __init__(self) -> None:
         self.written = NOTHING  # since the ranks last met
         self.written_in_backward = NOTHING  # ever, since the weights were copied

@@ -40,6 +40,7 @@ class Buffers:
         self._known: tuple[list[str], Snapshot] | None = None
         self._packs: list[tuple[list[str], packing.Pack]] = []  # BatchNorm brings hundreds of small ones
         self._loose: list[str] = []
+        self.are_shared = False  # whether the ranks have agreed on any buffer
         self._rules: dict[str, Rule] = {}
         self._marks: dict[str, tuple[object, Any]] | None = None
         self._held: dict[str, Tensor] | None = None  # values to go back to
@@ -194,6 +195,7 @@ class Buffers:
             else:
                 self._loose.append(name)
         self._packs = [(names, _pack_for([buffers[name] for name in names])) for names in small.values()]
+        self.are_shared = bool(self._packs or self._loose or self._rules)
         self._differences.follow([*self._loose, *(name for names in small.values() for name in names)], buffers)
         self._known = list(buffers), Snapshot(list(buffers.values()))
 

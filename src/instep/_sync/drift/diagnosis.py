@@ -88,7 +88,7 @@ _CURE = "instep.sync(model, optimizer) on every rank"
 def _cause(group: Group, member: Member, names: Collection[str]) -> str:
     replica, samples, gather = member.replica, member.samples, group.control.gather_by_name
     parameters = replica.named_parameters()
-    replica.weights.observe(replica.scan.parameters())
+    replica.write_watch.observe(replica.scan.parameters())
 
     def on_any_rank(mask: ModelMask) -> str:
         own = [name for name in mask.select(replica.names) if name in names]
@@ -111,12 +111,12 @@ def _cause(group: Group, member: Member, names: Collection[str]) -> str:
         )
     if not parameters.keys() & set(names):
         return "Buffers change in a forward pass, and are copied at backward. Call instep.sync(model) now."
-    if written := on_any_rank(replica.weights.written_in_backward):
+    if written := on_any_rank(replica.write_watch.written_in_backward):
         return (
             f"Something outside optimizer.step wrote {written} during backward, such as a hook that updates weights.\n"
             "A hook sees this rank's own gradient. Update the weights after backward() has returned."
         )
-    if written := on_any_rank(samples.written | replica.weights.written):
+    if written := on_any_rank(samples.written | replica.write_watch.written):
         return (
             f"Something outside optimizer.step wrote {written}. The usual causes:\n"
             f"  a checkpoint that one rank loaded, or initialisation from the first batch: call {_CURE} after it\n"

@@ -74,7 +74,7 @@ class Ballot:
             self._buffer_owners += replica.scan.buffer_owners()
             buffers_changed, buffers_busy = member.buffers.state(occasion.retains_graph)
         if own.kind in (Kind.STEP, Kind.IN_STEP):
-            replica.weights.observe(now.parameters)
+            replica.write_watch.observe(now.parameters)
         checksum = member.samples.due()
         needs_masks = own.shard.value and chosen and replica.changed  # so the ranks must first agree on the model
         vote = Vote(
@@ -84,7 +84,7 @@ class Ballot:
             may_drift=replica.trains_locally or member.samples.silenced,
             buffers_changed=buffers_changed,
             buffers_busy=buffers_busy,
-            wrote_in_backward=replica.weights.wrote_in_last_backward,
+            wrote_in_backward=replica.write_watch.wrote_in_last_backward,
             sample_late=checksum is None,
             checksum=checksum or Claim(),
             trail=Claim() if own.idle else Claim.of(ledger.trail),
@@ -107,6 +107,6 @@ class Ballot:
             asked=asked,
             measured=replica.holding(occasion.measured_ids) & asked,
             held=held,
-            written=replica.weights.written & replica.owned,
+            written=replica.write_watch.written & replica.owned,
             unheld=NOTHING if own.idle else ModelMask.full(len(replica.names)) - held,
         )

@@ -141,13 +141,13 @@ class Round:
         for member, now, model, vote, work in zip(
             group.members, self._ballot.readings, before.models, tally.votes, decision.works, strict=True
         ):
-            if work.copies_buffers:
+            if work.copies_buffers and (member.buffers.are_shared or vote.buffers_changed):
                 warning = member.buffers.exchange(self._active, vote.buffers_changed, may_put_off=not tally.idle)
                 group.warn_of_buffers(member, warning)
             ledger = member.replica.ledger
             if not vote.changed:
                 ledger.note_meeting(now, work.wanted, model.owned)
-                member.replica.weights.note_meeting()
+                member.replica.write_watch.note_meeting()
                 member.samples.suspect(vote.written, vote.held & vote.unheld)
             if tally.point:
                 ledger.keep_clipping(work.clipping_left)
