@@ -11,6 +11,7 @@ from instep._job.checkpoint.loading import load
 from instep._job.checkpoint.saving import save
 from instep._job.collectives.gather import gather, global_sum
 from instep._job.collectives.mean import average_metrics, global_mean
+from instep._job.collectives.objects import gather_objects
 from instep._job.data.batches import Batches
 from instep._job.data.sampler import DistributedSampler
 from instep._job.job import init
@@ -34,6 +35,7 @@ __all__ = [
     "SyncBatchNorm",
     "average_metrics",
     "gather",
+    "gather_objects",
     "global_mean",
     "global_sum",
     "init",

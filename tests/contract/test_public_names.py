@@ -22,14 +22,15 @@ SIGNATURES = {
     "patch": "()",
     "global_mean": "(total, count, *, process_group=None)",
     "global_sum": "(value, *, process_group=None)",
+    "gather_objects": "(items, *, process_group=None)",
     "gather": "(tensor, *, process_group=None)",
     "average_metrics": "(metrics, count=1, *, process_group=None)",
     "init": "(seed=None)",
-    "launch": "(function, n, *args)",
+    "launch": "(function, n, *args, **kwargs)",
     "save": "(path, *, wait=True, **things)",
     "load": "(path, *, missing_ok=False, **things)",
-    "Batches": "(dataset, batch_size, *, parts=None, shuffle=False, seed=None, drop_last=False, process_group=None, "
-    "**options)",
+    "Batches": "(dataset, batch_size=None, *, parts=None, shuffle=False, seed=None, drop_last=False, "
+    "process_group=None, sampler=None, batch_sampler=None, count=None, **options)",
     "Batches.state_dict": "(self)",
     "Batches.load_state_dict": "(self, state)",
     "DistributedDataParallel": "(module, device_ids=None, output_device=None, dim=0, broadcast_buffers=None, "

@@ -79,3 +79,11 @@ def test_the_readmes_script_prints_the_same_on_one_rank_and_on_three():
     script = scripts.ROOT / "examples/train.py"
     alone, together = scripts.finish([sys.executable, script]), scripts.finish([*scripts.torchrun(3), script])
     assert "the weights add up to" in alone and alone == together
+
+
+def test_pre_training_resumes_on_another_number_of_ranks(tmp_path):
+    script = scripts.ROOT / "examples/pretrain.py"
+    whole = scripts.finish([sys.executable, script, "--steps=16", "--checkpoint=whole.pt"], cwd=tmp_path)
+    scripts.finish([sys.executable, script, "--steps=7"], cwd=tmp_path)
+    assert scripts.finish([*scripts.torchrun(), script, "--steps=16"], cwd=tmp_path) == whole
+    assert float(whole.split()[-1]) < 5

@@ -94,6 +94,8 @@ def init(seed: int | None = None) -> Job:
         seed = first_seed if seed is None else seed
         stopping = runtime.run.begin(seed)
         runtime.set_steps(0)
+        if control.size > 1:
+            runtime.same_seed.start()
         generators.start(seed)
     return Job(control.rank, control.size, device, stopping)
 

@@ -36,7 +36,7 @@ class _Failure(NamedTuple):
     error: bytes
 
 
-def launch(function: Callable[..., Result], n: int, *args: Any) -> list[Result]:
+def launch(function: Callable[..., Result], n: int, *args: Any, **kwargs: Any) -> list[Result]:
     """Call `function(*args)` in `n` new processes, as torchrun would start them, and return what each returns.
 
     The first exception of a rank is raised here, with that rank's traceback as its cause.
@@ -55,7 +55,7 @@ def launch(function: Callable[..., Result], n: int, *args: Any) -> list[Result]:
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) > 1 and not os.path.exists(name)}
     with tempfile.TemporaryDirectory(prefix="instep-") as name, _keeping_signal_handlers():
         folder = Path(name)
-        (folder / "call").write_bytes(pickled((function, args, cells), "the function or its arguments"))
+        (folder / "call").write_bytes(pickled((function, args, kwargs, cells), "the function or its arguments"))
         (folder / "parent").write_text(str(os.getpid()))
         config = LaunchConfig(
             min_nodes=1,
@@ -123,9 +123,9 @@ def be_a_rank() -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
     try:
-        function, args, cells = pickle.loads((folder / "call").read_bytes())
+        function, args, kwargs, cells = pickle.loads((folder / "call").read_bytes())
         linecache.cache.update(cells)
-        result = function(*args)
+        result = function(*args, **kwargs)
         behind.finish()
         (folder / f"{rank}.result").write_bytes(pickled(result, "the function's result"))
     except Exception as error:

@@ -49,8 +49,17 @@ def around_backward(runtime: Runtime, run: Callable[[], Any], roots: Roots, inpu
             _wake_dormant(runtime, leaves)
         runtime.refresh()
         if (reach := _reach(runtime, leaves)) != Phase.OUTSIDE:
+            if runtime.same_seed.rounds_left > 0 and not runtime.parts.batch and reach == Phase.CERTAIN:
+                for group in runtime.groups:
+                    group.refuse_capture("backward")  # before the loss is read
+                runtime.same_seed.note_backward(roots)
             with runtime.clock.doing(Activity.BACKWARD, "instep.backward"):
-                return _run_and_close(runtime, run, leaves, reach, retains_graph)
+                result = _run_and_close(runtime, run, leaves, reach, retains_graph)
+            runtime.parts.note_backward_ended()
+            return result
+    except Exception:
+        runtime.passes.failures += 1
+        raise
     finally:
         runtime.lock.release()
     return run() if autograd.in_backward() else _run_as_outer(runtime, run, retains_graph)

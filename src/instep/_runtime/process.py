@@ -22,6 +22,7 @@ from instep._model.policy import Policy
 from instep._model.replica import Replica
 from instep._runtime.nesting import OuterPasses
 from instep._runtime.run import Run
+from instep._runtime.same_seed import SameSeed
 from instep._runtime.sampler_passes import Passes
 from instep._sync.group import Group
 from instep._sync.parts import Parts
@@ -55,6 +56,7 @@ class Runtime:
         self.passes = Passes()
         self.parts = Parts()
         self.run = Run()
+        self.same_seed = SameSeed()
         self._steps_elsewhere = 0  # before a restart, or in groups that are gone
         self.clock = Clock()
         self.outer_passes = OuterPasses()
@@ -149,6 +151,11 @@ class Runtime:
         """Count the run's optimizer steps, as the ranks have agreed on them. So an idle rank counts them too."""
         return self._steps_elsewhere + sum(group.agreed.steps for group in self.groups)
 
+    def note_shared_loss(self) -> None:
+        """Note that a loss is being made of all ranks' rows."""
+        self.parts.note_shared_loss()
+        self.same_seed.note_shared_loss()
+
     def set_steps(self, steps: int) -> None:
         self._steps_elsewhere += steps - self.steps
 
@@ -178,8 +185,8 @@ class Runtime:
                 if timeout is not None and group.link is not None:
                     group.link.waiter.set_timeout(timeout)
                 return group
-        transport = connect(process_group, timeout)
-        group = Group(transport, self._launch_owed, self._known_optimizers, self.passes, self.parts, self.clock)
+        transport, topics = connect(process_group, timeout), (self.passes, self.same_seed)
+        group = Group(transport, self._launch_owed, self._known_optimizers, topics, self.parts, self.clock)
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._process_groups[group] = (
             None if process_group is None else weakref.ref(process_group, lambda _: group.close())

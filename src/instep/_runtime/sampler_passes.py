@@ -36,6 +36,7 @@ class Passes:
 
     def __init__(self) -> None:
         self.activity = 0  # backward passes and steps
+        self.failures = 0  # backward passes that raised
         self._is_new: weakref.WeakKeyDictionary[Pass, bool] = weakref.WeakKeyDictionary()
         self._reported: dict[Pass, bool] = {}
         self._lock = threading.Lock()  # a loader may be read on another thread

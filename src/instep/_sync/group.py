@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from operator import methodcaller
 from typing import NamedTuple, Protocol
 
 import torch
@@ -56,7 +57,7 @@ class Group:
         transport: Transport,
         launch_owed: Callable[[], None],
         optimizers: Callable[[], list[Optimizer]],
-        passes: Topic,
+        topics: Sequence[Topic],
         parts: Parts,
         clock: Clock,
     ) -> None:
@@ -75,7 +76,7 @@ class Group:
         # A backward that reaches this leaf takes part in a round, as if it had reached a parameter.
         self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
         self.doubts = Doubts(self.warn_afterwards)
-        self._topics = (self.doubts, passes)
+        self._topics = (self.doubts, *topics)
         self._launch_owed = launch_owed
         self._warnings: list[str] = []
         if transport.link is not None:
@@ -240,8 +241,7 @@ class Group:
         return tally, (bits >> width).to_bytes(room * control.size, "little")[: size * control.size]
 
     def has_remarks(self) -> bool:
-        size = self.control.size
-        return self._topics[0].has_news(size) or self._topics[1].has_news(size)
+        return any(map(methodcaller("has_news", self.control.size), self._topics))
 
     def exchange_remarks(self) -> None:
         control = self.control

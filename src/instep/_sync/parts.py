@@ -14,10 +14,13 @@ class Visit:
         self.batch, self.source, self.allows_steps = batch, source, allows_steps  # `batch` reads alike on all ranks
         self.own, self.turns, self.turn = own, turns, 0
         self.onlookers_in: object = None  # the group whose ranks without a part still wait to see what the others do
+        self.loop: object = None  # the place of its `for` in the script
+        self.has_trained_in_turn = self.has_late_collectives = self.shares_its_loss = False
         self._has_collectives = False
 
     def note_collective(self) -> None:
         self._has_collectives = True
+        self.has_late_collectives |= self.has_trained_in_turn
 
     def advance(self) -> None:
         self.turn += 1
@@ -65,6 +68,14 @@ class Parts:
     def note_collective(self) -> None:
         for visit in self._open:
             visit.note_collective()
+
+    def note_backward_ended(self) -> None:
+        for visit in self._open:
+            visit.has_trained_in_turn = True
+
+    def note_shared_loss(self) -> None:
+        for visit in self._open:
+            visit.shares_its_loss = True
 
     def note_exchange(self, group: object) -> None:
         for visit in self._open:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from multiprocessing import forkserver
 from typing import Any
 
 from torch.utils.data import BatchSampler, dataloader, get_worker_info
-from torch.utils.data._utils import signal_handling
+from torch.utils.data._utils import signal_handling, worker
 
 from instep._base.source import outward
 
@@ -77,6 +78,17 @@ def import_in_forkserver(module: str) -> None:
     """Have multiprocessing's fork server import one more module, should it be started."""
     server: Any = forkserver
     forkserver.set_forkserver_preload([*server._forkserver._preload_modules, module])
+
+
+@contextlib.contextmanager
+def as_if_no_worker() -> Iterator[None]:
+    """Have `get_worker_info()` give None, so that a stream does not cut itself up for the workers."""
+    module: Any = worker
+    info, module._worker_info = module._worker_info, None
+    try:
+        yield
+    finally:
+        module._worker_info = info
 
 
 def show_worker(dataset: object) -> None:

@@ -32,6 +32,9 @@ PATCHES = (
     Patch("`_set_worker_signal_handlers`", "a fork after `init`", "Lets workers outlive SIGTERM", "_torch/loaders.py"),
     Patch("The fork server's imports", "`init`", "Let its workers outlive SIGTERM", "_torch/in_forkserver.py"),
     Patch("The exit status", "a late failure, or a host's stop", "Tells the launcher", "_base/exit_status.py"),
+    Patch(
+        "`get_worker_info`, `RANK`, `WORLD_SIZE`", "while a stream is read", "Keep a share whole", "_torch/loaders.py"
+    ),
     Patch("Hooks at exit and at a fork", "the first use of a name", "Close or forget groups", "_runtime/__init__.py"),
     Patch("Variables for Gloo and NCCL", "while a group is made", "Set what has no argument", "_base/launchers.py"),
     Patch("Stock DDP's names, `SyncBatchNorm.forward`", "`patch`", "Swap in the drop-in", "_compat/patching.py"),

@@ -13,6 +13,7 @@ from instep._job.checkpoint import behind, checkpoint_file, per_rank, plain, sha
 from instep._job.checkpoint.checkpoint_file import RESERVED
 from instep._job.checkpoint.things import adapted, has_state, is_spread, on_host
 from instep._job.checkpoint.together import Ranks
+from instep._job.data.batches import Batches
 from instep._job.data.sampler import DistributedSampler
 from instep._runtime import combine_buffers, copier, runtime
 from instep._tensors import nests
@@ -53,6 +54,10 @@ def save(path: str | os.PathLike[str], *, wait: Any = True, **things: Any) -> No
 
 def _gather(ranks: Ranks, thing: Any, name: str, failure: str) -> bool:
     """Bring together a state that is spread over the ranks. Say whether only the first rank then has it."""
+    if isinstance(thing, Batches):
+        thing._gather_places(
+            lambda places: plain.encode(places, name), lambda sent: plain.decode(sent[0], sent[1], None)
+        )
     if not is_spread(thing):
         return False
     if not (optimizers := sharded_state.optimizers_in(thing)):  # torch's ZeroRedundancyOptimizer

@@ -27,6 +27,8 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, term: Tensor, stand_in: Tensor | None, group: Group, doing: str) -> Tensor:
         context.group, context.doing = group, doing
+        if any(context.needs_input_grad):
+            runtime.note_shared_loss()
         return sum_rows(group, term, doing)
 
     @staticmethod
@@ -39,6 +41,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, own: Tensor, stand_in: Tensor | None, group: Group, lengths: list[int]) -> Tensor:
         context.group, context.lengths = group, lengths
+        if any(context.needs_input_grad):
+            runtime.note_shared_loss()
         padded = own.new_zeros((max(lengths), *own.shape[1:]))
         padded[: len(own)] = own
         rows = gather_rows(group, padded, "instep.gather")
@@ -76,7 +80,9 @@ def _joined(tensor: object) -> Tensor:
     if isinstance(tensor, list | tuple):
         return torch.cat([_joined(one) for one in tensor]) if tensor else torch.empty(0)
     if not isinstance(tensor, Tensor):
-        raise ArgumentTypeError(f"instep.gather got a {type(tensor).__name__}.\nPass a tensor, or a list of tensors.")
+        raise ArgumentTypeError(
+            f"instep.gather got a {type(tensor).__name__}.\nPass tensors, or use instep.gather_objects."
+        )
     if tensor.dim() == 0 or tensor.layout != torch.strided:
         raise ArgumentError(
             "instep.gather joins dense tensors along their first dimension.\nPass tensor[None] for a scalar, "
@@ -99,7 +105,8 @@ def _in_common_form(group: Group, own: Tensor, form: list[Any], lengths: list[in
         }
         raise MismatchError(
             f"the ranks' tensors cannot be concatenated.\n{rank_table(rows)}\n"
-            "Only the first dimension may differ. Pad the others, and use one dtype and one kind of device."
+            "Only the first dimension may differ. Pad the others, and use one dtype and one kind of device. "
+            "Or use instep.gather_objects."
         )
     shape, dtype, device = filled[0]
     device = own.device if own.device.type == device else device

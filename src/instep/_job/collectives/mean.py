@@ -39,6 +39,7 @@ def global_mean(
     """
     total, count = tensor_or_number("total", total), _checked_count(count)
     total = total if isinstance(total, Tensor) else torch.tensor(total, dtype=torch.float64)
+    runtime.same_seed.note_shared_loss()
     if runtime.parts.is_stand_in:
         # A loss that accumulates over a rank's parts comes with the count of them all, which the others need.
         accumulates = total.requires_grad and runtime.parts.has_own

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from instep._api import group_of
+from instep._base.errors import ArgumentError, InstepError
 from instep._job.data.cutting import Portion
-from instep._runtime import Kind, Visit, runtime
+from instep._runtime import Kind, Visit, gather_rows, runtime
+from instep._tensors.kinds import is_lazy
 from instep._torch import generators
 
 _DOING = "the loop over a batch's parts"
@@ -25,6 +31,9 @@ class Source(NamedTuple):
     process_group: dist.ProcessGroup | None
     allows_steps: bool  # inside a part
     note_used: Callable[[int], None]
+    count_in: Callable[[Any], Any] | None  # a part's data
+    has_indices: bool
+    loops_with_late_collectives: set[object]  # by their lines: those whose bodies have one after a backward pass
 
 
 class Batch:
@@ -33,18 +42,56 @@ class Batch:
     Attributes:
         index: Its number in the epoch, also after a resume.
         size: Its samples, on all ranks together.
+        part: The number of the part that a loop over it is at.
     """
 
     def __init__(self, portion: Portion, data: list[Any], source: Source) -> None:
         self.index, self.size = portion.index, portion.size
         self._portion, self._data, self._source = portion, data, source
         self._visits = 0  # that went to the end
+        self._at = portion.parts[0]
+
+    @property
+    def part(self) -> int:
+        return self._at.key[-1]
+
+    @property
+    def indices(self) -> list[Any]:
+        """The places in the dataset of the present part's samples."""
+        if not self._source.has_indices:
+            raise InstepError("the samples of a stream have no indices.\nLet each of its items carry an id.")
+        return list(self._at.samples)
+
+    @property
+    def count(self) -> float:
+        """The tokens of the whole batch, as `count=` gives them, or else its samples. The first use is collective."""
+        return self._counts[1]
+
+    @functools.cached_property
+    def _counts(self) -> tuple[list[float], float]:
+        """Give those of this rank's parts, and the total."""
+        if (count := self._source.count_in) is None:
+            return [len(part.samples) for part in self._portion.parts], self.size
+        own = [float(count(data)) for data in self._data[: self._portion.own]]
+        is_valid = all(0 <= each < math.inf for each in own)
+        row = torch.tensor([sum(own) if is_valid else math.nan], dtype=torch.float64, device="cpu")
+        total = gather_rows(group_of(self._source.process_group), row, f"the count of batch {self.index}").sum().item()
+        if math.isnan(total):
+            raise ArgumentError(
+                f"count gave a negative or infinite number in batch {self.index}.\nHave it count tokens."
+            )
+        return own, int(total) if total == int(total) else total
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
         portion, source = self._portion, self._source
         visit = Visit(
             f"batch {self.index} of {source.title}", source.owner, portion.own, portion.turns, source.allows_steps
         )
+        caller, before = sys._getframe(1), runtime.passes.activity
+        visit.loop = caller.f_code, caller.f_lineno
+        if visit.loop in source.loops_with_late_collectives:
+            visit.note_collective()  # a rank's only backward could not know that one will follow
+        self.count  # noqa: B018 - all ranks exchange it before any looks on
         if portion.own and portion.leaves_ranks_out:
             visit.onlookers_in = group_of(source.process_group)
         if portion.own or self._others_need_this_rank():
@@ -52,7 +99,11 @@ class Batch:
         if portion.leaves_ranks_out:
             group = group_of(source.process_group)
             with group.operation():
-                group.meet_at(Kind.END_OF_PARTS, f"the end of {_DOING}")
+                has_trained = runtime.passes.activity != before
+                meeting = group.meet_at(Kind.END_OF_PARTS, f"the end of {_DOING}", flag=has_trained)
+            if meeting.decision.tally.flag and not has_trained:  # so the others did it under no_sync
+                for replica in group.replicas:
+                    replica.ledger.note_local_work()
         self._finish(visit)
 
     def _others_need_this_rank(self) -> bool:
@@ -69,14 +120,17 @@ class Batch:
         try:
             while visit.turns_left:
                 turn, before = min(visit.turn, len(self._data) - 1), runtime.passes.activity
-                part = self._portion.parts[turn]
+                part = self._at = self._portion.parts[turn]
+                failures, visit.has_trained_in_turn = runtime.passes.failures, False
                 generators.seed_from("running", *part.key, self._visits)
-                weight = 0.0 if visit.is_stand_in else self._source.ranks * len(part.samples) / self.size
-                with _dropping_changes() if visit.is_stand_in else contextlib.nullcontext():
+                counts, total = self._counts
+                weight = 0.0 if visit.is_stand_in or not total else self._source.ranks * counts[turn] / total
+                with _adding_nothing(visit) if visit.is_stand_in else contextlib.nullcontext():
                     yield self._data[turn], weight
                 visit.advance()
         except GeneratorExit:
-            if visit.turns_left == 1 and runtime.passes.activity != before:  # `zip` never asks for the end
+            has_trained = runtime.passes.activity != before and runtime.passes.failures == failures
+            if visit.turns_left == 1 and has_trained:  # `zip` never asks for the end
                 self._finish(visit)
             raise
         finally:
@@ -84,14 +138,25 @@ class Batch:
 
     def _finish(self, visit: Visit) -> None:
         self._visits += 1
+        if visit.has_late_collectives:
+            self._source.loops_with_late_collectives.add(visit.loop)
         runtime.parts.finish(visit)
         self._source.note_used(self.index)
 
 
 @contextlib.contextmanager
-def _dropping_changes() -> Iterator[None]:
+def _adding_nothing(visit: Visit) -> Iterator[None]:
+    """Surround a turn that only repeats a part. Its gradients are dropped, and its changes to buffers with a rule."""
+
+    def drop(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        # A loss that is made of all ranks' rows counts on every rank, and has left out this one's.
+        return None if gradient is None or visit.shares_its_loss else torch.zeros_like(gradient)
+
     with contextlib.ExitStack() as stack:
         for member in (member for group in runtime.groups for member in group.members):
             if member.replica.options.buffers:
                 stack.enter_context(member.buffers.dropping_changes())
+            for parameter in member.replica.named_parameters().values():
+                if parameter.requires_grad and not is_lazy(parameter):
+                    stack.callback(parameter.register_hook(drop).remove)
         yield

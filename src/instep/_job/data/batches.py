@@ -4,85 +4,138 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
 import sys
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from instep._api import check_group
+from instep._api import check_group, group_of
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, ArgumentTypeError
 from instep._base.source import is_in_for_statement
+from instep._job.collectives.objects import gather_objects
+from instep._job.data import drawing
 from instep._job.data.batch import Batch, Source
 from instep._job.data.cursor import Cursor, Walk
-from instep._job.data.cutting import Order, Part, Portion
+from instep._job.data.cutting import Pass, Portion, Sizes
 from instep._job.data.part_loader import Loaders
+from instep._job.data.stream_reader import is_read_whole
+from instep._job.data.streams import Loaded, Streams
 from instep._job.job import own_rank
 from instep._runtime import runtime
 from instep._torch import generators
 
-_VERSION = 1
+_SETTINGS = ("dataset_size", "batch_size", "shuffle", "drop_last", "seed")
 
 
 class Batches:
     """Cuts each global batch into parts, whose samples and random numbers do not depend on the ranks.
 
     Args:
-        dataset: One with a length and indices.
+        dataset: One with a length and indices; or a function `(index, count)` that opens one of `parts` shares of a
+            stream; or an `IterableDataset`, which every rank reads whole.
         batch_size: The samples of a batch, on all ranks together.
         parts: Into how many a batch is cut. By default there is one for each rank, and the run depends on their number.
         shuffle: Whether each epoch has an order of its own.
         seed: By default it follows from `instep.init`'s, and from the optimizer steps so far.
         drop_last: Whether to leave out a short last batch.
         process_group: The ranks that share the batches, which are those that share the models.
+        sampler: Gives the order of the samples, for all ranks together.
+        batch_sampler: Gives the samples of one part after another, in place of `batch_size`.
+        count: Counts the tokens in a part's data. Weights then go by them, and not by samples.
         options: The DataLoader's, for workers, collating and pinning.
     """
 
     def __init__(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         parts: int | None = None,
         shuffle: bool = False,
         seed: int | None = None,
         drop_last: bool = False,
         process_group: dist.ProcessGroup | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        count: Callable[[Any], Any] | None = None,
         **options: Any,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not (
-            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        ):
-            raise ArgumentTypeError(
-                f"instep.Batches got a {type(dataset).__name__}, which is at best iterable, so it cannot be cut into "
-                "parts.\nPass a map-style dataset, with __len__ and __getitem__. For a stream, use a DataLoader."
-            )
-        self._dataset, self._batch_size = dataset, whole_number("batch_size", batch_size, least=1)
-        self._parts = None if parts is None else whole_number("parts", parts, least=1)
-        if self._parts is not None and self._parts > self._batch_size:
-            raise ArgumentError(f"parts is {parts}, but a batch has {batch_size} samples.\nPass fewer parts.")
+        self._dataset, self._sampler, self._batch_sampler, self._count = dataset, sampler, batch_sampler, count
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
+        self._kind = self._checked_kind(batch_size)
+        self._parts = None if parts is None else whole_number("parts", parts, least=1)
+        self._batch_size = 0 if batch_sampler is not None else self._checked_size(batch_size)
+        self._ramp: tuple[int, Sizes] | None = None  # the last epoch in which the batch size was set, with its sizes
         self._seed = _default_seed() if seed is None else whole_number("seed", seed, least=0)
         self._chose_seed = seed is not None
         self._process_group = check_group(process_group)
         self._loaders, self._cursor = Loaders(dataset, options), Cursor()
+        self._streams = Streams(dataset, self._loaders, functools.partial(group_of, self._process_group))
+        self._given: tuple[int, int] | None = None  # the epoch and the batch that a loop is at
+        self._loops_with_late_collectives: set[object] = set()
         self._refuse_empty_epochs()
 
-    def _order(self) -> Order:
-        return Order(len(self._dataset), self._batch_size, self._shuffle, self._drop_last, self._seed)
+    def _checked_kind(self, batch_size: int | None) -> str:
+        dataset = self._dataset
+        is_stream = isinstance(dataset, IterableDataset) or not (
+            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        )
+        if is_stream and (isinstance(dataset, Iterator) or not (callable(dataset) or hasattr(dataset, "__iter__"))):
+            raise ArgumentTypeError(
+                f"instep.Batches got a {type(dataset).__name__}, which cannot be read from its start again.\nPass a "
+                "map-style dataset, an IterableDataset, or a function (index, count) that opens a share of a stream."
+            )
+        samplers = {"sampler": self._sampler, "batch_sampler": self._batch_sampler}
+        samplers = {name: sampler for name, sampler in samplers.items() if sampler is not None}
+        orders = [*samplers, *(["shuffle"] if self._shuffle else []), *(["a stream"] if is_stream else [])]
+        if len(orders) > 1:
+            raise ArgumentError(f"{orders[0]} and {orders[1]} each decide the order of the samples.\nPass only one.")
+        if self._batch_sampler is not None and batch_size is not None:
+            raise ArgumentError("batch_sampler decides the size of each part.\nLeave out batch_size, and pass parts.")
+        if self._count is not None and not callable(self._count):
+            raise ArgumentTypeError(f"count is a {type(self._count).__name__}.\nPass a function of a part's data.")
+        for name, sampler in samplers.items():
+            drawing.refuse_unfit(name, sampler)
+        return "stream" if is_stream else next(iter(samplers), "dataset")
+
+    def _checked_size(self, batch_size: Any) -> int:
+        size = whole_number("batch_size", batch_size, least=1)
+        if self._parts is not None and self._parts > size:
+            raise ArgumentError(f"parts is {self._parts}, but a batch has {size} samples.\nPass fewer parts.")
+        return size
+
+    def _cutting(self, epoch: int) -> Pass:
+        sizes = self._ramp[1] if self._ramp and self._ramp[0] == epoch else Sizes(((0, self._batch_size),))
+        rank, ranks = own_rank(self._process_group)
+        return Pass(self._seed, epoch, sizes, self._drop_last, self._parts or ranks, rank, ranks)
+
+    def _known_length(self, epoch: int) -> float:
+        """Count the epoch's batches. That is infinite where only going through it can tell."""
+        if self._kind != "dataset":
+            return math.inf
+        return self._cutting(epoch).sizes.batches_for(len(self._dataset), self._drop_last)
 
     def _refuse_empty_epochs(self) -> None:
-        if not len(self):
+        if not self._known_length(self.epoch):
             raise ArgumentError(
                 f"the dataset has {len(self._dataset)} samples, which make no batch of {self._batch_size}.\n"
                 "Pass more samples, or leave out drop_last."
             )
 
     def __len__(self) -> int:
-        """Count the batches of a whole epoch."""
-        return self._order().batches
+        """Count the batches of the present epoch."""
+        cutting = self._cutting(self.epoch)
+        if self._kind == "stream":
+            raise ArgumentTypeError("the batches of a stream have no length.\nCount your steps instead.")
+        if self._kind != "batch_sampler":
+            samples = len(self._dataset if self._sampler is None else self._sampler)
+            return cutting.sizes.batches_for(samples, self._drop_last)
+        return Sizes(((0, cutting.parts),)).batches_for(len(self._batch_sampler), self._drop_last)
 
     @property
     def epoch(self) -> int:
@@ -92,6 +145,21 @@ class Batches:
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self._cursor.jump(whole_number("epoch", epoch, least=0), 0)
+        self._ramp = self._ramp and (epoch, Sizes(((0, self._batch_size),)))
+        self._given = None
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples of a batch. Set it on every rank, and the next batch has the new size."""
+        return self._batch_size or None
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        if self._kind == "batch_sampler":
+            raise ArgumentError("batch_sampler decides the size of each part.\nChange that, and not batch_size.")
+        if (size := self._checked_size(size)) != self._batch_size:
+            epoch, batch = (self._given[0], self._given[1] + 1) if self._given else (self.epoch, self._cursor.batch)
+            self._ramp, self._batch_size = (epoch, self._cutting(epoch).sizes.changed(batch, size)), size
 
     def __iter__(self) -> Iterator[Batch]:
         """Go through the rest of the epoch."""
@@ -112,7 +180,7 @@ class Batches:
             ends_epoch()
             return
         while True:
-            with contextlib.closing(Walk(cursor, len(self))) as walk:
+            with contextlib.closing(Walk(cursor, self._known_length)) as walk:
                 yield from self._follow(walk)
             if not walk.is_outdated or cursor.owes_end:
                 break
@@ -121,60 +189,122 @@ class Batches:
 
     def _follow(self, walk: Walk) -> Iterator[Batch]:
         self._refuse_empty_epochs()
-        order, (rank, ranks) = self._order(), own_rank(self._process_group)
-        parts = self._parts or ranks
-        settings = ", ".join(f"{name}={value}" for name, value in (*order._asdict().items(), ("parts", parts)))
-        title = f"epoch {walk.epoch} ({settings})"
-        source = Source(self, title, ranks, self._process_group, parts <= ranks, walk.note_used)
-        portions = functools.partial(
-            order.portions, order.samples(walk.epoch), walk.epoch, walk.first, parts, rank, ranks
-        )
-        with self._loaders.reading(_parts_of(portions())) as take:
-            for portion in portions():
-                batch = Batch(portion, take(len(portion.parts)), source)
-                before = runtime.passes.activity
-                yield batch
-                if walk.is_outdated:
-                    return
-                if runtime.passes.activity != before:  # it was trained on, though not to its last part
-                    walk.note_used(portion.index)
-        walk.note_exhausted()
+        following, cutting = walk.first, None
+        while cutting != self._cutting(walk.epoch):  # again, whenever the batch size has been set
+            cutting = self._cutting(walk.epoch)
+            source = self._source(cutting, walk)
+            with contextlib.closing(self._loaded(cutting, following, walk)) as loaded:
+                for portion, data in loaded:
+                    self._given, following = (walk.epoch, portion.index), portion.index + 1
+                    before = runtime.passes.activity, runtime.passes.failures
+                    try:
+                        yield Batch(portion, data, source)
+                    finally:
+                        self._given = None
+                    if walk.is_outdated:
+                        return
+                    if runtime.passes.activity != before[0] and runtime.passes.failures == before[1]:
+                        walk.note_used(portion.index)  # it was trained on, though not to its last part
+                    self._streams.places_at(self.epoch, self._cursor.batch)
+                    if self._ramp and cutting != self._cutting(walk.epoch):
+                        break
+        walk.note_exhausted(following)
 
-    def state_dict(self) -> dict[str, int]:
-        """The place, which is the same on all ranks, and loads on any number of them."""
-        return {
-            "version": _VERSION,
-            "epoch": self._cursor.epoch,
-            "batch": self._cursor.batch,
-            **self._order()._asdict(),
-        }
+    def _source(self, cutting: Pass, walk: Walk) -> Source:
+        settings = ", ".join(f"{name}={value}" for name, value in (self._settings() | {"parts": cutting.parts}).items())
+        return Source(
+            owner=self,
+            title=f"epoch {walk.epoch} ({settings})",
+            ranks=cutting.ranks,
+            process_group=self._process_group,
+            allows_steps=cutting.parts <= cutting.ranks,
+            note_used=walk.note_used,
+            count_in=self._count,
+            has_indices=self._kind != "stream",
+            loops_with_late_collectives=self._loops_with_late_collectives,
+        )
+
+    def _loaded(self, cutting: Pass, first: int, walk: Walk) -> Generator[Loaded, None, None]:
+        if self._kind == "stream":
+            yield from self._streams.batches(cutting, first)
+            return
+        portions, for_loader, ahead = itertools.tee(self._portions(cutting, first), 3)
+        with self._loaders.reading(part for portion in for_loader for part in portion.parts) as take:
+            for portion, following in itertools.zip_longest(portions, itertools.islice(ahead, 1, None)):
+                walk.note_end(portion.index + 1 if following is None else None)
+                yield portion, take(len(portion.parts))
+
+    def _portions(self, cutting: Pass, first: int) -> Iterator[Portion]:
+        if self._kind == "sampler":
+            return cutting.of_sampler(drawing.drawn(self._sampler, cutting.seed, cutting.epoch), first)
+        if self._kind == "batch_sampler":
+            return cutting.of_batch_sampler(drawing.drawn(self._batch_sampler, cutting.seed, cutting.epoch), first)
+        return cutting.of_dataset(len(self._dataset), self._shuffle, first)
+
+    def _settings(self) -> dict[str, Any]:
+        """Give all that a place in an epoch depends on."""
+        size = None if self._kind == "stream" else len(self._dataset)
+        settings: dict[str, Any] = dict(
+            zip(_SETTINGS, (size, self._batch_size, self._shuffle, self._drop_last, self._seed), strict=True)
+        )
+        if self._kind != "dataset":
+            settings["source"] = self._kind
+        if self._kind == "batch_sampler" or (self._kind == "stream" and not is_read_whole(self._dataset)):
+            settings["parts"] = self._cutting(0).parts
+        return settings
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give the place, which loads on any number of ranks. Of a stream's shares it has this rank's own."""
+        state = {"version": 1, "epoch": self.epoch, "batch": self._cursor.batch, **self._settings()}
+        if self._ramp is not None:
+            state["sizes"] = [list(change) for change in self._cutting(self.epoch).sizes.changes]
+        if self._kind == "stream":
+            state["places"] = dict(sorted(self._streams.places_at(self.epoch, self._cursor.batch).items()))
+        return state | {"version": 1 if self._kind == "dataset" and self._ramp is None else 2}
+
+    def _gather_places(self, as_plain: Callable[[Any], Any], from_plain: Callable[[Any], Any]) -> None:
+        """Give every rank the places of all shares, so that `instep.save` can store them. Collective."""
+        if self._kind == "stream":
+            own = self._streams.places_at(self.epoch, self._cursor.batch)
+            for places in gather_objects([as_plain(own)], process_group=self._process_group):
+                self._streams.add_places(self.epoch, from_plain(places))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or not {"version", "epoch", "batch", *Order._fields} <= state.keys():
+        if not isinstance(state, Mapping) or not {"version", "epoch", "batch", *_SETTINGS} <= state.keys():
             raise ArgumentError("this is no state of instep.Batches.\nPass what its state_dict() returned.")
-        if state["version"] != _VERSION:
+        if state["version"] not in (1, 2):
             raise ArgumentError(f"this state of instep.Batches has version {state['version']}.\nUse a newer instep.")
-        saved = Order._make(state[name] for name in Order._fields)
-        own = self._order() if self._chose_seed else self._order()._replace(seed=saved.seed)
-        is_at_end = state["batch"] >= saved.batches
-        for name, was, now in zip(Order._fields, saved, own, strict=True):
+        epoch = state["epoch"]
+        own: dict[str, Any] = {"source": "dataset", **self._settings()}
+        own |= {} if self._chose_seed else {"seed": state["seed"]}
+        own |= {"batch_size": state["batch_size"]} if "sizes" in state else {}
+        sizes = Sizes(tuple(map(tuple, state.get("sizes", [(0, state["batch_size"])]))))
+        is_at_end = "source" not in state and state["batch"] >= sizes.batches_for(
+            state["dataset_size"], state["drop_last"]
+        )
+        for name, now in own.items():
+            was = state.get(name, "dataset" if name == "source" else None)
             if was != now and state["batch"] and not is_at_end:
                 raise ArgumentError(
                     f"the batches' state was saved in mid-epoch with {name}={was}, but it is {now} now.\n"
-                    f"Restore that, or leave the state out and set batches.epoch = {state['epoch']}."
+                    f"Restore that, or leave the state out and set batches.epoch = {epoch}."
                 )
-        self._seed = own.seed
-        self._cursor.jump(state["epoch"], own.batches if is_at_end else state["batch"], owes_end=is_at_end)
+        self._seed, self._batch_size, self._given = own["seed"], own["batch_size"], None
+        self._ramp = (epoch, sizes) if "sizes" in state else None
+        self._streams.forget()
+        self._streams.add_places(epoch, state.get("places", {}))
+        if is_at_end and self._kind != "dataset":
+            self._cursor.jump(epoch + 1, 0)
+        else:
+            self._cursor.jump(
+                epoch, int(self._known_length(epoch)) if is_at_end else state["batch"], owes_end=is_at_end
+            )
 
 
 Batches.__module__ = "instep"
 
 
-def _parts_of(portions: Iterator[Portion]) -> Iterator[Part]:
-    return (part for portion in portions for part in portion.parts)
-
-
 def _default_seed() -> int:
-    """Batches that are made anew for each epoch, or for each rollout, must not repeat their order and noise."""
+    """Mix in the steps so far. Batches that are made anew for each rollout must not repeat their order and noise."""
     seed, steps = runtime.run.seed, runtime.steps
     return 0 if seed is None else generators.derive("batches", seed, steps) if steps else seed

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from instep._base.errors import InstepError
 
 _MOST_IDLE_PASSES = 20
@@ -40,9 +42,12 @@ class Cursor:
 class Walk:
     """One pass, from the cursor's place to the end of the epoch."""
 
-    def __init__(self, cursor: Cursor, batches: int) -> None:
-        self.epoch, self.first = (cursor.epoch, cursor.batch) if cursor.batch < batches else (cursor.epoch + 1, 0)
-        self._cursor, self._batches, self._jumps = cursor, batches, cursor.jumps
+    def __init__(self, cursor: Cursor, length_of: Callable[[int], float]) -> None:
+        self.epoch, self.first = (
+            (cursor.epoch, cursor.batch) if cursor.batch < length_of(cursor.epoch) else (cursor.epoch + 1, 0)
+        )
+        self._cursor, self._jumps = cursor, cursor.jumps
+        self._batches: int | None = None  # of the epoch, once its last is in sight
         self._used = self.first  # the batch after the furthest that was used
         self._is_over = False
 
@@ -55,12 +60,17 @@ class Walk:
         self._used = max(self._used, index + 1)
         self._report()
 
-    def note_exhausted(self) -> None:
-        """The user may have passed over the last batches."""
-        if self._used == self.first:
+    def note_end(self, batches: int | None) -> None:
+        self._batches = batches
+
+    def note_exhausted(self, batches: int) -> None:
+        """End the epoch, unless no batch was used. The user may have passed over the last ones."""
+        if batches == self.first > 0:  # it was left at its last batch, which nobody could know then
+            self._cursor.move_on(self.epoch + 1, 0)
+        elif self._used == self.first:
             self._cursor.note_idle_pass()
         else:
-            self._used = self._batches
+            self._used = self._batches = batches
 
     def close(self) -> None:
         self._is_over = True

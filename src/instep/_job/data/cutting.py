@@ -1,9 +1,10 @@
-"""Which samples make up each batch and part, and which rank takes them. Nothing here has a state."""
+"""Says which samples make up each batch and part, and which rank takes them. Nothing here has a state."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ def share(count: int, takers: int, index: int) -> range:
 
 class Part(NamedTuple):
     key: tuple[int, ...]  # the seed, the epoch, the batch and its own number: all that its random numbers depend on
-    samples: list[int]
+    samples: Sequence[Any]  # their indices in the dataset, or for a stream in the part
 
 
 class Portion(NamedTuple):
@@ -33,35 +34,81 @@ class Portion(NamedTuple):
     leaves_ranks_out: bool
 
 
-class Order(NamedTuple):
-    """All that a place in an epoch depends on."""
+class Sizes(NamedTuple):
+    """The sizes of an epoch's batches: from each of these batches on, that many samples."""
 
-    dataset_size: int
-    batch_size: int
-    shuffle: bool
-    drop_last: bool
+    changes: tuple[tuple[int, int], ...]
+
+    def of(self, batch: int) -> int:
+        return next(size for first, size in reversed(self.changes) if first <= batch)
+
+    def samples_before(self, batch: int) -> int:
+        ends = [*(first for first, _ in self.changes[1:]), batch]
+        return sum(
+            size * max(0, min(end, batch) - first) for (first, size), end in zip(self.changes, ends, strict=True)
+        )
+
+    def batches_for(self, samples: int, drop_last: bool) -> int:
+        first, size = next(each for each in reversed(self.changes) if self.samples_before(each[0]) <= samples)
+        whole, left = divmod(samples - self.samples_before(first), size)
+        return first + whole + (left > 0 and not drop_last)
+
+    def changed(self, batch: int, size: int) -> Sizes:
+        return Sizes((*(change for change in self.changes if change[0] < batch), (batch, size)))
+
+
+class Pass(NamedTuple):
+    """All that decides how an epoch is cut, and who takes what."""
+
     seed: int
+    epoch: int
+    sizes: Sizes
+    drop_last: bool
+    parts: int
+    rank: int
+    ranks: int
 
-    @property
-    def batches(self) -> int:
-        whole, left = divmod(self.dataset_size, self.batch_size)
-        return whole + (left > 0 and not self.drop_last)
+    def part(self, batch: int, number: int, samples: Sequence[Any]) -> Part:
+        return Part((self.seed, self.epoch, batch, number), samples)
 
-    def samples(self, epoch: int) -> np.ndarray:
-        if not self.shuffle:
-            return np.arange(self.dataset_size)
-        # Numpy promises that this generator never changes, so a checkpoint's place keeps its meaning.
-        return np.random.RandomState(divmod(derive("order", self.seed, epoch), 2**32)).permutation(self.dataset_size)
+    def portion(self, index: int, parts: Sequence[Sequence[Any]]) -> Portion:
+        """Give this rank's portion of a batch that has been cut into these parts."""
+        count = len(parts)
+        own = share(count, self.ranks, self.rank)
+        taken = [self.part(index, number, _as_list(parts[number])) for number in own or [self.rank % count]]
+        turns = len(share(count, self.ranks, 0))
+        return Portion(index, sum(map(len, parts)), taken, len(own), turns, count < self.ranks)
 
-    def portions(
-        self, samples: np.ndarray, epoch: int, first: int, parts: int, rank: int, ranks: int
-    ) -> Iterator[Portion]:
-        for index in range(first, self.batches):
-            batch = samples[index * self.batch_size : (index + 1) * self.batch_size]
-            count = min(parts, len(batch))
-            own = share(count, ranks, rank)
-            spans = {number: share(len(batch), count, number) for number in own or [rank % count]}
-            taken = [
-                Part((self.seed, epoch, index, n), batch[span.start : span.stop].tolist()) for n, span in spans.items()
-            ]
-            yield Portion(index, len(batch), taken, len(own), len(share(count, ranks, 0)), count < ranks)
+    def cut(self, index: int, batch: Any) -> Portion:
+        count = min(self.parts, len(batch))
+        spans = (share(len(batch), count, number) for number in range(count))
+        return self.portion(index, [batch[span.start : span.stop] for span in spans])
+
+    def of_dataset(self, length: int, shuffle: bool, first: int) -> Iterator[Portion]:
+        samples: Any = range(length)
+        if shuffle:
+            # Numpy promises that this generator never changes, so a checkpoint's place keeps its meaning.
+            samples = np.random.RandomState(divmod(derive("order", self.seed, self.epoch), 2**32)).permutation(length)
+        for index in range(first, self.sizes.batches_for(length, self.drop_last)):
+            start = self.sizes.samples_before(index)
+            yield self.cut(index, samples[start : start + self.sizes.of(index)])
+
+    def of_sampler(self, samples: Iterable[Any], first: int) -> Iterator[Portion]:
+        rest = itertools.islice(samples, self.sizes.samples_before(first), None)
+        for index in itertools.count(first):
+            batch = list(itertools.islice(rest, self.sizes.of(index)))
+            if not batch or (self.drop_last and len(batch) < self.sizes.of(index)):
+                return
+            yield self.cut(index, batch)
+
+    def of_batch_sampler(self, lists: Iterable[Sequence[Any]], first: int) -> Iterator[Portion]:
+        rest = itertools.islice(filter(len, lists), first * self.parts, None)
+        for index in itertools.count(first):
+            parts = list(itertools.islice(rest, self.parts))
+            if not parts or (self.drop_last and len(parts) < self.parts):
+                return
+            yield self.portion(index, parts)
+
+
+def _as_list(samples: Any) -> list[Any]:
+    return list(samples.tolist() if hasattr(samples, "tolist") else samples)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from instep._base.errors import ArgumentTypeError
+from instep._base.errors import ArgumentTypeError, InstepError
 from instep._base.stop_signals import Shield
 from instep._job.data.cutting import Part
 from instep._runtime import runtime
@@ -40,9 +40,15 @@ class _ByPart(Dataset[Any]):
 
     def __getitem__(self, part: Part) -> Any:
         generators.seed_from("loading", *part.key)
-        if getattr(self.dataset, "__getitems__", None):
-            return self._collate(self.dataset.__getitems__(part.samples))
-        return self._collate([self.dataset[index] for index in part.samples])
+        try:
+            if getattr(self.dataset, "__getitems__", None):
+                return self._collate(self.dataset.__getitems__(part.samples))
+            return self._collate([self.dataset[index] for index in part.samples])
+        except StopIteration as error:  # a loader would take it for the end of the epoch
+            raise InstepError(
+                "the dataset or collate_fn raised StopIteration.\nGive each index a sample. To read from an iterator, "
+                "pass instep.Batches a function that opens a share of it."
+            ) from error
 
 
 class _Orders:
@@ -74,7 +80,8 @@ class Loaders:
             raise ArgumentTypeError(
                 f"instep.Batches has no option {unknown[0]}.\nOf the DataLoader's, it takes {', '.join(_OPTIONS)}."
             )
-        self._parts = _ByPart(dataset, options.pop("collate_fn", None) or default_collate)
+        self.collate = options.pop("collate_fn", None) or default_collate
+        self._parts = _ByPart(dataset, self.collate)
         self._users_start, self._options = options.pop("worker_init_fn", None), options
         self._idle = [self._new()]  # so that torch checks the options now
 
@@ -82,14 +89,34 @@ class Loaders:
         orders = _Orders()
         return DataLoader(self._parts, None, None, orders, collate_fn=_as_it_is, **self._options), orders
 
+    def _workers_start(self) -> Callable[[int], None]:
+        shield = Shield(rank=os.getpid())
+        if runtime.run.stopping is None:
+            shield.set(False)  # a process that had this id may have been killed with its shield up
+        return functools.partial(_start_worker, shield, self._users_start)
+
+    def streaming(self, reader: Dataset[Any], most_workers: int) -> Callable[[], list[Any]]:
+        """Give the call that takes one item from each worker."""
+        workers = min(self._options.get("num_workers", 0), most_workers)
+        options: dict[str, Any] = self._options | {"num_workers": workers, "persistent_workers": False}
+        if not workers:
+            options = {name: value for name, value in options.items() if name.startswith("pin_memory")}
+        with generators.kept():
+            loaded = iter(
+                DataLoader(reader, None, collate_fn=_as_it_is, worker_init_fn=self._workers_start(), **options)
+            )
+
+        def take() -> list[Any]:
+            with contextlib.nullcontext() if workers else generators.kept():
+                return [next(loaded) for _ in range(workers or 1)]
+
+        return take
+
     @contextlib.contextmanager
     def reading(self, parts: Iterable[Part]) -> Iterator[Callable[[int], list[Any]]]:
         """Gives the call that takes the data of so many more parts."""
         loader, orders = self._idle.pop() if self._idle else self._new()
-        orders.parts, shield = parts, Shield(rank=os.getpid())
-        if runtime.run.stopping is None:
-            shield.set(False)  # a process that had this id may have been killed with its shield up
-        loader.worker_init_fn = functools.partial(_start_worker, shield, self._users_start)
+        orders.parts, loader.worker_init_fn = parts, self._workers_start()
 
         def take(count: int) -> list[Any]:
             with contextlib.nullcontext() if loader.num_workers else generators.kept():

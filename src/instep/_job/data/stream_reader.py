@@ -1,0 +1,138 @@
+"""Reads shares of a stream, in a worker or in the rank itself. What a share gives depends on neither."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.progress import track
+from torch.utils.data import IterableDataset, get_worker_info
+
+from instep._base.launchers import variables_set
+from instep._job.data.cutting import Pass, share
+from instep._torch import generators
+from instep._torch.loaders import as_if_no_worker
+
+Place = dict[str, Any]  # the `batch` that a share is to give next, and its `state` there, or None if it has ended
+_PROGRESS_AFTER_S = 3.0
+_ALONE = {"RANK": "0", "WORLD_SIZE": "1"}  # WebDataset cuts a stream by these
+
+
+class Read(NamedTuple):
+    """What one share gave for one batch."""
+
+    number: int
+    size: int
+    parts: dict[int, Any]  # collated, by their numbers
+    place: Place | None  # after it, if the share can tell
+
+
+def _has_whole_state(thing: Any) -> bool:
+    """Say whether it can resume by itself. The state of Hugging Face's datasets leaves out their shuffle buffer."""
+    layers = [getattr(thing, "_ex_iterable", None)]
+    for layer in layers:
+        inner = getattr(layer, "ex_iterables", None) or [getattr(layer, "ex_iterable", None)]
+        layers += [each for each in inner if each is not None]
+    is_buffered = any("BufferShuffled" in type(layer).__name__ for layer in layers)
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and not is_buffered
+
+
+class _Share:
+    """The generators are seeded anew for each batch, so a place needs no state of theirs."""
+
+    def __init__(self, reader: Reader, number: int) -> None:
+        self._reader, self._cutting, self._number = reader, reader.cutting, number
+        place = reader.places.get(number, {"batch": 0})
+        self._has_ended = "state" in place and place["state"] is None
+        generators.seed_from("opening", self._cutting.seed, self._cutting.epoch, number)
+        source: Any = () if self._has_ended else reader.open(number)
+        if hasattr(source, "set_epoch"):
+            source.set_epoch(self._cutting.epoch)
+        self._stateful: Any = source if _has_whole_state(source) else None
+        if self._stateful is not None and "state" in place:
+            self._stateful.load_state_dict(copy.deepcopy(place["state"]))
+        self._items = iter(source)
+        if self._stateful is None and _has_whole_state(self._items):
+            self._stateful = self._items
+            if "state" in place:
+                self._stateful.load_state_dict(copy.deepcopy(place["state"]))
+        self._read_again(range(0 if self._stateful is None else place["batch"], reader.first))
+
+    def _read_again(self, batches: range) -> None:
+        deadline, rest = time.monotonic() + _PROGRESS_AFTER_S, iter(batches)
+        shows_progress = self._number == 0 and self._cutting.rank == 0
+        for batch in rest:
+            self._take(batch)
+            if shows_progress and time.monotonic() > deadline:
+                title, left = "instep: reading the stream up to its place", batches.stop - batch - 1
+                for later in track(rest, title, left, console=Console(stderr=True)):
+                    self._take(later)
+
+    def _take(self, batch: int) -> list[Any]:
+        if self._has_ended:
+            return []
+        cutting = self._cutting
+        wanted = cutting.sizes.of(batch)
+        if not self._reader.is_whole:
+            wanted = len(share(wanted, cutting.parts, self._number))
+        generators.seed_from("streaming", cutting.seed, cutting.epoch, batch, self._number)
+        items = list(itertools.islice(self._items, wanted))
+        self._has_ended = len(items) < wanted
+        return items
+
+    def read(self, batch: int) -> tuple[list[Any], Place | None]:
+        items = self._take(batch)
+        if self._has_ended:
+            return items, {"batch": batch + 1, "state": None}
+        if self._stateful is None:
+            return items, None
+        return items, {"batch": batch + 1, "state": copy.deepcopy(self._stateful.state_dict())}
+
+
+class Reader(IterableDataset[list[Read]]):
+    """Gives, for ever, what a worker's shares have for one batch after another. So the workers stay in turn."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any],
+        cutting: Pass,
+        numbers: Iterable[int],
+        first: int,
+        places: dict[int, Place],
+    ) -> None:
+        self.dataset, self._collate, self.cutting = dataset, collate, cutting
+        self.numbers, self.first, self.places = list(numbers), first, places
+        self.is_whole = is_read_whole(dataset)
+
+    def open(self, number: int) -> Any:
+        return self.dataset if self.is_whole else self.dataset(number, self.cutting.parts)
+
+    def __iter__(self) -> Iterator[list[Read]]:
+        worker = get_worker_info()
+        numbers = self.numbers if worker is None else self.numbers[worker.id :: worker.num_workers]
+        shares: dict[int, _Share] = {}
+        for batch in itertools.count(self.first):
+            with as_if_no_worker(), variables_set(_ALONE):
+                shares = shares or {number: _Share(self, number) for number in numbers}
+                taken = {number: each.read(batch) for number, each in shares.items()}
+            yield [Read(n, len(items), self._collated(batch, n, items), place) for n, (items, place) in taken.items()]
+
+    def _collated(self, batch: int, number: int, items: list[Any]) -> dict[int, Any]:
+        if not items:
+            return {}
+        parts = self.cutting.cut(batch, items).parts if self.is_whole else [self.cutting.part(batch, number, items)]
+        collated = {}
+        for part in parts:
+            generators.seed_from("loading", *part.key)
+            collated[part.key[-1]] = self._collate(list(part.samples))
+        return collated
+
+
+def is_read_whole(dataset: Any) -> bool:
+    """Say whether it is one stream, and not a function that opens shares."""
+    return isinstance(dataset, Iterable) or not callable(dataset)

@@ -1,0 +1,101 @@
+"""Makes batches from the shares of a stream, and keeps their places."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+
+from instep._job.data.cutting import Pass, Portion, share
+from instep._job.data.part_loader import Loaders
+from instep._job.data.stream_reader import Place, Reader, is_read_whole
+from instep._runtime import Group, gather_rows
+from instep._torch import generators
+
+Loaded = tuple[Portion, list[Any]]
+
+
+class Streams:
+    def __init__(self, dataset: Any, loaders: Loaders, group: Callable[[], Group]) -> None:
+        self._dataset, self._loaders, self._group = dataset, loaders, group
+        self._epoch = 0
+        self._places: dict[int, list[Place]] = {}  # by share: the last before the cursor, and those after it
+        self._spare: Any = None  # a part to repeat, once this rank's shares have ended
+        # The pass that was left last, with its latest batch. Opening it again would read it from its start.
+        self._left: tuple[Pass, Loaded, Generator[Loaded, None, None]] | None = None
+
+    def places_at(self, epoch: int, batch: int) -> dict[int, Place]:
+        """Give the latest place of each share that is not beyond this batch. Earlier ones are forgotten."""
+        found = {}
+        if epoch == self._epoch:
+            for number, places in self._places.items():
+                if earlier := [place for place in places if place["batch"] <= batch]:
+                    found[number] = max(earlier, key=lambda place: place["batch"])
+                    places[:] = [place for place in places if place["batch"] >= found[number]["batch"]]
+        return found
+
+    def add_places(self, epoch: int, places: dict[int, Place]) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._places = epoch, {}
+        for number, place in places.items():
+            self._places.setdefault(number, []).append(place)
+
+    def forget(self) -> None:
+        self._places, self._left = {}, None
+
+    def batches(self, cutting: Pass, first: int) -> Iterator[Loaded]:
+        left, self._left = self._left, None
+        if left is not None and left[0] == cutting and first - left[1][0].index in (0, 1):
+            _, latest, rest = left
+            again = [latest] if latest[0].index == first else []
+        else:
+            del left  # its workers end before the new ones start
+            rest, again = self._read(cutting, first), []
+        for loaded in itertools.chain(again, rest):
+            try:
+                yield loaded
+            except GeneratorExit:
+                self._left = cutting, loaded, rest
+                raise
+
+    def _read(self, cutting: Pass, first: int) -> Generator[Loaded, None, None]:
+        is_whole = is_read_whole(self._dataset)
+        numbers = range(1) if is_whole else share(cutting.parts, cutting.ranks, cutting.rank)
+        places = self.places_at(cutting.epoch, first)
+        reader = Reader(self._dataset, self._loaders.collate, cutting, numbers, first, places)
+        take = self._loaders.streaming(reader, most_workers=len(numbers))
+        for index in itertools.count(first):
+            reads = sorted((read for of_worker in take() for read in of_worker), key=lambda read: read.number)
+            self.add_places(cutting.epoch, {read.number: read.place for read in reads if read.place})
+            data = [part for read in reads for part in read.parts.values()]
+            if is_whole:
+                loaded = (cutting.cut(index, range(reads[0].size)), data) if reads[0].size else None
+            else:
+                loaded = self._agree(cutting, index, {read.number: read.size for read in reads if read.size}, data)
+            if loaded is None or (cutting.drop_last and loaded[0].size < cutting.sizes.of(index)):
+                return
+            yield loaded
+
+    def _agree(self, cutting: Pass, index: int, sizes: dict[int, int], data: list[Any]) -> Loaded | None:
+        """Learn what the other ranks' shares gave. The result is None when all have ended."""
+        row = torch.tensor([sum(sizes.values()), len(sizes), max(sizes, default=0)], device="cpu")
+        doing = f"the reading of batch {index} of a stream"
+        totals, counts, lasts = gather_rows(self._group(), row, doing).T.tolist()
+        if not any(totals):
+            return None
+        parts = [cutting.part(index, number, range(size)) for number, size in sizes.items()]
+        if data:
+            self._spare = data[-1]
+        else:
+            parts, data = [cutting.part(index, max(lasts), ())], [self._part_to_repeat(cutting, max(lasts))]
+        return Portion(index, sum(totals), parts, len(sizes), max(counts), 0 in counts), data
+
+    def _part_to_repeat(self, cutting: Pass, number: int) -> Any:
+        """Give this rank's last part, or else the first of a share that has some."""
+        if self._spare is None:
+            with generators.kept():
+                (read,) = next(iter(Reader(self._dataset, self._loaders.collate, cutting, [number], 0, {})))
+            self._spare = read.parts[number]
+        return self._spare
