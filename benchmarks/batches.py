@@ -8,7 +8,7 @@ import statistics
 import time
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from workloads import WORKLOADS
 
 import instep
@@ -37,6 +37,33 @@ def measure(model, batches):
     return statistics.median(outside), statistics.median(inside)
 
 
+class Rows(IterableDataset):
+    """Each row takes some work, as tokenising does."""
+
+    def __iter__(self):
+        return (torch.tensor([hash(str(token)) % 50_000 for token in range(512)]) for _ in itertools.count())
+
+
+def rows_a_second(loader):
+    batches = iter(loader)
+    list(itertools.islice(batches, 5))
+    start = time.perf_counter()
+    for batch in itertools.islice(batches, 60):
+        list(batch)
+    return 60 * SAMPLES_FOR_A_RANK / (time.perf_counter() - start)
+
+
+def stream_over_loader(job, workers):
+    """Give the ratio of their speeds, as the median of turns. Each rank has two shares."""
+    ratios = []
+    for _ in range(7):
+        size, parts = SAMPLES_FOR_A_RANK * job.size, 2 * job.size
+        ours = rows_a_second(instep.Batches(lambda *_: Rows(), size, parts=parts, num_workers=workers))
+        plain = rows_a_second([batch] for batch in DataLoader(Rows(), SAMPLES_FOR_A_RANK, num_workers=workers))
+        ratios.append(ours / plain)
+    return statistics.median(ratios)
+
+
 def main():
     job = instep.init(seed=0)
     size = SAMPLES_FOR_A_RANK * job.size
@@ -50,6 +77,8 @@ def main():
     for name, (outside, inside) in times.items():
         share = (outside - times["DataLoader"][0]) / (outside + inside)
         job.print(f"| {name} | {outside * 1e3:.2f} | {inside * 1e3:.0f} | {share:.1%} |")
+    for workers in (0, 1, 2):
+        job.print(f"A stream with {workers} workers reads {stream_over_loader(job, workers):.2f} times as fast")
 
 
 if __name__ == "__main__":

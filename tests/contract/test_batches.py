@@ -149,7 +149,6 @@ def test_a_process_group_of_its_own():
 @pytest.mark.parametrize(
     ("arguments", "options", "kind", "phrase"),
     [
-        ((torch.utils.data.ChainDataset([]), 2), {}, TypeError, "map-style"),
         ((iter([1]), 2), {}, TypeError, "map-style"),
         ((range(4), 0), {}, ValueError, "batch_size is 0"),
         ((range(4), 2.0), {}, TypeError, "batch_size is a float"),
@@ -158,7 +157,7 @@ def test_a_process_group_of_its_own():
         ((range(4), 2), {"seed": "a"}, TypeError, "seed is a str"),
         ((range(4), 5), {"drop_last": True}, ValueError, "no batch of 5"),
         (([], 5), {}, ValueError, "0 samples"),
-        ((range(4), 2), {"sampler": [0]}, TypeError, "no option sampler"),
+        ((range(4), 2), {"sampler": [0], "shuffle": True}, ValueError, "Pass only one"),
     ],
 )
 def test_bad_arguments(arguments, options, kind, phrase):
@@ -169,7 +168,7 @@ def test_bad_arguments(arguments, options, kind, phrase):
 def test_states_that_do_not_fit():
     batches = instep.Batches(range(8), 2)
     state = batches.state_dict() | {"epoch": 3, "batch": 1}
-    for change, phrase in [({"batch_size": 4}, "mid-epoch with batch_size=4"), ({"version": 2}, "version 2")]:
+    for change, phrase in [({"batch_size": 4}, "mid-epoch with batch_size=4"), ({"version": 3}, "version 3")]:
         with pytest.raises(ValueError, match=phrase):
             batches.load_state_dict(state | change)
     with pytest.raises(ValueError, match="no state of"):

@@ -142,7 +142,7 @@ def test_hugging_face_streams_that_are_mixed(shuffles, tmp_path):
         )
 
     datasets.config.HF_HUB_OFFLINE = True
-    assert_resumes_alike(make, tmp_path, 60)
+    assert_resumes_alike(make, tmp_path, 57)  # a mix ends with the first of its streams
 
 
 def test_webdataset_does_not_cut_a_share_again(tmp_path):
