@@ -54,12 +54,14 @@ def rows_a_second(loader):
 
 
 def stream_over_loader(job, workers):
-    """Give the ratio of their speeds, as the median of turns. Each rank has two shares."""
+    """Give the ratio of their speeds, as the median of turns. Each rank takes two pieces of one size for a step."""
     ratios = []
     for _ in range(7):
         size, parts = SAMPLES_FOR_A_RANK * job.size, 2 * job.size
         ours = rows_a_second(instep.Batches(lambda *_: Rows(), size, parts=parts, num_workers=workers))
-        plain = rows_a_second([batch] for batch in DataLoader(Rows(), SAMPLES_FOR_A_RANK, num_workers=workers))
+        pieces = iter(DataLoader(Rows(), SAMPLES_FOR_A_RANK // 2, num_workers=workers))
+        plain = rows_a_second(zip(pieces, pieces, strict=False))
+        del pieces
         ratios.append(ours / plain)
     return statistics.median(ratios)
 

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import sys
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -76,6 +77,7 @@ class Batches:
         self._process_group = check_group(process_group)
         self._loaders, self._cursor = Loaders(dataset, options), Cursor()
         self._streams = Streams(dataset, self._loaders, functools.partial(group_of, self._process_group))
+        weakref.finalize(self, self._streams.forget)  # this ends the workers of a pass that was broken off
         self._given: tuple[int, int] | None = None  # the epoch and the batch that a loop is at
         self._loops_with_late_collectives: set[object] = set()
         self._refuse_empty_epochs()
