@@ -124,6 +124,18 @@ def test_a_share_with_a_state_is_not_read_again(tmp_path):
     assert sum(run(scenario, 3)) == 50
 
 
+def test_a_look_before_the_batch_size_is_set_leaves_no_wrong_place():
+    def scenario(_):
+        batches, resumed = instep.Batches(Resumable, 4, parts=2), instep.Batches(Resumable, 4, parts=2)
+        next(iter(batches))
+        batches.batch_size = 10
+        taken = sum(len(x) for x, _ in next(iter(batches)))
+        resumed.load_state_dict(batches.state_dict())
+        return taken, sum(len(x) for batch in resumed for x, _ in batch)
+
+    assert alone(scenario) == (10, 50)
+
+
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_hugging_face_streams_that_are_mixed(shuffles, tmp_path):
     datasets = pytest.importorskip("datasets")

@@ -13,6 +13,7 @@ from instep._base.errors import warn
 from instep._torch import generators
 
 _ROUNDS_LOOKED_AT, _ROUNDS_OF_EVIDENCE = 6, 4
+_MOST_BACKWARDS = 200  # for a script whose backward passes are all local
 _WARNINGS = {
     "rows": "all ranks have the same loss at each step, so they train on the same rows, and do the work of one. "
     "Use instep.Batches, or give the loader an instep.DistributedSampler.",
@@ -25,15 +26,18 @@ class SameSeed:
     """A topic of the ranks' remarks. After a run's first rounds it costs nothing."""
 
     def __init__(self) -> None:
-        self.rounds_left = 0
+        self.rounds_left = self._backwards_left = 0
         self._posted: dict[str, Any] | None = None
         self._last: dict[str, Any] = {}
         self._evidence = dict.fromkeys(_WARNINGS, 0)
 
     def start(self) -> None:
-        self.rounds_left = _ROUNDS_LOOKED_AT
+        self.rounds_left, self._backwards_left = _ROUNDS_LOOKED_AT, _MOST_BACKWARDS
 
     def note_backward(self, roots: Iterable[object]) -> None:
+        self._backwards_left -= 1
+        if self._backwards_left < 0:
+            self.rounds_left = 0
         loss = sum(float(root.detach().real.sum()) for root in roots if isinstance(root, Tensor))
         states = [state for name, state in generators.state().items() if name not in ("numpy", "python")]
         self._posted = {"rows": loss if math.isfinite(loss) else None, "noise": zlib.crc32(repr(states).encode())}

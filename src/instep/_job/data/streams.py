@@ -40,7 +40,9 @@ class Streams:
         if epoch != self._epoch:
             self._epoch, self._places = epoch, {}
         for number, place in places.items():
-            self._places.setdefault(number, []).append(place)
+            # A batch that is read again, perhaps with another size, outdates the places after it.
+            earlier = [each for each in self._places.get(number, ()) if each["batch"] < place["batch"]]
+            self._places[number] = [*earlier, place]
 
     def forget(self) -> None:
         self._places, self._left = {}, None
