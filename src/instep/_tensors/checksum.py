@@ -17,7 +17,7 @@ from instep._torch.tensors import plain_parts
 
 _ROW_WORDS = 1024
 _ROW_BYTES = 4 * _ROW_WORDS
-_ROW_BYTES = 511 * 8
+_SUMMED_BYTES = 511 * 8
 _BLOCK_BYTES = 32 << 20
 _ODD = 0x5851F42D4C957F2D
 # `Tensor.numpy()` would leave the user's tensor unable to be resized.
@@ -52,8 +52,12 @@ def of_whole(tensor: Tensor) -> int:
         return zlib.crc32(saved.getvalue())
     data = packing.as_bytes(tensor.detach())
     # The sums of rows stand for a large tensor. An odd count of words keeps their flipped signs from cancelling.
-    length = data.numel() // _ROW_BYTES * _ROW_BYTES if data.numel() >= 1 << 20 and not data.storage_offset() % 8 else 0
-    sums = [data[:length].view(torch.int64).view(-1, _ROW_BYTES // 8).sum(1).view(torch.uint8)] if length else []
+    length = (
+        data.numel() // _SUMMED_BYTES * _SUMMED_BYTES
+        if data.numel() >= 1 << 20 and not data.storage_offset() % 8
+        else 0
+    )
+    sums = [data[:length].view(torch.int64).view(-1, _SUMMED_BYTES // 8).sum(1).view(torch.uint8)] if length else []
     return int(of_bytes([piece.cpu() for piece in (*sums, data[length:])]))
 
 
