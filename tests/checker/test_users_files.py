@@ -141,14 +141,14 @@ def all_bytes(*roots):
     return b"|".join(path.read_bytes() for path in files if not path.is_symlink())
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [1, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2, 4, 5))])
 def test_random_changes_are_undone(project, seed):
     before, draw = contents(project), random.Random(seed)
     assert on_rank_0(lambda _: [random_change(draw, project) for _ in range(30 * seed + 20)], steps=2)[0] == 0
     assert contents(project) == before
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [1, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2, 4, 5))])
 def test_random_changes_lose_nothing_of_a_second_process(project, system_folder, seed):
     written = []
 

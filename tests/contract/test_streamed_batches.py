@@ -105,6 +105,7 @@ def test_a_ramp_and_a_resume_on_other_ranks_and_workers_change_nothing(name, sam
     assert_resumes_alike(SOURCES[name], tmp_path, samples)
 
 
+@pytest.mark.slow
 def test_more_ranks_than_shares_that_have_data(tmp_path):
     make = SOURCES["shares"]
     expected = alone(training(make, tmp_path / "none.pt"))
@@ -136,7 +137,7 @@ def test_a_look_before_the_batch_size_is_set_leaves_no_wrong_place():
     assert alone(scenario) == (10, 50)
 
 
-@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize("shuffles", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_hugging_face_streams_that_are_mixed(shuffles, tmp_path):
     datasets = pytest.importorskip("datasets")
     for number, rows in enumerate(ROWS.split(10)):

@@ -81,6 +81,7 @@ def test_the_readmes_script_prints_the_same_on_one_rank_and_on_three():
     assert "the weights add up to" in alone and alone == together
 
 
+@pytest.mark.slow
 def test_pre_training_resumes_on_another_number_of_ranks(tmp_path):
     script = scripts.ROOT / "examples/pretrain.py"
     whole = scripts.finish([sys.executable, script, "--steps=16", "--checkpoint=whole.pt"], cwd=tmp_path)

@@ -52,6 +52,7 @@ def test_mpirun_starts_one_job(tmp_path):
 
 
 @needs_mpirun
+@pytest.mark.slow
 def test_mpirun_without_an_address_says_what_to_set(tmp_path):
     output = scripts.finish([*mpirun(), scripts.write(tmp_path, SCRIPT)], status=1, cwd=tmp_path)
     assert "-x MASTER_ADDR=" in output and not list(tmp_path.glob("*.pt"))
@@ -66,6 +67,7 @@ def test_the_tasks_of_srun_meet_on_the_first_node(tmp_path):
     assert_trained_together(tmp_path, 2)
 
 
+@pytest.mark.slow
 def test_plain_python_in_a_batch_script_is_one_rank(tmp_path):
     scripts.finish([sys.executable, scripts.write(tmp_path, SCRIPT)], cwd=tmp_path, SLURM_PROCID="0", **ALLOCATION)
     assert_trained_together(tmp_path, 1)

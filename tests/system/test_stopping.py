@@ -34,6 +34,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize(("loader", "number"), [("Batches", signal.SIGTERM), ("DataLoader", signal.SIGUSR1)])
+@pytest.mark.slow
 def test_forkserver_workers_outlive_a_signal_to_all(loader, number, tmp_path):
     with scripts.started(
         [sys.executable, scripts.write(tmp_path, WITH_WORKERS), loader, "forkserver"], tmp_path
@@ -53,6 +54,7 @@ LAUNCHING = """
 
 
 @pytest.mark.parametrize("source", [WITH_WORKERS, LAUNCHING], ids=["workers", "ranks"])
+@pytest.mark.slow
 def test_nothing_outlives_a_parent_that_is_killed(source, tmp_path):
     with scripts.started([sys.executable, scripts.write(tmp_path, source), "Batches", "forkserver"], tmp_path) as job:
         scripts.read_until(job, "running")
@@ -76,6 +78,7 @@ def test_a_save_that_fails_behind_the_programs_end_fails_every_rank(tmp_path):
 
 
 @pytest.mark.timeout(200)
+@pytest.mark.slow
 def test_the_other_host_goes_on_after_sigterm_to_one(tmp_path):
     source = """
         import time, instep

@@ -8,6 +8,7 @@ changes the specs: a collected parameter keeps its place, and is None.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -206,8 +207,10 @@ class Scan:
         found.transient.update(prefix + key for key in transient_buffer_names(module))
         return node
 
+    _is_exiting = staticmethod(sys.is_finalizing)  # by then this module's own names may be gone
+
     def _module_died(self, reference: _ModuleReference) -> None:
-        if self._top is not None:
+        if self._top is not None and not self._is_exiting():
             self.outdated, self._parameters = True, None
             for handle in reference.parameters.values():
                 handle.weaken(self._parameter_died)

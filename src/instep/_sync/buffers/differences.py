@@ -42,7 +42,7 @@ class Differences:
         if not self._watched or (now := Stamps.of(list(map(buffers.get, self._watched)))) == self._stamps:
             return []
         pairs = zip(self._watched, zip(*now, strict=True), zip(*self._stamps, strict=True), strict=True)
-        return [name for name, new, old in pairs if new != old]
+        return [name for name, new, old in pairs if new != old and name in buffers]
 
     def is_due(self) -> bool:
         return bool(self._compared) and (self._turns <= _ALWAYS_COMPARED or self._turns.bit_count() == 1)
