@@ -83,7 +83,7 @@ def test_each_rank_gets_its_own_back(transport, sharded, tmp_path):
         torch.testing.assert_close(going_on(job, second), expected, rtol=0, atol=0)
 
     run(scenario, 3)
-    saved = torch.load(tmp_path / "run.pt")
+    saved = torch.load(tmp_path / "run.pt", "cpu")
     assert (saved["seen"], saved["place"]) == (0, {"row": 0})
     assert sorted(saved["__instep__"]["others"][2]["model"]["pieces"]) == [("2.bias",), ("2.weight",)]
 
@@ -125,7 +125,7 @@ def test_buffers_with_a_rule_are_saved_with_what_they_gained_since_the_last_step
         return job.train(model).seen.tolist()
 
     assert run(scenario) == [[3, torch.inf]] * 2
-    assert [torch.load(tmp_path / "run.pt")["model"][name].tolist() for name in ("seen", "peak")] == [
+    assert [torch.load(tmp_path / "run.pt", "cpu")["model"][name].tolist() for name in ("seen", "peak")] == [
         [3, torch.inf],
         [7],
     ]
