@@ -156,6 +156,7 @@ def test_a_plugin_for_nccl_gets_options_of_its_own_the_models_device_and_no_watc
         assert (is_urgent, watchdog) == (True, "0") and device in ("sim:0", "not offered")
 
 
+@pytest.mark.slow
 def test_a_load_before_replicate_starts_a_group_for_the_device(tmp_path):
     source = """
         import os, sys, torch, instep

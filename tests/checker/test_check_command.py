@@ -95,6 +95,7 @@ SPAWNS = """
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_guards_that_spawns_its_ranks_is_checked_as_typed_without_torch_in_the_command(tmp_path):
     script = write(tmp_path, SPAWNS)
     command = "import sys; from instep._cli import main; print('status', main(), 'torch' in sys.modules)"
@@ -156,6 +157,7 @@ FRAMEWORKS = {
 
 
 @pytest.mark.parametrize("name", ["accelerate", pytest.param("transformers", marks=pytest.mark.slow), "lightning"])
+@pytest.mark.slow
 def test_frameworks_use_ddp_unaided_and_leave_no_checkpoint(tmp_path, name):
     script, bypasses = write(tmp_path, FIRST_LINES[name] + DATA + FRAMEWORKS[name]), name == "accelerate"
     finish([*INSTEP, "check", "--cpu", "--steps", 6, "--json", "out.json", script], int(bypasses), cwd=tmp_path)

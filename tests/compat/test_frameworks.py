@@ -18,6 +18,7 @@ def weights(command, wrapper_module, folder):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_frameworks_raise_no_alarm_on_stock_ddp_and_end_with_its_weights_on_instep(tmp_path):
     stock = weights([*INSTEP, "check", "--keep-files", "--steps", 1000], STOCK, tmp_path / "check")
     torch.testing.assert_close(weights([*INSTEP, "run", "-n", 2, *on_loopback()], "instep", tmp_path / "run"), stock)

@@ -56,6 +56,7 @@ def test_a_script_for_gpus_that_bypasses_its_wrapper_trains_correctly_on_the_cpu
     ]
 
 
+@pytest.mark.slow
 def test_ranks_that_the_script_starts_are_patched_and_its_sitecustomize_runs(tmp_path):
     write(tmp_path, "import os; os.write(1, b'own start-up\\n')", "sitecustomize.py")
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "PYTHONPATH": str(tmp_path)}
@@ -64,6 +65,7 @@ def test_ranks_that_the_script_starts_are_patched_and_its_sitecustomize_runs(tmp
     assert output.count("instep: patched") == 1
 
 
+@pytest.mark.slow
 def test_a_failed_rank_fails_the_command_and_torch_is_not_imported_for_it(tmp_path):
     script = write(tmp_path, "import os, sys; print(os.environ['WORLD_SIZE'], 'torch' in sys.modules); sys.exit(3)")
     output = finish([*INSTEP, "run", *on_loopback(), script], status=1)

@@ -65,6 +65,7 @@ def test_two_hosts_find_each_other_without_gloos_variable(variables, tmp_path):
             scripts.read_until(node, "trained")
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_and_ends_as_if_it_had_not_been(transport_of_a_script, tmp_path):
     source = """
         import os, signal, torch, instep

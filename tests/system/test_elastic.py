@@ -77,6 +77,7 @@ class Cluster(contextlib.ExitStack):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.slow
 def test_an_agent_is_killed_and_another_is_added(tmp_path):
     with Cluster(tmp_path, epochs=4) as cluster:
         cluster.add(), cluster.add()

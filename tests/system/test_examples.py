@@ -75,6 +75,7 @@ def test_an_install_outside_the_checkout_runs_the_example(source, tmp_path):
     assert percent("held-out accuracy: %", output)[0] >= 97
 
 
+@pytest.mark.slow
 def test_the_readmes_script_prints_the_same_on_one_rank_and_on_three():
     script = scripts.ROOT / "examples/train.py"
     alone, together = scripts.finish([sys.executable, script]), scripts.finish([*scripts.torchrun(3), script])

@@ -33,6 +33,7 @@ Net(1, 1)(torch.ones(1)).backward()  # a fork would not survive autograd's threa
 """
 
 
+@pytest.mark.slow
 def test_functions_and_classes_of_a_cell_in_a_real_kernel(tmp_path):
     variables = {"PYTHONPATH": scripts.IMPORT_PATH, "IPYTHONDIR": str(tmp_path)}
     variables.update({name: value for name, value in os.environ.items() if name not in variables})

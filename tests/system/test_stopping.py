@@ -68,6 +68,7 @@ def test_nothing_outlives_a_parent_that_is_killed(source, tmp_path):
                     member.kill()
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_behind_the_programs_end_fails_every_rank(tmp_path):
     script = scripts.write(tmp_path, "import instep; instep.save('train.py/run.pt', step=1, wait=False)")
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(scripts.free_port())}
