@@ -10,11 +10,11 @@ from torch import Tensor
 from instep._base.errors import name_some
 from instep._model.ledger import Stamps
 from instep._model.replica import Replica
+from instep._sync.rounds.remarks import ALWAYS_COMPARED, is_worth_comparing
 from instep._tensors import checksum
 from instep._tensors.kinds import is_lazy
 from instep._transport.control import Control
 
-_ALWAYS_COMPARED = 8
 _STATISTICS = ("running_mean", "running_var")  # of a norm layer, where each rank's estimate the same thing
 
 
@@ -34,7 +34,7 @@ class Differences:
         replica = self._replica
         names = [n for n in names if not n.endswith("num_batches_tracked") and not replica.keeps_rank_0s(n)]
         self._compared = [name for name in names if not name.endswith(_STATISTICS)]
-        self._watched = [name for name in names if self._writes[name] < _ALWAYS_COMPARED]
+        self._watched = [name for name in names if self._writes[name] < ALWAYS_COMPARED]
         self._stamps = Stamps.of([buffers[name] for name in self._watched])
 
     def written(self, buffers: Mapping[str, Tensor]) -> list[str]:
@@ -45,7 +45,7 @@ class Differences:
         return [name for name, new, old in pairs if new != old and name in buffers]
 
     def is_due(self) -> bool:
-        return bool(self._compared) and (self._turns <= _ALWAYS_COMPARED or self._turns.bit_count() == 1)
+        return bool(self._compared) and is_worth_comparing(self._turns)
 
     def note_exchange(self) -> None:
         self._turns += 1

@@ -52,12 +52,16 @@ class Buffers:
         persistent, named = self._scan.buffers(), self._scan.buffers(transient=True).items()
         return {name: buffer for name, buffer in named if name in persistent or self._replica.rule_for(name)}
 
+    def _are_as_agreed(self, buffers: dict[str, Tensor]) -> bool:
+        """Say whether they have the names and kinds that the ranks last agreed on."""
+        known = self._known
+        return known is not None and known[0] == list(buffers) and known[1].matches(list(buffers.values()))
+
     def state(self, retains_graph: bool) -> tuple[bool, bool]:
         """Say whether the buffers have news since the last copy, and whether a graph may still read one."""
         buffers = self._shared()
         tensors = list(buffers.values())
-        same = self._known is not None and self._known[0] == list(buffers) and self._known[1].matches(tensors)
-        has_news = not same or bool(self._differences.written(buffers))
+        has_news = not self._are_as_agreed(buffers) or bool(self._differences.written(buffers))
         return has_news, any(retains_graph or (not is_lazy(tensor) and is_held_by_torch(tensor)) for tensor in tensors)
 
     def copy(self, source: int, transient: bool = False) -> None:
@@ -96,10 +100,7 @@ class Buffers:
         """Make the copy that was put off until a forward pass."""
         buffers, differences = self._shared(), self._differences
         self._replica.owes_buffers_to_forward = False
-        is_same = (
-            self._known is not None and self._known[0] == list(buffers) and self._known[1].matches([*buffers.values()])
-        )
-        if self._control.combine(not is_same, 1):
+        if self._control.combine(not self._are_as_agreed(buffers), 1):
             self._agree(0, buffers, combines=True)
         apart = differences.compare(buffers, [], range(self._control.size)) if differences.is_due() else []
         self._broadcast(0, buffers)
@@ -128,7 +129,7 @@ class Buffers:
     def _go_back(self) -> None:
         if self._held:
             for name, buffer in self._shared().items():
-                if self._held and name in self._held and self._held[name].shape == buffer.shape:
+                if name in self._held and self._held[name].shape == buffer.shape:
                     buffer.data.copy_(self._held[name])
 
     def note_loaded(self, tensors: Collection[int]) -> None:

@@ -10,7 +10,12 @@ from torch import Tensor
 
 from instep._tensors import checksum
 
-_ALWAYS_COMPARED = 8
+ALWAYS_COMPARED = 8
+
+
+def is_worth_comparing(count: int) -> bool:
+    """Say whether to take a checksum at this sighting. It waits for the device, so that is done ever more seldom."""
+    return count <= ALWAYS_COMPARED or count.bit_count() == 1
 
 
 class Topic(Protocol):
@@ -36,7 +41,7 @@ class Doubts:
         """The checksum waits for the device, so a case that stays equal is compared ever more seldom."""
         self._sightings[case] += 1
         count = self._sightings[case]
-        if case not in self._warned and (count <= _ALWAYS_COMPARED or count.bit_count() == 1):
+        if case not in self._warned and is_worth_comparing(count):
             self._posted[case] = checksum.of_groups([tensors], same_nans=True)[0], warning()
 
     def warn_alone(self, case: str, warning: str) -> str | None:
