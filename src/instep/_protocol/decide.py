@@ -57,6 +57,7 @@ class Decision(NamedTuple):
     needs_another_vote: bool  # after all ranks have scanned their models, and agreed on those that have changed
     works: tuple[Work, ...]
     averages: bool  # whether any gradient is wanted
+    lacks_parameters: bool  # whether any work does
     is_sharded: bool  # whether a sharded optimizer is about to step
     wrote_in_backward: bool  # to the weights of any model
 
@@ -74,6 +75,7 @@ def decide(tally: Header, models: tuple[Model, ...]) -> Decision:
         needs_another_vote=(tally.hasty and has_work) or any(vote.changed and vote.reached for vote in tally.votes),
         works=works,
         averages=averages,
+        lacks_parameters=any(work.lacking for work in works),
         is_sharded=bool(tally.shard.value),
         wrote_in_backward=any(vote.wrote_in_backward for vote in tally.votes),
     )

@@ -55,7 +55,8 @@ def around_backward(runtime: Runtime, run: Callable[[], Any], roots: Roots, inpu
                 runtime.same_seed.note_backward(roots)
             with runtime.clock.doing(Activity.BACKWARD, "instep.backward"):
                 result = _run_and_close(runtime, run, leaves, reach, retains_graph)
-            runtime.parts.note_backward_ended()
+            if runtime.parts.latest is not None:
+                runtime.parts.note_backward_ended()
             return result
     except Exception:
         runtime.passes.failures += 1
@@ -116,7 +117,8 @@ def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, rea
     if reach == Phase.CERTAIN:
         autograd.refuse_compiled_autograd()
         for group in runtime.groups:
-            group.refuse_capture("backward")
+            if group.has_accelerator:
+                group.refuse_capture("backward")
     sides = [_GroupInBackward(runtime, group, leaves, retains_graph) for group in runtime.groups if group.members]
     runtime.passes.note_training()
     if autograd.in_backward() and (outer := runtime.outer_passes.enclosing()) is not None:
@@ -158,7 +160,8 @@ def _close_all(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
             Round(group, occasion).run()
         except InstepError as error:
             first_error = first_error or error
-    runtime.parts.forget_finished()
+    if runtime.parts.batch:
+        runtime.parts.forget_finished()
     if first_error is not None:
         try:
             raise first_error
@@ -187,7 +190,7 @@ class _GroupInBackward:
 
     def open(self) -> None:
         if not self.group.closed:
-            if self._syncing:
+            if self._syncing and self.group.parts.latest is not None:
                 self.group.let_onlookers_in()
             self.group.queue.open({r: self._parameters[r] for r in self._syncing if not r.changed})
 

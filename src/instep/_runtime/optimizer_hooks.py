@@ -65,7 +65,8 @@ class OptimizerHooks:
         # An inner optimizer may step on some ranks only, as ZeRO's does, so the outer one's meeting serves it.
         met = self._step.groups if in_nested_step() else frozenset()
         self._step.groups, self._step.is_nested = met.union(holdings.shared), bool(met)
-        self._step.last = None if closure_of(args, kwargs) else (id(optimizer), holdings)  # a closure may change models
+        has_closure = closure_of(args, kwargs) is not None
+        self._step.last = None if has_closure else (id(optimizer), holdings)  # a closure may change the models
         if not holdings.shared:
             return None
         if in_backward():
@@ -73,19 +74,22 @@ class OptimizerHooks:
                 f"{type(optimizer).__name__}.step() ran inside backward, before the gradients were averaged.\n"
                 "instep does not support an optimizer in backward: step after backward() returns."
             )
-        if self._runtime.parts.forbids_steps:
+        if (visit := self._runtime.parts.latest) is not None and not visit.allows_steps:
             raise InstepError(
                 f"{type(optimizer).__name__}.step() ran inside the loop over a batch's parts, so the number of steps "
                 "would depend on the number of ranks.\nStep after that loop. Between two steps, go through it again."
             )
         if not met:
             self._runtime.note_step(optimizer, len(holdings.shared))
-            self._post_strays(optimizer, holdings, parameters)
-        self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=closure_of(args, kwargs) is None)
+            if holdings.foreign:
+                self._post_strays(optimizer, holdings, parameters)
+        self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=not has_closure)
         self._runtime.clock.switch(Activity.OPTIMIZER)
         set_last_pre_hook(
             optimizer, self._after_later_hooks if shard or has_later_pre_hooks(optimizer, self.before_step) else None
         )
+        if not has_closure:
+            return None
         return around_closure(args, kwargs, functools.partial(self._run_closure, optimizer, met))
 
     @untraced
@@ -133,8 +137,9 @@ class OptimizerHooks:
         scaled = Claim.of(getattr(optimizer, "grad_scale", None) is not None)
         shard, errors = shard_of(optimizer), list[InstepError]()
         for group, held in holdings.shared.items():
-            group.refuse_capture("optimizer.step")
-            group.note_step()
+            if group.has_accelerator:
+                group.refuse_capture("optimizer.step")
+                group.note_step()
             always = group not in met and group.meets_at_steps
             is_sharded_here = shard is not None and shard.is_spread_over(group)
             if always or is_sharded_here or (not group.is_idle and any(r.doubts(mask) for r, mask in held.items())):
@@ -165,14 +170,15 @@ class OptimizerHooks:
         for replica, held in holdings.local.items():
             replica.note_step(held, locally=True)
         for group, replicas in holdings.shared.items():
-            group.note_step()
+            if group.has_accelerator:
+                group.note_step()
             for replica in replicas:  # its meeting may have found a change, which moves the masks
                 replica.note_step(replica.holding(holdings.ids), locally=False)
 
     def _post_strays(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
         """Parameters outside all models that are trained beside replicated ones, such as a temperature."""
         group, name = next(iter(holdings.shared), None), type(optimizer).__name__
-        if not holdings.foreign or group is None or group.link is None:
+        if group is None or group.link is None:
             return
         strays = (p for p in parameters if id(p) in holdings.foreign)
         for number, stray in enumerate(strays):

@@ -127,7 +127,8 @@ class Runtime:
         return str(self._places[layer])
 
     def backward_is_local(self, replica: Replica) -> bool:
-        return self.policy.backward_is_local or replica.policy.backward_is_local or self.parts.more_will_follow
+        more_parts_follow = self.parts.latest is not None and self.parts.latest.turns_left > 1
+        return self.policy.backward_is_local or replica.policy.backward_is_local or more_parts_follow
 
     def step_is_local(self, replica: Replica) -> bool:
         return self.policy.step_is_local or replica.policy.step_is_local

@@ -73,6 +73,7 @@ class Group:
         self.is_idle = False  # at the last exchange
         self.disputes = 0  # exchanges that ended in an error on all ranks
         self.closed = False
+        self.has_accelerator = False  # whether any model has ever been on one
         # A backward that reaches this leaf takes part in a round, as if it had reached a parameter.
         self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
         self.doubts = Doubts(self.warn_afterwards)
@@ -151,6 +152,7 @@ class Group:
             self.queue.free_memory()
         for device in self.devices():
             self.clock.use_device(device)
+            self.has_accelerator |= device.type != "cpu"
         self.advance(decide.with_model(self.agreed, result.model))
         return result
 
@@ -233,11 +235,13 @@ class Group:
         bits |= int.from_bytes(row[:size], "little") << width + 8 * size * control.rank
         with self.clock.doing(Activity.WAITING, "instep.wait_for_peers"):
             bits = control.combine(bits, width + 8 * room * control.size, self._launch_owed)
-        self.parts.note_exchange(self)
+        if self.parts.latest is not None:
+            self.parts.note_exchange(self)
         tally = header.decode(bits, self.agreed)
         self.agreed, self.is_idle = decide.after_exchange(self.agreed, tally), own.idle
         # Before any other collective, since an accelerator's pair in the order of their launch.
-        self.queue.catch_up(tally.launched)
+        if tally.launched:
+            self.queue.catch_up(tally.launched)
         return tally, (bits >> width).to_bytes(room * control.size, "little")[: size * control.size]
 
     def has_remarks(self) -> bool:

@@ -42,15 +42,23 @@ class Parts:
     def __init__(self) -> None:
         self._open: dict[Visit, Callable[[], None]] = {}  # each with the call that puts back what it found
         self._finished = ""
+        self.latest: Visit | None = None
+        self.batch = ""  # the latest visit's, or else the one just finished, since a backward may follow the parts
+
+    def _update(self) -> None:
+        self.latest = next(reversed(self._open), None)
+        self.batch = self._finished if self.latest is None else self.latest.batch
 
     def enter(self, visit: Visit, put_back: Callable[[], None]) -> None:
         self._open[visit] = put_back
+        self._update()
 
     def leave(self, visit: Visit) -> None:
         if visit not in self._open:
             return
         later = list(self._open)[list(self._open).index(visit) + 1 :]
         put_back = self._open.pop(visit)
+        self._update()
         if later:
             self._open[later[0]] = put_back
         else:
@@ -59,11 +67,13 @@ class Parts:
     def finish(self, visit: Visit) -> None:
         """An open visit to another batch of the same source was a look, whose iterator somebody has kept."""
         self._finished = visit.batch
+        self._update()
         for other in [other for other in self._open if other.source is visit.source and other.batch != visit.batch]:
             self.leave(other)
 
     def forget_finished(self) -> None:
         self._finished = ""
+        self._update()
 
     def note_collective(self) -> None:
         for visit in self._open:
@@ -90,26 +100,9 @@ class Parts:
             )
 
     @property
-    def latest(self) -> Visit | None:
-        return next(reversed(self._open), None)
-
-    @property
-    def batch(self) -> str:
-        """A backward pass may also come just after the parts."""
-        return self._finished if self.latest is None else self.latest.batch
-
-    @property
-    def more_will_follow(self) -> bool:
-        return self.latest is not None and self.latest.turns_left > 1
-
-    @property
     def is_stand_in(self) -> bool:
         return self.latest is not None and self.latest.is_stand_in
 
     @property
     def has_own(self) -> bool:
         return self.latest is not None and self.latest.own > 0
-
-    @property
-    def forbids_steps(self) -> bool:
-        return self.latest is not None and not self.latest.allows_steps

@@ -18,6 +18,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,7 @@ class Queue:
         self._lock = threading.RLock()  # backward has a thread for each device
         # These are in use while a backward runs.
         self._watched: Parameters | None = None
+        self._has_comm_hooks = False
         self._gradient_hooks = GradientHooks()
         self._streams: dict[torch.device, GradientStreams] = {}
         self._taken: list[tuple[Bucket, Sequence[Tensor | None]]] = []  # the gradients that have left
@@ -87,9 +89,9 @@ class Queue:
     def open(self, watched: Parameters) -> None:
         """Begin a backward. Buckets may take the gradients of the `watched` models while it runs."""
         self._watched, self._due, self.launched_early = watched, set(), False
-        for member in self._members:
-            if member.reducer is not None:
-                self._comm_hooks.begin_backward()
+        self._has_comm_hooks = any(map(attrgetter("reducer"), self._members))
+        if self._has_comm_hooks:
+            self._comm_hooks.begin_backward()
         if self._agreed.plan.surveying:
             self._begin_survey(watched)
         for number, prepared in enumerate(self._planned):
@@ -116,7 +118,8 @@ class Queue:
     def close(self) -> None:
         """End a backward. Autograd has made the caller's stream wait for all that wrote gradients."""
         self._gradient_hooks.remove_all()
-        self._comm_hooks.end_backward()
+        if self._has_comm_hooks:
+            self._comm_hooks.end_backward()
         for bucket, chosen in self._taken:
             if any(touched := touch.stop_watching(chosen)):
                 self._touched[bucket.model] = self._touched.get(bucket.model, NOTHING) | bucket.mask.where(touched)
