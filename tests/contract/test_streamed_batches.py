@@ -125,6 +125,30 @@ def test_a_share_with_a_state_is_not_read_again(tmp_path):
     assert sum(run(scenario, 3)) == 50
 
 
+def test_each_save_has_the_latest_places_of_all_ranks(tmp_path):
+    def scenario(_):
+        batches, saved = instep.Batches(Resumable, 4, parts=4), []
+        for batch in itertools.islice(batches, 3):
+            list(batch)
+            instep.save(tmp_path / "run.pt", batches=batches)
+            saved.append([place["batch"] for place in batches.state_dict()["places"].values()])
+        return saved
+
+    assert run(scenario, 3) == [[[1] * 4, [2] * 4, [3] * 4]] * 3
+
+
+def test_a_long_way_to_the_place_shows_progress(monkeypatch, capfd):
+    monkeypatch.setattr("instep._job.data.stream_reader._PROGRESS_AFTER_S", 0)
+
+    def scenario(_):
+        batches = instep.Batches(lambda index, count: iter(ROWS[index::count]), 4, parts=2)
+        batches.load_state_dict(batches.state_dict() | {"batch": 10})
+        return sum(len(x) for batch in batches for x, _ in batch)
+
+    assert sum(run(scenario)) == 20
+    assert capfd.readouterr().err.count("reading the stream up to its place") == 1
+
+
 def test_a_look_before_the_batch_size_is_set_leaves_no_wrong_place():
     def scenario(_):
         batches, resumed = instep.Batches(Resumable, 4, parts=2), instep.Batches(Resumable, 4, parts=2)

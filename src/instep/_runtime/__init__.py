@@ -14,7 +14,7 @@ from instep._runtime.process import Runtime
 from instep._sync.group import Group, Meeting
 from instep._sync.member import Reducer
 from instep._sync.parts import Visit
-from instep._sync.rows import gather_rows, sum_rows
+from instep._sync.rows import gather_numbers, gather_rows, sum_rows
 from instep._sync.sharding import trial
 from instep._sync.sharding.shard import Shard, shard_of
 from instep._sync.transfer import copier
@@ -41,6 +41,7 @@ __all__ += [
     "copy_owed_buffers",
     "device_at",
     "device_card",
+    "gather_numbers",
     "trial",
     "watch_loading",
 ]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,6 +24,17 @@ def gather_rows(group: Group, row: Tensor, doing: str) -> Tensor:
         row = row.detach()
         _, rows, transport = _meet(group, row, doing, offer=packing.to_bytes(row) if may_ride else b"")
         return packing.stacked(rows, like=row) if rows else transport.data.all_gather(row)
+
+
+def gather_numbers(group: Group, numbers: Sequence[float], doing: str) -> list[tuple[float, ...]]:
+    """Gather a few numbers from every rank. Once this is repeated, they ride on the header."""
+    layout = struct.Struct(f"<{len(numbers)}d")
+    own = layout.pack(*numbers)
+    header = Header(point(Kind.ROWS, doing), row_bytes=Claim.of(len(own)))
+    group.parts.note_collective()
+    with group.operation():
+        rows = group.meet(lambda: header, doing, row=own).rows or group.control.gather_bytes(own)
+    return list(layout.iter_unpack(rows))
 
 
 def sum_rows(group: Group, row: Tensor, doing: str) -> Tensor:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from instep._api import group_of
 from instep._base.errors import ArgumentError, InstepError
 from instep._job.data.cutting import Portion
-from instep._runtime import Kind, Visit, gather_rows, runtime
+from instep._runtime import Kind, Visit, gather_numbers, runtime
 from instep._tensors.kinds import is_lazy
 from instep._torch import generators
 
@@ -74,8 +74,8 @@ class Batch:
             return [len(part.samples) for part in self._portion.parts], self.size
         own = [float(count(data)) for data in self._data[: self._portion.own]]
         is_valid = all(0 <= each < math.inf for each in own)
-        row = torch.tensor([sum(own) if is_valid else math.nan], dtype=torch.float64, device="cpu")
-        total = gather_rows(group_of(self._source.process_group), row, f"the count of batch {self.index}").sum().item()
+        group, doing = group_of(self._source.process_group), f"the count of batch {self.index}"
+        total = sum(each for (each,) in gather_numbers(group, [sum(own) if is_valid else math.nan], doing))
         if math.isnan(total):
             raise ArgumentError(
                 f"count gave a negative or infinite number in batch {self.index}.\nHave it count tokens."

@@ -269,7 +269,7 @@ class Batches:
         if self._kind == "stream":
             own = self._streams.places_at(self.epoch, self._cursor.batch)
             for places in gather_objects([as_plain(own)], process_group=self._process_group):
-                self._streams.add_places(self.epoch, from_plain(places))
+                self._streams.learn_places(self.epoch, self._cursor.batch, from_plain(places))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"version", "epoch", "batch", *_SETTINGS} <= state.keys():

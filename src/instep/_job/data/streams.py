@@ -6,12 +6,10 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import torch
-
 from instep._job.data.cutting import Pass, Portion, share
 from instep._job.data.part_loader import Loaders
 from instep._job.data.stream_reader import Place, Reader, is_read_whole
-from instep._runtime import Group, gather_rows
+from instep._runtime import Group, gather_numbers
 from instep._torch import generators
 
 Loaded = tuple[Portion, list[Any]]
@@ -43,6 +41,13 @@ class Streams:
             # A batch that is read again, perhaps with another size, outdates the places after it.
             earlier = [each for each in self._places.get(number, ()) if each["batch"] < place["batch"]]
             self._places[number] = [*earlier, place]
+
+    def learn_places(self, epoch: int, batch: int, places: dict[int, Place]) -> None:
+        """Take another rank's places, where they are further on than this rank's own."""
+        own = self.places_at(epoch, batch)
+        self.add_places(
+            epoch, {n: place for n, place in places.items() if n not in own or own[n]["batch"] < place["batch"]}
+        )
 
     def forget(self) -> None:
         self._places, self._left = {}, None
@@ -82,9 +87,9 @@ class Streams:
 
     def _agree(self, cutting: Pass, index: int, sizes: dict[int, int], data: list[Any]) -> Loaded | None:
         """Learn what the other ranks' shares gave. The result is None when all have ended."""
-        row = torch.tensor([sum(sizes.values()), len(sizes), max(sizes, default=0)], device="cpu")
-        doing = f"the reading of batch {index} of a stream"
-        totals, counts, lasts = gather_rows(self._group(), row, doing).T.tolist()
+        own = [sum(sizes.values()), len(sizes), max(sizes, default=0)]
+        rows = gather_numbers(self._group(), own, f"the reading of batch {index} of a stream")
+        totals, counts, lasts = ([int(number) for number in column] for column in zip(*rows, strict=True))
         if not any(totals):
             return None
         parts = [cutting.part(index, number, range(size)) for number, size in sizes.items()]
