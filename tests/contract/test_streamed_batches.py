@@ -239,6 +239,26 @@ def test_a_short_last_batch_changes_no_loop(body):
     torch.testing.assert_close(run(scenario, 3)[2], alone(scenario), rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize("backwards", [1, 2])
+def test_rollouts_pair_with_their_parts_in_a_batch_with_fewer_parts_than_ranks(backwards, transport):
+    def scenario(_):
+        instep.init(seed=0)
+        model = instep.replicate(net())
+        optimizer = sgd(model)
+        for batch in instep.Batches(ROWS[:26], 8, parts=8):
+            with torch.no_grad():
+                rollouts = {batch.part: model(x) + torch.randn(3) for x, _ in batch}  # noqa: B035
+            optimizer.zero_grad(set_to_none=backwards == 1)
+            for x, weight in batch:
+                for power in range(1, backwards + 1):
+                    (weight * error(model(x**power) - rollouts[batch.part])).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return model.state_dict()
+
+    torch.testing.assert_close(run(scenario, 3)[2], alone(scenario), rtol=0, atol=1e-12)
+
+
 def test_a_batch_whose_backward_failed_is_done_again_with_the_same_numbers():
     def scenario(job):
         model, batches, seen = instep.replicate(net()), instep.Batches(ROWS, 8), []

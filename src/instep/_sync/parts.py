@@ -14,12 +14,11 @@ class Visit:
         self.batch, self.source, self.allows_steps = batch, source, allows_steps  # `batch` reads alike on all ranks
         self.own, self.turns, self.turn = own, turns, 0
         self.onlookers_in: object = None  # the group whose ranks without a part still wait to see what the others do
-        self.loop: object = None  # the place of its `for` in the script
         self.has_trained_in_turn = self.has_late_collectives = self.shares_its_loss = False
-        self._has_collectives = False
+        self.has_collectives = False
 
     def note_collective(self) -> None:
-        self._has_collectives = True
+        self.has_collectives = True
         self.has_late_collectives |= self.has_trained_in_turn
 
     def advance(self) -> None:
@@ -28,7 +27,7 @@ class Visit:
     @property
     def turns_left(self) -> int:
         """Count the turns to come, with this one. Where parts hold collectives, all ranks must take equally many."""
-        return (self.turns if self._has_collectives or not self.own else self.own) - self.turn
+        return (self.turns if self.has_collectives or not self.own else self.own) - self.turn
 
     @property
     def is_stand_in(self) -> bool:

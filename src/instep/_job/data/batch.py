@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from instep._api import group_of
+from instep._api import group_of, skip
 from instep._base.errors import ArgumentError, InstepError
 from instep._job.data.cutting import Portion
 from instep._runtime import Kind, Visit, gather_numbers, runtime
@@ -20,6 +23,15 @@ from instep._tensors.kinds import is_lazy
 from instep._torch import generators
 
 _DOING = "the loop over a batch's parts"
+
+
+@dataclasses.dataclass
+class Habits:
+    """What one loop over the parts has done with earlier batches. A rank with no part goes by it."""
+
+    has_late_collectives: bool = False  # after a backward pass
+    needs_every_rank: bool = False  # for a collective or a step
+    reads_part: bool = False  # so it may look up what an earlier pass made of that part
 
 
 class Source(NamedTuple):
@@ -33,7 +45,7 @@ class Source(NamedTuple):
     note_used: Callable[[int], None]
     count_in: Callable[[Any], Any] | None  # a part's data
     has_indices: bool
-    loops_with_late_collectives: set[object]  # by their lines: those whose bodies have one after a backward pass
+    habits: defaultdict[object, Habits]  # by the place of the loop in the script
 
 
 class Batch:
@@ -49,10 +61,12 @@ class Batch:
         self.index, self.size = portion.index, portion.size
         self._portion, self._data, self._source = portion, data, source
         self._visits = 0  # that went to the end
-        self._at = portion.parts[0]
+        self._at, self._habits = portion.parts[0], Habits()
+        self._has_sat_out = False  # of a pass, for lack of a part
 
     @property
     def part(self) -> int:
+        self._habits.reads_part = True
         return self._at.key[-1]
 
     @property
@@ -88,14 +102,20 @@ class Batch:
             f"batch {self.index} of {source.title}", source.owner, portion.own, portion.turns, source.allows_steps
         )
         caller, before = sys._getframe(1), runtime.passes.activity
-        visit.loop = caller.f_code, caller.f_lineno
-        if visit.loop in source.loops_with_late_collectives:
+        self._habits = habits = source.habits[caller.f_code, caller.f_lineno]
+        if habits.has_late_collectives:
             visit.note_collective()  # a rank's only backward could not know that one will follow
         self.count  # noqa: B018 - all ranks exchange it before any looks on
         if portion.own and portion.leaves_ranks_out:
             visit.onlookers_in = group_of(source.process_group)
-        if portion.own or self._others_need_this_rank():
+        steps = runtime.steps
+        if not portion.own and not self._others_need_this_rank():
+            self._has_sat_out = True
+        elif self._has_sat_out and habits.reads_part and not habits.needs_every_rank and not _has_old_gradients():
+            self._answer_without_the_body()
+        else:
             yield from self._go_through(visit)
+        habits.needs_every_rank |= visit.has_collectives or runtime.steps != steps
         if portion.leaves_ranks_out:
             group = group_of(source.process_group)
             with group.operation():
@@ -114,6 +134,13 @@ class Batch:
         group = group_of(self._source.process_group)
         with group.operation():
             return group.look_on(_DOING) != Kind.END_OF_PARTS
+
+    def _answer_without_the_body(self) -> None:
+        """Take part in the others' backward passes. The body would look for a rollout that this rank never made."""
+        runtime.passes.note_training()
+        skip()
+        while self._others_need_this_rank():
+            skip()
 
     def _go_through(self, visit: Visit) -> Iterator[tuple[Any, float]]:
         runtime.parts.enter(visit, generators.keep())
@@ -138,10 +165,17 @@ class Batch:
 
     def _finish(self, visit: Visit) -> None:
         self._visits += 1
-        if visit.has_late_collectives:
-            self._source.loops_with_late_collectives.add(visit.loop)
+        self._habits.has_late_collectives |= visit.has_late_collectives
         runtime.parts.finish(visit)
         self._source.note_used(self.index)
+
+
+def _has_old_gradients() -> bool:
+    """Say whether gradients are left from an earlier step, which the loop's body may be the one to clear."""
+    for replica in runtime.replicas():
+        if any(map(Tensor.any, (now := replica.observe()).chosen(now.present - replica.ledger.fresh))):
+            return True
+    return False
 
 
 @contextlib.contextmanager

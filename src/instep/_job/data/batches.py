@@ -8,6 +8,7 @@ import itertools
 import math
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from instep._base.errors import ArgumentError, ArgumentTypeError
 from instep._base.source import is_in_for_statement
 from instep._job.collectives.objects import gather_objects
 from instep._job.data import drawing
-from instep._job.data.batch import Batch, Source
+from instep._job.data.batch import Batch, Habits, Source
 from instep._job.data.cursor import Cursor, Walk
 from instep._job.data.cutting import Pass, Portion, Sizes
 from instep._job.data.part_loader import Loaders
@@ -79,7 +80,7 @@ class Batches:
         self._streams = Streams(dataset, self._loaders, functools.partial(group_of, self._process_group))
         weakref.finalize(self, self._streams.forget)  # this ends the workers of a pass that was broken off
         self._given: tuple[int, int] | None = None  # the epoch and the batch that a loop is at
-        self._loops_with_late_collectives: set[object] = set()
+        self._habits: defaultdict[object, Habits] = defaultdict(Habits)
         self._refuse_empty_epochs()
 
     def _checked_kind(self, batch_size: int | None) -> str:
@@ -223,7 +224,7 @@ class Batches:
             note_used=walk.note_used,
             count_in=self._count,
             has_indices=self._kind != "stream",
-            loops_with_late_collectives=self._loops_with_late_collectives,
+            habits=self._habits,
         )
 
     def _loaded(self, cutting: Pass, first: int, walk: Walk) -> Generator[Loaded, None, None]:
