@@ -32,7 +32,7 @@ def _add_run(
         "run",
         parents=parents,
         conflict_handler="resolve",
-        usage="instep run [-n N] [--cpu] [--no-launch] [torchrun options] script.py [args]",
+        usage="instep run [-n N] [--cpu] [--no-launch] [--survive] [torchrun options] script.py [args]",
         help="run a DDP script on instep, unchanged",
         description="This is torchrun, with instep's DistributedDataParallel in the place of torch's in every rank.",
     )
@@ -40,6 +40,9 @@ def _add_run(
     own.add_argument("-n", dest="nproc_per_node", metavar="N", help="ranks on this host (default: its GPUs, else 2)")
     own.add_argument("--cpu", action="store_true", help=_CPU)
     own.add_argument("--no-launch", action="store_true", help=_NO_LAUNCH)
+    own.add_argument("--survive", action="store_true", help="go on when a rank dies, and start only that one again")
+    lease = "with --survive, drop a rank that is silent for S seconds (default: 30)"
+    own.add_argument("--lease", type=_positive(float), metavar="S", help=lease)
     run.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"))
     return run
 

@@ -14,6 +14,7 @@ from instep._check.frameworks import PRETENDED_GPUS
 from instep._cli import boot, start
 from instep._cli.prepare import patch_on_cpu
 from instep._compat.patching import patch_and_confirm
+from instep._survive.host import run_host
 from instep._torch.distributed import accelerator_count
 
 torchrun_options = torchrun.get_args_parser
@@ -27,6 +28,10 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
             option = "-n" if unused[0] == "nproc_per_node" else f"--{unused[0].replace('_', '-')}"
             parser.error(f"{option} has no effect with --no-launch, where the script starts its ranks. Drop one.")
+    if args.lease is not None and not args.survive:
+        parser.error("--lease has no effect without --survive. Add that, or drop it.")
+    if args.survive and (args.no_python or args.run_path):
+        parser.error("--survive runs the script itself, so it takes neither --no-python nor --run-path. Drop that.")
     if ":" in args.nnodes:  # with the store that torchrun's agents share, a host that comes later never gets in
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     if args.cpu:
@@ -34,11 +39,10 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         gpus = torchrun.determine_local_world_size(args.nproc_per_node)
         os.environ.update({PRETENDED_GPUS: str(gpus), "CUDA_VISIBLE_DEVICES": ""})
     args.nproc_per_node = args.nproc_per_node or str(accelerator_count() or 2)
-    record(_launch)(args, patch_on_cpu if args.cpu else patch_and_confirm)
-    return 0
+    return record(_launch)(args, patch_on_cpu if args.cpu else patch_and_confirm) or 0
 
 
-def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> None:
+def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
     """Do as torchrun does with `args`. With `no_launch`, become the script."""
     at_start = "instep._cli.start:for_the_cpu" if args.cpu else ""
     os.environ.update(boot.variables(at_start, f"{prepare.__module__}:{prepare.__name__}"))
@@ -49,4 +53,7 @@ def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> None:
     if args.start_method == "fork":  # such ranks start no interpreter
         start.for_the_cpu()
         prepare()
+    if args.survive:
+        return run_host(args)
     torchrun.run(args)
+    return 0

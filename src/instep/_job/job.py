@@ -28,6 +28,7 @@ class Job:
     def __init__(self, rank: int, size: int, device: torch.device, stopping: Stopping) -> None:
         self.rank, self.size, self.device = rank, size, device
         self._stopping = stopping
+        runtime.guard.keep_up_to_date(self)
 
     def __repr__(self) -> str:
         return f"Job(rank={self.rank}, size={self.size}, device={str(self.device)!r})"
@@ -61,10 +62,12 @@ class Job:
 
 @untraced
 def _any(doing: str, flag: bool) -> bool:
-    group = group_of(None)
-    runtime.parts.note_collective()
-    with group.operation():
-        return group.meet_at(Kind.JOB, doing, doing, flag).decision.tally.flag
+    def meet() -> bool:
+        runtime.parts.note_collective()
+        with (group := group_of(None)).operation():
+            return group.meet_at(Kind.JOB, doing, doing, flag).decision.tally.flag
+
+    return runtime.guard.repeat(doing, meet)
 
 
 def init(seed: int | None = None) -> Job:

@@ -9,11 +9,13 @@ from instep._protocol.explain import cannot_replicate
 from instep._protocol.header import Kind
 from instep._protocol.owners import balance
 from instep._runtime.backward import shadow, skip
+from instep._runtime.guard import Guard, RanksChangedError
+from instep._runtime.holdings import Holdings
 from instep._runtime.installing import install, split_compiled_graphs, watch_loading
 from instep._runtime.process import Runtime
 from instep._sync.group import Group, Meeting
 from instep._sync.member import Reducer
-from instep._sync.parts import Visit
+from instep._sync.parts import Parts, Visit
 from instep._sync.rows import gather_numbers, gather_rows, sum_rows
 from instep._sync.sharding import trial
 from instep._sync.sharding.shard import Shard, shard_of
@@ -28,13 +30,21 @@ from instep._sync.transfer.whole_models import (
     verify,
 )
 from instep._transport.connect import chosen_transport
+from instep._transport.default_group import Place
 from instep._transport.devices import choose_devices, device_at, device_card
+from instep._transport.peers.neighbours import Verdict
 
 __all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Reducer", "Replica", "Rule", "Shard", "Visit", "runtime"]
 __all__ += ["balance", "cannot_replicate", "chosen_transport", "end_join", "follow", "gather_rows", "install"]
 __all__ += ["matches", "shadow", "shard_of", "skip", "split_compiled_graphs", "sum_rows", "sync", "verify"]
 __all__ += [
+    "Guard",
+    "Holdings",
     "Meeting",
+    "Parts",
+    "Place",
+    "RanksChangedError",
+    "Verdict",
     "choose_devices",
     "combine_buffers",
     "copier",

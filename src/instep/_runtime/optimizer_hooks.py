@@ -49,6 +49,7 @@ class _Step(threading.local):
 class OptimizerHooks:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._step = runtime, _Step()
+        self._meet = runtime.guard.around_step_meeting(self._meet_in_each_group)
         self._warned: weakref.WeakKeyDictionary[Optimizer, set[str]] = weakref.WeakKeyDictionary()
 
     @untraced
@@ -127,7 +128,7 @@ class OptimizerHooks:
             shard.hide_others(optimizer)
         return loss
 
-    def _meet(
+    def _meet_in_each_group(
         self, optimizer: Optimizer, holdings: Holdings, kind: Kind, met: frozenset[Group], needs_fresh: bool
     ) -> None:
         """Run the round before an update in each of the optimizer's groups.

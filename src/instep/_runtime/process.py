@@ -20,6 +20,7 @@ from instep._base.errors import InstepError
 from instep._base.timings import Clock
 from instep._model.policy import Policy
 from instep._model.replica import Replica
+from instep._runtime.guard import Guard
 from instep._runtime.nesting import OuterPasses
 from instep._runtime.run import Run
 from instep._runtime.same_seed import SameSeed
@@ -56,6 +57,7 @@ class Runtime:
         self.passes = Passes()
         self.parts = Parts()
         self.run = Run()
+        self.guard = Guard()
         self.same_seed = SameSeed()
         self._steps_elsewhere = 0  # before a restart, or in groups that are gone
         self.clock = Clock()
@@ -188,12 +190,26 @@ class Runtime:
                 return group
         transport, topics = connect(process_group, timeout), (self.passes, self.same_seed)
         group = Group(transport, self._launch_owed, self._known_optimizers, topics, self.parts, self.clock)
+        self._tie(group, process_group)
+        self.groups.append(group)
+        return group
+
+    def _tie(self, group: Group, process_group: dist.ProcessGroup | None) -> None:
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._process_groups[group] = (
             None if process_group is None else weakref.ref(process_group, lambda _: group.close())
         )
-        self.groups.append(group)
-        return group
+
+    def replace_ranks(self, group: Group, place: default_group.Place, check: Callable[[], None]) -> None:
+        """Make the default process group anew, and move its group there. The caller adds the models again.
+
+        `check` raises when the ranks should not be waited for any longer.
+        """
+        group.close()
+        default_group.start_again(place, check)
+        self._owns_default_group = True
+        self._tie(group, dist.group.WORLD)
+        group.start_afresh(connect(dist.group.WORLD, place.timeout, check))
 
     def _launch_owed(self) -> None:
         for group in self.groups:

@@ -62,17 +62,12 @@ class Group:
         clock: Clock,
     ) -> None:
         """`launch_owed` launches, in all groups, the buckets for which another rank's device waits."""
-        self.control, self.link, self.optimizers = transport.control, transport.link, optimizers
-        self.parts, self.clock, self._transport = parts, clock, transport
-        self.overlaps, self.transport_name = transport.overlaps, transport.name  # each asks of a type of device
-        self.agreed = Agreed()
+        self.optimizers, self.parts, self.clock = optimizers, parts, clock
         self.members: list[Member] = []  # one for each agreed model
         self.replicas: list[Replica] = []  # those of the members that this rank has not released
-        self.queue = Queue(transport.link, clock, self._wake_shadows)
         self.shadows: Shadows | None = None
         self.is_idle = False  # at the last exchange
         self.disputes = 0  # exchanges that ended in an error on all ranks
-        self.closed = False
         self.has_accelerator = False  # whether any model has ever been on one
         # A backward that reaches this leaf takes part in a round, as if it had reached a parameter.
         self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
@@ -80,6 +75,16 @@ class Group:
         self._topics = (self.doubts, *topics)
         self._launch_owed = launch_owed
         self._warnings: list[str] = []
+        self.start_afresh(transport)
+
+    def start_afresh(self, transport: Transport) -> None:
+        """Work with these ranks, which have agreed on nothing yet."""
+        self.control, self.link, self._transport = transport.control, transport.link, transport
+        self.overlaps, self.transport_name = transport.overlaps, transport.name  # each asks of a type of device
+        self.agreed, self.closed = Agreed(), False
+        self.last_decision: Decision | None = None
+        self.queue = Queue(transport.link, self.clock, self._wake_shadows)
+        self._set_members([])
         if transport.link is not None:
             transport.link.on_spoiled_weights(self._refuse_checkpoints)
 
@@ -204,6 +209,7 @@ class Group:
                 )
                 raise explain.error_for(dispute, self.control.gather_by_name(report), self.agreed.steps)
             if not at_odds or decide.gives_way(own, tally):
+                self.last_decision = decision
                 return Meeting(decision, rows, self._transport)
             if self.shadows is not None:
                 self.shadows.begin_operation()

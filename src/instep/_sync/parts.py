@@ -70,6 +70,9 @@ class Parts:
         for other in [other for other in self._open if other.source is visit.source and other.batch != visit.batch]:
             self.leave(other)
 
+    def is_open(self, visit: Visit) -> bool:
+        return visit in self._open
+
     def forget_finished(self) -> None:
         self._finished = ""
         self._update()

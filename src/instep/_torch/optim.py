@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 import sys
 import weakref
@@ -15,6 +16,11 @@ from unittest import mock
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+
+def import_what_optimizers_need() -> None:
+    """Do the import that takes the first optimizer of a process about a second."""
+    importlib.import_module("torch._dynamo")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

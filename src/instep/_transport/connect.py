@@ -8,6 +8,7 @@ import operator
 import os
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,7 +55,10 @@ def chosen_transport() -> str:
     return choice
 
 
-def connect(group: dist.ProcessGroup | None, timeout: float | None) -> Transport:
+def connect(
+    group: dist.ProcessGroup | None, timeout: float | None, check: Callable[[], None] = lambda: None
+) -> Transport:
+    """`check` raises when the other ranks should not be waited for any longer."""
     choice = chosen_transport()
     rank, names = (0, [0]) if group is None else (group.rank(), dist.get_process_group_ranks(group))
     if group is None or len(names) == 1:
@@ -62,7 +66,7 @@ def connect(group: dist.ProcessGroup | None, timeout: float | None) -> Transport
     timeout = timeout or group_timeout(group)
     meeting = Rendezvous(group.get_group_store(), rank, names, timeout)
     try:
-        transport, no_shared_memory = meeting.attend(lambda: _set_up(group, names, meeting, choice, timeout))
+        transport, no_shared_memory = meeting.attend(lambda: _set_up(group, names, meeting, choice, timeout), check)
     finally:
         unlink(meeting.session)  # also the file of a rank that has died
     if choice == "shm" and no_shared_memory:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -96,8 +99,32 @@ def _start(meeting: Rendezvous, launch: Launch, device: torch.device) -> None:
         dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
 
 
+class Place(NamedTuple):
+    """Where a rank is to be in a new default group."""
+
+    store: dist.Store
+    rank: int
+    size: int
+    backend: str
+    timeout: float
+
+
+def start_again(place: Place, check: Callable[[], None]) -> None:
+    """Replace the default group. `check` raises when the other ranks should not be waited for any longer."""
+    meeting = Rendezvous(place.store, place.rank, list(range(place.size)), place.timeout)
+    only_gloo = all(entry.endswith("gloo") for entry in place.backend.split(","))
+    interface = meeting.attend(lambda: address.interface_of(address.choose(meeting, only_gloo)), check)
+    stop(broken=True)
+    # A Gloo that connects on demand waits for nobody here. A call that failed halfway would leave torch's
+    # count of groups raised, and so part this rank's keys from the others' for good.
+    variables = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface, "TORCH_GLOO_LAZY_INIT": "1"}
+    store, timeout = meeting.store_for("default"), timedelta(seconds=place.timeout)
+    with variables_set({name: value for name, value in variables.items() if value}):
+        dist.init_process_group(place.backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
+
+
 def stop(broken: bool) -> None:
-    """Destroy the default group at exit.
+    """Destroy the default group.
 
     A library's `shutdown` may wait for all ranks, which do not come after an error.
     """

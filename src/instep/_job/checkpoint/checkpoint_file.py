@@ -10,7 +10,7 @@ import os
 import pickle
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,7 +31,7 @@ class MissingFileError(InstepError, FileNotFoundError):
     pass
 
 
-def write(path: str, content: dict[str, Any]) -> None:
+def write(path: str, content: dict[str, Any], before_renaming: Callable[[], None] = lambda: None) -> None:
     target = Path(path).resolve()  # so that a link stays one
     if target.exists() and not target.is_file():
         raise ArgumentError(f"{path} is no regular file.\nPass the name of a file.")
@@ -48,6 +48,7 @@ def write(path: str, content: dict[str, Any]) -> None:
             _dump(content, file)
             file.flush()
             os.fsync(file.fileno())
+            before_renaming()
         except BaseException:
             partial.unlink(missing_ok=True)
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from typing import Any
 
@@ -28,18 +29,19 @@ def load(path: str | os.PathLike[str], *, missing_ok: bool = False, **things: An
 
     A plain value among the things is what comes back if there is no file. After a failed check nothing has changed.
     """
-    return _load(together.checked_path(path, things), missing_ok, things)
+    return runtime.guard.load(things, functools.partial(_load, together.checked_path(path, things), missing_ok, things))
 
 
-def _load(path: str, missing_ok: bool, given: dict[str, Any]) -> dict[str, Any]:
+def _load(path: str, missing_ok: bool, given: dict[str, Any], content: dict[str, Any] | None) -> dict[str, Any]:
+    """Any `content` stands for the file."""
     given, failure = {name: things.adapted(thing) for name, thing in given.items()}, f"could not load {path}"
     with together.meeting("load", given) as ranks:
         behind.wait(ranks)
-        content, summary = None, None
+        summary = None
         with ranks.sharing_errors(failure, _UNCHANGED):
             for name, thing in given.items():  # the first save may be the one at pre-emption
                 plain.encode(things.own_state(thing), name)
-            if ranks.is_first and (content := _read(path, list(given), missing_ok)) is not None:
+            if ranks.is_first and (content := content or _read(path, list(given), missing_ok)) is not None:
                 summary = _summarise(content, given, ranks.group.control.size)
         if (summary := ranks.group.control.announce(summary, 0)) is None:
             return {name: value for name, value in given.items() if not things.has_state(value)}

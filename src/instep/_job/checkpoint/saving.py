@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 from typing import Any
 
@@ -33,23 +34,34 @@ def save(path: str | os.PathLike[str], *, wait: Any = True, **things: Any) -> No
     if not isinstance(wait, bool):  # the name of a value, such as a count of epochs without progress
         things, wait = things | {"wait": wait}, True
     path = together.checked_path(path, things)
-    things, failure = {name: adapted(things[name]) for name in things}, f"could not save {path}"
+    wait = wait or not runtime.guard.allows_saving_behind
+    runtime.guard.repeat("instep.save", functools.partial(_save, path, things, wait))
+
+
+def _save(path: str, things: dict[str, Any], wait: bool) -> None:
+    failure = f"could not save {path}"
     with together.meeting("save", things) as ranks:
         behind.wait(ranks)
-        for group in runtime.groups:
-            combine_buffers(group)
-        try:
-            on_first_alone = {name for name in sorted(things) if _gather(ranks, things[name], name, failure)}
-            content = _collect(ranks, things, on_first_alone, failure)
-        finally:
-            sharded_state.forget_gathered(things.values())
+        content = content_of(ranks, things, failure)
         with ranks.sharing_errors(failure, _WHOLE):
             if content is not None and wait:
-                checkpoint_file.write(path, content)
+                checkpoint_file.write(path, content, before_renaming=runtime.guard.confirm_membership)
             elif content is not None:
                 content = _snapshot(content)
         if not wait:
             behind.start(ranks, path, content)
+
+
+def content_of(ranks: Ranks, things: dict[str, Any], failure: str) -> dict[str, Any] | None:
+    """Give, on the first rank, what a file of these things would hold. Its tensors are the live ones."""
+    things = {name: adapted(thing) for name, thing in things.items()}
+    for group in runtime.groups:
+        combine_buffers(group)
+    try:
+        on_first_alone = {name for name in sorted(things) if _gather(ranks, things[name], name, failure)}
+        return _collect(ranks, things, on_first_alone, failure)
+    finally:
+        sharded_state.forget_gathered(things.values())
 
 
 def _gather(ranks: Ranks, thing: Any, name: str, failure: str) -> bool:

@@ -3,35 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from instep._api import group_of, skip
-from instep._base.errors import ArgumentError, InstepError
-from instep._job.data.cutting import Portion
+from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, name_some
+from instep._job.data.cutting import Pass, Portion
+from instep._job.data.stand_in import Habits, adding_nothing
+from instep._job.data.sums import Sums
 from instep._runtime import Kind, Visit, gather_numbers, runtime
-from instep._tensors.kinds import is_lazy
 from instep._torch import generators
 
 _DOING = "the loop over a batch's parts"
-
-
-@dataclasses.dataclass
-class Habits:
-    """What one loop over the parts has done with earlier batches. A rank with no part goes by it."""
-
-    has_late_collectives: bool = False  # after a backward pass
-    needs_every_rank: bool = False  # for a collective or a step
-    reads_part: bool = False  # so it may look up what an earlier pass made of that part
 
 
 class Source(NamedTuple):
@@ -39,10 +29,10 @@ class Source(NamedTuple):
 
     owner: object
     title: str  # the same words on all ranks
-    ranks: int
+    cutting: Pass
     process_group: dist.ProcessGroup | None
-    allows_steps: bool  # inside a part
     note_used: Callable[[int], None]
+    read_again: Callable[[int], tuple[Portion, list[Any], Source]]  # a batch, for the ranks that there are now
     count_in: Callable[[Any], Any] | None  # a part's data
     has_indices: bool
     habits: defaultdict[object, Habits]  # by the place of the loop in the script
@@ -59,10 +49,22 @@ class Batch:
 
     def __init__(self, portion: Portion, data: list[Any], source: Source) -> None:
         self.index, self.size = portion.index, portion.size
-        self._portion, self._data, self._source = portion, data, source
         self._visits = 0  # that went to the end
-        self._at, self._habits = portion.parts[0], Habits()
+        self._habits, self._sums = Habits(), Sums()
         self._has_sat_out = False  # of a pass, for lack of a part
+        self._weight = 0.0
+        self._visit: Visit | None = None
+        self._take(portion, data, source)
+
+    def _take(self, portion: Portion, data: list[Any], source: Source) -> None:
+        self._portion, self._data, self._source = portion, data, source
+        self._at = portion.parts[0]
+        self._own_counts: list[float] = [len(part.samples) for part in portion.parts]
+        self._total: float | None = self.size if source.count_in is None else None
+
+    def _follow_the_ranks(self) -> None:
+        if self._source.cutting.generation != runtime.guard.generation:
+            self._take(*self._source.read_again(self.index))
 
     @property
     def part(self) -> int:
@@ -79,52 +81,88 @@ class Batch:
     @property
     def count(self) -> float:
         """The tokens of the whole batch, as `count=` gives them, or else its samples. The first use is collective."""
-        return self._counts[1]
+        if self._total is None:
+            total = runtime.guard.repeat("batch.count", self._add_up_counts)
+            if math.isnan(total):
+                raise ArgumentError(
+                    f"count gave a negative or infinite number in batch {self.index}.\nHave it count tokens."
+                )
+            self._total = int(total) if total == int(total) else total
+        return self._total
 
-    @functools.cached_property
-    def _counts(self) -> tuple[list[float], float]:
-        """Give those of this rank's parts, and the total."""
-        if (count := self._source.count_in) is None:
-            return [len(part.samples) for part in self._portion.parts], self.size
-        own = [float(count(data)) for data in self._data[: self._portion.own]]
-        is_valid = all(0 <= each < math.inf for each in own)
-        group, doing = group_of(self._source.process_group), f"the count of batch {self.index}"
-        total = sum(each for (each,) in gather_numbers(group, [sum(own) if is_valid else math.nan], doing))
-        if math.isnan(total):
-            raise ArgumentError(
-                f"count gave a negative or infinite number in batch {self.index}.\nHave it count tokens."
-            )
-        return own, int(total) if total == int(total) else total
+    def _add_up_counts(self) -> float:
+        self._follow_the_ranks()
+        assert self._source.count_in is not None
+        self._own_counts = [float(self._source.count_in(data)) for data in self._data[: self._portion.own]]
+        own = sum(self._own_counts) if all(0 <= each < math.inf for each in self._own_counts) else math.nan
+        group = group_of(self._source.process_group)
+        return sum(each for (each,) in gather_numbers(group, [own], f"the count of batch {self.index}"))
+
+    def add(self, **values: Tensor | float) -> None:
+        """Note numbers of the present part, such as its mean loss, for `sum` and `mean`. It waits for nothing."""
+        if self._visit is None or not runtime.parts.is_open(self._visit):
+            raise InstepError("batch.add was called outside the loop over the batch's parts.\nCall it inside.")
+        for name, value in values.items():
+            if not (isinstance(value, int | float) or (hasattr(value, "item") and math.prod(value.shape) == 1)):
+                raise ArgumentTypeError(f"{name} is not one number.\nPass batch.add a number, such as the mean loss.")
+            if not self._visit.is_stand_in:
+                number = value.detach().clone() if isinstance(value, Tensor) else value
+                self._sums.add(name, number, self._weight / self._source.cutting.ranks)
+
+    def sum(self, name: str) -> float:
+        """Add up what `add` got under this name, over all ranks' parts. The first call after a loop is collective."""
+        return self._totals_of(name)[0]
+
+    def mean(self, name: str) -> float:
+        """Do as `sum`, with each part weighted by its share of the batch's samples, or of its `count`."""
+        return self._totals_of(name)[1]
+
+    def _totals_of(self, name: str) -> list[float]:
+        if self._visit is not None and runtime.parts.is_open(self._visit):
+            raise InstepError("a batch has no sums inside the loop over its parts.\nAsk for them after that loop.")
+        if self._sums.needs_exchange:
+            group = group_of(self._source.process_group)
+            runtime.parts.note_collective()
+            with group.operation():
+                group.meet_at(Kind.ROWS, f"the sums of batch {self.index}", f"sums {self.index}")
+                self._sums.take(group.control.gather(self._sums.own()))
+        if name not in self._sums.totals:
+            known = name_some(sorted(self._sums.totals)) or "nothing"
+            raise ArgumentError(f"this batch has sums of {known}, and none of {name!r}.\nPass it to batch.add first.")
+        return self._sums.totals[name]
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
-        portion, source = self._portion, self._source
-        visit = Visit(
-            f"batch {self.index} of {source.title}", source.owner, portion.own, portion.turns, source.allows_steps
-        )
-        caller, before = sys._getframe(1), runtime.passes.activity
-        self._habits = habits = source.habits[caller.f_code, caller.f_lineno]
+        caller = sys._getframe(1)
+        habits = self._source.habits[caller.f_code, caller.f_lineno]
+        visits: list[Visit] = []  # one for each try
+        sums = yield from runtime.guard.loop(self, functools.partial(self._parts, habits, visits), self._sums.own)
+        self._finish(visits[-1])
+        if sums is not None:
+            self._sums.take(sums)
+
+    def _parts(self, habits: Habits, visits: list[Visit]) -> Generator[tuple[Any, float], None, None]:
+        """Go through this rank's parts. After a rank is lost, this may be called again for the same loop."""
+        self._follow_the_ranks()
+        portion, source, self._habits = self._portion, self._source, habits
+        title, allows_steps = f"batch {self.index} of {source.title}", source.cutting.parts <= source.cutting.ranks
+        self._visit = visit = Visit(title, source.owner, portion.own, portion.turns, allows_steps)
+        visits.append(visit)
+        activity, steps = runtime.passes.activity, runtime.steps
+        self._sums.begin_loop()
         if habits.has_late_collectives:
             visit.note_collective()  # a rank's only backward could not know that one will follow
-        self.count  # noqa: B018 - all ranks exchange it before any looks on
+        total = self.count  # all ranks exchange it before any looks on
         if portion.own and portion.leaves_ranks_out:
             visit.onlookers_in = group_of(source.process_group)
-        steps = runtime.steps
         if not portion.own and not self._others_need_this_rank():
             self._has_sat_out = True
-        elif self._has_sat_out and habits.reads_part and not habits.needs_every_rank and not _has_old_gradients():
+        elif not portion.own and self._has_sat_out and habits.is_better_left_out():
             self._answer_without_the_body()
         else:
-            yield from self._go_through(visit)
+            yield from self._go_through(visit, total)
         habits.needs_every_rank |= visit.has_collectives or runtime.steps != steps
         if portion.leaves_ranks_out:
-            group = group_of(source.process_group)
-            with group.operation():
-                has_trained = runtime.passes.activity != before
-                meeting = group.meet_at(Kind.END_OF_PARTS, f"the end of {_DOING}", flag=has_trained)
-            if meeting.decision.tally.flag and not has_trained:  # so the others did it under no_sync
-                for replica in group.replicas:
-                    replica.ledger.note_local_work()
-        self._finish(visit)
+            self._meet_ranks_without_parts(has_trained=runtime.passes.activity != activity)
 
     def _others_need_this_rank(self) -> bool:
         """Say whether a rank with no part must run the loop's body.
@@ -142,7 +180,7 @@ class Batch:
         while self._others_need_this_rank():
             skip()
 
-    def _go_through(self, visit: Visit) -> Iterator[tuple[Any, float]]:
+    def _go_through(self, visit: Visit, total: float) -> Iterator[tuple[Any, float]]:
         runtime.parts.enter(visit, generators.keep())
         try:
             while visit.turns_left:
@@ -150,10 +188,10 @@ class Batch:
                 part = self._at = self._portion.parts[turn]
                 failures, visit.has_trained_in_turn = runtime.passes.failures, False
                 generators.seed_from("running", *part.key, self._visits)
-                counts, total = self._counts
-                weight = 0.0 if visit.is_stand_in or not total else self._source.ranks * counts[turn] / total
-                with _adding_nothing(visit) if visit.is_stand_in else contextlib.nullcontext():
-                    yield self._data[turn], weight
+                ranks, is_empty = self._source.cutting.ranks, visit.is_stand_in or not total
+                self._weight = 0.0 if is_empty else ranks * self._own_counts[turn] / total
+                with adding_nothing(visit) if visit.is_stand_in else contextlib.nullcontext():
+                    yield self._data[turn], self._weight
                 visit.advance()
         except GeneratorExit:
             has_trained = runtime.passes.activity != before and runtime.passes.failures == failures
@@ -163,34 +201,17 @@ class Batch:
         finally:
             runtime.parts.leave(visit)
 
+    def _meet_ranks_without_parts(self, has_trained: bool) -> None:
+        group = group_of(self._source.process_group)
+        with group.operation():
+            meeting = group.meet_at(Kind.END_OF_PARTS, f"the end of {_DOING}", flag=has_trained)
+        if meeting.decision.tally.flag and not has_trained:  # so the others did it under no_sync
+            for replica in group.replicas:
+                replica.ledger.note_local_work()
+
     def _finish(self, visit: Visit) -> None:
         self._visits += 1
         self._habits.has_late_collectives |= visit.has_late_collectives
+        self._sums.end_loop()
         runtime.parts.finish(visit)
         self._source.note_used(self.index)
-
-
-def _has_old_gradients() -> bool:
-    """Say whether gradients are left from an earlier step, which the loop's body may be the one to clear."""
-    for replica in runtime.replicas():
-        if any(map(Tensor.any, (now := replica.observe()).chosen(now.present - replica.ledger.fresh))):
-            return True
-    return False
-
-
-@contextlib.contextmanager
-def _adding_nothing(visit: Visit) -> Iterator[None]:
-    """Surround a turn that only repeats a part. Its gradients are dropped, and its changes to buffers with a rule."""
-
-    def drop(gradient: torch.Tensor | None) -> torch.Tensor | None:
-        # A loss that is made of all ranks' rows counts on every rank, and has left out this one's.
-        return None if gradient is None or visit.shares_its_loss else torch.zeros_like(gradient)
-
-    with contextlib.ExitStack() as stack:
-        for member in (member for group in runtime.groups for member in group.members):
-            if member.replica.options.buffers:
-                stack.enter_context(member.buffers.dropping_changes())
-            for parameter in member.replica.named_parameters().values():
-                if parameter.requires_grad and not is_lazy(parameter):
-                    stack.callback(parameter.register_hook(drop).remove)
-        yield

@@ -21,14 +21,15 @@ from instep._base.errors import ArgumentError, ArgumentTypeError
 from instep._base.source import is_in_for_statement
 from instep._job.collectives.objects import gather_objects
 from instep._job.data import drawing
-from instep._job.data.batch import Batch, Habits, Source
+from instep._job.data.batch import Batch, Source
 from instep._job.data.cursor import Cursor, Walk
 from instep._job.data.cutting import Pass, Portion, Sizes
 from instep._job.data.part_loader import Loaders
+from instep._job.data.stand_in import Habits
 from instep._job.data.stream_reader import is_read_whole
 from instep._job.data.streams import Loaded, Streams
 from instep._job.job import own_rank
-from instep._runtime import runtime
+from instep._runtime import RanksChangedError, runtime
 from instep._torch import generators
 
 _SETTINGS = ("dataset_size", "batch_size", "shuffle", "drop_last", "seed")
@@ -115,7 +116,8 @@ class Batches:
     def _cutting(self, epoch: int) -> Pass:
         sizes = self._ramp[1] if self._ramp and self._ramp[0] == epoch else Sizes(((0, self._batch_size),))
         rank, ranks = own_rank(self._process_group)
-        return Pass(self._seed, epoch, sizes, self._drop_last, self._parts or ranks, rank, ranks)
+        parts = self._parts or runtime.guard.default_parts or ranks
+        return Pass(self._seed, epoch, sizes, self._drop_last, parts, rank, ranks, runtime.guard.generation)
 
     def _known_length(self, epoch: int) -> float:
         """Count the epoch's batches. That is infinite where only going through it can tell."""
@@ -179,9 +181,11 @@ class Batches:
             if cursor.owes_end:
                 ends_epoch()
             raise
-        if cursor.owes_end and is_in_for_statement(sys._getframe(1)):
+        is_in_for = is_in_for_statement(sys._getframe(1))
+        if cursor.owes_end and is_in_for:
             ends_epoch()
             return
+        runtime.guard.between_batches(self, may_be_alone=not is_in_for)
         while True:
             with contextlib.closing(Walk(cursor, self._known_length)) as walk:
                 yield from self._follow(walk)
@@ -192,40 +196,58 @@ class Batches:
 
     def _follow(self, walk: Walk) -> Iterator[Batch]:
         self._refuse_empty_epochs()
-        following, cutting = walk.first, None
-        while cutting != self._cutting(walk.epoch):  # again, whenever the batch size has been set
-            cutting = self._cutting(walk.epoch)
-            source = self._source(cutting, walk)
-            with contextlib.closing(self._loaded(cutting, following, walk)) as loaded:
+        following = walk.first
+        while True:  # again, whenever the batch size has been set, or the ranks have changed
+            source = self._source(self._cutting(walk.epoch), walk)
+            loaded = self._loaded(source.cutting, following, walk)
+            with contextlib.closing(loaded), contextlib.suppress(RanksChangedError):
                 for portion, data in loaded:
-                    self._given, following = (walk.epoch, portion.index), portion.index + 1
-                    before = runtime.passes.activity, runtime.passes.failures
-                    try:
-                        yield Batch(portion, data, source)
-                    finally:
-                        self._given = None
+                    if following > walk.first and runtime.guard.between_batches(self, may_be_alone=False):
+                        break
+                    following = portion.index + 1
+                    yield from self._give(Batch(portion, data, source), walk)
                     if walk.is_outdated:
                         return
-                    if runtime.passes.activity != before[0] and runtime.passes.failures == before[1]:
-                        walk.note_used(portion.index)  # it was trained on, though not to its last part
-                    self._streams.places_at(self.epoch, self._cursor.batch)
-                    if self._ramp and cutting != self._cutting(walk.epoch):
+                    if self._is_cut_otherwise(source.cutting):
                         break
-        walk.note_exhausted(following)
+                else:
+                    walk.note_exhausted(following)
+                    return
+
+    def _give(self, batch: Batch, walk: Walk) -> Iterator[Batch]:
+        activity, failures = runtime.passes.activity, runtime.passes.failures
+        self._given = walk.epoch, batch.index
+        try:
+            yield batch
+        finally:
+            self._given = None
+        if not walk.is_outdated:
+            if runtime.passes.activity != activity and runtime.passes.failures == failures:
+                walk.note_used(batch.index)  # it was trained on, though not to its last part
+            self._streams.places_at(self.epoch, self._cursor.batch)
+
+    def _is_cut_otherwise(self, cutting: Pass) -> bool:
+        may_be = self._ramp is not None or cutting.generation != runtime.guard.generation
+        return may_be and cutting != self._cutting(cutting.epoch)
 
     def _source(self, cutting: Pass, walk: Walk) -> Source:
         settings = ", ".join(f"{name}={value}" for name, value in (self._settings() | {"parts": cutting.parts}).items())
         return Source(
             owner=self,
             title=f"epoch {walk.epoch} ({settings})",
-            ranks=cutting.ranks,
+            cutting=cutting,
             process_group=self._process_group,
-            allows_steps=cutting.parts <= cutting.ranks,
             note_used=walk.note_used,
+            read_again=functools.partial(self._read_again, cutting.sizes, walk),
             count_in=self._count,
             has_indices=self._kind != "stream",
             habits=self._habits,
         )
+
+    def _read_again(self, sizes: Sizes, walk: Walk, index: int) -> tuple[Portion, list[Any], Source]:
+        cutting = self._cutting(walk.epoch)._replace(sizes=sizes)
+        with contextlib.closing(self._loaded(cutting, index, walk)) as loaded:
+            return *next(loaded), self._source(cutting, walk)
 
     def _loaded(self, cutting: Pass, first: int, walk: Walk) -> Generator[Loaded, None, None]:
         if self._kind == "stream":

@@ -67,6 +67,7 @@ class Pass(NamedTuple):
     parts: int
     rank: int
     ranks: int
+    generation: int = 0  # of those ranks
 
     def part(self, batch: int, number: int, samples: Sequence[Any]) -> Part:
         return Part((self.seed, self.epoch, batch, number), samples)

@@ -9,7 +9,7 @@ from typing import Any
 from instep._job.data.cutting import Pass, Portion, share
 from instep._job.data.part_loader import Loaders
 from instep._job.data.stream_reader import Place, Reader, is_read_whole
-from instep._runtime import Group, gather_numbers
+from instep._runtime import Group, gather_numbers, runtime
 from instep._torch import generators
 
 Loaded = tuple[Portion, list[Any]]
@@ -64,7 +64,8 @@ class Streams:
             try:
                 yield loaded
             except GeneratorExit:
-                self._left = cutting, loaded, rest
+                if cutting.generation == runtime.guard.generation:
+                    self._left = cutting, loaded, rest
                 raise
 
     def _read(self, cutting: Pass, first: int) -> Generator[Loaded, None, None]:
@@ -88,7 +89,8 @@ class Streams:
     def _agree(self, cutting: Pass, index: int, sizes: dict[int, int], data: list[Any]) -> Loaded | None:
         """Learn what the other ranks' shares gave. The result is None when all have ended."""
         own = [sum(sizes.values()), len(sizes), max(sizes, default=0)]
-        rows = gather_numbers(self._group(), own, f"the reading of batch {index} of a stream")
+        doing = f"the reading of batch {index} of a stream"
+        rows = runtime.guard.attempt(doing, lambda: gather_numbers(self._group(), own, doing))
         totals, counts, lasts = ([int(number) for number in column] for column in zip(*rows, strict=True))
         if not any(totals):
             return None

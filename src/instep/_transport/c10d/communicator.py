@@ -29,6 +29,7 @@ from instep._transport.peers.waiting import Waiter
 # An abort can let a peer's kernel end on garbage. So after a verdict, a result counts only if it
 # comes within the first time, and no rank aborts before the second.
 _TRUSTED_S, _ABORT_AFTER_S = 0.4, 1.0
+_POLL_S = 5e-5
 _STUCK_AFTER_S = 3.0  # once a rank has gone, a stream that takes this long counts as waiting for it
 
 
@@ -48,6 +49,14 @@ class _Collective:
     def has_ended(self) -> bool:
         return self.end is not None and self.end.event.query()
 
+    def ends_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self.has_ended():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_S)
+        return True
+
 
 class Communicator:
     def __init__(
@@ -57,8 +66,9 @@ class Communicator:
         waiter: Waiter,
         users: UsersGroup,
         on_spoiled_weights: Callable[[InstepError], None],
+        host_waits: bool,
     ) -> None:
-        self._backend, self._device = backend, device
+        self._backend, self._device, self._host_waits = backend, device, host_waits
         self._waiter, self._neighbours = waiter, waiter.neighbours
         self._on_spoiled_weights = on_spoiled_weights
         self._users = users
@@ -103,6 +113,8 @@ class Communicator:
     def _use(self, collective: _Collective, wait: Callable[[], object], device: torch.device) -> None:
         self._waiter.call_library("collectives", wait)
         collective.end = Moment(device)
+        if self._host_waits:
+            self._waiter.wait_uncounted(collective.ends_within)
         self._waiter.check()  # afterwards, or an abort just now would go unnoticed
 
     def _first_open(self) -> _Collective | None:
@@ -209,6 +221,8 @@ class Communicator:
         spoiled = [each.number for each in list(self._open) if each.end and not each.has_ended()]
         is_stuck = bool(spoiled) or not now.event.query()
         time.sleep(_ABORT_AFTER_S - _TRUSTED_S)
+        if self._host_waits:  # it gets the verdict before it uses a result, unless the collective is the script's own
+            spoiled, is_stuck = [], is_stuck and self._users.count_collectives() != 0
         if spoiled and spoiled[0] <= self._in_weights:
             self._on_spoiled_weights(verdict.error())
         if is_stuck and (thread := self._uninformed) is not None:

@@ -174,7 +174,7 @@ class Gloo:
     def _connect_in_background(self, name: str, team: range, threads: int) -> None:
         connecting = in_background(lambda: self._connect(name, team, threads))
         self._waiter.wait_uncounted(functools.partial(ends_within, connecting))
-        connecting.result()
+        self._waiter.call_library("waits", connecting.result)
 
     def _connect(self, name: str, team: range, threads: int) -> None:
         """This blocks until the whole team has come, and is deaf to Ctrl-C."""

@@ -48,7 +48,13 @@ class Link:
         self._libraries = libraries_of(group)
         self._sum_options = dist.AllreduceOptions()
         self._communicator: Communicator | None = None
+        self._host_waits = False
         self._on_spoiled_weights: Callable[[InstepError], None] = lambda error: None
+
+    def wait_on_the_host(self) -> None:
+        """Have the host wait for each result on an accelerator, so that nothing uses that of an aborted collective."""
+        assert self._communicator is None
+        self._host_waits = True
 
     def carrier(self, device: torch.device) -> Gloo | Communicator:
         if device.type == "cpu":
@@ -65,7 +71,9 @@ class Link:
             library = self._libraries[device.type]
             backend = self._connect(library, device)
             users = UsersGroup(library, self.users_collectives)
-            self._communicator = Communicator(backend, device, self.waiter, users, self._on_spoiled_weights)
+            self._communicator = Communicator(
+                backend, device, self.waiter, users, self._on_spoiled_weights, self._host_waits
+            )
         return self._communicator
 
     def _connect(self, library: Library, device: torch.device) -> Any:

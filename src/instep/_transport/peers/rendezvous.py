@@ -46,12 +46,13 @@ class Rendezvous:
     def store_for(self, purpose: str) -> dist.Store:
         return dist.PrefixStore(f"instep/{self.session}/{purpose}", self._store)
 
-    def attend(self, work: Callable[[], Result]) -> Result:
+    def attend(self, work: Callable[[], Result], check: Callable[[], None] = lambda: None) -> Result:
         """Do the work of the meeting on another thread, since any call of the store or of Gloo may block for good."""
         heartbeat = Heartbeat(self._store, self._rank, len(self._names), self.store_host is not None)
         future = in_background(work)
         try:
             while not ends_within(future, patience.SLICE_S):
+                check()
                 self._refuse_losses(heartbeat)
         except BaseException:
             self._given_up = True

@@ -1,0 +1,59 @@
+"""The points at which a job can outlive one of its ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
+
+
+class RanksChangedError(Exception):
+    """Says that an operation did not happen, and that its input must be made again for the ranks that are left."""
+
+
+class Guard:
+    """This one does nothing, so a lost rank is an error in the script. `instep run --survive` has another."""
+
+    generation = 0  # changes whenever the ranks do
+    default_parts: int | None = None
+    allows_saving_behind = True
+
+    def around_backward(self, backward: Function) -> Function:
+        return backward
+
+    def around_step_meeting(self, meet: Function) -> Function:
+        return meet
+
+    def repeat(self, doing: str, operation: Callable[[], Result]) -> Result:
+        """Run a collective operation that any set of ranks can do. It has a meeting, and its result fits in JSON."""
+        return operation()
+
+    def attempt(self, doing: str, operation: Callable[[], Result]) -> Result:
+        """Do as `repeat`, but raise `RanksChangedError` in place of a second try."""
+        return operation()
+
+    def loop(
+        self, batch: Any, parts: Callable[[], Generator[Any, None, None]], sums: Callable[[], Any]
+    ) -> Generator[Any, None, list[Any] | None]:
+        """Go through a batch's parts. The result is all ranks' `sums()`, if they were exchanged on the way."""
+        yield from parts()
+        return None
+
+    def between_batches(self, batches: object, may_be_alone: bool) -> bool:
+        """Let ranks join before the next batch, and say whether that batch must be read again.
+
+        A rank `may_be_alone` here if it only looks at the batch.
+        """
+        return False
+
+    def load(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """`read` loads the content that it is given, or the file if that is None."""
+        return read(None)
+
+    def confirm_membership(self) -> None:
+        """Return only if this rank still belongs to the job."""
+
+    def keep_up_to_date(self, job: Any) -> None:
+        """Have the job's `rank` and `size` follow the ranks."""

@@ -1,0 +1,81 @@
+"""One host's share of the job. Torchrun runs a supervisor for each rank, and all hosts use one store.
+
+Each host's torchrun stands alone. One that knew the others would stop its workers when a host arrives.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import secrets
+import socket
+import time
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.rendezvous import RendezvousParameters, c10d_rendezvous_backend
+
+from instep._survive.lease import Watch, log
+from instep._survive.roster import SETTINGS, Board, Roster, Settings
+
+_DEFAULT_PORT = 29500
+_LEASE_S = 30.0
+_LAST_CALL_S = 5.0
+
+
+def run_host(args: argparse.Namespace) -> int:
+    """Run torchrun with these arguments, and give the status of the whole job."""
+    hosts, most_hosts = torchrun.parse_min_max_nnodes(args.nnodes)
+    ranks = torchrun.determine_local_world_size(args.nproc_per_node)
+    store = _open_store(args, is_alone=most_hosts == 1)
+    host = f"{args.node_rank:05}-{socket.gethostname()}-{secrets.token_hex(3)}"
+    settings = Settings(store.host, store.port, args.rdzv_id, host, hosts, args.lease or _LEASE_S, args.max_restarts)
+
+    def add_host(roster: Roster) -> None:
+        roster.seed = roster.seed or secrets.randbits(63)
+        if len(roster.founding_hosts) < hosts:
+            roster.founding_hosts[host] = ranks
+
+    board = Board(settings)
+    board.change(add_host)
+    board.store.add("hosts", 1)
+    os.environ[SETTINGS] = json.dumps(settings)
+    args.training_script_args = [*["-m"] * args.module, args.training_script, *args.training_script_args]
+    args.training_script, args.module = "instep._survive.supervisor", True
+    args.standalone, args.nnodes, args.node_rank, args.local_addr, args.rdzv_conf = True, "1", 0, "127.0.0.1", ""
+    torchrun.run(args)
+    if not _ends_well(board, settings):
+        log.error("instep: the job has failed, and this host starts no more ranks.")
+        return 1
+    return 0
+
+
+def _open_store(args: argparse.Namespace, is_alone: bool) -> dist.TCPStore:
+    """Host or dial the store at the address at which torchrun would have its own."""
+    options: dict[str, Any] = {"read_timeout": 600} | dict(
+        pair.split("=", 1) for pair in args.rdzv_conf.split(",") if pair
+    )
+    endpoint = args.rdzv_endpoint or f"{args.master_addr}:{args.master_port or (0 if is_alone else _DEFAULT_PORT)}"
+    if args.rdzv_backend == "static":
+        options["is_host"] = args.node_rank == 0
+    parameters = RendezvousParameters("c10d", endpoint, args.rdzv_id, 1, 1, **options)
+    _, store = c10d_rendezvous_backend.create_backend(parameters)
+    assert isinstance(store, dist.TCPStore)
+    return store
+
+
+def _ends_well(board: Board, settings: Settings) -> bool:
+    """Wait for the ranks on other hosts, whose store may be in this process, and say whether the job is finished."""
+    watch, roster = Watch(board, settings.lease_s), Roster()
+    with contextlib.suppress(dist.DistError):  # the store's host has gone
+        while not (roster := board.read()).is_finished and roster.having("member", "waiting"):
+            watch.look_if_due(roster, None)
+            time.sleep(0.1)
+        board.store.add("hosts", -1)
+        deadline = time.monotonic() + _LAST_CALL_S
+        while board.store.add("hosts", 0) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    return roster.is_finished

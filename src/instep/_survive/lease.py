@@ -1,0 +1,103 @@
+"""Drops processes that have fallen silent, and ends this one when it no longer belongs to the job."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from instep._survive.roster import Board, Roster, Settings
+
+log = logging.getLogger("instep")
+_BEATS_IN_A_LEASE = 10
+_WATCHED = 16
+_LOOKS_A_SECOND = 200  # at the roster, by all ranks together
+_SHORTEST_PAUSE_S = 0.05
+
+
+def leave(why: str = "") -> NoReturn:
+    """End this process at once. Its `finally` clauses and exit handlers must not save a state that is outdated."""
+    if why:
+        log.warning("instep: %s", why)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(os.EX_TEMPFAIL)
+
+
+class Watch:
+    """Counts its own looks, and not seconds. So a watcher that was frozen itself does not blame the others."""
+
+    def __init__(self, board: Board, lease_s: float) -> None:
+        self._board, self._pause_s, self._next_look = board, lease_s / _BEATS_IN_A_LEASE, 0.0
+        self._silences: dict[tuple[str, bytes], int] = {}
+
+    def look_if_due(self, roster: Roster, own: str | None) -> None:
+        """Beat for this process, and drop those after it that have not beaten for a lease."""
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + self._pause_s
+        names = roster.having("member", "guest", "waiting")
+        if own is not None:
+            self._board.beat(own)
+        if own in names:
+            names = names[names.index(own) + 1 :] + names[: names.index(own)]
+        beats = zip(names, self._board.beats_of(names[:_WATCHED]), strict=False)
+        self._silences = {beat: self._silences.get(beat, -1) + 1 for beat in beats}
+        if silent := [name for (name, _), looks in self._silences.items() if looks >= _BEATS_IN_A_LEASE]:
+            self._board.change(lambda roster: roster.move(silent, None))
+
+
+class Lease:
+    """This process's place on the roster, which two threads keep."""
+
+    def __init__(self, settings: Settings, name: str) -> None:
+        self.settings, self.name, self._board = settings, name, Board(settings)
+        self.on_look: Callable[[Roster], None] = lambda roster: None  # called on another thread
+        self._board.beat(name)
+        self.latest = self._board.change(lambda roster: roster.enlist(name, settings.hosts))
+        self._heard_at = time.monotonic()
+        for work in (self._keep_looking, self._leave_when_cut_off):
+            threading.Thread(target=work, name="instep-lease", daemon=True).start()
+
+    def change(self, edit: Callable[[Roster], object] = lambda roster: None) -> Roster:
+        """Read the roster, perhaps with an edit. This returns only if the process is still on it."""
+        try:
+            roster = self._board.change(lambda roster: edit(roster) if self.name in roster.states else None)
+        except dist.DistError:
+            leave("this rank has lost the job's store, and ends.")
+        if self.name not in roster.states:
+            leave()
+        self.latest, self._heard_at = roster, time.monotonic()
+        return roster
+
+    def confirm_if_stale(self) -> None:
+        """A lone rank has no meetings, at which it would learn that it was dropped while it was frozen."""
+        if time.monotonic() - self._heard_at > self.settings.lease_s / 2:
+            self.change()
+
+    def _keep_looking(self) -> None:
+        watch = Watch(self._board, self.settings.lease_s)
+        while True:
+            roster = self.change()
+            self.on_look(roster)
+            with contextlib.suppress(dist.DistError):  # the next change ends the process
+                watch.look_if_due(roster, self.name)
+            pause = max(_SHORTEST_PAUSE_S, len(roster.states) / _LOOKS_A_SECOND)
+            time.sleep(min(pause, self.settings.lease_s / _BEATS_IN_A_LEASE))
+
+    def _leave_when_cut_off(self) -> None:
+        """A call of the store may block for a quarter of an hour when the network is down."""
+        silences = 0
+        while silences < _BEATS_IN_A_LEASE:
+            heard_at = self._heard_at
+            time.sleep(self.settings.lease_s / _BEATS_IN_A_LEASE)
+            silences = silences + 1 if self._heard_at == heard_at else 0
+        leave(f"this rank has not heard from the job's store for {self.settings.lease_s:g} s, and ends.")

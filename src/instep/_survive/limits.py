@@ -1,0 +1,125 @@
+"""Refuses what a job could not do again, or a newcomer could not get, as soon as it shows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from instep._base.errors import InstepError, name_some
+from instep._job.checkpoint import things
+from instep._job.checkpoint.checkpoint_file import RESERVED
+from instep._runtime import Group, Holdings, Parts, copier, runtime, shard_of
+from instep._tensors import nests
+from instep._torch.optim import parameters_of, steers_by_loss
+
+_KEEP_IN_AN_OBJECT = "Keep it in an object that has state_dict and load_state_dict, and pass that."
+
+
+def refuse(fault: str, fix: str) -> NoReturn:
+    raise InstepError(f"this script cannot run under --survive: {fault}.\n{fix}")
+
+
+def refuse_without_load(what: str) -> NoReturn:
+    refuse(
+        f"{what} comes before instep.load has been given a Batches and training has begun on it, and there a "
+        "newcomer is still alone",
+        "Train on instep.Batches. First call instep.load(path, missing_ok=True, batches=batches, model=model, ...).",
+    )
+
+
+def check_things(given: dict[str, Any]) -> None:
+    for name, thing in given.items():
+        thing = things.adapted(thing)
+        if not things.has_state(thing) and not things.is_trained(thing):
+            refuse(f"{name} is a plain value, whose present value no rank could tell a newcomer", _KEEP_IN_AN_OBJECT)
+        if things.is_spread(thing):
+            refuse(f"{name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
+
+
+class NoPlainValues(dict[str, Any]):
+    """What `load` returns. A script that looks for a count of steps in it would start a newcomer from zero."""
+
+    def __missing__(self, name: object) -> NoReturn:
+        refuse(f"it asks instep.load for the plain value {name}, which a newcomer would not get", _KEEP_IN_AN_OBJECT)
+
+    def __contains__(self, name: Any) -> bool:
+        return self[name] is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name]
+
+
+def check_optimizer(optimizer: Optimizer, holdings: Holdings, group: Group) -> None:
+    name = type(optimizer).__name__
+    if shard_of(optimizer) or things.is_spread(optimizer):
+        refuse(f"its {name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
+    if steers_by_loss(type(optimizer)):
+        refuse(f"{name} steers by a loss that each rank adds up for itself", "Use another optimizer.")
+    if any(each.grad is not None for each in parameters_of(optimizer) if id(each) in holdings.foreign):
+        refuse(f"its {name} steps parameters that are not replicated, and so die with their rank", "Replicate them.")
+    if list(holdings.shared) != [group]:
+        refuse("a model is replicated on a process group of its own", "Use the default group, which is made anew.")
+    if any(member.reducer is not None for member in group.members):
+        refuse("a communication hook has collectives, and perhaps a state, of its own", "Use reduce_dtype instead.")
+
+
+def check_state(given: dict[str, Any], group: Group) -> None:
+    """Refuse models and optimizers that are trained, and that `load` did not get."""
+    tensors: list[Any] = []
+    nests.mapped(tensors.append, [things.own_state(things.adapted(thing)) for thing in given.values()])
+    held = {tensor.data_ptr() for tensor in tensors if copier.is_dense(tensor)}
+
+    def is_lacking(value: Any) -> bool:
+        return (
+            isinstance(value, Tensor) and copier.is_dense(value) and value.numel() > 0 and value.data_ptr() not in held
+        )
+
+    fix = "Pass it to instep.load, which is where a newcomer gets its state."
+    for optimizer in group.optimizers():
+        stepped = set(map(id, parameters_of(optimizer)))
+        for replica in group.replicas:
+            named = replica.named_parameters().items()
+            if names := [
+                name for name, each in named if each.requires_grad and id(each) in stepped and is_lacking(each)
+            ]:
+                refuse(f"instep.load did not get the {replica.title} that trains {name_some(names)}", fix)
+        if any(is_lacking(value) for state in optimizer.state.values() for value in state.values()):
+            refuse(f"instep.load did not get its {type(optimizer).__name__}", fix)
+    if any(replica.trains_locally for replica in group.replicas):
+        refuse("it steps under no_sync, so each rank has weights of its own", "Step outside no_sync.")
+
+
+def what_differs(content: dict[str, Any], with_generators: bool) -> list[str]:
+    """Name the things of a checkpoint's content that are not equal on all ranks."""
+    about = content[RESERVED]
+    names = {name for own in about.get("others", {}).values() for name, entry in own.items() if not entry["is_a_copy"]}
+    return sorted(names) + ["the global generators"] * (with_generators and len(about["generators"]) > 1)
+
+
+class WatchedParts(Parts):
+    """Tells of each collective call of the script, and refuses one in a loop that trains."""
+
+    def __init__(self, before_collective: Callable[[], None]) -> None:
+        super().__init__()
+        self._before_collective = before_collective
+
+    def note_collective(self) -> None:
+        super().note_collective()
+        self._before_collective()
+        self._refuse_in_training()
+
+    def note_backward_ended(self) -> None:
+        super().note_backward_ended()
+        self._refuse_in_training()
+
+    def _refuse_in_training(self) -> None:
+        visit = runtime.parts.latest
+        if visit is not None and visit.has_collectives and visit.has_trained_in_turn:
+            refuse(
+                "a loop over a batch's parts both trains and has a collective call, such as SyncBatchNorm, gather or "
+                "average_metrics. Its result would change with the ranks",
+                "For a log, use batch.add. For a mean over tokens, pass count= to Batches. Use plain BatchNorm.",
+            )

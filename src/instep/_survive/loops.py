@@ -1,0 +1,111 @@
+"""The loop over a batch's parts, done again by the survivors until all of them hold the whole batch's gradient."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any
+
+from instep._base.errors import PeerError
+from instep._runtime import Holdings, Kind, RanksChangedError, Replica, runtime
+from instep._survive import limits
+from instep._survive.operations import Operations
+from instep._survive.ranks import Ranks
+from instep._survive.redo import Before
+
+_DOING = "the loop over a batch's parts"
+
+
+class Loops:
+    def __init__(self, ranks: Ranks, operations: Operations) -> None:
+        self._ranks, self._operations, self._group = ranks, operations, operations.group
+        self.is_running = False
+        self._has_inner_loop = False
+        self._cleared: set[Replica] = set()  # whose gradients were dropped between two parts of the last loop
+        # The generation at a batch's first loop, and at its first that did not train.
+        self._first_loops: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._rollouts: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def note_inner_loop(self) -> None:
+        self._has_inner_loop = True
+
+    def run_backward(self, backward: Callable[[], Any]) -> Any:
+        """A lost rank is not raised here. The loop's last meeting finds it again, when the body has ended."""
+        if (visit := runtime.parts.latest) is not None and visit.turn and not visit.has_trained_in_turn:
+            for replica in self._group.replicas:
+                if replica.ledger.pending and not replica.observe().present:
+                    self._cleared.add(replica)
+        try:
+            return backward()
+        except PeerError as error:
+            if not self._ranks.is_loss(error):
+                raise
+            return None
+
+    def refuse_cleared_gradients(self, holdings: Holdings) -> None:
+        if self._cleared and not self._cleared.isdisjoint(holdings.shared[self._group]):
+            limits.refuse("zero_grad() inside the loop over the parts drops a rank's earlier parts", "Call it before.")
+
+    def go_through(
+        self, batch: object, parts: Callable[[], Generator[Any, None, None]], news: Callable[[bool], list[Any]]
+    ) -> Generator[Any, None, list[Any]]:
+        """Give the parts, and at the end all ranks' `news`, unless none has any."""
+        own_work, activity = self._operations.own_work, runtime.passes.activity
+        before = [Before(replica) for replica in self._group.replicas]
+        unshared = own_work.unshared()
+        self._first_loops.setdefault(batch, self._ranks.generation)
+        self._has_inner_loop, self._cleared = False, set()
+        with self._operations.inside(), self._running(batch, activity):
+            while True:
+                if self._rollouts.get(batch, self._ranks.generation) != self._ranks.generation:
+                    self._ranks.give_up("a rank was lost with what an earlier pass had made of its parts")
+                has_given = False
+                try:
+                    with contextlib.closing(parts()) as own:
+                        for part in own:
+                            has_given = True
+                            yield part
+                    own_work.note_parts_ended()
+                    return self._operations.note_done(self._close(news(runtime.passes.activity != activity)))  # type: ignore[no-any-return]
+                except PeerError as error:
+                    if not self._ranks.is_loss(error):
+                        raise
+                    if has_given and runtime.passes.activity == activity:
+                        unshared = "its share of a pass that does not train"
+                    if self._has_inner_loop:
+                        unshared = "its parts of another batch"
+                    with contextlib.suppress(RanksChangedError):
+                        return self._operations.recover(error, _DOING, unshared)  # type: ignore[no-any-return]
+                for model in before:
+                    model.put_back()
+                self._ranks.start_sums_afresh()
+
+    @contextlib.contextmanager
+    def _running(self, batch: object, activity: int) -> Generator[None, None, None]:
+        self.is_running = True
+        try:
+            yield
+        except GeneratorExit:
+            has_changed = self._ranks.has_loss or self._first_loops[batch] != self._ranks.generation
+            if has_changed and runtime.passes.activity != activity:
+                self._ranks.give_up("a rank was lost, and a break or a zip left the loop over the parts before its end")
+            self._note_end(batch, activity)
+            raise
+        finally:
+            self.is_running = False
+        self._note_end(batch, activity)
+
+    def _note_end(self, batch: object, activity: int) -> None:
+        has_trained = runtime.passes.activity != activity
+        if not has_trained:
+            self._rollouts.setdefault(batch, self._ranks.generation)
+        self._operations.own_work.note_loop(has_trained)
+
+    def _close(self, news: list[Any]) -> list[Any]:
+        """Only a rank that holds the whole mean comes here. So if any rank gets past it, all have that mean."""
+        with self._group.operation():
+            has_news = self._group.meet_at(
+                Kind.END_OF_PARTS, f"the end of {_DOING}", "all", any(news)
+            ).decision.tally.flag
+            return self._group.control.gather(news) if has_news else []

@@ -1,0 +1,78 @@
+"""Numbers the collective operations, so that after a loss the survivors can tell who has finished which.
+
+Each has a meeting of all ranks, so survivors are at most one apart. One that is behind takes the result of one that is
+ahead. If none is ahead, all do the operation again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from instep._base.errors import PeerError, name_ranks
+from instep._runtime import Group, RanksChangedError, runtime
+from instep._survive.own_work import OwnWork
+from instep._survive.ranks import Ranks
+
+
+def lost_in(error: PeerError) -> str:
+    return name_ranks(error.ranks) if error.ranks else "a connection"
+
+
+class Operations:
+    def __init__(self, ranks: Ranks, group: Group) -> None:
+        self.group, self.own_work, self._ranks = group, OwnWork(group, ranks.give_up), ranks
+        self.is_inside = False  # of an operation, to which any other then belongs
+        self._done, self._result, self._steps = 0, None, runtime.steps
+
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        self.is_inside, self._steps = True, runtime.steps
+        try:
+            yield
+        finally:
+            self.is_inside = False
+
+    def note_done(self, result: Any) -> Any:
+        self._done, self._result = self._done + 1, result
+        return result
+
+    def attempt(self, doing: str, operation: Callable[[], Any], obstacle: Callable[[], str] = str) -> Any:
+        """Give the operation's result, or raise `RanksChangedError` if no survivor has one.
+
+        After a loss, `obstacle` names whatever else has died with the rank.
+        """
+        with self.inside():
+            try:
+                return self.note_done(operation())
+            except PeerError as error:
+                if not self._ranks.is_loss(error):
+                    raise
+                for replica in self.group.replicas:
+                    replica.observe()
+                return self.recover(error, doing, self.own_work.unshared() or obstacle())
+
+    def repeat(self, doing: str, operation: Callable[[], Any], obstacle: Callable[[], str] = str) -> Any:
+        while True:
+            with contextlib.suppress(RanksChangedError):
+                return self.attempt(doing, operation, obstacle)
+
+    def recover(self, error: PeerError, doing: str, unshared: str) -> Any:
+        """Regroup after a loss, and give the result of the present operation as `attempt` does."""
+        if unshared:
+            self._ranks.give_up(f"{lost_in(error)} was lost in {doing}, with {unshared}")
+        self.own_work.note_loss()
+        self._ranks.note_loss(error)
+        done = self._done
+        self.regroup()
+        if self._done == done:
+            raise RanksChangedError
+        return self._result
+
+    def regroup(self, offer: Any = None) -> None:
+        """Make a new group, and catch up with the rank that is furthest on. A newcomer has done nothing yet."""
+        steps = self._steps if self.is_inside else runtime.steps
+        reports = self._ranks.regroup([self._done, self._result, steps], offer)
+        self._done, self._result, self._steps = max(reports, key=lambda report: report[0])
+        runtime.set_steps(self._steps)

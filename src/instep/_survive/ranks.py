@@ -1,0 +1,218 @@
+"""Keeps this process in a group with the roster's members: it notices a loss, and makes a new group."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from instep._api import group_of
+from instep._base.errors import InstepError, PeerError, name_ranks
+from instep._base.source import main_frame, user_line
+from instep._runtime import Group, Kind, Place, Replica, Verdict, copier, follow, runtime
+from instep._survive.lease import Lease, leave, log
+from instep._survive.roster import Roster
+
+_TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
+_NEWS_WITHIN_S = 1.0  # a supervisor reports a death in this time
+_STUCK_AFTER_S = 3.0
+
+
+class Ranks:
+    """Until `attach`, a loss among the founders restarts them all."""
+
+    def __init__(self, lease: Lease, roster: Roster) -> None:
+        self.lease, self.generation = lease, roster.generation
+        self.group: Group | None = None
+        self.jobs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._names = roster.having("member") if roster.states[lease.name] == "member" else [lease.name]
+        self._timeout = dist.default_pg_timeout.total_seconds()
+        self._is_forming = False
+        self._stuck_since: float | None = None
+        lease.on_look = self._look_for_losses
+
+    def attach(self) -> Group:
+        self.group = group_of(None)
+        if self.group.link is not None:
+            self._timeout = self.group.link.waiter.timeout
+        backend = dist.get_backend_config()
+        self.lease.change(lambda roster: setattr(roster, "backend", roster.backend or backend))
+        return self.group
+
+    def _missing(self, roster: Roster) -> list[int]:
+        return [rank for rank, name in enumerate(self._names) if name not in roster.states]
+
+    def _look_for_losses(self, roster: Roster) -> None:
+        """End every wait for a rank that is off the roster. This runs on the lease's thread."""
+        link = self.group.link if self.group is not None else None  # before the names, which change before it does
+        if self._is_forming or not (missing := self._missing(roster)):
+            self._stuck_since = None
+            return
+        if self.group is None:
+            self.give_up(f"{name_ranks(missing)} was lost before instep.load had ended")
+        if link is not None:
+            link.waiter.neighbours.announce(Verdict(f"{name_ranks(missing)} has left the job.", ranks=missing))
+        frame = main_frame()
+        if frame is None or not frame.f_code.co_filename.startswith(_TORCH_DISTRIBUTED):
+            self._stuck_since = None
+        elif self._stuck_since is None:
+            self._stuck_since = time.monotonic()
+        elif time.monotonic() - self._stuck_since > _STUCK_AFTER_S:
+            self.give_up(f"{name_ranks(missing)} was lost in the script's own collective call")
+
+    def is_loss(self, error: BaseException) -> bool:
+        """Tell the loss of a rank from a peer's failed backward, after which the ranks are still together."""
+        return isinstance(error, PeerError) and self.has_loss
+
+    @property
+    def has_loss(self) -> bool:
+        link = None if self.group is None else self.group.link
+        return link is not None and link.waiter.neighbours.verdict is not None
+
+    def loss_behind(self, error: Exception) -> str:
+        """Name the lost ranks, if they are the cause of this error of the script."""
+        if isinstance(error, PeerError) and self.has_loss:
+            return name_ranks(error.ranks) if error.ranks else "a connection"
+        if traceback.extract_tb(error.__traceback__)[-1].filename.startswith(_TORCH_DISTRIBUTED):
+            time.sleep(_NEWS_WITHIN_S)
+            return name_ranks(missing) if (missing := self._missing(self.lease.change())) else ""
+        return ""
+
+    def give_up(self, why: str) -> NoReturn:
+        """End all members, so that their replacements read the checkpoint."""
+        text = f"instep: all ranks restart from the checkpoint, since {why}. This rank was at {user_line()}."
+        # The log comes first, since this process may be ended as soon as it is off the roster.
+        if self.lease.name in self.lease.change().having("member"):
+            log.warning("%s", text)
+            self.lease.change(lambda roster: roster.move(roster.having("member"), None))
+        leave()
+
+    def change_if_current(self, edit: Callable[[Roster], object]) -> None:
+        """Edit the roster, unless another rank has changed it since this group was made."""
+        self.lease.change(lambda roster: edit(roster) if roster.generation == self.generation else None)
+
+    def note_loss(self, error: InstepError) -> None:
+        """Only the first to notice is believed, since a rank that leaves its group then looks dead itself."""
+        lost = [self._names[rank] for rank in getattr(error, "ranks", ())]
+
+        def drop(roster: Roster) -> None:
+            roster.move(lost, None)
+            roster.generation += 1
+
+        self.change_if_current(drop)
+
+    def regroup(self, report: Any, offer: Any = None) -> list[Any]:
+        """Make a group of the members, with this rank's models in it, and give all ranks' reports.
+
+        Any guests first get rank 0's `offer`, and so become members.
+        """
+        start, before, replicas = time.monotonic(), self._names, self._replicas()
+        while True:
+            with self._trying(roster := self.lease.change()) as group:
+                self._form(roster)
+                if roster.having("guest"):
+                    self._serve_guests(roster, offer)
+                    continue
+                self._add_models(replicas)
+                reports = group.control.gather(report)
+                break
+        self.change_if_current(lambda roster: setattr(roster, "has_gap", False))
+        if self._names[0] == self.lease.name:
+            self._log_change(before, time.monotonic() - start)
+        return reports
+
+    def _log_change(self, before: list[str], seconds: float) -> None:
+        lost = [rank for rank, name in enumerate(before) if name not in self._names]
+        news = [f"lost {name_ranks(lost)} of {len(before)}"] if lost else []
+        news += [f"took in {new} more"] if (new := len(set(self._names) - set(before))) else []
+        if news:
+            log.warning("instep: %s, and went on with %d after %.2f s.", " and ".join(news), len(self._names), seconds)
+
+    def wait_for_state(self) -> Any:
+        """As a newcomer, get a member's offer, or None if nobody has survived. The process is then alone again."""
+        replicas, offer, name = self._replicas(), None, self.lease.name
+        self.lease.change(lambda roster: roster.move([name], "waiting"))
+        while (roster := self.lease.change(lambda roster: roster.restart_from_file(name))).states[name] != "member":
+            offer = None
+            if roster.states[name] == "waiting":
+                time.sleep(0.05)
+                continue
+            with self._trying(roster):
+                self._form(roster)
+                offer = self._serve_guests(roster, None)
+        self._names, self._is_forming = [name], False
+        self._replace(Place(dist.HashStore(), 0, 1, roster.backend, self._timeout), lambda: None)
+        self._add_models(replicas)
+        return offer
+
+    def _replicas(self) -> list[Replica]:
+        assert self.group is not None
+        gc.collect()  # so that all ranks have let go of the same models
+        return list(filter(self.group.is_needed, self.group.replicas))
+
+    @contextlib.contextmanager
+    def _trying(self, roster: Roster) -> Iterator[Group]:
+        """Surround one try at a group. A further loss only ends that try."""
+        assert self.group is not None
+        try:
+            yield self.group
+        except InstepError as error:
+            if not isinstance(error, PeerError):  # Gloo may have failed to dial a rank that has just died
+                time.sleep(_NEWS_WITHIN_S)
+                if self.lease.change().generation == roster.generation:
+                    raise
+            self.note_loss(error)
+
+    def _form(self, roster: Roster) -> None:
+        def check() -> None:
+            if self.lease.latest.generation > roster.generation:
+                raise PeerError("the ranks changed while they made a group.")
+
+        self._is_forming = True
+        self._names, self.generation = roster.having("member") + roster.having("guest"), roster.generation
+        store, rank = self.lease.settings.connect(str(roster.generation)), self._names.index(self.lease.name)
+        self._replace(Place(store, rank, len(self._names), roster.backend, self._timeout), check)
+        self._is_forming = False
+
+    def _replace(self, place: Place, check: Callable[[], None]) -> None:
+        assert self.group is not None
+        runtime.replace_ranks(self.group, place, check)
+        if self.group.link is not None:
+            self.group.link.wait_on_the_host()
+        os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size))
+        for job in self.jobs:
+            job.rank, job.size = place.rank, place.size
+
+    def _add_models(self, replicas: list[Replica]) -> None:
+        """No weight is copied or compared. One rank may have made a step that another is about to make."""
+        assert self.group is not None
+        for replica in replicas:
+            follow(self.group, replica, "nothing")
+        self.start_sums_afresh()
+
+    def start_sums_afresh(self) -> None:
+        """Tell buffers with the rule "sum" that their present values are no rank's own change."""
+        assert self.group is not None
+        for member in self.group.members:
+            member.buffers.note_loaded(set(map(id, member.replica.scan.buffers(transient=True).values())))
+
+    def _serve_guests(self, roster: Roster, offer: Any) -> Any:
+        """Send rank 0's offer to each guest. No member is written to, so a loss on the way spoils nothing."""
+        assert self.group is not None
+        group, guests = self.group, roster.having("guest")
+        with group.operation():
+            transport = group.meet_at(Kind.JOB, "the copy to a newcomer").transport
+            if has_offer := group.control.announce(offer is not None, 0):  # the rank that had it may have died
+                for rank in map(self._names.index, guests):
+                    if group.control.rank in (0, rank):
+                        offer = copier.Parcel(copier.between(transport, 0, rank), offer).deliver()
+            group.meet_at(Kind.JOB, "the end of the copy to a newcomer")
+        self.change_if_current(lambda roster: roster.move(guests, "member" if has_offer else "waiting"))
+        return offer

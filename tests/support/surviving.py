@@ -1,0 +1,204 @@
+"""Runs a job under the supervisors of `instep run --survive`, and kills its ranks at chosen points.
+
+The supervisors are forks of the test, which spares each the import of torch.
+"""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import time
+import traceback
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import instep
+from instep._runtime import runtime
+from instep._survive.rank import run_rank
+from instep._survive.roster import Board, Settings
+from instep._survive.supervisor import Supervisor
+from support import platforms
+from support.job import Augmented, descend, dropping_net
+from support.ranks import alone
+
+MAIN = "from support import surviving\nsurviving.scenario()"
+scenario = None  # which each rank inherits
+
+
+def once(label):
+    """Say whether this is the first time that any process of the job has asked."""
+    with contextlib.suppress(FileExistsError), open(f"once-{label}", "x"):
+        return True
+    return False
+
+
+def die(label, number=signal.SIGKILL):
+    if once(label):
+        os.kill(os.getpid(), number)
+
+
+def die_in(owner, method, label, is_due):
+    """Die at the first call of the method for which `is_due`, given the same arguments, is true."""
+    original = getattr(owner, method)
+
+    def dying(*arguments, **options):
+        if is_due(*arguments):
+            die(label)
+        return original(*arguments, **options)
+
+    setattr(owner, method, dying)
+
+
+class Training:
+    """A job with dropout, augmentation, draws outside the parts, a scheduler and a moving average."""
+
+    def __init__(self, steps=12, ranks=3, dataset=None, **options):
+        self.steps, self.ranks = steps, ranks
+        self.job = instep.init(seed=0)
+        self.model = self.make_model()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
+        self.average = AveragedModel(self.model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+        options = {"batch_size": 14, "parts": 5} | ({} if dataset else {"shuffle": True}) | options
+        self.batches = instep.Batches(dataset or Augmented(), **options)
+        self.state = {name: getattr(self, name) for name in ("model", "optimizer", "schedule", "average", "batches")}
+
+    def make_model(self):
+        return instep.replicate(dropping_net())
+
+    @property
+    def step(self):
+        return self.schedule.last_epoch
+
+    def is_at(self, step, rank):
+        return (self.step, self.job.rank) == (step, rank)
+
+    def descend(self, batch):
+        self.model[2].p = (random.random() + torch.rand((), device="cpu").item()) / 4
+        descend(self.model, self.optimizer, batch)
+
+    def after_step(self):
+        pass
+
+    def run(self):
+        instep.load("run.pt", missing_ok=True, **self.state)
+        while self.step < self.steps:
+            for batch in self.batches:
+                self.descend(batch)
+                self.schedule.step()
+                self.average.update_parameters(self.model)
+                self.after_step()
+                if self.job.stop_requested() or self.step == self.steps:
+                    break
+                self.wait_for_newcomers()
+        result = {name: thing.state_dict() for name, thing in self.state.items() if name != "batches"}
+        return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+    def wait_for_newcomers(self):
+        """These jobs are too short for a replacement to be in time by itself."""
+        if (lease := getattr(runtime.guard, "_lease", None)) and lease.settings.max_restarts:
+            deadline = time.monotonic() + 5
+            while len(lease.change().having("member", "waiting")) < self.ranks and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+
+def _supervise(settings, local_rank, ranks, folder):
+    os.chdir(folder)
+    log = os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(log, 1), os.dup2(log, 2)
+    sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
+
+    logging.getLogger("instep").propagate = False  # to pytest's handlers
+    os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(ranks), TORCHELASTIC_RESTART_COUNT="0")
+    if (name := Supervisor(settings).fork_ranks()) is not None:
+        try:
+            run_rank(settings, name, ["main.py"])
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        finally:
+            runtime.close_at_exit()
+        os._exit(0)
+
+
+class Outcome:
+    def __init__(self, folder, roster):
+        self.log, self.is_finished = (folder / "log").read_text(), roster.is_finished
+        self.results = [torch.load(path, weights_only=False) for path in sorted(folder.glob("result-*"))]
+        self.faults = {path.name.removeprefix("once-") for path in folder.glob("once-*")}
+
+
+def survive(train, folder, ranks=3, max_restarts=9, lease_s=30, limit=80, meanwhile=None):
+    """Run `train()` in each rank, and give what has come of the job."""
+    global scenario
+
+    def scenario():
+        device = platforms.current.enter(int(os.environ["LOCAL_RANK"]), ranks)
+        torch.set_default_dtype(torch.float64)
+        if device.type != "cpu":
+            torch.set_default_device(device)
+        torch.save(train(), f"result-{os.getpid()}")
+
+    (folder / "main.py").write_text(MAIN)
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe()
+
+    def host_store():  # in a process of its own, since the others are forked
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        writer.send(store.port)
+        time.sleep(limit + 10)
+
+    (host := context.Process(target=host_store)).start()
+    processes = [host]
+    try:
+        settings = Settings("127.0.0.1", reader.recv(), "test", "host", 1, lease_s, max_restarts)
+        board = Board(settings)
+        board.change(lambda roster: roster.founding_hosts.update(host=ranks))
+        processes += [context.Process(target=_supervise, args=(settings, rank, ranks, folder)) for rank in range(ranks)]
+        for process in processes[1:]:
+            process.start()
+        deadline = time.monotonic() + limit
+        while any(process.is_alive() for process in processes[1:]):
+            assert time.monotonic() < deadline, f"the job hung:\n{(folder / 'log').read_text()[-6000:]}"
+            meanwhile(board, processes[1:]) if meanwhile else time.sleep(0.05)
+        return Outcome(folder, board.read())
+    finally:
+        for process in filter(multiprocessing.Process.is_alive, processes):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    member.kill()
+            process.join()
+
+
+def assert_ends_like_one_process(outcome, train, folder, restarts=False):
+    """`train` must meet no fault in the reference, as it does not once the job has met them all."""
+    assert outcome.is_finished and outcome.results, outcome.log
+    assert restarts == ("all ranks restart" in outcome.log or "no rank has survived" in outcome.log), outcome.log
+
+    def reference(_):
+        (folder / "reference").mkdir()
+        os.chdir(folder / "reference")
+        global once
+        once = lambda label: False  # noqa: E731
+        return train()
+
+    expected = alone(reference)
+    for result in outcome.results:
+        assert_close(result, expected)
+
+
+def assert_close(actual, expected):
+    """Do as torch's own, for states that hold strings and None too."""
+    (ours, our_tree), (theirs, their_tree) = map(torch.utils._pytree.tree_flatten, (actual, expected))
+    assert our_tree.num_leaves == their_tree.num_leaves
+    for one, other in zip(ours, theirs, strict=True):
+        if isinstance(other, torch.Tensor | float):
+            torch.testing.assert_close(one, other, rtol=1e-9, atol=1e-9)
+        else:
+            assert one == other
