@@ -9,6 +9,7 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ.update(NCCL_SOCKET_IFNAME="lo")
 os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1")  # so that asking after CUDA does not start it
+os.environ.update(RES_OPTIONS="attempts:0")  # torch's store would ask the name server about each connection
 os.environ.pop("INSTEP_TRANSPORT", None)
 os.environ.pop("INSTEP_OVERLAP", None)
 

@@ -1,11 +1,28 @@
 """A job that loses ranks ends with the weights of one process, and with no checkpoint file."""
 
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
 
+import instep
+from instep._job.checkpoint import checkpoint_file
+from instep._runtime import Group, runtime
 from instep._survive.loops import Loops
+from instep._survive.ranks import Ranks
 from instep._sync.rounds.round import Round
+from instep._sync.transfer.copier import Parcel
+from instep._transport.shm.segment import Segment
+from support import scripts, surviving
+from support.job import Augmented, descend, dropping_net
 from support.surviving import Training, assert_ends_like_one_process, die, die_in, survive
 
 pytestmark = pytest.mark.devices("cpu", "sim")
@@ -24,7 +41,7 @@ def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
         die_in(Round, "_average_all", "average", lambda *_: run.is_at(1, rank=0))
         die_in(Round, "_commit", "commit", lambda *_: run.is_at(4, rank=2))
         die_in(Loops, "_close", "closing", lambda *_: run.is_at(7, rank=1))
-        run.optimizer.register_step_post_hook(lambda *_: run.is_at(10, rank=0) and die("step"))
+        run.optimizer.register_step_post_hook(lambda *_: run.die_at(10, 0, "step"))
         result = run.run()
         total = torch.ones(1, device="cpu")
         if dist.is_initialized():
@@ -35,3 +52,310 @@ def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
     outcome = check(train, tmp_path, ["average", "commit", "closing", "step"])
     assert len(outcome.results) == 3 and not (tmp_path / "run.pt").exists()
     assert outcome.log.count("instep: lost rank") == 4 and "lost rank 0 of 3, and went on with 2 after" in outcome.log
+
+
+def test_two_at_once_during_a_regroup_and_during_the_copy(group_transport, tmp_path):
+    def train():
+        run = Training(steps=18, ranks=4)
+        run.after_step = lambda: run.step == 2 and run.job.rank < 2 and die(f"both-{run.job.rank}")
+        run.optimizer.register_step_pre_hook(lambda *_: run.die_at(5, 3, "first"))
+        die_in(Ranks, "_form", "forming", lambda *_: run.is_at(5, rank=0))
+        die_in(Ranks, "_add_models", "agreeing", lambda *_: run.step >= 8 and run.job.rank == 1)
+        die_in(Parcel, "_carry", "source", lambda parcel, *_: run.step > 8 and is_copy_to_a_newcomer(parcel, True))
+        die_in(Parcel, "_carry", "target", lambda parcel, *_: is_copy_to_a_newcomer(parcel, False))
+        run.optimizer.register_step_pre_hook(lambda *_: run.die_at(9, 2, "later"))
+        return run.run()
+
+    def is_copy_to_a_newcomer(parcel, is_source):
+        nest = parcel._nest if parcel._route.is_source else parcel.outline
+        return parcel._route.is_source == is_source and isinstance(nest, dict) and "content" in nest
+
+    faults = ["both-0", "both-1", "first", "forming", "agreeing", "source", "target", "later"]
+    assert len(check(train, tmp_path, faults, ranks=4).results) == 4
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("meeting", ["the end of the loop", "optimizer.step", "job.stop_requested"])
+def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeypatch):
+    monkeypatch.setenv("INSTEP_TRANSPORT", "shm")
+
+    def train():
+        run, meet, arrive = Training(steps=5), Group.meet, Segment.arrive
+
+        def reach_one_peer_and_die(segment):
+            segment._post(segment._others[-1])
+            time.sleep(0.1)
+            die("halfway")
+
+        def meeting_halfway(group, vote, doing, *others, **options):
+            is_due = run.is_at(2, rank=0) and doing.startswith(meeting) and surviving.once("due")
+            Segment.arrive = reach_one_peer_and_die if is_due else arrive
+            return meet(group, vote, doing, *others, **options)
+
+        def noting_who_is_ahead(ranks, *arguments):
+            reports = regroup(ranks, *arguments)
+            if len({done for done, *_ in reports}) > 1:
+                surviving.once("apart")
+            return reports
+
+        regroup, Ranks.regroup, Group.meet = Ranks.regroup, noting_who_is_ahead, meeting_halfway
+        return run.run(), runtime.steps
+
+    check(train, tmp_path, ["due", "halfway", "apart"], max_restarts=0)
+
+
+def rows(index, count):
+    numbers = list(range(index, 43 + 5 * index, count))
+    random.shuffle(numbers)
+    return (Augmented(80)[number] for number in numbers)
+
+
+class Gan(Training):
+    """It has two steps for each batch, buffers, a count of tokens, and sums for a log."""
+
+    def make_model(self):
+        model = dropping_net()
+        model.register_buffer("seen", torch.zeros(()))
+        self.critic = instep.replicate(nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.2), nn.Linear(4, 1)))
+        self.critics = torch.optim.Adam(self.critic.parameters(), 0.01)
+        self.log = nn.Module()
+        self.log.register_buffer("sums", torch.zeros(2))
+        return instep.replicate(model, buffers={"seen": "sum"})
+
+    def descend(self, batch):
+        device = self.model.seen.device
+        self.critics.zero_grad(set_to_none=False)
+        for (x, _), weight in batch:
+            fake = self.model(torch.randn(x.shape, device="cpu").to(device)).detach()
+            (weight * (self.critic(fake) - self.critic(x.to(device))).tanh().mean()).backward()
+            self.die_at(1, 0, "critic")
+        self.critics.step()
+        self.optimizer.zero_grad()
+        for (x, _), weight in batch:
+            self.model.seen += len(x)
+            loss = -self.critic(self.model(torch.randn(x.shape, device="cpu").to(device))).mean()
+            self.die_at(5, 1, "generator")
+            (weight * loss).backward()
+            loss.item()
+            batch.add(loss=loss, rows=len(x))
+        self.optimizer.step()
+        self.log.sums += torch.tensor([batch.mean("loss"), batch.sum("rows")])
+
+    def after_step(self):
+        self.die_at(8, 2, "between batches")
+
+
+@pytest.mark.parametrize("source", [{"dataset": rows}, {"num_workers": 1, "parts": None}], ids=["stream", "workers"])
+def test_a_gan_with_buffers_and_sums(source, tmp_path):
+    def train():
+        parts = {} if "RANK" in os.environ else {"parts": source.get("parts", 5) or 3}
+        run = Gan(count=lambda part: part[1].sum() + 1, **source | parts)
+        run.state |= {"critic": run.critic, "critics": run.critics, "log": run.log}
+        result = run.run()
+        del result["average"]["module.seen"]
+        return result
+
+    check(train, tmp_path, ["critic", "generator", "between batches"])
+
+
+@pytest.mark.devices("cpu")
+def test_a_frozen_rank_is_dropped_after_its_lease_and_never_saves(tmp_path):
+    def train():
+        run = Training(steps=8)
+
+        def freeze_before_renaming(content, file):
+            dump(content, file)
+            if run.step == 3 and surviving.once("frozen"):
+                # Its supervisor would end it, so that is frozen too. Both wake when the others have saved again.
+                Path("frozen").write_text(f"{os.getpid()} {os.getppid()}")
+                os.kill(os.getppid(), signal.SIGSTOP)
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+        dump, checkpoint_file._dump = checkpoint_file._dump, freeze_before_renaming
+        run.after_step = lambda: instep.save("run.pt", wait=False, **run.state)
+        return run.run()
+
+    def wake_at_the_end(board, _):
+        time.sleep(0.05)
+        if board.read().is_finished and (frozen := tmp_path / "frozen").exists():
+            for process in map(int, frozen.read_text().split()):
+                os.kill(process, signal.SIGCONT)
+                time.sleep(0.5)
+            frozen.unlink()
+
+    check(train, tmp_path, ["frozen"], max_restarts=0, lease_s=2, meanwhile=wake_at_the_end)
+    assert torch.load(tmp_path / "run.pt")["schedule"]["last_epoch"] == 8
+
+
+class Unrepeatable(Training):
+    """It saves after each step, and loses rank 1 in something that cannot be done again."""
+
+    def after_step(self):
+        instep.save("run.pt", **self.state)
+
+    def maybe_die(self):
+        self.die_at(3, 1, "there")
+
+    def loss(self, x, y, weight):
+        return weight * F.cross_entropy(self.model(x.to(self.job.device)), y.to(self.job.device))
+
+    def evaluation(self, batch):
+        descend(self.model, self.optimizer, batch)
+        losses = []
+        for unseen in instep.Batches(Augmented(12), 6, parts=3):
+            losses += [self.loss(x, y, 1).item() for (x, y), _ in unseen]
+            if unseen.index == 0:
+                self.maybe_die()
+            self.job.barrier()
+        self.optimizer.param_groups[0]["lr"] = sum(instep.gather_objects(losses)) / 1000
+
+    def backward_outside_the_parts(self, batch):
+        self.optimizer.zero_grad()
+        loss = sum(self.loss(x, y, weight) for (x, y), weight in batch)
+        self.maybe_die()
+        loss.backward()
+        self.optimizer.step()
+
+    def local_gradients(self, batch):
+        self.optimizer.zero_grad()
+        with instep.no_sync():
+            for (x, y), weight in batch:
+                self.loss(x, y, weight).backward()
+        self.maybe_die()
+        self.optimizer.step()
+
+    def assigned_gradients(self, batch):
+        self.optimizer.zero_grad()
+        bias, extra = self.model[0].bias, 0
+        for (x, y), weight in batch:
+            extra += weight * x.mean().to(bias.device)
+            self.loss(x, y, weight).backward()
+            if batch.part == batch._portion.parts[-1].key[-1]:
+                bias.grad += extra
+        self.maybe_die()
+        self.optimizer.step()
+
+    def rollouts(self, batch):
+        self.optimizer.zero_grad()
+        scales = [torch.rand((), device="cpu").item() for _ in batch]
+        self.maybe_die()
+        for ((x, y), weight), scale in zip(batch, scales, strict=False):
+            self.loss(x, y, scale * weight).backward()
+        self.optimizer.step()
+
+    def own_collective(self, batch):
+        descend(self.model, self.optimizer, batch)
+        self.maybe_die()
+        if dist.is_initialized():
+            dist.all_reduce(torch.ones(1, device="cpu"))
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ("evaluation", "its share of"),
+        ("backward_outside_the_parts", "a collective call that cannot be made again"),
+        ("local_gradients", "gradients that were not averaged yet"),
+        ("assigned_gradients", "gradients that were not averaged yet"),
+        ("rollouts", "what an earlier pass had made"),
+        ("own_collective", "collective call"),
+    ],
+)
+def test_what_cannot_be_done_again_restarts_all_from_the_checkpoint(body, why, tmp_path):
+    def train():
+        run = Unrepeatable(steps=6, ranks=2)
+        run.descend = getattr(run, body)
+        return run.run()
+
+    outcome = survive(train, tmp_path, ranks=2)
+    assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
+    assert why in next(line for line in outcome.log.splitlines() if "all ranks restart" in line), outcome.log
+
+
+@pytest.mark.devices("cpu")
+def test_the_file_is_read_when_nobody_has_survived_and_a_lost_last_line_is_run_again(tmp_path):
+    def train():
+        run = Unrepeatable(steps=6, ranks=2)
+        run.optimizer.register_step_post_hook(lambda *_: run.step == 2 and die(f"all-{os.environ.get('LOCAL_RANK')}"))
+        result = run.run()
+        if run.job.rank == 0:
+            die("last line")
+        return result
+
+    outcome = survive(train, tmp_path, ranks=2)
+    assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
+    assert len(outcome.results) == 2 and outcome.faults == {"all-0", "all-1", "last line"}
+
+
+def with_body(run, body):
+    def descend(batch):
+        for (x, _), _ in batch:
+            run.model(x).sum().backward()
+            body()
+        run.optimizer.step()
+
+    run.descend = descend
+
+
+REFUSED = {
+    "is a plain value": lambda run: run.state.update(step=0),
+    "for the plain value step": lambda run: instep.load("run.pt", missing_ok=True, **run.state).get("step", 0),
+    "optimizer is sharded": lambda run: instep.shard(run.optimizer),
+    "comes before instep.load": lambda run: run.state.pop("batches"),
+    "did not get its AdamW": lambda run: run.state.pop("optimizer"),
+    "did not get the Sequential": lambda run: run.state.pop("model"),
+    "its own state of the global generators": lambda run: run.job.seed_each_rank(),
+    "its own state of noise": lambda run: run.state.update(noise=random.Random(run.job.rank)),
+    "it steps inside the loop": lambda run: with_body(run, run.optimizer.step),
+    "both trains and has a collective": lambda run: with_body(run, lambda: instep.average_metrics({"loss": 1})),
+    "zero_grad() inside the loop": lambda run: with_body(run, run.optimizer.zero_grad),
+}
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("text", REFUSED)
+def test_what_a_loss_would_make_wrong_is_refused_at_the_start(text, tmp_path):
+    def train():
+        run = Training(steps=3, ranks=2, parts=2 if "steps" in text else 4)
+        REFUSED[text](run)
+        return run.run()
+
+    outcome = survive(train, tmp_path, ranks=2, max_restarts=0)
+    assert not outcome.is_finished and "cannot run under --survive" in outcome.log and text in outcome.log, outcome.log
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_hundred_random_kills(transport, tmp_path):
+    draw, victims = random.Random(0), []
+
+    class Endless(Training):
+        def after_step(self):
+            self.job.print(self.step, file=Path("steps").open("a"))
+            if self.steps > self.step + 20 and self.job.any(Path("enough").exists()):
+                self.steps = self.step + 20
+
+        def wait_for_newcomers(self):
+            pass
+
+    def train():
+        run = Endless(steps=int((tmp_path / "steps").read_text().split()[-1]) if "RANK" not in os.environ else 10**6)
+        run.schedule.gamma = 0.9995
+        return run.run()
+
+    def kill_one(board, supervisors):
+        time.sleep(draw.uniform(0, 0.6))
+        members = board.read().having("member")
+        if len(victims) == 100:
+            if len(members) == 3:
+                (tmp_path / "enough").touch()
+        elif len(members) >= 2 and (tmp_path / "steps").exists():
+            victim = members[0] if len(victims) % 3 == 0 else draw.choice(members)
+            for rank in psutil.Process(supervisors[int(victim.split("/")[1])].pid).children():
+                rank.kill()
+            scripts.eventually(lambda: victim not in board.read().states)
+            victims.append(victim)
+
+    check(train, tmp_path, [], max_restarts=100, limit=800, meanwhile=kill_one)
+    assert len(victims) == 100

@@ -79,6 +79,10 @@ class Training:
     def is_at(self, step, rank):
         return (self.step, self.job.rank) == (step, rank)
 
+    def die_at(self, step, rank, label):
+        if self.is_at(step, rank):
+            die(label)
+
     def descend(self, batch):
         self.model[2].p = (random.random() + torch.rand((), device="cpu").item()) / 4
         descend(self.model, self.optimizer, batch)

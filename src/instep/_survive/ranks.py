@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import time
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from instep._api import group_of
+from instep._base.background import ends_within, in_background
 from instep._base.errors import InstepError, PeerError, name_ranks
 from instep._base.source import main_frame, user_line
 from instep._runtime import Group, Kind, Place, Replica, Verdict, copier, follow, runtime
@@ -34,6 +36,7 @@ class Ranks:
         self.jobs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._names = roster.having("member") if roster.states[lease.name] == "member" else [lease.name]
         self._timeout = dist.default_pg_timeout.total_seconds()
+        self._store = lease.settings.connect()
         self._is_forming = False
         self._stuck_since: float | None = None
         lease.on_look = self._look_for_losses
@@ -42,7 +45,7 @@ class Ranks:
         self.group = group_of(None)
         if self.group.link is not None:
             self._timeout = self.group.link.waiter.timeout
-        backend = dist.get_backend_config()
+        backend = dist.get_backend_config() if dist.get_backend() == dist.Backend.UNDEFINED else dist.get_backend()
         self.lease.change(lambda roster: setattr(roster, "backend", roster.backend or backend))
         return self.group
 
@@ -148,7 +151,7 @@ class Ranks:
                 self._form(roster)
                 offer = self._serve_guests(roster, None)
         self._names, self._is_forming = [name], False
-        self._replace(Place(dist.HashStore(), 0, 1, roster.backend, self._timeout), lambda: None)
+        self._replace(Place(dist.HashStore(), 0, 1, roster.backend, self._timeout), check=lambda: None)
         self._add_models(replicas)
         return offer
 
@@ -177,7 +180,10 @@ class Ranks:
 
         self._is_forming = True
         self._names, self.generation = roster.having("member") + roster.having("guest"), roster.generation
-        store, rank = self.lease.settings.connect(str(roster.generation)), self._names.index(self.lease.name)
+        # A new connection asks the name server, which may take seconds. But Gloo may still wait in the old one.
+        if not ends_within(in_background(functools.partial(self._store.check, ["roster"])), _NEWS_WITHIN_S / 4):
+            self._store = self.lease.settings.connect()
+        store, rank = dist.PrefixStore(str(roster.generation), self._store), self._names.index(self.lease.name)
         self._replace(Place(store, rank, len(self._names), roster.backend, self._timeout), check)
         self._is_forming = False
 

@@ -27,10 +27,10 @@ class Settings(NamedTuple):
     lease_s: float
     max_restarts: int
 
-    def connect(self, purpose: str) -> dist.Store:
+    def connect(self) -> dist.Store:
         """Open a connection of its own, since one serves a single call at a time."""
         store = dist.TCPStore(self.store_host, self.store_port, timeout=timedelta(minutes=10), wait_for_workers=False)
-        return dist.PrefixStore(f"instep-survive/{self.run_id}/{purpose}", store)
+        return dist.PrefixStore(f"instep-survive/{self.run_id}", store)
 
 
 @dataclasses.dataclass
@@ -82,7 +82,7 @@ class Board:
     """Reads and changes the roster, and holds the processes' heartbeats."""
 
     def __init__(self, settings: Settings) -> None:
-        self.store = settings.connect("board")
+        self.store = settings.connect()
         self.store.compare_set("roster", "", json.dumps(vars(Roster())))
 
     def read(self) -> Roster:

@@ -60,6 +60,7 @@ class Supervisor:
             roster = self._change(self._drop_own)
             if roster is not None and not roster.is_finished and not self._is_stopping:
                 self._report(status, restarts)
+                self._let_survivors_regroup()
         return None
 
     def _drop_own(self, roster: Roster) -> None:
@@ -76,6 +77,12 @@ class Supervisor:
                     os.kill(child, signal.SIGKILL)
                 was_listed, next_look = name in roster.states, time.monotonic() + _LOOK_EVERY_S
         return os.waitstatus_to_exitcode(ended[1])
+
+    def _let_survivors_regroup(self) -> None:
+        """A rank that starts would take cores and the store's time from them."""
+        deadline = time.monotonic() + _LOOK_EVERY_S
+        while time.monotonic() < deadline and (roster := self._change()) and roster.has_gap and roster.having("member"):
+            time.sleep(_POLL_S)
 
     def _report(self, status: int, restarts: int) -> None:
         fate = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"

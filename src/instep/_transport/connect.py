@@ -56,7 +56,7 @@ def chosen_transport() -> str:
 
 
 def connect(
-    group: dist.ProcessGroup | None, timeout: float | None, check: Callable[[], None] = lambda: None
+    group: dist.ProcessGroup | None, timeout: float | None, check: Callable[[], None] | None = None
 ) -> Transport:
     """`check` raises when the other ranks should not be waited for any longer."""
     choice = chosen_transport()

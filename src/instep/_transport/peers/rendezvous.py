@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -46,21 +48,29 @@ class Rendezvous:
     def store_for(self, purpose: str) -> dist.Store:
         return dist.PrefixStore(f"instep/{self.session}/{purpose}", self._store)
 
-    def attend(self, work: Callable[[], Result], check: Callable[[], None] = lambda: None) -> Result:
-        """Do the work of the meeting on another thread, since any call of the store or of Gloo may block for good."""
+    def attend(self, work: Callable[[], Result], check: Callable[[], None] | None = None) -> Result:
+        """Do the work of the meeting on another thread, since any call of the store or of Gloo may block for good.
+
+        `check` raises when a rank is lost. Without one, the ranks count heartbeats in the store.
+        """
+        if check is not None:
+            return self._wait_for(in_background(work), check)
         heartbeat = Heartbeat(self._store, self._rank, len(self._names), self.store_host is not None)
         future = in_background(work)
         try:
+            return self._wait_for(future, functools.partial(self._refuse_losses, heartbeat))
+        finally:
+            # After an error that only this rank has, the others must not go on waiting for it.
+            heartbeat.stop(not self._given_up and isinstance(future.exception(), MismatchError | StallError | None))
+
+    def _wait_for(self, future: Future[Result], check: Callable[[], None]) -> Result:
+        try:
             while not ends_within(future, patience.SLICE_S):
                 check()
-                self._refuse_losses(heartbeat)
         except BaseException:
             self._given_up = True
             ends_within(future, 1)  # for it to clean up
             raise
-        finally:
-            # After an error that only this rank has, the others must not go on waiting for it.
-            heartbeat.stop(not self._given_up and isinstance(future.exception(), MismatchError | StallError | None))
         return future.result()
 
     def _refuse_losses(self, heartbeat: Heartbeat) -> None:
