@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-checkpoints
+.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-checkpoints bench-survive
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -87,3 +87,6 @@ bench-check: $(VENV)/has-examples
 
 bench-checkpoints: $(VENV)/has-examples
 	MALLOC_MMAP_THRESHOLD_=65536 $(TORCHRUN) --nproc-per-node 2 benchmarks/checkpoints.py $(ARGS)
+
+bench-survive: $(VENV)/has-examples
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/survive.py $(ARGS)

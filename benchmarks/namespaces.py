@@ -51,10 +51,16 @@ class Hosts(contextlib.ExitStack):
     def cut(self):
         _run("ip", "-n", self.names[1], "link", "set", INTERFACE, "down")
 
-    def torchrun(self, host, *arguments, variables=(f"GLOO_SOCKET_IFNAME={INTERFACE}",), master=ADDRESSES[0]):
-        """The command for one host's rank. Each host has a /dev/shm of its own, as real hosts do."""
+    def mend(self):
+        _run("ip", "-n", self.names[1], "link", "set", INTERFACE, "up")
+
+    def inside(self, host, variables=(f"GLOO_SOCKET_IFNAME={INTERFACE}",)):
+        """The start of a command for one host. Each has a /dev/shm of its own, as real hosts do."""
         own_memory = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh")
-        launcher = (sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={host}")
-        meeting = (f"--master-addr={master}", "--master-port=29500")
         interface = ("env", "-u", "GLOO_SOCKET_IFNAME", "-u", "NCCL_SOCKET_IFNAME", *variables)
-        return ["ip", "netns", "exec", self.names[host], *own_memory, *interface, *launcher, *meeting, *arguments]
+        return ["ip", "netns", "exec", self.names[host], *own_memory, *interface]
+
+    def torchrun(self, host, *arguments, master=ADDRESSES[0], **options):
+        """The command for one host's rank."""
+        launcher = (sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={host}")
+        return [*self.inside(host, **options), *launcher, f"--master-addr={master}", "--master-port=29500", *arguments]

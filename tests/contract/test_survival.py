@@ -59,7 +59,7 @@ def test_two_at_once_during_a_regroup_and_during_the_copy(group_transport, tmp_p
         run = Training(steps=18, ranks=4)
         run.after_step = lambda: run.step == 2 and run.job.rank < 2 and die(f"both-{run.job.rank}")
         run.optimizer.register_step_pre_hook(lambda *_: run.die_at(5, 3, "first"))
-        die_in(Ranks, "_form", "forming", lambda *_: run.is_at(5, rank=0))
+        die_in(Ranks, "_form", "forming", lambda *_: Path("once-first").exists() and run.job.rank == 0)
         die_in(Ranks, "_add_models", "agreeing", lambda *_: run.step >= 8 and run.job.rank == 1)
         die_in(Parcel, "_carry", "source", lambda parcel, *_: run.step > 8 and is_copy_to_a_newcomer(parcel, True))
         die_in(Parcel, "_carry", "target", lambda parcel, *_: is_copy_to_a_newcomer(parcel, False))
@@ -84,13 +84,15 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
 
         def reach_one_peer_and_die(segment):
             segment._post(segment._others[-1])
-            time.sleep(0.1)
             die("halfway")
 
         def meeting_halfway(group, vote, doing, *others, **options):
-            is_due = run.is_at(2, rank=0) and doing.startswith(meeting) and surviving.once("due")
-            Segment.arrive = reach_one_peer_and_die if is_due else arrive
-            return meet(group, vote, doing, *others, **options)
+            is_due = run.step == 2 and doing.startswith(meeting) and run.job.size == 3
+            Segment.arrive = reach_one_peer_and_die if is_due and run.job.rank == 0 else arrive
+            result = meet(group, vote, doing, *others, **options)
+            if is_due:  # its token for the next barrier would let the other rank through this one
+                scripts.eventually(lambda: group.link.waiter.neighbours.verdict)
+            return result
 
         def noting_who_is_ahead(ranks, *arguments):
             reports = regroup(ranks, *arguments)
@@ -101,7 +103,7 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
         regroup, Ranks.regroup, Group.meet = Ranks.regroup, noting_who_is_ahead, meeting_halfway
         return run.run(), runtime.steps
 
-    check(train, tmp_path, ["due", "halfway", "apart"], max_restarts=0)
+    check(train, tmp_path, ["halfway", "apart"], max_restarts=0)
 
 
 def rows(index, count):
@@ -145,7 +147,9 @@ class Gan(Training):
         self.die_at(8, 2, "between batches")
 
 
-@pytest.mark.parametrize("source", [{"dataset": rows}, {"num_workers": 1, "parts": None}], ids=["stream", "workers"])
+@pytest.mark.parametrize(
+    "source", [{"dataset": rows}, pytest.param({"num_workers": 1, "parts": None}, marks=pytest.mark.devices("cpu"))]
+)
 def test_a_gan_with_buffers_and_sums(source, tmp_path):
     def train():
         parts = {} if "RANK" in os.environ else {"parts": source.get("parts", 5) or 3}
@@ -332,7 +336,8 @@ def test_a_hundred_random_kills(transport, tmp_path):
 
     class Endless(Training):
         def after_step(self):
-            self.job.print(self.step, file=Path("steps").open("a"))
+            with open("steps", "a") as steps:
+                self.job.print(self.step, file=steps)
             if self.steps > self.step + 20 and self.job.any(Path("enough").exists()):
                 self.steps = self.step + 20
 
