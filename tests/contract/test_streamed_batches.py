@@ -1,5 +1,6 @@
 """Streams, samplers and counts give the run of one process, on any number of ranks and across a resume."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -272,6 +273,28 @@ def test_a_batch_whose_backward_failed_is_done_again_with_the_same_numbers():
         return seen
 
     assert all(first == again for first, again in run(scenario))
+
+
+def test_a_batchs_sums_count_each_part_once():
+    def scenario(_):
+        found = []
+        for batch in instep.Batches(ROWS[:12], 10, parts=4):
+            with contextlib.suppress(KeyError):
+                for _ in batch:
+                    batch.add(rows=100)
+                    raise KeyError
+            for x, _ in batch:
+                batch.add(rows=len(x), mean=x.mean())
+                instep.global_sum(1)  # so that ranks repeat parts
+            found.append((batch.sum("rows"), batch.mean("mean")))
+        with pytest.raises(instep.InstepError, match="sums of mean, rows, and none of 'loss'"):
+            batch.sum("loss")
+        with pytest.raises(instep.InstepError, match="outside the loop"):
+            batch.add(loss=1)
+        return found
+
+    expected = [(10.0, ROWS[:10].mean().item()), (2.0, ROWS[10:12].mean().item())]
+    torch.testing.assert_close(run(scenario, 3), [expected] * 3, rtol=0, atol=1e-12)
 
 
 def test_a_stop_iteration_in_a_dataset_is_an_error():

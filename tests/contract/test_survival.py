@@ -1,8 +1,10 @@
 """A job that loses ranks ends with the weights of one process, and with no checkpoint file."""
 
+import contextlib
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from instep._survive.ranks import Ranks
 from instep._sync.rounds.round import Round
 from instep._sync.transfer.copier import Parcel
 from instep._transport.shm.segment import Segment
-from support import scripts, surviving
+from support import platforms, scripts, surviving
 from support.job import Augmented, descend, dropping_net
 from support.surviving import Training, assert_ends_like_one_process, die, die_in, survive
 
@@ -37,11 +39,12 @@ def check(train, folder, faults, **options):
 
 def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
     def train():
-        run = Training(steps=13)
+        run = Training(steps=16)
         die_in(Round, "_average_all", "average", lambda *_: run.is_at(1, rank=0))
         die_in(Round, "_commit", "commit", lambda *_: run.is_at(4, rank=2))
         die_in(Loops, "_close", "closing", lambda *_: run.is_at(7, rank=1))
         run.optimizer.register_step_post_hook(lambda *_: run.die_at(10, 0, "step"))
+        run.after_step = lambda: 1 / (not (run.is_at(13, rank=1) and surviving.once("error")))
         result = run.run()
         total = torch.ones(1, device="cpu")
         if dist.is_initialized():
@@ -49,9 +52,9 @@ def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
             assert (run.job.rank, run.job.size, total.item()) == (dist.get_rank(), dist.get_world_size(), run.job.size)
         return result
 
-    outcome = check(train, tmp_path, ["average", "commit", "closing", "step"])
+    outcome = check(train, tmp_path, ["average", "commit", "closing", "step", "error"])
     assert len(outcome.results) == 3 and not (tmp_path / "run.pt").exists()
-    assert outcome.log.count("instep: lost rank") == 4 and "lost rank 0 of 3, and went on with 2 after" in outcome.log
+    assert outcome.log.count("instep: lost rank") == 5 and "lost rank 0 of 3, and went on with 2 after" in outcome.log
 
 
 def test_two_at_once_during_a_regroup_and_during_the_copy(group_transport, tmp_path):
@@ -104,6 +107,65 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
         return run.run(), runtime.steps
 
     check(train, tmp_path, ["halfway", "apart"], max_restarts=0)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("syncs", [True, False])
+def test_gradients_that_add_up_over_batches_meet_a_loss_and_a_newcomer(syncs, tmp_path):
+    def train():
+        run = Training(steps=10)
+        run.accumulates, descend = 4, run.descend
+
+        def accumulate(batch):
+            run.die_at(2 if syncs else 1, 0, "adding up")
+            with contextlib.nullcontext() if syncs or run.step % 4 == 0 else instep.no_sync():
+                descend(batch)
+
+        run.descend = accumulate
+        return run.run()
+
+    assert len(check(train, tmp_path, ["adding up"]).results) == 3
+
+
+@pytest.mark.devices("cpu")
+def test_the_drop_in_on_the_scripts_own_group_and_an_evaluation_before_the_first_batch(tmp_path):
+    class Wrapped(Training):
+        def make_model(self):
+            model = nn.Sequential(*dropping_net(), nn.BatchNorm1d(3))
+            self.wrapper = instep.DistributedDataParallel(model) if dist.is_initialized() else model
+            return model
+
+        def loss(self, x, y, weight):
+            self.die_at(2, 0, "forward")
+            return weight * F.cross_entropy(self.wrapper(x), y)
+
+        def after_load(self):
+            rows = [row for batch in instep.Batches(range(7), 4) for part, _ in batch for row in part.tolist()]
+            assert sorted(instep.gather_objects(rows)) == list(range(7))
+            if self.step:
+                torch.rand(5)
+
+    def train():
+        if "RANK" in os.environ:
+            dist.init_process_group("gloo")
+        run = Wrapped(steps=6, drop_last=True)
+        run.run()
+        return [parameter.data for parameter in run.model.parameters()]
+
+    assert len(check(train, tmp_path, ["forward"]).results) == 3
+
+
+@pytest.mark.devices("sim")
+def test_the_garbage_of_an_aborted_collective_reaches_no_weight(tmp_path):
+    class Late(Training):
+        def loss(self, x, y, weight):
+            loss = super().loss(x, y, weight)
+            if self.is_at(3, rank=1) and surviving.once("late"):  # its host goes on, and its device never comes
+                loss.register_hook(lambda _: platforms.dawdle(20_000))
+                threading.Timer(0.5, die, ["killed"]).start()
+            return loss
+
+    check(lambda: Late(steps=5, parts=3).run(), tmp_path, ["late", "killed"], max_restarts=0)
 
 
 def rows(index, count):
@@ -200,9 +262,6 @@ class Unrepeatable(Training):
     def maybe_die(self):
         self.die_at(3, 1, "there")
 
-    def loss(self, x, y, weight):
-        return weight * F.cross_entropy(self.model(x.to(self.job.device)), y.to(self.job.device))
-
     def evaluation(self, batch):
         descend(self.model, self.optimizer, batch)
         losses = []
@@ -247,6 +306,13 @@ class Unrepeatable(Training):
             self.loss(x, y, scale * weight).backward()
         self.optimizer.step()
 
+    def stuck_rank(self, batch):
+        if self.is_at(3, rank=1) and surviving.once("stuck"):
+            time.sleep(600)
+        if dist.is_initialized() and self.step == 3 and self.job.size == 2 and surviving.once("impatient"):
+            runtime.groups[0].link.waiter.set_timeout(0.5)
+        descend(self.model, self.optimizer, batch)
+
     def own_collective(self, batch):
         descend(self.model, self.optimizer, batch)
         self.maybe_die()
@@ -263,12 +329,13 @@ class Unrepeatable(Training):
         ("local_gradients", "gradients that were not averaged yet"),
         ("assigned_gradients", "gradients that were not averaged yet"),
         ("rollouts", "what an earlier pass had made"),
+        ("stuck_rank", "a rank is stuck"),
         ("own_collective", "collective call"),
     ],
 )
 def test_what_cannot_be_done_again_restarts_all_from_the_checkpoint(body, why, tmp_path):
     def train():
-        run = Unrepeatable(steps=6, ranks=2)
+        run = Unrepeatable(steps=6, ranks=2, drop_last=True)
         run.descend = getattr(run, body)
         return run.run()
 
@@ -280,6 +347,8 @@ def test_what_cannot_be_done_again_restarts_all_from_the_checkpoint(body, why, t
 @pytest.mark.devices("cpu")
 def test_the_file_is_read_when_nobody_has_survived_and_a_lost_last_line_is_run_again(tmp_path):
     def train():
+        if os.environ.get("LOCAL_RANK") == "1":
+            die("start")
         run = Unrepeatable(steps=6, ranks=2)
         run.optimizer.register_step_post_hook(lambda *_: run.step == 2 and die(f"all-{os.environ.get('LOCAL_RANK')}"))
         result = run.run()
@@ -289,7 +358,7 @@ def test_the_file_is_read_when_nobody_has_survived_and_a_lost_last_line_is_run_a
 
     outcome = survive(train, tmp_path, ranks=2)
     assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
-    assert len(outcome.results) == 2 and outcome.faults == {"all-0", "all-1", "last line"}
+    assert len(outcome.results) == 2 and outcome.faults == {"start", "all-0", "all-1", "last line"}
 
 
 def with_body(run, body):
@@ -304,7 +373,9 @@ def with_body(run, body):
 
 REFUSED = {
     "is a plain value": lambda run: run.state.update(step=0),
-    "for the plain value step": lambda run: instep.load("run.pt", missing_ok=True, **run.state).get("step", 0),
+    "reads a plain value": lambda run: instep.load("run.pt", missing_ok=True, **run.state).get("step", 0),
+    "a process group of its own": lambda run: dist.new_group([0, 1]),
+    "came to its end while this rank": lambda run: setattr(run, "steps", 2 + run.job.rank),
     "optimizer is sharded": lambda run: instep.shard(run.optimizer),
     "comes before instep.load": lambda run: run.state.pop("batches"),
     "did not get its AdamW": lambda run: run.state.pop("optimizer"),
@@ -325,7 +396,8 @@ def test_what_a_loss_would_make_wrong_is_refused_at_the_start(text, tmp_path):
         REFUSED[text](run)
         return run.run()
 
-    outcome = survive(train, tmp_path, ranks=2, max_restarts=0)
+    outcome = survive(train, tmp_path, ranks=2)
+    assert "starts again" not in outcome.log, outcome.log
     assert not outcome.is_finished and "cannot run under --survive" in outcome.log and text in outcome.log, outcome.log
 
 

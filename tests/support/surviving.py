@@ -16,6 +16,7 @@ import traceback
 import psutil
 import torch
 import torch.distributed as dist
+from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import instep
@@ -24,7 +25,7 @@ from instep._survive.rank import run_rank
 from instep._survive.roster import Board, Settings
 from instep._survive.supervisor import Supervisor
 from support import platforms
-from support.job import Augmented, descend, dropping_net
+from support.job import Augmented, dropping_net
 from support.ranks import alone
 
 MAIN = "from support import surviving\nsurviving.scenario()"
@@ -58,6 +59,8 @@ def die_in(owner, method, label, is_due):
 class Training:
     """A job with dropout, augmentation, draws outside the parts, a scheduler and a moving average."""
 
+    accumulates = 1  # batches for a step
+
     def __init__(self, steps=12, ranks=3, dataset=None, **options):
         self.steps, self.ranks = steps, ranks
         self.job = instep.init(seed=0)
@@ -85,13 +88,25 @@ class Training:
 
     def descend(self, batch):
         self.model[2].p = (random.random() + torch.rand((), device="cpu").item()) / 4
-        descend(self.model, self.optimizer, batch)
+        for (x, y), weight in batch:
+            self.loss(x, y, weight).backward()
+        if self.step % self.accumulates == 0:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def loss(self, x, y, weight):
+        return weight * F.cross_entropy(self.model(x.to(self.job.device)), y.to(self.job.device))
+
+    def after_load(self):
+        pass
 
     def after_step(self):
         pass
 
     def run(self):
         instep.load("run.pt", missing_ok=True, **self.state)
+        self.after_load()
         while self.step < self.steps:
             for batch in self.batches:
                 self.descend(batch)
@@ -123,6 +138,8 @@ def _supervise(settings, local_rank, ranks, folder):
     if (name := Supervisor(settings).fork_ranks()) is not None:
         try:
             run_rank(settings, name, ["main.py"])
+        except SystemExit as end:
+            os._exit(end.code)
         except BaseException:
             traceback.print_exc()
             os._exit(1)

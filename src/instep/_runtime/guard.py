@@ -35,7 +35,7 @@ class Guard:
         return operation()
 
     def loop(
-        self, batch: Any, parts: Callable[[], Generator[Any, None, None]], sums: Callable[[], Any]
+        self, batch: object, batches: object, parts: Callable[[], Generator[Any, None, None]], sums: Callable[[], Any]
     ) -> Generator[Any, None, list[Any] | None]:
         """Go through a batch's parts. The result is all ranks' `sums()`, if they were exchanged on the way."""
         yield from parts()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import logging
 import os
@@ -64,8 +65,16 @@ class Lease:
         self._board.beat(name)
         self.latest = self._board.change(lambda roster: roster.enlist(name, settings.hosts))
         self._heard_at = time.monotonic()
-        for work in (self._keep_looking, self._leave_when_cut_off):
-            threading.Thread(target=work, name="instep-lease", daemon=True).start()
+        self._is_exiting = threading.Event()
+        self._looking = threading.Thread(target=self._keep_looking, name="instep-lease", daemon=True)
+        self._looking.start()
+        threading.Thread(target=self._leave_when_cut_off, name="instep-lease", daemon=True).start()
+        atexit.register(self._stop_looking)
+
+    def _stop_looking(self) -> None:
+        """A thread that comes back from the store while the interpreter ends would abort the process."""
+        self._is_exiting.set()
+        self._looking.join()
 
     def change(self, edit: Callable[[Roster], object] = lambda roster: None) -> Roster:
         """Read the roster, perhaps with an edit. This returns only if the process is still on it."""
@@ -85,13 +94,13 @@ class Lease:
 
     def _keep_looking(self) -> None:
         watch = Watch(self._board, self.settings.lease_s)
-        while True:
+        while not self._is_exiting.is_set():
             roster = self.change()
             self.on_look(roster)
             with contextlib.suppress(dist.DistError):  # the next change ends the process
                 watch.look_if_due(roster, self.name)
             pause = max(_SHORTEST_PAUSE_S, len(roster.states) / _LOOKS_A_SECOND)
-            time.sleep(min(pause, self.settings.lease_s / _BEATS_IN_A_LEASE))
+            self._is_exiting.wait(min(pause, self.settings.lease_s / _BEATS_IN_A_LEASE))
 
     def _leave_when_cut_off(self) -> None:
         """A call of the store may block for a quarter of an hour when the network is down."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,8 +19,12 @@ from instep._torch.optim import parameters_of, steers_by_loss
 _KEEP_IN_AN_OBJECT = "Keep it in an object that has state_dict and load_state_dict, and pass that."
 
 
+class RefusalError(InstepError):
+    """No restart would get past this."""
+
+
 def refuse(fault: str, fix: str) -> NoReturn:
-    raise InstepError(f"this script cannot run under --survive: {fault}.\n{fix}")
+    raise RefusalError(f"this script cannot run under --survive: {fault}.\n{fix}")
 
 
 def refuse_without_load(what: str) -> NoReturn:
@@ -30,7 +35,9 @@ def refuse_without_load(what: str) -> NoReturn:
     )
 
 
-def check_things(given: dict[str, Any]) -> None:
+def check_start(given: dict[str, Any]) -> None:
+    if dist.get_pg_count() > 1:
+        refuse("it has made a process group of its own, which would break with the first loss", "Use the default one.")
     for name, thing in given.items():
         thing = things.adapted(thing)
         if not things.has_state(thing) and not things.is_trained(thing):
@@ -42,14 +49,10 @@ def check_things(given: dict[str, Any]) -> None:
 class NoPlainValues(dict[str, Any]):
     """What `load` returns. A script that looks for a count of steps in it would start a newcomer from zero."""
 
-    def __missing__(self, name: object) -> NoReturn:
-        refuse(f"it asks instep.load for the plain value {name}, which a newcomer would not get", _KEEP_IN_AN_OBJECT)
+    def __missing__(self, *_: object) -> NoReturn:
+        refuse("it reads a plain value from instep.load, which a newcomer would not get", _KEEP_IN_AN_OBJECT)
 
-    def __contains__(self, name: Any) -> bool:
-        return self[name] is not None
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name]
+    __contains__ = __iter__ = get = items = keys = __missing__
 
 
 def check_optimizer(optimizer: Optimizer, holdings: Holdings, group: Group) -> None:
@@ -60,8 +63,8 @@ def check_optimizer(optimizer: Optimizer, holdings: Holdings, group: Group) -> N
         refuse(f"{name} steers by a loss that each rank adds up for itself", "Use another optimizer.")
     if any(each.grad is not None for each in parameters_of(optimizer) if id(each) in holdings.foreign):
         refuse(f"its {name} steps parameters that are not replicated, and so die with their rank", "Replicate them.")
-    if list(holdings.shared) != [group]:
-        refuse("a model is replicated on a process group of its own", "Use the default group, which is made anew.")
+    if len(runtime.groups) > 1:
+        refuse("it uses a process group of its own, which would break with the first loss", "Use the default one.")
     if any(member.reducer is not None for member in group.members):
         refuse("a communication hook has collectives, and perhaps a state, of its own", "Use reduce_dtype instead.")
 

@@ -48,26 +48,24 @@ class Loops:
             limits.refuse("zero_grad() inside the loop over the parts drops a rank's earlier parts", "Call it before.")
 
     def go_through(
-        self, batch: object, parts: Callable[[], Generator[Any, None, None]], news: Callable[[bool], list[Any]]
-    ) -> Generator[Any, None, list[Any]]:
+        self, batch: object, parts: Callable[[], Generator[Any, None, None]], news: Callable[[], list[Any]]
+    ) -> Generator[Any, None, Any]:
         """Give the parts, and at the end all ranks' `news`, unless none has any."""
-        own_work, activity = self._operations.own_work, runtime.passes.activity
-        before = [Before(replica) for replica in self._group.replicas]
-        unshared = own_work.unshared()
+        operations, activity = self._operations, runtime.passes.activity
+        before, unshared = [Before(replica) for replica in self._group.replicas], operations.own_work.unshared()
         self._first_loops.setdefault(batch, self._ranks.generation)
-        self._has_inner_loop, self._cleared = False, set()
-        with self._operations.inside(), self._running(batch, activity):
+        self._has_inner_loop, self._cleared, has_given = False, set(), False
+        with operations.inside(), self._running(batch, activity):
             while True:
                 if self._rollouts.get(batch, self._ranks.generation) != self._ranks.generation:
                     self._ranks.give_up("a rank was lost with what an earlier pass had made of its parts")
-                has_given = False
                 try:
                     with contextlib.closing(parts()) as own:
                         for part in own:
                             has_given = True
                             yield part
-                    own_work.note_parts_ended()
-                    return self._operations.note_done(self._close(news(runtime.passes.activity != activity)))  # type: ignore[no-any-return]
+                    operations.own_work.note_parts_ended()
+                    return operations.note_done(self._close(news()))
                 except PeerError as error:
                     if not self._ranks.is_loss(error):
                         raise
@@ -76,7 +74,7 @@ class Loops:
                     if self._has_inner_loop:
                         unshared = "its parts of another batch"
                     with contextlib.suppress(RanksChangedError):
-                        return self._operations.recover(error, _DOING, unshared)  # type: ignore[no-any-return]
+                        return operations.recover(error, _DOING, unshared)
                 for model in before:
                     model.put_back()
                 self._ranks.start_sums_afresh()
@@ -105,7 +103,6 @@ class Loops:
     def _close(self, news: list[Any]) -> list[Any]:
         """Only a rank that holds the whole mean comes here. So if any rank gets past it, all have that mean."""
         with self._group.operation():
-            has_news = self._group.meet_at(
-                Kind.END_OF_PARTS, f"the end of {_DOING}", "all", any(news)
-            ).decision.tally.flag
-            return self._group.control.gather(news) if has_news else []
+            doing, number = f"the end of {_DOING}", self._operations.done + 1
+            meeting = self._group.meet_at(Kind.END_OF_PARTS, doing, "all", flag=any(news), count=number)
+            return self._group.control.gather(news) if meeting.decision.tally.flag else []

@@ -10,21 +10,17 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from instep._base.errors import PeerError, name_ranks
+from instep._base.errors import PeerError
 from instep._runtime import Group, RanksChangedError, runtime
 from instep._survive.own_work import OwnWork
-from instep._survive.ranks import Ranks
-
-
-def lost_in(error: PeerError) -> str:
-    return name_ranks(error.ranks) if error.ranks else "a connection"
+from instep._survive.ranks import Ranks, lost_in
 
 
 class Operations:
     def __init__(self, ranks: Ranks, group: Group) -> None:
         self.group, self.own_work, self._ranks = group, OwnWork(group, ranks.give_up), ranks
         self.is_inside = False  # of an operation, to which any other then belongs
-        self._done, self._result, self._steps = 0, None, runtime.steps
+        self.done, self._result, self._steps = 0, None, runtime.steps
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
@@ -35,7 +31,7 @@ class Operations:
             self.is_inside = False
 
     def note_done(self, result: Any) -> Any:
-        self._done, self._result = self._done + 1, result
+        self.done, self._result = self.done + 1, result
         return result
 
     def attempt(self, doing: str, operation: Callable[[], Any], obstacle: Callable[[], str] = str) -> Any:
@@ -60,19 +56,20 @@ class Operations:
 
     def recover(self, error: PeerError, doing: str, unshared: str) -> Any:
         """Regroup after a loss, and give the result of the present operation as `attempt` does."""
+        self._ranks.refuse_to_outlast(error)
         if unshared:
             self._ranks.give_up(f"{lost_in(error)} was lost in {doing}, with {unshared}")
         self.own_work.note_loss()
         self._ranks.note_loss(error)
-        done = self._done
+        done = self.done
         self.regroup()
-        if self._done == done:
+        if self.done == done:
             raise RanksChangedError
         return self._result
 
     def regroup(self, offer: Any = None) -> None:
         """Make a new group, and catch up with the rank that is furthest on. A newcomer has done nothing yet."""
         steps = self._steps if self.is_inside else runtime.steps
-        reports = self._ranks.regroup([self._done, self._result, steps], offer)
-        self._done, self._result, self._steps = max(reports, key=lambda report: report[0])
+        reports = self._ranks.regroup([self.done, self._result, steps], offer)
+        self.done, self._result, self._steps = max(reports, key=lambda report: report[0])
         runtime.set_steps(self._steps)

@@ -15,9 +15,11 @@ from instep._base.errors import StallError
 from instep._base.orphans import end_after
 from instep._runtime import runtime
 from instep._survive.lease import Lease
-from instep._survive.limits import WatchedParts
+from instep._survive.limits import RefusalError, WatchedParts
 from instep._survive.roster import Roster, Settings
 from instep._survive.survivor import Survivor
+
+REFUSED = os.EX_CONFIG
 
 
 def run_rank(settings: Settings, name: str, command: list[str]) -> None:
@@ -29,12 +31,18 @@ def run_rank(settings: Settings, name: str, command: list[str]) -> None:
     runtime.guard = survivor = Survivor(lease, roster)
     runtime.parts = WatchedParts(survivor.before_collective)
     try:
-        _run(command)
-    except Exception as error:
-        if lost := survivor.ranks.loss_behind(error):
-            traceback.print_exc()
-            survivor.ranks.give_up(f"{lost} was lost in a collective call that cannot be made again")
-        raise
+        try:
+            _run(command)
+        except Exception as error:
+            survivor.ranks.give_up_if_caused_by_a_rank(error)
+            raise
+    except RefusalError:
+        traceback.print_exc()
+        sys.exit(REFUSED)
+    except SystemExit as end:
+        if end.code:
+            raise
+    lease.change(lambda roster: roster.leavers.append(name))
 
 
 def _wait_for_founders(lease: Lease) -> Roster:
@@ -57,7 +65,6 @@ def _set_variables(settings: Settings, roster: Roster, name: str) -> None:
         place = (members.index(name), len(members), settings.store_host, settings.store_port, True)
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
     os.environ.update(zip(names, map(str, place), strict=True))
-    os.environ["GROUP_WORLD_SIZE"] = str(len({each.split("/")[0] for each in roster.states}))
 
 
 def _run(command: list[str]) -> None:

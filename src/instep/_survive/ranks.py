@@ -16,15 +16,20 @@ import torch.distributed as dist
 
 from instep._api import group_of
 from instep._base.background import ends_within, in_background
-from instep._base.errors import InstepError, PeerError, name_ranks
+from instep._base.errors import InstepError, PeerError, StallError, name_ranks
 from instep._base.source import main_frame, user_line
 from instep._runtime import Group, Kind, Place, Replica, Verdict, copier, follow, runtime
 from instep._survive.lease import Lease, leave, log
+from instep._survive.limits import refuse
 from instep._survive.roster import Roster
 
 _TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
 _NEWS_WITHIN_S = 1.0  # a supervisor reports a death in this time
 _STUCK_AFTER_S = 3.0
+
+
+def lost_in(error: PeerError) -> str:
+    return name_ranks(error.ranks) if error.ranks else "a connection"
 
 
 class Ranks:
@@ -41,13 +46,10 @@ class Ranks:
         self._stuck_since: float | None = None
         lease.on_look = self._look_for_losses
 
-    def attach(self) -> Group:
+    def attach(self) -> None:
         self.group = group_of(None)
-        if self.group.link is not None:
-            self._timeout = self.group.link.waiter.timeout
         backend = dist.get_backend_config() if dist.get_backend() == dist.Backend.UNDEFINED else dist.get_backend()
         self.lease.change(lambda roster: setattr(roster, "backend", roster.backend or backend))
-        return self.group
 
     def _missing(self, roster: Roster) -> list[int]:
         return [rank for rank, name in enumerate(self._names) if name not in roster.states]
@@ -68,7 +70,7 @@ class Ranks:
         elif self._stuck_since is None:
             self._stuck_since = time.monotonic()
         elif time.monotonic() - self._stuck_since > _STUCK_AFTER_S:
-            self.give_up(f"{name_ranks(missing)} was lost in the script's own collective call")
+            self.give_up(f"{name_ranks(missing)} was lost in the script's own collective call at {user_line()}")
 
     def is_loss(self, error: BaseException) -> bool:
         """Tell the loss of a rank from a peer's failed backward, after which the ranks are still together."""
@@ -79,23 +81,38 @@ class Ranks:
         link = None if self.group is None else self.group.link
         return link is not None and link.waiter.neighbours.verdict is not None
 
-    def loss_behind(self, error: Exception) -> str:
-        """Name the lost ranks, if they are the cause of this error of the script."""
+    def give_up_if_caused_by_a_rank(self, error: Exception) -> None:
+        """Look at an error that ends the script. After any other, the survivors go on without this rank."""
+        why = ""
         if isinstance(error, PeerError) and self.has_loss:
-            return name_ranks(error.ranks) if error.ranks else "a connection"
-        if traceback.extract_tb(error.__traceback__)[-1].filename.startswith(_TORCH_DISTRIBUTED):
+            self.refuse_to_outlast(error)
+            why = f"{lost_in(error)} was lost in a collective call that cannot be made again"
+        elif isinstance(error, StallError):
+            why = "a rank is stuck"
+        elif traceback.extract_tb(error.__traceback__)[-1].filename.startswith(_TORCH_DISTRIBUTED):
             time.sleep(_NEWS_WITHIN_S)
-            return name_ranks(missing) if (missing := self._missing(self.lease.change())) else ""
-        return ""
+            if missing := self._missing(self.lease.change()):
+                why = f"{name_ranks(missing)} was lost in the script's own collective call"
+        if why:
+            traceback.print_exception(error)
+            self.give_up(why)
 
     def give_up(self, why: str) -> NoReturn:
         """End all members, so that their replacements read the checkpoint."""
-        text = f"instep: all ranks restart from the checkpoint, since {why}. This rank was at {user_line()}."
         # The log comes first, since this process may be ended as soon as it is off the roster.
         if self.lease.name in self.lease.change().having("member"):
-            log.warning("%s", text)
+            log.warning("instep: all ranks restart from the checkpoint, since %s.", why)
             self.lease.change(lambda roster: roster.move(roster.having("member"), None))
         leave()
+
+    def refuse_to_outlast(self, error: PeerError) -> None:
+        """Ranks that have come to the end of the script are not lost. This one would train on for too long."""
+        if error.ranks and {self._names[rank] for rank in error.ranks} <= set(self.lease.change().leavers):
+            refuse(
+                f"{name_ranks(error.ranks)} came to its end while this rank was at {user_line()}",
+                "Let all ranks stop together. A newcomer starts from the top, so take each loop's bounds from the "
+                "state, as in `while batches.epoch < 10`.",
+            )
 
     def change_if_current(self, edit: Callable[[Roster], object]) -> None:
         """Edit the roster, unless another rank has changed it since this group was made."""
@@ -178,6 +195,9 @@ class Ranks:
             if self.lease.latest.generation > roster.generation:
                 raise PeerError("the ranks changed while they made a group.")
 
+        assert self.group is not None
+        if self.group.link is not None:  # the script may have set it
+            self._timeout = self.group.link.waiter.timeout
         self._is_forming = True
         self._names, self.generation = roster.having("member") + roster.having("guest"), roster.generation
         # A new connection asks the name server, which may take seconds. But Gloo may still wait in the old one.
@@ -192,7 +212,8 @@ class Ranks:
         runtime.replace_ranks(self.group, place, check)
         if self.group.link is not None:
             self.group.link.wait_on_the_host()
-        os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size))
+        hosts = len({name.split("/")[0] for name in self._names})
+        os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size), GROUP_WORLD_SIZE=str(hosts))
         for job in self.jobs:
             job.rank, job.size = place.rank, place.size
 

@@ -43,6 +43,7 @@ class Roster:
     founders: int = 0  # once all have come
     seed: int = 0
     backend: str = ""
+    leavers: list[str] = dataclasses.field(default_factory=list)  # have come to the end of the script
     has_gap: bool = False  # a member has failed, and nobody has taken over its work
 
     def having(self, *states: State) -> list[str]:

@@ -6,6 +6,7 @@ It has imported torch, so a replacement starts warm. It never touches an acceler
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -19,7 +20,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from instep._survive.lease import log
-from instep._survive.rank import run_rank
+from instep._survive.rank import REFUSED, run_rank
 from instep._survive.roster import SETTINGS, Board, Roster, Settings
 from instep._torch.optim import import_what_optimizers_need
 
@@ -55,12 +56,13 @@ class Supervisor:
             status = self._wait_for(child, name)
             # A script that has saved and left on a signal has not finished the job.
             if status == 0 and not self._is_stopping:
-                self._change(lambda roster, name=name: roster.move([name], "ended"))  # type: ignore[misc]
+                self._change(functools.partial(Roster.move, names=[name], state="ended"))
                 break
             roster = self._change(self._drop_own)
-            if roster is not None and not roster.is_finished and not self._is_stopping:
-                self._report(status, restarts)
-                self._let_survivors_regroup()
+            if roster is None or roster.is_finished or self._is_stopping or status == REFUSED:
+                break
+            self._report(status, restarts)
+            self._let_survivors_regroup()
         return None
 
     def _drop_own(self, roster: Roster) -> None:

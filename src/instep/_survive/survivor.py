@@ -9,18 +9,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from instep._base.errors import name_some
-from instep._job.checkpoint import saving, together
-from instep._job.checkpoint.checkpoint_file import RESERVED
+from instep._api import group_of
 from instep._job.data.batches import Batches
 from instep._runtime import Guard, Holdings, Kind, runtime
-from instep._survive import limits
+from instep._survive import limits, newcomers
 from instep._survive.lease import Lease, log
 from instep._survive.loops import Loops
 from instep._survive.operations import Operations
 from instep._survive.ranks import Ranks
 from instep._survive.roster import Roster
-from instep._torch import generators
 
 
 class Survivor(Guard):
@@ -32,9 +29,11 @@ class Survivor(Guard):
         self._things: dict[str, Any] = {}  # that `load` got
         self._operations: Operations | None = None  # from the moment that this rank works with the others
         self._loops: Loops | None = None
-        self._arrival: dict[str, Any] | None = None  # of a newcomer that has its state, and has not joined yet
-        self._pauses_in: Batches | None = None  # before its next batch, as all ranks have agreed
-        self._has_checked, self._has_stepped = False, False
+        self._offer: newcomers.Offer | None = None  # of a newcomer that has its state, and has not joined yet
+        self._pauses_in: str | None = None  # the Batches before whose next batch all ranks will pause
+        self._looped_over: str | None = None  # the latest of the Batches among the things
+        self._trained_on: set[str | None] = set()  # those that a step has followed
+        self._has_checked = False
         self._checked_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @property
@@ -96,90 +95,62 @@ class Survivor(Guard):
         operations.own_work.require_results()
         operations.repeat("optimizer.step()", meet, operations.own_work.half_overwritten)
         operations.own_work.note_step()
-        self._has_stepped = True
+        self._trained_on.add(self._looped_over)
 
     def loop(
-        self, batch: Any, parts: Callable[[], Generator[Any, None, None]], sums: Callable[[], Any]
+        self, batch: object, batches: object, parts: Callable[[], Generator[Any, None, None]], sums: Callable[[], Any]
     ) -> Generator[Any, None, list[Any] | None]:
         if self._loops is None or self._outermost() is None:
             if self._loops is not None:
                 self._loops.note_inner_loop()
-            return (yield from super().loop(batch, parts, sums))
+            yield from parts()
+            return None
         self._lease.confirm_if_stale()
-        owner = next((each for each in self._things.values() if each is batch._source.owner), None)
+        name = next((name for name, thing in self._things.items() if thing is batches), None)
+        self._looped_over = name or self._looped_over
 
-        def news(has_trained: bool) -> list[Any]:
-            is_due = (self._has_stepped and not self._has_checked) or "waiting" in self._lease.latest.states.values()
-            return [sums(), is_due and has_trained and owner is not None]
+        def news() -> list[Any]:
+            is_pause_due = not self._has_checked or "waiting" in self._lease.latest.states.values()
+            return [sums(), is_pause_due and name is not None and name in self._trained_on]
 
         reports = yield from self._loops.go_through(batch, parts, news)
         if any(wants_pause for _, wants_pause in reports):
-            self._pauses_in = owner
+            self._pauses_in = name
         return [own for own, _ in reports]
 
     def between_batches(self, batches: object, may_be_alone: bool) -> bool:
-        if self._arrival is not None and batches is self._things[self._arrival["batches"]]:
-            generators.set_state(self._arrival["generators"])  # it may have drawn since, and the others have not
-            self._arrival, self._has_checked = None, True
+        if self._offer is not None and batches is self._things[self._offer["batches"]]:
+            newcomers.arrive(group_of(None), self._offer)
+            self._trained_on.add(self._offer["batches"])
+            self._offer, self._has_checked = None, True
             self._begin()
-        if batches is not self._pauses_in or may_be_alone or (operations := self._outermost()) is None:
+        name, operations = self._pauses_in, self._outermost()
+        if name is None or batches is not self._things[name] or may_be_alone or operations is None:
             return False
-        self._pauses_in, generation = None, self.generation
-        offer = {"batches": next(name for name, thing in self._things.items() if thing is batches)}
-        is_anyone_waiting: bool = self.repeat("the check of the state", functools.partial(self._prepare, offer))
-        self._has_checked |= self._has_stepped
-        # After a loss just now, the ranks may be at different points. The newcomers then wait for another batch.
-        if is_anyone_waiting and generation == self.generation:
-            self.ranks.change_if_current(self._invite)
-            operations.regroup(offer if "content" in offer else None)
-        return is_anyone_waiting
-
-    @staticmethod
-    def _invite(roster: Roster) -> None:
-        roster.move(roster.having("waiting"), "guest")
-        roster.generation += 1  # also if they have all died since
-
-    def _prepare(self, offer: dict[str, Any]) -> bool:
-        """Check that a newcomer could get all that it needs, add that to the offer, and say whether any waits."""
-        with together.meeting("load", self._things) as ranks:
-            limits.check_state(self._things, ranks.group)
-            news = None
-            if (
-                content := saving.content_of(ranks, self._things, "could not give its state to a newcomer")
-            ) is not None:
-                news = [limits.what_differs(content, not self._has_checked), self._lease.change().having("waiting")]
-                offer["content"] = content
-            differing, waiting = ranks.group.control.announce(news, 0)
-        if differing:
-            fix = "Keep it equal on all ranks. Batches gives each part its own random numbers, without seed_each_rank."
-            limits.refuse(f"each rank has its own state of {name_some(differing)}, which would die with it", fix)
-        return bool(waiting)
+        is_first_check = bool(self._trained_on) and not self._has_checked
+        self._pauses_in, self._has_checked = None, self._has_checked or is_first_check
+        return newcomers.pause(self.ranks, operations, self._things, name, is_first_check)
 
     def load(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        all_batches = [thing for thing in things.values() if isinstance(thing, Batches)]
-        if self._things or not all_batches:
+        names = [name for name, thing in things.items() if isinstance(thing, Batches)]
+        if self._things or not names:
             return read(None)
-        limits.check_things(things)
-        if self._is_founder:
-            values, offer = read(None), None
-            self.ranks.attach()
-        else:
-            self.ranks.attach()
-            if (offer := self.ranks.wait_for_state()) is None:
-                log.warning("instep: no rank has survived, so the job goes on from its checkpoint, if it has one.")
-            values = read(offer and offer["content"])
+        limits.check_start(things)
+        self.ranks.attach()
+        offer = None if self._is_founder else self.ranks.wait_for_state()
+        if offer is None and not self._is_founder:
+            log.warning("instep: no rank has survived, so the job goes on from its checkpoint, if it has one.")
+            self._pauses_in = names[0] if len(names) == 1 else None  # so that it need not do a whole batch alone
+        values = read(None if offer is None else offer["content"])
         self._things = things
-        if offer is not None:
-            self._arrival = {"batches": offer["batches"], "generators": offer["content"][RESERVED]["generators"][0]}
-        else:
+        if offer is None:
             self._begin()
-            if not self._is_founder and len(all_batches) == 1:  # so that the others need not wait for a whole batch
-                self._pauses_in = all_batches[0]
+        else:
+            self._offer = newcomers.kept_for_arrival(offer)
         return limits.NoPlainValues({name: value for name, value in values.items() if name in things})
 
     def _begin(self) -> None:
         """Join the members. The founders do so too, which shows at the start that they can make a new group."""
-        assert self.ranks.group is not None
-        self._operations = Operations(self.ranks, self.ranks.group)
+        self._operations = Operations(self.ranks, group_of(None))
         self._loops = Loops(self.ranks, self._operations)
         self._operations.regroup()

@@ -214,8 +214,10 @@ class Group:
             if self.shadows is not None:
                 self.shadows.begin_operation()
 
-    def meet_at(self, kind: Kind, doing: str, subject: str = "", flag: bool = False) -> Meeting:
-        return self.meet(lambda: Header(header.point(kind, subject), flag=flag), doing)
+    def meet_at(self, kind: Kind, doing: str, subject: str = "", flag: bool = False, count: int = 0) -> Meeting:
+        """Meet for something other than gradients. The ranks must agree on the subject, and on any count."""
+        own = Header(header.point(kind, subject), flag=flag, batch=Claim.of(count) if count else Claim())
+        return self.meet(lambda: own, doing)
 
     def look_on(self, doing: str) -> Kind:
         """Wait for the others' next exchange, and say what it is for. They then exchange again."""
@@ -235,7 +237,7 @@ class Group:
     def _exchange(self, own: Header, row: bytes) -> tuple[Header, bytes]:
         control, room = self.control, max(self.agreed.rides)
         batch = self.parts.batch if own.kind == Kind.BACKWARD else ""
-        claim = Claim.of(header.digest(batch)) if batch else Claim()
+        claim = Claim.of(header.digest(batch)) if batch else own.batch
         bits, width = header.encode(own._replace(launched=self.queue.launched, batch=claim), self.agreed)
         size = len(row) if len(row) <= room else 0
         bits |= int.from_bytes(row[:size], "little") << width + 8 * size * control.rank

@@ -135,7 +135,8 @@ class Batch:
         caller = sys._getframe(1)
         habits = self._source.habits[caller.f_code, caller.f_lineno]
         visits: list[Visit] = []  # one for each try
-        sums = yield from runtime.guard.loop(self, functools.partial(self._parts, habits, visits), self._sums.own)
+        parts = functools.partial(self._parts, habits, visits)
+        sums = yield from runtime.guard.loop(self, self._source.owner, parts, self._sums.own)
         self._finish(visits[-1])
         if sums is not None:
             self._sums.take(sums)
