@@ -306,6 +306,13 @@ class Unrepeatable(Training):
             self.loss(x, y, scale * weight).backward()
         self.optimizer.step()
 
+    def zipped(self, batch):
+        self.optimizer.zero_grad()
+        self.maybe_die()
+        for _, ((x, y), weight) in zip(batch._portion.parts, batch, strict=False):
+            self.loss(x, y, weight).backward()
+        self.optimizer.step()
+
     def stuck_rank(self, batch):
         if self.is_at(3, rank=1) and surviving.once("stuck"):
             time.sleep(600)
@@ -329,6 +336,7 @@ class Unrepeatable(Training):
         ("local_gradients", "gradients that were not averaged yet"),
         ("assigned_gradients", "gradients that were not averaged yet"),
         ("rollouts", "what an earlier pass had made"),
+        ("zipped", "left before its end"),
         ("stuck_rank", "a rank is stuck"),
         ("own_collective", "collective call"),
     ],

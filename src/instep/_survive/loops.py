@@ -87,8 +87,10 @@ class Loops:
         except GeneratorExit:
             has_changed = self._ranks.has_loss or self._first_loops[batch] != self._ranks.generation
             if has_changed and runtime.passes.activity != activity:
-                self._ranks.give_up("a rank was lost, and a break or a zip left the loop over the parts before its end")
-            self._note_end(batch, activity)
+                # An error may be leaving the loop, and would go unheard if the process ended here.
+                self._operations.give_up_at_next("a rank was lost, and the loop over the parts was left before its end")
+            else:
+                self._note_end(batch, activity)
             raise
         finally:
             self.is_running = False

@@ -21,9 +21,15 @@ class Operations:
         self.group, self.own_work, self._ranks = group, OwnWork(group, ranks.give_up), ranks
         self.is_inside = False  # of an operation, to which any other then belongs
         self.done, self._result, self._steps = 0, None, runtime.steps
+        self._why_not = ""
+
+    def give_up_at_next(self, why: str) -> None:
+        self._why_not = why
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
+        if self._why_not:
+            self._ranks.give_up(self._why_not)
         self.is_inside, self._steps = True, runtime.steps
         try:
             yield
