@@ -110,6 +110,24 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
 
 
 @pytest.mark.devices("cpu")
+def test_a_newcomer_keeps_its_state_when_only_the_others_pass_the_end_of_the_copy(tmp_path):
+    def train():
+        run, meet_at = Training(steps=6), Group.meet_at
+
+        def failing_on_the_newcomer(group, kind, doing, *others, **options):
+            meeting = meet_at(group, kind, doing, *others, **options)
+            if doing.startswith("the end of the copy") and run.step == 0 and surviving.once("missed"):
+                scripts.eventually(lambda: not runtime.guard._lease.change().having("guest"))
+                raise instep.PeerError("a connection broke.")
+            return meeting
+
+        Group.meet_at, run.after_step = failing_on_the_newcomer, lambda: run.die_at(2, 1, "first")
+        return run.run()
+
+    assert len(check(train, tmp_path, ["first", "missed"]).results) == 3
+
+
+@pytest.mark.devices("cpu")
 @pytest.mark.parametrize("syncs", [True, False])
 def test_gradients_that_add_up_over_batches_meet_a_loss_and_a_newcomer(syncs, tmp_path):
     def train():

@@ -44,6 +44,7 @@ class Ranks:
         self._store = lease.settings.connect()
         self._is_forming = False
         self._stuck_since: float | None = None
+        self._received: Any = None  # the offer that this process got as a guest
         lease.on_look = self._look_for_losses
 
     def attach(self) -> None:
@@ -157,19 +158,20 @@ class Ranks:
 
     def wait_for_state(self) -> Any:
         """As a newcomer, get a member's offer, or None if nobody has survived. The process is then alone again."""
-        replicas, offer, name = self._replicas(), None, self.lease.name
+        replicas, name = self._replicas(), self.lease.name
         self.lease.change(lambda roster: roster.move([name], "waiting"))
         while (roster := self.lease.change(lambda roster: roster.restart_from_file(name))).states[name] != "member":
-            offer = None
+            self._received = None
             if roster.states[name] == "waiting":
                 time.sleep(0.05)
                 continue
             with self._trying(roster):
                 self._form(roster)
-                offer = self._serve_guests(roster, None)
+                self._serve_guests(roster, None)
         self._names, self._is_forming = [name], False
         self._replace(Place(dist.HashStore(), 0, 1, roster.backend, self._timeout), check=lambda: None)
         self._add_models(replicas)
+        offer, self._received = self._received, None
         return offer
 
     def _replicas(self) -> list[Replica]:
@@ -230,7 +232,7 @@ class Ranks:
         for member in self.group.members:
             member.buffers.note_loaded(set(map(id, member.replica.scan.buffers(transient=True).values())))
 
-    def _serve_guests(self, roster: Roster, offer: Any) -> Any:
+    def _serve_guests(self, roster: Roster, offer: Any) -> None:
         """Send rank 0's offer to each guest. No member is written to, so a loss on the way spoils nothing."""
         assert self.group is not None
         group, guests = self.group, roster.having("guest")
@@ -239,7 +241,8 @@ class Ranks:
             if has_offer := group.control.announce(offer is not None, 0):  # the rank that had it may have died
                 for rank in map(self._names.index, guests):
                     if group.control.rank in (0, rank):
-                        offer = copier.Parcel(copier.between(transport, 0, rank), offer).deliver()
+                        delivered = copier.Parcel(copier.between(transport, 0, rank), offer).deliver()
+                        # It is kept at once, since the others may make this guest a member though it misses the end.
+                        self._received = delivered if group.control.rank == rank else None
             group.meet_at(Kind.JOB, "the end of the copy to a newcomer")
         self.change_if_current(lambda roster: roster.move(guests, "member" if has_offer else "waiting"))
-        return offer
