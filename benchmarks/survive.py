@@ -103,8 +103,8 @@ def cost_of_a_step(name, turns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["mlp", "convnet", "transformer", "tiny"])
-    parser.add_argument("--turns", type=int, default=21)
-    parser.add_argument("--kills", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--kills", type=int, default=5)
     parser.add_argument("--rank-of", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rank_of:

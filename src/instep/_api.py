@@ -20,10 +20,10 @@ from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError
 from instep._runtime import Copies, Group, OnDrift, Options, Replica, Rule, matches, runtime
 from instep._tensors.kinds import dtype_name
 from instep._torch.autograd import untraced
-from instep._torch.ddp import StockDDP
 from instep._torch.distributed import is_registered
 from instep._torch.optim import parameters_of
 from instep._torch.requirements import require_supported_torch
+from instep._torch.stock_ddp import StockDDP
 from instep._torch.tensors import uncompiled, without_compile_prefix
 
 Module = TypeVar("Module", bound=nn.Module)

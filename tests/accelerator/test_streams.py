@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import instep
-from instep._torch.streams import GradientStreams
+from instep._torch.gradient_streams import GradientStreams
 from support import platforms
 from support.ranks import assert_matches_one_process, data, error, net, run, sgd
 

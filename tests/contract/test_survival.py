@@ -18,8 +18,8 @@ from torch.nn import functional as F
 import instep
 from instep._job.checkpoint import checkpoint_file
 from instep._runtime import Group, runtime
-from instep._survive.loops import Loops
-from instep._survive.ranks import Ranks
+from instep._survive.membership import Membership
+from instep._survive.parts_loop import PartsLoop
 from instep._sync.rounds.round import Round
 from instep._sync.transfer.copier import Parcel
 from instep._transport.shm.segment import Segment
@@ -42,7 +42,7 @@ def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
         run = Training(steps=16)
         die_in(Round, "_average_all", "average", lambda *_: run.is_at(1, rank=0))
         die_in(Round, "_commit", "commit", lambda *_: run.is_at(4, rank=2))
-        die_in(Loops, "_close", "closing", lambda *_: run.is_at(7, rank=1))
+        die_in(PartsLoop, "_close", "closing", lambda *_: run.is_at(7, rank=1))
         run.optimizer.register_step_post_hook(lambda *_: run.die_at(10, 0, "step"))
         run.after_step = lambda: 1 / (not (run.is_at(13, rank=1) and surviving.once("error")))
         result = run.run()
@@ -62,8 +62,8 @@ def test_two_at_once_during_a_regroup_and_during_the_copy(group_transport, tmp_p
         run = Training(steps=18, ranks=4)
         run.after_step = lambda: run.step == 2 and run.job.rank < 2 and die(f"both-{run.job.rank}")
         run.optimizer.register_step_pre_hook(lambda *_: run.die_at(5, 3, "first"))
-        die_in(Ranks, "_form", "forming", lambda *_: Path("once-first").exists() and run.job.rank == 0)
-        die_in(Ranks, "_add_models", "agreeing", lambda *_: run.step >= 8 and run.job.rank == 1)
+        die_in(Membership, "_form", "forming", lambda *_: Path("once-first").exists() and run.job.rank == 0)
+        die_in(Membership, "_add_models", "agreeing", lambda *_: run.step >= 8 and run.job.rank == 1)
         die_in(Parcel, "_carry", "source", lambda parcel, *_: run.step > 8 and is_copy_to_a_newcomer(parcel, True))
         die_in(Parcel, "_carry", "target", lambda parcel, *_: is_copy_to_a_newcomer(parcel, False))
         run.optimizer.register_step_pre_hook(lambda *_: run.die_at(9, 2, "later"))
@@ -103,7 +103,7 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
                 surviving.once("apart")
             return reports
 
-        regroup, Ranks.regroup, Group.meet = Ranks.regroup, noting_who_is_ahead, meeting_halfway
+        regroup, Membership.regroup, Group.meet = Membership.regroup, noting_who_is_ahead, meeting_halfway
         return run.run(), runtime.steps
 
     check(train, tmp_path, ["halfway", "apart"], max_restarts=0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -59,7 +60,12 @@ def finish(command, status=0, limit=110, **options):
     with started(command, **options) as process:
         output, _ = process.communicate(timeout=platforms.current.time_for(limit))
     assert process.returncode == status, output
-    return output
+    return without_name_warnings(output)
+
+
+def without_name_warnings(output):
+    """The tests have no name server, and torch's store says so for each connection."""
+    return re.sub(r".*The hostname of the client socket cannot be retrieved.*\n", "", output)
 
 
 def read_until(process, text):

@@ -21,8 +21,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import instep
 from instep._runtime import runtime
-from instep._survive.rank import run_rank
 from instep._survive.roster import Board, Settings
+from instep._survive.script import run_rank
 from instep._survive.supervisor import Supervisor
 from support import platforms
 from support.job import Augmented, dropping_net

@@ -63,7 +63,8 @@ def test_the_tasks_of_srun_meet_on_the_first_node(tmp_path):
     step = {**ALLOCATION, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
     with contextlib.ExitStack() as stack:
         tasks = [stack.enter_context(scripts.started(command, tmp_path, SLURM_PROCID=rank, **step)) for rank in "01"]
-        assert [(task.communicate(timeout=100)[0], task.returncode) for task in tasks] == [("", 0)] * 2
+        outputs = [scripts.without_name_warnings(task.communicate(timeout=100)[0]) for task in tasks]
+        assert outputs == ["", ""] and [task.returncode for task in tasks] == [0, 0]
     assert_trained_together(tmp_path, 2)
 
 

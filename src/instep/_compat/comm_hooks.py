@@ -13,7 +13,7 @@ from torch import Tensor
 from instep._compat.shims import refuse
 from instep._runtime import Reducer
 from instep._tensors import packing
-from instep._torch.ddp import has_one_collective, steps_an_optimizer
+from instep._torch.stock_ddp import has_one_collective, steps_an_optimizer
 
 
 def check_hook(hook: Any) -> None:

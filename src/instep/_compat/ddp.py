@@ -19,9 +19,9 @@ from instep._compat import comm_hooks, join, stale_buffers
 from instep._compat.shims import Shims, refuse
 from instep._runtime import Copies, Group, Options, Replica, copy_owed_buffers, install, runtime
 from instep._torch.autograd import in_backward, untraced
-from instep._torch.ddp import StockDDP, device_index, keeps_replicas_equal, never_compile_frame, split_graphs_for
 from instep._torch.distributed import default_group
 from instep._torch.requirements import require_supported_torch
+from instep._torch.stock_ddp import StockDDP, device_index, keeps_replicas_equal, never_compile_frame, split_graphs_for
 from instep._torch.tensors import uncompiled, without_compile_prefix
 
 _MB = 1 << 20

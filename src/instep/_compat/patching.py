@@ -18,7 +18,7 @@ from instep._base.errors import counted
 from instep._base.source import user_line
 from instep._compat.ddp import DistributedDataParallel
 from instep._nn import batch_norm
-from instep._torch.ddp import StockDDP
+from instep._torch.stock_ddp import StockDDP
 
 _ASKS_FOR_INSTEP = re.compile(r"instep(\.|\s+import\s+(\([^)]*|.*))DistributedDataParallel")
 

@@ -13,8 +13,8 @@ from instep._base.errors import ArgumentError, ArgumentTypeError, first_line, wa
 from instep._job.checkpoint import sharded_state
 from instep._runtime import Shard, runtime, shard_of, trial
 from instep._torch.autograd import untraced
-from instep._torch.ddp import flatten
 from instep._torch.optim import parameters_of, steers_by_loss
+from instep._torch.stock_ddp import flatten
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from instep._api import group_of
 from instep._runtime import gather_rows, runtime
 from instep._torch.autograd import applied, untraced
-from instep._torch.ddp import BatchNormBase
+from instep._torch.stock_ddp import BatchNormBase
 from instep._torch.tensors import module_tables
 
 # Stacks one row from each rank. The text says what the row is for.

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from instep._base.errors import ArgumentError, ArgumentTypeError
-from instep._torch.ddp import flatten, replica, unflatten
 from instep._torch.distributed import accelerator_count
+from instep._torch.stock_ddp import flatten, replica, unflatten
 
 Device = int | str | torch.device
 

@@ -14,9 +14,9 @@ from instep._runtime.around_clipping import Clipping
 from instep._runtime.optimizer_hooks import OptimizerHooks
 from instep._runtime.process import Runtime
 from instep._torch import autograd, clipping, probes
-from instep._torch.ddp import split_graphs_at
-from instep._torch.loading import intercept_loading
 from instep._torch.optim import in_step
+from instep._torch.state_dict_loads import intercept_loading
+from instep._torch.stock_ddp import split_graphs_at
 from instep._torch.tensors import module_tables
 
 

@@ -22,7 +22,7 @@ from instep._model.policy import Policy
 from instep._model.replica import Replica
 from instep._runtime.guard import Guard
 from instep._runtime.nesting import OuterPasses
-from instep._runtime.run import Run
+from instep._runtime.run_settings import Run
 from instep._runtime.same_seed import SameSeed
 from instep._runtime.sampler_passes import Passes
 from instep._sync.group import Group

@@ -12,8 +12,8 @@ from instep._job.checkpoint import saving, together
 from instep._job.checkpoint.checkpoint_file import RESERVED
 from instep._runtime import Group
 from instep._survive import limits
+from instep._survive.membership import Membership
 from instep._survive.operations import Operations
-from instep._survive.ranks import Ranks
 from instep._survive.roster import Roster
 from instep._torch import generators
 
@@ -21,15 +21,17 @@ from instep._torch import generators
 Offer = dict[str, Any]
 
 
-def pause(ranks: Ranks, operations: Operations, things: dict[str, Any], name: str, is_first_check: bool) -> bool:
+def pause(
+    membership: Membership, operations: Operations, things: dict[str, Any], name: str, is_first_check: bool
+) -> bool:
     """Check that a newcomer could get all that it needs, and take in those that wait. Say whether any did."""
     offer: Offer = {}
-    generation = ranks.generation
-    prepare = functools.partial(_prepare, ranks, operations, things, offer, is_first_check)
+    generation = membership.generation
+    prepare = functools.partial(_prepare, membership, operations, things, offer, is_first_check)
     is_anyone_waiting: bool = operations.repeat("the check of the state", prepare)
     # After a loss just now, the ranks may be at different points. The newcomers then wait for another batch.
-    if is_anyone_waiting and generation == ranks.generation:
-        ranks.change_if_current(_invite)
+    if is_anyone_waiting and generation == membership.generation:
+        membership.change_if_current(_invite)
         operations.regroup(offer | {"batches": name} if offer else None)
     return is_anyone_waiting
 
@@ -39,7 +41,9 @@ def _invite(roster: Roster) -> None:
     roster.generation += 1  # also if they have all died since
 
 
-def _prepare(ranks: Ranks, operations: Operations, things: dict[str, Any], offer: Offer, is_first_check: bool) -> bool:
+def _prepare(
+    membership: Membership, operations: Operations, things: dict[str, Any], offer: Offer, is_first_check: bool
+) -> bool:
     """Fill in rank 0's offer, and say whether anyone waits for it."""
     with together.meeting("load", things) as meeting:
         limits.check_state(things, meeting.group)
@@ -51,7 +55,7 @@ def _prepare(ranks: Ranks, operations: Operations, things: dict[str, Any], offer
         if content is not None:
             # They may be adding up over several batches, and a newcomer's zeros would thin out the mean.
             offer.update(content=content, gradients=[parameter.grad for parameter in _parameters(meeting.group)])
-            news = [limits.what_differs(content, is_first_check), ranks.lease.change().having("waiting")]
+            news = [limits.what_differs(content, is_first_check), membership.lease.change().having("waiting")]
         differing, waiting = meeting.group.control.announce(news, 0)
     if differing:
         fix = "Keep it equal on all ranks. Batches gives each part its own random numbers, without seed_each_rank."

@@ -12,13 +12,13 @@ from typing import Any
 
 from instep._base.errors import PeerError
 from instep._runtime import Group, RanksChangedError, runtime
+from instep._survive.membership import Membership, lost_in
 from instep._survive.own_work import OwnWork
-from instep._survive.ranks import Ranks, lost_in
 
 
 class Operations:
-    def __init__(self, ranks: Ranks, group: Group) -> None:
-        self.group, self.own_work, self._ranks = group, OwnWork(group, ranks.give_up), ranks
+    def __init__(self, membership: Membership, group: Group) -> None:
+        self.group, self.own_work, self._membership = group, OwnWork(group, membership.give_up), membership
         self.is_inside = False  # of an operation, to which any other then belongs
         self.done, self._result, self._steps = 0, None, runtime.steps
         self._why_not = ""
@@ -29,7 +29,7 @@ class Operations:
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
         if self._why_not:
-            self._ranks.give_up(self._why_not)
+            self._membership.give_up(self._why_not)
         self.is_inside, self._steps = True, runtime.steps
         try:
             yield
@@ -49,7 +49,7 @@ class Operations:
             try:
                 return self.note_done(operation())
             except PeerError as error:
-                if not self._ranks.is_loss(error):
+                if not self._membership.is_loss(error):
                     raise
                 for replica in self.group.replicas:
                     replica.observe()
@@ -62,11 +62,11 @@ class Operations:
 
     def recover(self, error: PeerError, doing: str, unshared: str) -> Any:
         """Regroup after a loss, and give the result of the present operation as `attempt` does."""
-        self._ranks.refuse_to_outlast(error)
+        self._membership.refuse_to_outlast(error)
         if unshared:
-            self._ranks.give_up(f"{lost_in(error)} was lost in {doing}, with {unshared}")
+            self._membership.give_up(f"{lost_in(error)} was lost in {doing}, with {unshared}")
         self.own_work.note_loss()
-        self._ranks.note_loss(error)
+        self._membership.note_loss(error)
         done = self.done
         self.regroup()
         if self.done == done:
@@ -76,6 +76,6 @@ class Operations:
     def regroup(self, offer: Any = None) -> None:
         """Make a new group, and catch up with the rank that is furthest on. A newcomer has done nothing yet."""
         steps = self._steps if self.is_inside else runtime.steps
-        reports = self._ranks.regroup([self.done, self._result, steps], offer)
+        reports = self._membership.regroup([self.done, self._result, steps], offer)
         self.done, self._result, self._steps = max(reports, key=lambda report: report[0])
         runtime.set_steps(self._steps)

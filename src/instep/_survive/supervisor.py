@@ -20,8 +20,8 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from instep._survive.lease import log
-from instep._survive.rank import REFUSED, run_rank
 from instep._survive.roster import SETTINGS, Board, Roster, Settings
+from instep._survive.script import REFUSED, run_rank
 from instep._torch.optim import import_what_optimizers_need
 
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)

@@ -14,9 +14,9 @@ from instep._job.data.batches import Batches
 from instep._runtime import Guard, Holdings, Kind, runtime
 from instep._survive import limits, newcomers
 from instep._survive.lease import Lease, log
-from instep._survive.loops import Loops
+from instep._survive.membership import Membership
 from instep._survive.operations import Operations
-from instep._survive.ranks import Ranks
+from instep._survive.parts_loop import PartsLoop
 from instep._survive.roster import Roster
 
 
@@ -24,11 +24,11 @@ class Survivor(Guard):
     allows_saving_behind = False  # a file that rank 0 still writes would be lost with it, and nobody would know
 
     def __init__(self, lease: Lease, roster: Roster) -> None:
-        self.ranks, self._lease, self.default_parts = Ranks(lease, roster), lease, roster.founders
+        self.membership, self._lease, self.default_parts = Membership(lease, roster), lease, roster.founders
         self._is_founder = roster.states[lease.name] == "member"
         self._things: dict[str, Any] = {}  # that `load` got
         self._operations: Operations | None = None  # from the moment that this rank works with the others
-        self._loops: Loops | None = None
+        self._parts_loop: PartsLoop | None = None
         self._offer: newcomers.Offer | None = None  # of a newcomer that has its state, and has not joined yet
         self._pauses_in: str | None = None  # the Batches before whose next batch all ranks will pause
         self._looped_over: str | None = None  # the latest of the Batches among the things
@@ -38,7 +38,7 @@ class Survivor(Guard):
 
     @property
     def generation(self) -> int:  # type: ignore[override]
-        return self.ranks.generation
+        return self.membership.generation
 
     def _outermost(self) -> Operations | None:
         """Give the operations, unless the coming one is part of another, or this rank is still alone."""
@@ -46,7 +46,7 @@ class Survivor(Guard):
         return None if operations is None or operations.is_inside or operations.group.closed else operations
 
     def keep_up_to_date(self, job: Any) -> None:
-        self.ranks.jobs.add(job)
+        self.membership.jobs.add(job)
 
     def confirm_membership(self) -> None:
         if not self._things:
@@ -67,9 +67,9 @@ class Survivor(Guard):
 
     def around_backward(self, backward: Any) -> Any:
         def guarded(*arguments: Any) -> Any:
-            if self._loops is None or not self._loops.is_running:
+            if self._parts_loop is None or not self._parts_loop.is_running:
                 return backward(*arguments)
-            return self._loops.run_backward(functools.partial(backward, *arguments))
+            return self._parts_loop.run_backward(functools.partial(backward, *arguments))
 
         return guarded
 
@@ -84,14 +84,14 @@ class Survivor(Guard):
         return guarded
 
     def _step(self, optimizer: Optimizer, holdings: Holdings, meet: Callable[[], None]) -> None:
-        if (operations := self._operations) is None or self._loops is None:
+        if (operations := self._operations) is None or self._parts_loop is None:
             limits.refuse_without_load("optimizer.step()")
         if operations.is_inside:
             limits.refuse("it steps inside the loop over a batch's parts, which may run twice", "Step after that loop.")
         if optimizer not in self._checked_optimizers:
             limits.check_optimizer(optimizer, holdings, operations.group)
             self._checked_optimizers.add(optimizer)
-        self._loops.refuse_cleared_gradients(holdings)
+        self._parts_loop.refuse_cleared_gradients(holdings)
         operations.own_work.require_results()
         operations.repeat("optimizer.step()", meet, operations.own_work.half_overwritten)
         operations.own_work.note_step()
@@ -100,9 +100,9 @@ class Survivor(Guard):
     def loop(
         self, batch: object, batches: object, parts: Callable[[], Generator[Any, None, None]], sums: Callable[[], Any]
     ) -> Generator[Any, None, list[Any] | None]:
-        if self._loops is None or self._outermost() is None:
-            if self._loops is not None:
-                self._loops.note_inner_loop()
+        if self._parts_loop is None or self._outermost() is None:
+            if self._parts_loop is not None:
+                self._parts_loop.note_inner_loop()
             yield from parts()
             return None
         self._lease.confirm_if_stale()
@@ -113,7 +113,7 @@ class Survivor(Guard):
             is_pause_due = not self._has_checked or "waiting" in self._lease.latest.states.values()
             return [sums(), is_pause_due and name is not None and name in self._trained_on]
 
-        reports = yield from self._loops.go_through(batch, parts, news)
+        reports = yield from self._parts_loop.go_through(batch, parts, news)
         if any(wants_pause for _, wants_pause in reports):
             self._pauses_in = name
         return [own for own, _ in reports]
@@ -129,15 +129,15 @@ class Survivor(Guard):
             return False
         is_first_check = bool(self._trained_on) and not self._has_checked
         self._pauses_in, self._has_checked = None, self._has_checked or is_first_check
-        return newcomers.pause(self.ranks, operations, self._things, name, is_first_check)
+        return newcomers.pause(self.membership, operations, self._things, name, is_first_check)
 
     def load(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         names = [name for name, thing in things.items() if isinstance(thing, Batches)]
         if self._things or not names:
             return read(None)
         limits.check_start(things)
-        self.ranks.attach()
-        offer = None if self._is_founder else self.ranks.wait_for_state()
+        self.membership.attach()
+        offer = None if self._is_founder else self.membership.wait_for_state()
         if offer is None and not self._is_founder:
             log.warning("instep: no rank has survived, so the job goes on from its checkpoint, if it has one.")
             self._pauses_in = names[0] if len(names) == 1 else None  # so that it need not do a whole batch alone
@@ -151,6 +151,6 @@ class Survivor(Guard):
 
     def _begin(self) -> None:
         """Join the members. The founders do so too, which shows at the start that they can make a new group."""
-        self._operations = Operations(self.ranks, group_of(None))
-        self._loops = Loops(self.ranks, self._operations)
+        self._operations = Operations(self.membership, group_of(None))
+        self._parts_loop = PartsLoop(self.membership, self._operations)
         self._operations.regroup()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from instep._torch.autograd import Roots, graph_nodes
-from instep._torch.ddp import StockDDP
+from instep._torch.stock_ddp import StockDDP
 
 # The methods of a process group that every function of `torch.distributed` ends in. Torch renames
 # them now and then. For those marked True, all ranks must pass tensors of one size.

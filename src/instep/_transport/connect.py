@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from instep._base.errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
 from instep._torch.distributed import group_timeout, libraries_of
-from instep._transport.c10d.data import GroupData
+from instep._transport.c10d.group_data import GroupData
 from instep._transport.c10d.link import Link
 from instep._transport.control import Control
 from instep._transport.data import Alone, Data
@@ -25,8 +25,8 @@ from instep._transport.peers.neighbours import Neighbours
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Waiter
 from instep._transport.shm import window
-from instep._transport.shm.data import SharedMemoryData
 from instep._transport.shm.segment import Segment, unlink
+from instep._transport.shm.shared_data import SharedMemoryData
 
 
 class Transport(NamedTuple):

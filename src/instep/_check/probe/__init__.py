@@ -12,8 +12,8 @@ from instep._check.probe.model import changes, loads, order, wrappers
 from instep._check.probe.recorder import recorder
 from instep._check.probe.script import on_cpu, spawning
 from instep._check.probe.training import collectives, gathers, local, passes, schedulers, steps
-from instep._torch.ddp import StockDDP
 from instep._torch.distributed import accelerator_count
+from instep._torch.stock_ddp import StockDDP
 
 
 def install(sync_batch_norm: Callable[..., Tensor]) -> None:

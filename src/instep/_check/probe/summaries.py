@@ -15,7 +15,7 @@ from torch import Tensor
 from instep._check.journal import Excerpt, Summary
 from instep._tensors import checksum, packing
 from instep._tensors.kinds import is_ordinary
-from instep._torch.ddp import flatten
+from instep._torch.stock_ddp import flatten
 from instep._torch.tensors import plain_parts
 
 Sketch = NDArray[np.float32]

@@ -35,7 +35,7 @@ from instep._sync.buckets.prepared import PreparedBucket, PreparedBuckets
 from instep._sync.member import Member
 from instep._tensors import touch
 from instep._torch.autograd import GradientHooks
-from instep._torch.streams import GradientStreams
+from instep._torch.gradient_streams import GradientStreams
 from instep._torch.tensors import gradients
 from instep._transport.c10d.link import Link
 from instep._transport.data import Finish

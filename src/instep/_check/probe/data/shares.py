@@ -16,8 +16,8 @@ from instep._base.wrapping import around
 from instep._check.journal import Line, Share
 from instep._check.probe import summaries
 from instep._check.probe.recorder import here, recorder
-from instep._torch.ddp import flatten
 from instep._torch.loaders import read_by
+from instep._torch.stock_ddp import flatten
 
 _MOST_SAMPLES = 5_000_000
 _made_at: weakref.WeakKeyDictionary[object, Line] = weakref.WeakKeyDictionary()

@@ -14,7 +14,7 @@ from instep._base.wrapping import around
 from instep._check.probe import summaries
 from instep._check.probe.model import wrappers
 from instep._check.probe.recorder import here, recorder
-from instep._torch.ddp import flatten
+from instep._torch.stock_ddp import flatten
 
 
 def _bare(key: str) -> str:

@@ -24,7 +24,7 @@ from instep._check.probe.script import branches
 from instep._check.probe.training import collectives
 from instep._torch import spying
 from instep._torch.autograd import untraced
-from instep._torch.ddp import StockDDP
+from instep._torch.stock_ddp import StockDDP
 from instep._torch.tensors import identities, module_tables, without_compile_prefix
 
 _UNFINISHED = "Expected to have finished reduction"

@@ -13,8 +13,8 @@ from instep._check.probe.model.wrappers import Wrapper
 from instep._check.probe.recorder import here, recorder
 from instep._check.probe.training import passes
 from instep._check.probe.training.passes import Origin
-from instep._torch.ddp import keeps_replicas_equal
 from instep._torch.optim import parameters_of
+from instep._torch.stock_ddp import keeps_replicas_equal
 
 _stale: set[int] = set()
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()

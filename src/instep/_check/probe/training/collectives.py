@@ -17,9 +17,9 @@ from instep._check.journal import Line
 from instep._check.probe.recorder import here, recorder, users_stack
 from instep._tensors.kinds import dtype_name, is_ordinary
 from instep._torch.autograd import in_backward
-from instep._torch.ddp import flatten
 from instep._torch.distributed import is_registered
 from instep._torch.spying import COLLECTIVES
+from instep._torch.stock_ddp import flatten
 
 
 class State:

@@ -23,7 +23,7 @@ from instep._check.probe.training import collectives, passes
 from instep._tensors.kinds import is_ordinary
 from instep._torch import spying
 from instep._torch.autograd import in_backward, untraced
-from instep._torch.ddp import flatten
+from instep._torch.stock_ddp import flatten
 
 _JOINS = ("cat", "concat", "concatenate", "stack", "vstack", "__setitem__", "clone", "contiguous", "to", "float")
 _DETACHES = ("detach", "detach_", "__get__ data")

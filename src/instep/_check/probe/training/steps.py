@@ -23,9 +23,9 @@ from instep._check.probe.summaries import summarise
 from instep._check.probe.training import blame, collectives, gathers, local, passes
 from instep._tensors.kinds import is_lazy, is_ordinary, unsupported
 from instep._torch.autograd import in_backward, untraced
-from instep._torch.ddp import parts_replicas_on_purpose
 from instep._torch.optim import around_closure, in_nested_step, parameters_of
 from instep._torch.spying import is_sharded
+from instep._torch.stock_ddp import parts_replicas_on_purpose
 
 _shared_symptom = functools.cache(Symptom)  # a journal entry holds one object once
 _first_lines: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictionary()

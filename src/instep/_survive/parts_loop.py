@@ -10,16 +10,16 @@ from typing import Any
 from instep._base.errors import PeerError
 from instep._runtime import Holdings, Kind, RanksChangedError, Replica, runtime
 from instep._survive import limits
+from instep._survive.membership import Membership
 from instep._survive.operations import Operations
-from instep._survive.ranks import Ranks
 from instep._survive.redo import Before
 
 _DOING = "the loop over a batch's parts"
 
 
-class Loops:
-    def __init__(self, ranks: Ranks, operations: Operations) -> None:
-        self._ranks, self._operations, self._group = ranks, operations, operations.group
+class PartsLoop:
+    def __init__(self, membership: Membership, operations: Operations) -> None:
+        self._membership, self._operations, self._group = membership, operations, operations.group
         self.is_running = False
         self._has_inner_loop = False
         self._cleared: set[Replica] = set()  # whose gradients were dropped between two parts of the last loop
@@ -39,7 +39,7 @@ class Loops:
         try:
             return backward()
         except PeerError as error:
-            if not self._ranks.is_loss(error):
+            if not self._membership.is_loss(error):
                 raise
             return None
 
@@ -53,12 +53,12 @@ class Loops:
         """Give the parts, and at the end all ranks' `news`, unless none has any."""
         operations, activity = self._operations, runtime.passes.activity
         before, unshared = [Before(replica) for replica in self._group.replicas], operations.own_work.unshared()
-        self._first_loops.setdefault(batch, self._ranks.generation)
+        self._first_loops.setdefault(batch, self._membership.generation)
         self._has_inner_loop, self._cleared, has_given = False, set(), False
         with operations.inside(), self._running(batch, activity):
             while True:
-                if self._rollouts.get(batch, self._ranks.generation) != self._ranks.generation:
-                    self._ranks.give_up("a rank was lost with what an earlier pass had made of its parts")
+                if self._rollouts.get(batch, self._membership.generation) != self._membership.generation:
+                    self._membership.give_up("a rank was lost with what an earlier pass had made of its parts")
                 try:
                     with contextlib.closing(parts()) as own:
                         for part in own:
@@ -67,7 +67,7 @@ class Loops:
                     operations.own_work.note_parts_ended()
                     return operations.note_done(self._close(news()))
                 except PeerError as error:
-                    if not self._ranks.is_loss(error):
+                    if not self._membership.is_loss(error):
                         raise
                     if has_given and runtime.passes.activity == activity:
                         unshared = "its share of a pass that does not train"
@@ -77,7 +77,7 @@ class Loops:
                         return operations.recover(error, _DOING, unshared)
                 for model in before:
                     model.put_back()
-                self._ranks.start_sums_afresh()
+                self._membership.start_sums_afresh()
 
     @contextlib.contextmanager
     def _running(self, batch: object, activity: int) -> Generator[None, None, None]:
@@ -85,7 +85,7 @@ class Loops:
         try:
             yield
         except GeneratorExit:
-            has_changed = self._ranks.has_loss or self._first_loops[batch] != self._ranks.generation
+            has_changed = self._membership.has_loss or self._first_loops[batch] != self._membership.generation
             if has_changed and runtime.passes.activity != activity:
                 # An error may be leaving the loop, and would go unheard if the process ended here.
                 self._operations.give_up_at_next("a rank was lost, and the loop over the parts was left before its end")
@@ -99,7 +99,7 @@ class Loops:
     def _note_end(self, batch: object, activity: int) -> None:
         has_trained = runtime.passes.activity != activity
         if not has_trained:
-            self._rollouts.setdefault(batch, self._ranks.generation)
+            self._rollouts.setdefault(batch, self._membership.generation)
         self._operations.own_work.note_loop(has_trained)
 
     def _close(self, news: list[Any]) -> list[Any]:

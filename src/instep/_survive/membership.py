@@ -32,12 +32,14 @@ def lost_in(error: PeerError) -> str:
     return name_ranks(error.ranks) if error.ranks else "a connection"
 
 
-class Ranks:
+class Membership:
     """Until `attach`, a loss among the founders restarts them all."""
+
+    group: Group
 
     def __init__(self, lease: Lease, roster: Roster) -> None:
         self.lease, self.generation = lease, roster.generation
-        self.group: Group | None = None
+        self._is_attached = False
         self.jobs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._names = roster.having("member") if roster.states[lease.name] == "member" else [lease.name]
         self._timeout = dist.default_pg_timeout.total_seconds()
@@ -48,7 +50,7 @@ class Ranks:
         lease.on_look = self._look_for_losses
 
     def attach(self) -> None:
-        self.group = group_of(None)
+        self.group, self._is_attached = group_of(None), True
         backend = dist.get_backend_config() if dist.get_backend() == dist.Backend.UNDEFINED else dist.get_backend()
         self.lease.change(lambda roster: setattr(roster, "backend", roster.backend or backend))
 
@@ -57,11 +59,11 @@ class Ranks:
 
     def _look_for_losses(self, roster: Roster) -> None:
         """End every wait for a rank that is off the roster. This runs on the lease's thread."""
-        link = self.group.link if self.group is not None else None  # before the names, which change before it does
+        link = self.group.link if self._is_attached else None  # before the names, which change before it does
         if self._is_forming or not (missing := self._missing(roster)):
             self._stuck_since = None
             return
-        if self.group is None:
+        if not self._is_attached:
             self.give_up(f"{name_ranks(missing)} was lost before instep.load had ended")
         if link is not None:
             link.waiter.neighbours.announce(Verdict(f"{name_ranks(missing)} has left the job.", ranks=missing))
@@ -79,7 +81,7 @@ class Ranks:
 
     @property
     def has_loss(self) -> bool:
-        link = None if self.group is None else self.group.link
+        link = self.group.link if self._is_attached else None
         return link is not None and link.waiter.neighbours.verdict is not None
 
     def give_up_if_caused_by_a_rank(self, error: Exception) -> None:
@@ -175,14 +177,12 @@ class Ranks:
         return offer
 
     def _replicas(self) -> list[Replica]:
-        assert self.group is not None
         gc.collect()  # so that all ranks have let go of the same models
         return list(filter(self.group.is_needed, self.group.replicas))
 
     @contextlib.contextmanager
     def _trying(self, roster: Roster) -> Iterator[Group]:
         """Surround one try at a group. A further loss only ends that try."""
-        assert self.group is not None
         try:
             yield self.group
         except InstepError as error:
@@ -197,7 +197,6 @@ class Ranks:
             if self.lease.latest.generation > roster.generation:
                 raise PeerError("the ranks changed while they made a group.")
 
-        assert self.group is not None
         if self.group.link is not None:  # the script may have set it
             self._timeout = self.group.link.waiter.timeout
         self._is_forming = True
@@ -210,7 +209,6 @@ class Ranks:
         self._is_forming = False
 
     def _replace(self, place: Place, check: Callable[[], None]) -> None:
-        assert self.group is not None
         runtime.replace_ranks(self.group, place, check)
         if self.group.link is not None:
             self.group.link.wait_on_the_host()
@@ -221,20 +219,17 @@ class Ranks:
 
     def _add_models(self, replicas: list[Replica]) -> None:
         """No weight is copied or compared. One rank may have made a step that another is about to make."""
-        assert self.group is not None
         for replica in replicas:
             follow(self.group, replica, "nothing")
         self.start_sums_afresh()
 
     def start_sums_afresh(self) -> None:
         """Tell buffers with the rule "sum" that their present values are no rank's own change."""
-        assert self.group is not None
         for member in self.group.members:
             member.buffers.note_loaded(set(map(id, member.replica.scan.buffers(transient=True).values())))
 
     def _serve_guests(self, roster: Roster, offer: Any) -> None:
         """Send rank 0's offer to each guest. No member is written to, so a loss on the way spoils nothing."""
-        assert self.group is not None
         group, guests = self.group, roster.having("guest")
         with group.operation():
             transport = group.meet_at(Kind.JOB, "the copy to a newcomer").transport

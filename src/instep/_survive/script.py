@@ -34,7 +34,7 @@ def run_rank(settings: Settings, name: str, command: list[str]) -> None:
         try:
             _run(command)
         except Exception as error:
-            survivor.ranks.give_up_if_caused_by_a_rank(error)
+            survivor.membership.give_up_if_caused_by_a_rank(error)
             raise
     except RefusalError:
         traceback.print_exc()
