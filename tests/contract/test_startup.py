@@ -51,6 +51,20 @@ def test_one_script_under_each_launcher_exits_cleanly(launcher, choice, tmp_path
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
 
 
+def test_iterators_that_a_script_keeps_are_closed_quietly_at_exit(tmp_path):
+    source = """
+        import itertools, torch, instep
+
+        model, kept = instep.replicate(torch.nn.Linear(2, 2)), []
+        for rows in (lambda *_: itertools.repeat(torch.ones(2)), torch.ones(40, 2)):
+            batches = iter(instep.Batches(rows, 8))
+            parts = iter(next(batches))
+            model(next(parts)[0]).sum().backward()
+            kept += [batches, parts]
+    """
+    assert scripts.finish([sys.executable, scripts.write(tmp_path, source)]) == ""
+
+
 def on_meta():
     return nn.Sequential(net(), nn.Linear(3, 3, device="meta"))
 

@@ -259,6 +259,7 @@ class Runtime:
             yield
 
     def close_at_exit(self) -> None:
+        self.parts.leave_all()  # the script may have kept an iterator, which is closed when torch is gone
         groups, self.groups = self.groups, []
         for group in groups:
             group.close()

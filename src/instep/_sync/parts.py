@@ -63,6 +63,10 @@ class Parts:
         else:
             put_back()
 
+    def leave_all(self) -> None:
+        for visit in list(self._open):
+            self.leave(visit)
+
     def finish(self, visit: Visit) -> None:
         """An open visit to another batch of the same source was a look, whose iterator somebody has kept."""
         self._finished = visit.batch

@@ -182,12 +182,13 @@ class Batch:
             skip()
 
     def _go_through(self, visit: Visit, total: float) -> Iterator[tuple[Any, float]]:
-        runtime.parts.enter(visit, generators.keep())
+        parts, passes = runtime.parts, runtime.passes  # this may be closed at exit, when the module's names are gone
+        parts.enter(visit, generators.keep())
         try:
             while visit.turns_left:
-                turn, before = min(visit.turn, len(self._data) - 1), runtime.passes.activity
+                turn, before = min(visit.turn, len(self._data) - 1), passes.activity
                 part = self._at = self._portion.parts[turn]
-                failures, visit.has_trained_in_turn = runtime.passes.failures, False
+                failures, visit.has_trained_in_turn = passes.failures, False
                 generators.seed_from("running", *part.key, self._visits)
                 ranks, is_empty = self._source.cutting.ranks, visit.is_stand_in or not total
                 self._weight = 0.0 if is_empty else ranks * self._own_counts[turn] / total
@@ -195,12 +196,12 @@ class Batch:
                     yield self._data[turn], self._weight
                 visit.advance()
         except GeneratorExit:
-            has_trained = runtime.passes.activity != before and runtime.passes.failures == failures
-            if visit.turns_left == 1 and has_trained:  # `zip` never asks for the end
+            has_trained = passes.activity != before and passes.failures == failures
+            if visit.turns_left == 1 and has_trained and parts.is_open(visit):  # `zip` never asks for the end
                 self._finish(visit)
             raise
         finally:
-            runtime.parts.leave(visit)
+            parts.leave(visit)
 
     def _meet_ranks_without_parts(self, has_trained: bool) -> None:
         group = group_of(self._source.process_group)

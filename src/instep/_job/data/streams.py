@@ -64,7 +64,7 @@ class Streams:
             try:
                 yield loaded
             except GeneratorExit:
-                if cutting.generation == runtime.guard.generation:
+                if self._left is None or self._left[0].generation <= cutting.generation:
                     self._left = cutting, loaded, rest
                 raise
 
