@@ -44,23 +44,23 @@ class Rows(IterableDataset):
         return (torch.tensor([hash(str(token)) % 50_000 for token in range(512)]) for _ in itertools.count())
 
 
-def rows_a_second(loader):
+def batches_a_second(loader):
     batches = iter(loader)
     list(itertools.islice(batches, 5))
     start = time.perf_counter()
     for batch in itertools.islice(batches, 60):
         list(batch)
-    return 60 * SAMPLES_FOR_A_RANK / (time.perf_counter() - start)
+    return 60 / (time.perf_counter() - start)
 
 
-def stream_over_loader(job, workers):
+def stream_over_loader(job, rows, workers):
     """Give the ratio of their speeds, as the median of turns. Each rank takes two pieces of one size for a step."""
     ratios = []
     for _ in range(7):
-        size, parts = SAMPLES_FOR_A_RANK * job.size, 2 * job.size
-        ours = rows_a_second(instep.Batches(lambda *_: Rows(), size, parts=parts, num_workers=workers))
-        pieces = iter(DataLoader(Rows(), SAMPLES_FOR_A_RANK // 2, num_workers=workers))
-        plain = rows_a_second(zip(pieces, pieces, strict=False))
+        size, parts = rows * job.size, 2 * job.size
+        ours = batches_a_second(instep.Batches(lambda *_: Rows(), size, parts=parts, num_workers=workers))
+        pieces = iter(DataLoader(Rows(), rows // 2, num_workers=workers))
+        plain = batches_a_second(zip(pieces, pieces, strict=False))
         del pieces
         ratios.append(ours / plain)
     return statistics.median(ratios)
@@ -79,8 +79,10 @@ def main():
     for name, (outside, inside) in times.items():
         share = (outside - times["DataLoader"][0]) / (outside + inside)
         job.print(f"| {name} | {outside * 1e3:.2f} | {inside * 1e3:.0f} | {share:.1%} |")
-    for workers in (0, 1, 2):
-        job.print(f"A stream with {workers} workers reads {stream_over_loader(job, workers):.2f} times as fast")
+    job.print("\n| Rows for each rank | No worker | 1 worker | 2 workers |\n" + "| --- " * 4 + "|")
+    for rows in (SAMPLES_FOR_A_RANK, 4 * SAMPLES_FOR_A_RANK):
+        ratios = [f"{stream_over_loader(job, rows, workers):.2f}" for workers in (0, 1, 2)]
+        job.print(f"| {rows} | {' | '.join(ratios)} |")
 
 
 if __name__ == "__main__":

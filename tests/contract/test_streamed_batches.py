@@ -101,7 +101,7 @@ def assert_resumes_alike(make, folder, samples):
         torch.testing.assert_close(result, expected, rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize(("name", "samples"), zip(SOURCES, [36, 60, 47, 47, 60, 60], strict=True))
+@pytest.mark.parametrize(("name", "samples"), list(zip(SOURCES, [36, 60, 47, 47, 60, 60], strict=True)))
 def test_a_ramp_and_a_resume_on_other_ranks_and_workers_change_nothing(name, samples, tmp_path):
     assert_resumes_alike(SOURCES[name], tmp_path, samples)
 
@@ -310,7 +310,7 @@ def test_objects_are_gathered_in_the_order_of_the_ranks():
         assert result == repr(items(1) + items(2))
 
 
-@pytest.mark.parametrize(("shares_out", "dropout"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("shares_out", "dropout"), list(itertools.product([False, True], repeat=2)))
 def test_one_seed_and_a_loader_of_ones_own_draw_a_warning_for_each_fault(shares_out, dropout):
     def scenario(job):
         instep.init(seed=0)
