@@ -1,6 +1,7 @@
 """A job that loses ranks ends with the weights of one process, and with no checkpoint file."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -368,6 +369,29 @@ def test_what_cannot_be_done_again_restarts_all_from_the_checkpoint(body, why, t
     outcome = survive(train, tmp_path, ranks=2)
     assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
     assert why in next(line for line in outcome.log.splitlines() if "all ranks restart" in line), outcome.log
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("accumulates", [1, 3])
+def test_a_newcomer_that_lacks_a_counter_is_found_after_its_first_steps(accumulates, tmp_path):
+    def train():
+        run = Training(steps=14, ranks=2)
+        run.accumulates, descend = accumulates, run.descend
+
+        def start_counting():  # only the first newcomer starts from zero, so that the restart ends well
+            run.counter = itertools.count(0 if run.step and surviving.once("forgotten") else run.step)
+
+        def warm_up(batch):
+            run.optimizer.param_groups[0]["lr"] = next(run.counter) / 1000
+            with contextlib.nullcontext() if run.step % accumulates == 0 else instep.no_sync():
+                descend(batch)
+
+        run.descend, run.after_load, run.after_step = warm_up, start_counting, lambda: run.die_at(4, 1, "there")
+        return run.run()
+
+    outcome = survive(train, tmp_path, ranks=2)
+    assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
+    assert "something that instep.load did not get" in outcome.log and "Traceback" not in outcome.log, outcome.log
 
 
 @pytest.mark.devices("cpu")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from instep._base.errors import name_some
+from instep._base.errors import DriftError, name_some
 from instep._job.checkpoint import saving, together
 from instep._job.checkpoint.checkpoint_file import RESERVED
 from instep._runtime import Group
@@ -19,6 +19,10 @@ from instep._torch import generators
 
 # What rank 0 sends: a checkpoint's `content`, the models' `gradients`, and the name of the `batches` it has paused in.
 Offer = dict[str, Any]
+_PARTED = (
+    "their weights have come to differ. A newcomer's do so if its steps depend on something that instep.load did not "
+    "get, such as a count that sets the learning rate"
+)
 
 
 def pause(
@@ -47,11 +51,17 @@ def _prepare(
     """Fill in rank 0's offer, and say whether anyone waits for it."""
     with together.meeting("load", things) as meeting:
         limits.check_state(things, meeting.group)
+        is_first_check = bool(meeting.where(is_first_check))  # a newcomer that came before it cannot know
         # Gradients that are not averaged yet are weighted for the present number of ranks.
         is_ready = not meeting.where(operations.own_work.unshared())
         if not is_ready and not is_first_check:
             return False
-        content, news = saving.content_of(meeting, things, "could not give its state to a newcomer"), None
+        try:
+            content, news = saving.content_of(meeting, things, "could not give its state to a newcomer"), None
+        except DriftError:
+            if is_first_check:
+                raise
+            membership.give_up(_PARTED)
         if content is not None:
             # They may be adding up over several batches, and a newcomer's zeros would thin out the mean.
             offer.update(content=content, gradients=[parameter.grad for parameter in _parameters(meeting.group)])

@@ -34,6 +34,7 @@ class Survivor(Guard):
         self._looped_over: str | None = None  # the latest of the Batches among the things
         self._trained_on: set[str | None] = set()  # those that a step has followed
         self._has_checked = False
+        self._joined_at: int | None = None  # a newcomer's count of steps, until its own steps have been checked
         self._checked_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @property
@@ -110,7 +111,8 @@ class Survivor(Guard):
         self._looped_over = name or self._looped_over
 
         def news() -> list[Any]:
-            is_pause_due = not self._has_checked or "waiting" in self._lease.latest.states.values()
+            is_check_due = not self._has_checked or self._has_unchecked_steps()
+            is_pause_due = is_check_due or "waiting" in self._lease.latest.states.values()
             return [sums(), is_pause_due and name is not None and name in self._trained_on]
 
         reports = yield from self._parts_loop.go_through(batch, parts, news)
@@ -118,17 +120,24 @@ class Survivor(Guard):
             self._pauses_in = name
         return [own for own, _ in reports]
 
+    def _has_unchecked_steps(self) -> bool:
+        """A newcomer whose script has lost a counter steps away from the others, which only a comparison shows."""
+        return self._joined_at is not None and runtime.steps > self._joined_at
+
     def between_batches(self, batches: object, may_be_alone: bool) -> bool:
         if self._offer is not None and batches is self._things[self._offer["batches"]]:
             newcomers.arrive(group_of(None), self._offer)
             self._trained_on.add(self._offer["batches"])
             self._offer, self._has_checked = None, True
             self._begin()
+            self._joined_at = runtime.steps
         name, operations = self._pauses_in, self._outermost()
         if name is None or batches is not self._things[name] or may_be_alone or operations is None:
             return False
         is_first_check = bool(self._trained_on) and not self._has_checked
         self._pauses_in, self._has_checked = None, self._has_checked or is_first_check
+        if self._has_unchecked_steps() and not operations.own_work.unshared():
+            self._joined_at = None
         return newcomers.pause(self.membership, operations, self._things, name, is_first_check)
 
     def load(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
