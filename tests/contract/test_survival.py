@@ -9,7 +9,6 @@ import threading
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,16 +25,9 @@ from instep._sync.transfer.copier import Parcel
 from instep._transport.shm.segment import Segment
 from support import platforms, scripts, surviving
 from support.job import Augmented, descend, dropping_net
-from support.surviving import Training, assert_ends_like_one_process, die, die_in, survive
+from support.surviving import Training, assert_ends_like_one_process, check, die, die_in, rows, survive
 
 pytestmark = pytest.mark.devices("cpu", "sim")
-
-
-def check(train, folder, faults, **options):
-    outcome = survive(train, folder, **options)
-    assert_ends_like_one_process(outcome, train, folder)
-    assert outcome.faults == set(faults), outcome.log
-    return outcome
 
 
 def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
@@ -185,12 +177,6 @@ def test_the_garbage_of_an_aborted_collective_reaches_no_weight(tmp_path):
             return loss
 
     check(lambda: Late(steps=5, parts=3).run(), tmp_path, ["late", "killed"], max_restarts=0)
-
-
-def rows(index, count):
-    numbers = list(range(index, 43 + 5 * index, count))
-    random.shuffle(numbers)
-    return (Augmented(80)[number] for number in numbers)
 
 
 class Gan(Training):
@@ -391,7 +377,7 @@ def test_a_newcomer_that_lacks_a_counter_is_found_after_its_first_steps(accumula
 
     outcome = survive(train, tmp_path, ranks=2)
     assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
-    assert "something that instep.load did not get" in outcome.log and "Traceback" not in outcome.log, outcome.log
+    assert "something that instep.load did not get" in outcome.log, outcome.log
 
 
 @pytest.mark.devices("cpu")
@@ -449,40 +435,3 @@ def test_what_a_loss_would_make_wrong_is_refused_at_the_start(text, tmp_path):
     outcome = survive(train, tmp_path, ranks=2)
     assert "starts again" not in outcome.log, outcome.log
     assert not outcome.is_finished and "cannot run under --survive" in outcome.log and text in outcome.log, outcome.log
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_a_hundred_random_kills(transport, tmp_path):
-    draw, victims = random.Random(0), []
-
-    class Endless(Training):
-        def after_step(self):
-            with open("steps", "a") as steps:
-                self.job.print(self.step, file=steps)
-            if self.steps > self.step + 20 and self.job.any(Path("enough").exists()):
-                self.steps = self.step + 20
-
-        def wait_for_newcomers(self):
-            pass
-
-    def train():
-        run = Endless(steps=int((tmp_path / "steps").read_text().split()[-1]) if "RANK" not in os.environ else 10**6)
-        run.schedule.gamma = 0.9995
-        return run.run()
-
-    def kill_one(board, supervisors):
-        time.sleep(draw.uniform(0, 0.6))
-        members = board.read().having("member")
-        if len(victims) == 100:
-            if len(members) == 3:
-                (tmp_path / "enough").touch()
-        elif len(members) >= 2 and (tmp_path / "steps").exists():
-            victim = members[0] if len(victims) % 3 == 0 else draw.choice(members)
-            for rank in psutil.Process(supervisors[int(victim.split("/")[1])].pid).children():
-                rank.kill()
-            scripts.eventually(lambda: victim not in board.read().states)
-            victims.append(victim)
-
-    check(train, tmp_path, [], max_restarts=100, limit=800, meanwhile=kill_one)
-    assert len(victims) == 100

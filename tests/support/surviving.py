@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import time
@@ -54,6 +55,12 @@ def die_in(owner, method, label, is_due):
         return original(*arguments, **options)
 
     setattr(owner, method, dying)
+
+
+def rows(index, count):
+    numbers = list(range(index, 43 + 5 * index, count))
+    random.shuffle(numbers)
+    return (Augmented(80)[number] for number in numbers)
 
 
 class Training:
@@ -198,9 +205,11 @@ def survive(train, folder, ranks=3, max_restarts=9, lease_s=30, limit=80, meanwh
 
 
 def assert_ends_like_one_process(outcome, train, folder, restarts=False):
-    """`train` must meet no fault in the reference, as it does not once the job has met them all."""
+    """`restarts` says whether all ranks must have restarted, and None allows both. The reference meets no fault."""
     assert outcome.is_finished and outcome.results, outcome.log
-    assert restarts == ("all ranks restart" in outcome.log or "no rank has survived" in outcome.log), outcome.log
+    assert restarts in (None, "all ranks restart" in outcome.log or "no rank has survived" in outcome.log), outcome.log
+    # A restart would hide a fault of instep's own.
+    assert not re.search(r"^(Assertion|Attribute|Index|Key|Type|Value|.*Mismatch)Error", outcome.log, re.M), outcome.log
 
     def reference(_):
         (folder / "reference").mkdir()
@@ -212,6 +221,13 @@ def assert_ends_like_one_process(outcome, train, folder, restarts=False):
     expected = alone(reference)
     for result in outcome.results:
         assert_close(result, expected)
+
+
+def check(train, folder, faults, **options):
+    outcome = survive(train, folder, **options)
+    assert_ends_like_one_process(outcome, train, folder)
+    assert outcome.faults == set(faults), outcome.log
+    return outcome
 
 
 def assert_close(actual, expected):

@@ -1,0 +1,153 @@
+"""Ranks die at random moments of random scripts, and the job still ends as one process does."""
+
+import contextlib
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import instep
+from support import scripts
+from support.job import Augmented
+from support.surviving import Training, assert_ends_like_one_process, check, die, rows, survive
+
+pytestmark = pytest.mark.devices("cpu", "sim")
+KILLS = 6
+
+
+class Progress:
+    def __init__(self):
+        self.steps, self.losses = 0, []
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class RandomScript(Training):
+    """The seed chooses its data, and whether it accumulates, ramps, evaluates and saves."""
+
+    def __init__(self, seed, ranks):
+        draw = random.Random(seed)
+        weighted = torch.utils.data.WeightedRandomSampler(range(1, 44), 30)
+        lists = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(range(43)), 4, False)
+        options = draw.choice([{}, {"dataset": rows}, {"dataset": Augmented(), "sampler": weighted}, None])
+        self.ramps = options is not None and draw.random() < 0.3
+        options = {"dataset": Augmented(), "batch_sampler": lists, "batch_size": None} if options is None else options
+        options |= {"parts": draw.choice([2, 3, 5]), "num_workers": draw.choice([0, 0, 0, 1])}
+        super().__init__(ranks=ranks, count=draw.choice([None, lambda part: part[1].sum() + 1]), **options)
+        self.accumulates, self.syncs = draw.choice([1, 1, 3]), draw.random() < 0.5
+        self.evaluates, self.saves_every = draw.random() < 0.4, draw.choice([0, 1, 4])
+        self.state["progress"] = self.progress = Progress()
+
+    def descend(self, batch):
+        is_last = (self.progress.steps + 1) % self.accumulates == 0
+        with contextlib.nullcontext() if self.syncs or is_last else instep.no_sync():
+            for (x, y), weight in batch:
+                loss = self.loss(x, y, 1)
+                (weight * loss).backward()
+                batch.add(loss=loss)
+        if is_last:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.average.update_parameters(self.model)
+        self.progress.steps += 1
+        self.progress.losses.append(batch.mean("loss"))
+        if self.ramps and self.progress.steps == 5:
+            self.batches.batch_size = 9
+        if is_last and self.saves_every and self.progress.steps % self.saves_every == 0:
+            instep.save("run.pt", **self.state)
+
+    @torch.no_grad()
+    def evaluate(self):
+        held_out = instep.Batches(Augmented(11), 6, parts=3, seed=1)
+        return instep.global_sum(float(sum(len(x) * self.loss(x, y, 1) for batch in held_out for (x, y), _ in batch)))
+
+    def run(self):
+        instep.load("run.pt", missing_ok=True, **self.state)
+        while self.batches.epoch < 5:
+            for batch in self.batches:
+                self.descend(batch)
+                self.job.stop_requested()
+                time.sleep(0.03)  # so that replacements are in time
+            self.schedule.step()
+            if self.evaluates:
+                self.progress.losses.append(self.evaluate().item())
+        sys.setprofile(None)
+        result = {name: thing.state_dict() for name, thing in self.state.items() if name != "batches"}
+        return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+
+def die_after_random_calls(seed):
+    """Count the calls of instep's functions, so that rare and brief work is hit as often as any other."""
+    draw = random.Random(f"{seed} {os.environ['LOCAL_RANK']} {os.environ['TORCHELASTIC_RESTART_COUNT']}")
+    left, rank, package = draw.randrange(25_000), os.getpid(), str(Path(instep.__file__).parent)
+
+    def count(frame, event, _):
+        nonlocal left
+        if event == "call" and frame.f_code.co_filename.startswith(package) and os.getpid() == rank:
+            left -= 1
+            if left == 0:
+                for number in range(KILLS):
+                    die(number)
+
+    sys.setprofile(count)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+def test_a_script_of_any_shape(seed, transport, tmp_path):
+    ranks = 2 + seed % 3
+
+    def train():
+        if "RANK" in os.environ:
+            die_after_random_calls(seed)
+        return RandomScript(seed, ranks).run()
+
+    outcome = survive(train, tmp_path, ranks=ranks, max_restarts=2 * KILLS)
+    assert_ends_like_one_process(outcome, train, tmp_path, restarts=None)
+    assert outcome.faults
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_hundred_random_kills(transport, tmp_path):
+    draw, victims = random.Random(0), []
+
+    class Endless(Training):
+        def after_step(self):
+            with open("steps", "a") as steps:
+                self.job.print(self.step, file=steps)
+            if self.steps > self.step + 20 and self.job.any(Path("enough").exists()):
+                self.steps = self.step + 20
+
+        def wait_for_newcomers(self):
+            pass
+
+    def train():
+        run = Endless(steps=int((tmp_path / "steps").read_text().split()[-1]) if "RANK" not in os.environ else 10**6)
+        run.schedule.gamma = 0.9995
+        return run.run()
+
+    def kill_one(board, supervisors):
+        time.sleep(draw.uniform(0, 0.6))
+        members = board.read().having("member")
+        if len(victims) == 100:
+            if len(members) == 3:
+                (tmp_path / "enough").touch()
+        elif len(members) >= 2 and (tmp_path / "steps").exists():
+            victim = members[0] if len(victims) % 3 == 0 else draw.choice(members)
+            for rank in psutil.Process(supervisors[int(victim.split("/")[1])].pid).children():
+                rank.kill()
+            scripts.eventually(lambda: victim not in board.read().states)
+            victims.append(victim)
+
+    check(train, tmp_path, [], max_restarts=100, limit=800, meanwhile=kill_one)
+    assert len(victims) == 100
