@@ -1,5 +1,6 @@
 """Ranks that fail, skip, die or stall, at a chosen step."""
 
+import itertools
 import logging
 import os
 import pickle
@@ -14,6 +15,7 @@ from torch import nn
 
 import instep
 from instep._base.source import main_frame, outward
+from instep._transport.c10d.gloo import Gloo
 from instep._transport.peers import patience
 from support import scripts
 from support.ranks import (
@@ -99,6 +101,25 @@ def test_a_dead_rank_is_named_long_before_the_timeout(transport, size, victim, i
     results = launch(scenario, size, timeout=5, absent=[victim])
     assert results.pop(victim) is DIED
     assert_raised(results, instep.PeerError, f"rank {victim} left", "died without a word")
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_while_it_sends_or_receives_its_own_state_is_named(victim, tmp_path):
+    def scenario(job):
+        send, calls = Gloo.send, itertools.count()
+
+        def dying_once_connected(*arguments):
+            if job.rank == victim and next(calls):
+                os.kill(os.getpid(), signal.SIGKILL)
+            send(*arguments)
+
+        Gloo.send = dying_once_connected
+        instep.save(tmp_path / "run.pt", model=job.replicate(net()), own=torch.full((1 << 20,), job.rank))
+
+    results = launch(scenario, 2, timeout=20, absent=[victim])
+    assert results.pop(victim) is DIED
+    assert_raised(results, instep.PeerError, f"rank {victim} left")
 
 
 @pytest.mark.devices("cpu")

@@ -113,7 +113,7 @@ def test_a_script_of_any_shape(seed, transport, tmp_path):
 
     outcome = survive(train, tmp_path, ranks=ranks, max_restarts=2 * KILLS)
     assert_ends_like_one_process(outcome, train, tmp_path, restarts=None)
-    assert outcome.faults
+    assert outcome.faults and "ended with status 1," not in outcome.log, outcome.log  # no survivor has failed
 
 
 @pytest.mark.slow

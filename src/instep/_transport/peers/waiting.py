@@ -51,18 +51,23 @@ class Waiter:
             with named_range("instep.wait"):
                 if not attempt(patience.SLICE_S):
                     self._keep_waiting(attempt, meanwhile, neighbours.need("waits"))
-        except LinkError as error:
-            self.fail(self.find_dead("waits") or self._lost_link(error))
-        except InstepError:
-            raise
         except BaseException as error:
-            self.abandon(error)
-            raise
+            self._end_broken_wait(error)
         neighbours.ended["waits"] = neighbours.begun["waits"]
 
     def wait_uncounted(self, attempt: Attempt) -> None:
         """Wait for what the ranks do at different places in their order of waits."""
-        self._keep_waiting(attempt, None, self.neighbours.need("waits", self.neighbours.ended["waits"] + 1))
+        try:
+            self._keep_waiting(attempt, None, self.neighbours.need("waits", self.neighbours.ended["waits"] + 1))
+        except BaseException as error:
+            self._end_broken_wait(error)
+
+    def _end_broken_wait(self, error: BaseException) -> NoReturn:
+        if isinstance(error, LinkError):
+            self.fail(self.find_dead("waits") or self._lost_link(error))
+        if not isinstance(error, InstepError):
+            self.abandon(error)
+        raise error
 
     def abandon(self, cause: BaseException) -> None:
         """This rank has left an exchange halfway, and the others must not wait for it."""
