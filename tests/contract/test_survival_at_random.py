@@ -32,7 +32,7 @@ class Progress:
 
 
 class RandomScript(Training):
-    """The seed chooses its data, and whether it accumulates, ramps, evaluates and saves."""
+    """The seed chooses its data, and whether it accumulates, ramps, freezes, scales, evaluates and saves."""
 
     def __init__(self, seed, ranks):
         draw = random.Random(seed)
@@ -45,18 +45,27 @@ class RandomScript(Training):
         super().__init__(ranks=ranks, count=draw.choice([None, lambda part: part[1].sum() + 1]), **options)
         self.accumulates, self.syncs = draw.choice([1, 1, 3]), draw.random() < 0.5
         self.evaluates, self.saves_every = draw.random() < 0.4, draw.choice([0, 1, 4])
-        self.state["progress"] = self.progress = Progress()
+        self.freezes, self.scaler = (
+            draw.random() < 0.4,
+            torch.amp.GradScaler("cpu", enabled=draw.random() < 0.3 and self.job.device.type == "cpu"),
+        )
+        self.progress = Progress()
+        self.state |= {"progress": self.progress, "scaler": self.scaler}
 
     def descend(self, batch):
         is_last = (self.progress.steps + 1) % self.accumulates == 0
+        if self.freezes:
+            self.model[0].requires_grad_(self.progress.steps // 6 % 2 == 0)
         with contextlib.nullcontext() if self.syncs or is_last else instep.no_sync():
             for (x, y), weight in batch:
                 loss = self.loss(x, y, 1)
-                (weight * loss).backward()
+                self.scaler.scale(weight * loss).backward()
                 batch.add(loss=loss)
         if is_last:
+            self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
-            self.optimizer.step()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
             self.optimizer.zero_grad()
             self.average.update_parameters(self.model)
         self.progress.steps += 1
@@ -89,7 +98,7 @@ class RandomScript(Training):
 def die_after_random_calls(seed):
     """Count the calls of instep's functions, so that rare and brief work is hit as often as any other."""
     draw = random.Random(f"{seed} {os.environ['LOCAL_RANK']} {os.environ['TORCHELASTIC_RESTART_COUNT']}")
-    left, rank, package = draw.randrange(25_000), os.getpid(), str(Path(instep.__file__).parent)
+    left, rank, package = draw.randrange(draw.choice([15_000, 40_000])), os.getpid(), str(Path(instep.__file__).parent)
 
     def count(frame, event, _):
         nonlocal left

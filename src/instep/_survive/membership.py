@@ -87,7 +87,9 @@ class Membership:
     def give_up_if_caused_by_a_rank(self, error: Exception) -> None:
         """Look at an error that ends the script. After any other, the survivors go on without this rank."""
         why = ""
-        if isinstance(error, PeerError) and self.has_loss:
+        if isinstance(error, PeerError) and not self._is_attached:
+            why = f"{lost_in(error)} was lost before instep.load had ended"
+        elif isinstance(error, PeerError) and self.has_loss:
             self.refuse_to_outlast(error)
             why = f"{lost_in(error)} was lost in a collective call that cannot be made again"
         elif isinstance(error, StallError):
