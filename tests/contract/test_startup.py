@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -63,6 +64,20 @@ def test_iterators_that_a_script_keeps_are_closed_quietly_at_exit(tmp_path):
             kept += [batches, parts]
     """
     assert scripts.finish([sys.executable, scripts.write(tmp_path, source)]) == ""
+
+
+def test_a_forked_worker_leaves_a_discarded_process_group_to_its_rank():
+    def scenario(job):
+        model = job.replicate(net())
+        gc.disable()
+        garbage = [dist.ProcessGroupGloo(dist.HashStore(), 0, 1)]
+        garbage.append(garbage)
+        del garbage
+        batches = instep.Batches(range(4), 4, num_workers=1, worker_init_fn=lambda _: gc.collect(), timeout=10)
+        assert job.train(model) is model
+        return [part.tolist() for batch in batches for part, _ in batch]
+
+    assert run(scenario) == [[[0, 1]], [[2, 3]]]
 
 
 def on_meta():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -268,6 +269,8 @@ class Runtime:
 
     def forget_in_child(self) -> None:
         """A forked worker is no rank, so its models are local."""
+        if self.groups:  # the parent's garbage may hold a process group, whose destructor would wait for ever here
+            gc.freeze()
         for group in self.groups:
             group.close(in_forked_child=True)
         self.run.forget_in_child()
