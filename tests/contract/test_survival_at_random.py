@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import instep
-from support import scripts
+from support import platforms, scripts
 from support.job import Augmented
 from support.surviving import Training, assert_ends_like_one_process, check, die, rows, survive
 
@@ -42,12 +42,13 @@ class RandomScript(Training):
         self.ramps = options is not None and draw.random() < 0.3
         options = {"dataset": Augmented(), "batch_sampler": lists, "batch_size": None} if options is None else options
         options |= {"parts": draw.choice([2, 3, 5]), "num_workers": draw.choice([0, 0, 0, 1])}
+        options["worker_init_fn"] = lambda _: torch.set_default_device("cpu")  # a fork cannot use the accelerator
         super().__init__(ranks=ranks, count=draw.choice([None, lambda part: part[1].sum() + 1]), **options)
         self.accumulates, self.syncs = draw.choice([1, 1, 3]), draw.random() < 0.5
         self.evaluates, self.saves_every = draw.random() < 0.4, draw.choice([0, 1, 4])
         self.freezes, self.scaler = (
             draw.random() < 0.4,
-            torch.amp.GradScaler("cpu", enabled=draw.random() < 0.3 and self.job.device.type == "cpu"),
+            torch.amp.GradScaler("cpu", enabled=draw.random() < 0.3 and platforms.current.name == "cpu"),
         )
         self.progress = Progress()
         self.state |= {"progress": self.progress, "scaler": self.scaler}
@@ -112,7 +113,7 @@ def die_after_random_calls(seed):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
-def test_a_script_of_any_shape(seed, transport, tmp_path):
+def test_a_script_of_any_shape(seed, transport_of_a_script, tmp_path):
     ranks = 2 + seed % 3
 
     def train():
