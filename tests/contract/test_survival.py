@@ -143,6 +143,7 @@ def test_the_drop_in_on_the_scripts_own_group_and_an_evaluation_before_the_first
     class Wrapped(Training):
         def make_model(self):
             model = nn.Sequential(*dropping_net(), nn.BatchNorm1d(3))
+            model[3].bias = None  # its gradient would be rounding alone, which Adam magnifies
             self.wrapper = instep.DistributedDataParallel(model) if dist.is_initialized() else model
             return model
 
