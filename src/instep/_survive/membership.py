@@ -26,6 +26,7 @@ from instep._survive.roster import Roster
 _TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
 _NEWS_WITHIN_S = 1.0  # a supervisor reports a death in this time
 _STUCK_AFTER_S = 3.0
+_LOST_AT_THE_START = "was lost before instep.load had ended"
 
 
 def lost_in(error: PeerError) -> str:
@@ -59,12 +60,12 @@ class Membership:
 
     def _look_for_losses(self, roster: Roster) -> None:
         """End every wait for a rank that is off the roster. This runs on the lease's thread."""
-        link = self.group.link if self._is_attached else None  # before the names, which change before it does
+        link = self._link  # before the names, which change before it does
         if self._is_forming or not (missing := self._missing(roster)):
             self._stuck_since = None
             return
         if not self._is_attached:
-            self.give_up(f"{name_ranks(missing)} was lost before instep.load had ended")
+            self.give_up(f"{name_ranks(missing)} {_LOST_AT_THE_START}")
         if link is not None:
             link.waiter.neighbours.announce(Verdict(f"{name_ranks(missing)} has left the job.", ranks=missing))
         frame = main_frame()
@@ -75,20 +76,20 @@ class Membership:
         elif time.monotonic() - self._stuck_since > _STUCK_AFTER_S:
             self.give_up(f"{name_ranks(missing)} was lost in the script's own collective call at {user_line()}")
 
-    def is_loss(self, error: BaseException) -> bool:
-        """Tell the loss of a rank from a peer's failed backward, after which the ranks are still together."""
-        return isinstance(error, PeerError) and self.has_loss
+    @property
+    def _link(self) -> Any:
+        return self.group.link if self._is_attached else None
 
     @property
     def has_loss(self) -> bool:
-        link = self.group.link if self._is_attached else None
-        return link is not None and link.waiter.neighbours.verdict is not None
+        """Tell the loss of a rank from a peer's failed backward, after which the ranks are still together."""
+        return self._link is not None and self._link.waiter.neighbours.verdict is not None
 
     def give_up_if_caused_by_a_rank(self, error: Exception) -> None:
         """Look at an error that ends the script. After any other, the survivors go on without this rank."""
         why = ""
         if isinstance(error, PeerError) and not self._is_attached:
-            why = f"{lost_in(error)} was lost before instep.load had ended"
+            why = f"{lost_in(error)} {_LOST_AT_THE_START}"
         elif isinstance(error, PeerError) and self.has_loss:
             self.refuse_to_outlast(error)
             why = f"{lost_in(error)} was lost in a collective call that cannot be made again"
@@ -140,13 +141,13 @@ class Membership:
         """
         start, before, replicas = time.monotonic(), self._names, self._replicas()
         while True:
-            with self._trying(roster := self.lease.change()) as group:
+            with self._trying(roster := self.lease.change()):
                 self._form(roster)
                 if roster.having("guest"):
                     self._serve_guests(roster, offer)
                     continue
                 self._add_models(replicas)
-                reports = group.control.gather(report)
+                reports = self.group.control.gather(report)
                 break
         self.change_if_current(lambda roster: setattr(roster, "has_gap", False))
         if self._names[0] == self.lease.name:
@@ -183,10 +184,10 @@ class Membership:
         return list(filter(self.group.is_needed, self.group.replicas))
 
     @contextlib.contextmanager
-    def _trying(self, roster: Roster) -> Iterator[Group]:
+    def _trying(self, roster: Roster) -> Iterator[None]:
         """Surround one try at a group. A further loss only ends that try."""
         try:
-            yield self.group
+            yield
         except InstepError as error:
             if not isinstance(error, PeerError):  # Gloo may have failed to dial a rank that has just died
                 time.sleep(_NEWS_WITHIN_S)

@@ -11,14 +11,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep._base.errors import PeerError
-from instep._runtime import Group, RanksChangedError, runtime
+from instep._runtime import RanksChangedError, runtime
 from instep._survive.membership import Membership, lost_in
 from instep._survive.own_work import OwnWork
 
 
 class Operations:
-    def __init__(self, membership: Membership, group: Group) -> None:
-        self.group, self.own_work, self._membership = group, OwnWork(group, membership.give_up), membership
+    def __init__(self, membership: Membership) -> None:
+        self._membership, self.group = membership, membership.group
+        self.own_work = OwnWork(self.group, membership.give_up)
         self.is_inside = False  # of an operation, to which any other then belongs
         self.done, self._result, self._steps = 0, None, runtime.steps
         self._why_not = ""
@@ -49,7 +50,7 @@ class Operations:
             try:
                 return self.note_done(operation())
             except PeerError as error:
-                if not self._membership.is_loss(error):
+                if not self._membership.has_loss:
                     raise
                 for replica in self.group.replicas:
                     replica.observe()

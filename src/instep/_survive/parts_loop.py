@@ -38,8 +38,8 @@ class PartsLoop:
                     self._cleared.add(replica)
         try:
             return backward()
-        except PeerError as error:
-            if not self._membership.is_loss(error):
+        except PeerError:
+            if not self._membership.has_loss:
                 raise
             return None
 
@@ -67,7 +67,7 @@ class PartsLoop:
                     operations.own_work.note_parts_ended()
                     return operations.note_done(self._close(news()))
                 except PeerError as error:
-                    if not self._membership.is_loss(error):
+                    if not self._membership.has_loss:
                         raise
                     if has_given and runtime.passes.activity == activity:
                         unshared = "its share of a pass that does not train"

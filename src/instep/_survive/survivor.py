@@ -9,7 +9,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from instep._api import group_of
 from instep._job.data.batches import Batches
 from instep._runtime import Guard, Holdings, Kind, runtime
 from instep._survive import limits, newcomers
@@ -126,7 +125,7 @@ class Survivor(Guard):
 
     def between_batches(self, batches: object, may_be_alone: bool) -> bool:
         if self._offer is not None and batches is self._things[self._offer["batches"]]:
-            newcomers.arrive(group_of(None), self._offer)
+            newcomers.arrive(self.membership.group, self._offer)
             self._trained_on.add(self._offer["batches"])
             self._offer, self._has_checked = None, True
             self._begin()
@@ -160,6 +159,6 @@ class Survivor(Guard):
 
     def _begin(self) -> None:
         """Join the members. The founders do so too, which shows at the start that they can make a new group."""
-        self._operations = Operations(self.membership, group_of(None))
+        self._operations = Operations(self.membership)
         self._parts_loop = PartsLoop(self.membership, self._operations)
         self._operations.regroup()

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -86,17 +86,23 @@ def _any_is_shared(gpus: list[str]) -> list[bool]:
 def _start(meeting: Rendezvous, launch: Launch, device: torch.device) -> None:
     library = default_library(device.type)
     interface = address.interface_of(address.choose(meeting, only_gloo=library == "gloo"))
-    variables = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface}
-    backend = "gloo"
+    backend, variables = "gloo", {}
     if library != "gloo":
         backend = f"cpu:gloo,{device.type}:{library}"
         # Beside an accelerator, Gloo may never be used, so it connects on demand.
         variables["TORCH_GLOO_LAZY_INIT"] = os.environ.get("TORCH_GLOO_LAZY_INIT", "1")
         variables["LOCAL_RANK"] = str(device.index)  # from torch 2.16 on, NCCL binds itself to this device
+    _init_group(meeting, backend, interface, variables, rank=launch.rank, world_size=launch.size)
+
+
+def _init_group(
+    meeting: Rendezvous, backend: str, interface: str | None, variables: dict[str, str], **options: Any
+) -> None:
+    wanted = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface, **variables}
     # Torchrun may keep its store across a restart, and Gloo would then dial the dead ranks' addresses.
     store = meeting.store_for("default")
-    with variables_set({name: value for name, value in variables.items() if value}):
-        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
+    with variables_set({name: value for name, value in wanted.items() if value}):
+        dist.init_process_group(backend, store=store, **options)
 
 
 class Place(NamedTuple):
@@ -117,10 +123,8 @@ def start_again(place: Place, check: Callable[[], None]) -> None:
     stop(broken=True)
     # A Gloo that connects on demand waits for nobody here. A call that failed halfway would leave torch's
     # count of groups raised, and so part this rank's keys from the others' for good.
-    variables = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface, "TORCH_GLOO_LAZY_INIT": "1"}
-    store, timeout = meeting.store_for("default"), timedelta(seconds=place.timeout)
-    with variables_set({name: value for name, value in variables.items() if value}):
-        dist.init_process_group(place.backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
+    variables, timeout = {"TORCH_GLOO_LAZY_INIT": "1"}, timedelta(seconds=place.timeout)
+    _init_group(meeting, place.backend, interface, variables, rank=place.rank, world_size=place.size, timeout=timeout)
 
 
 def stop(broken: bool) -> None:

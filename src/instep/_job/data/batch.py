@@ -98,14 +98,17 @@ class Batch:
         group = group_of(self._source.process_group)
         return sum(each for (each,) in gather_numbers(group, [own], f"the count of batch {self.index}"))
 
+    def _open_visit(self) -> Visit | None:
+        return self._visit if self._visit is not None and runtime.parts.is_open(self._visit) else None
+
     def add(self, **values: Tensor | float) -> None:
         """Note numbers of the present part, such as its mean loss, for `sum` and `mean`. It waits for nothing."""
-        if self._visit is None or not runtime.parts.is_open(self._visit):
+        if (visit := self._open_visit()) is None:
             raise InstepError("batch.add was called outside the loop over the batch's parts.\nCall it inside.")
         for name, value in values.items():
             if not (isinstance(value, int | float) or (hasattr(value, "item") and math.prod(value.shape) == 1)):
                 raise ArgumentTypeError(f"{name} is not one number.\nPass batch.add a number, such as the mean loss.")
-            if not self._visit.is_stand_in:
+            if not visit.is_stand_in:
                 number = value.detach().clone() if isinstance(value, Tensor) else value
                 self._sums.add(name, number, self._weight / self._source.cutting.ranks)
 
@@ -118,7 +121,7 @@ class Batch:
         return self._totals_of(name)[1]
 
     def _totals_of(self, name: str) -> list[float]:
-        if self._visit is not None and runtime.parts.is_open(self._visit):
+        if self._open_visit() is not None:
             raise InstepError("a batch has no sums inside the loop over its parts.\nAsk for them after that loop.")
         if self._sums.needs_exchange:
             group = group_of(self._source.process_group)
