@@ -102,12 +102,12 @@ def assert_resumes_alike(make, folder, samples):
 
 
 @pytest.mark.parametrize(("name", "samples"), list(zip(SOURCES, [36, 60, 47, 47, 60, 60], strict=True)))
-def test_a_ramp_and_a_resume_on_other_ranks_and_workers_change_nothing(name, samples, tmp_path):
+def test_a_ramp_and_a_resume_on_other_ranks_and_workers_change_nothing(name, samples, transport, tmp_path):
     assert_resumes_alike(SOURCES[name], tmp_path, samples)
 
 
 @pytest.mark.slow
-def test_more_ranks_than_shares_that_have_data(tmp_path):
+def test_more_ranks_than_shares_that_have_data(transport, tmp_path):
     make = SOURCES["shares"]
     expected = alone(training(make, tmp_path / "none.pt"))
     torch.testing.assert_close(run(training(make, tmp_path / "none.pt"), 6)[0], expected, rtol=0, atol=1e-9)
@@ -222,7 +222,7 @@ def test_a_ramp_cuts_the_samples_as_counting_them_does(seed):
 
 
 @pytest.mark.parametrize("body", ["no weight", "a flag after backward", "no_sync and a clip"])
-def test_a_short_last_batch_changes_no_loop(body):
+def test_a_short_last_batch_changes_no_loop(body, transport):
     def scenario(_):
         job, model = instep.init(seed=0), instep.replicate(net())
         optimizer = sgd(model)
@@ -275,7 +275,7 @@ def test_a_batch_whose_backward_failed_is_done_again_with_the_same_numbers():
     assert all(first == again for first, again in run(scenario))
 
 
-def test_a_batchs_sums_count_each_part_once():
+def test_a_batchs_sums_count_each_part_once(transport):
     def scenario(_):
         found = []
         for batch in instep.Batches(ROWS[:12], 10, parts=4):
@@ -302,7 +302,7 @@ def test_a_stop_iteration_in_a_dataset_is_an_error():
     assert_raised(results, instep.InstepError, "raised StopIteration")
 
 
-def test_objects_are_gathered_in_the_order_of_the_ranks():
+def test_objects_are_gathered_in_the_order_of_the_ranks(transport):
     def items(rank):
         return [f"é{rank}", {1: torch.arange(rank), "b": (None, b"\0", torch.tensor(0.5).bfloat16())}][: 2 * rank]
 

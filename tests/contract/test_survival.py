@@ -50,7 +50,7 @@ def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
     assert outcome.log.count("instep: lost rank") == 5 and "lost rank 0 of 3, and went on with 2 after" in outcome.log
 
 
-def test_two_at_once_during_a_regroup_and_during_the_copy(group_transport, tmp_path):
+def test_two_at_once_during_a_regroup_and_during_the_copy(transport, tmp_path):
     def train():
         run = Training(steps=18, ranks=4)
         run.after_step = lambda: run.step == 2 and run.job.rank < 2 and die(f"both-{run.job.rank}")
