@@ -41,6 +41,8 @@ PATCHES = (
         "`get_worker_info`, `RANK`, `WORLD_SIZE`", "while a stream is read", "Keep a share whole", "_torch/loaders.py"
     ),
     Patch("Hooks at exit and at a fork", "the first use of a name", "Close or forget groups", "_runtime/__init__.py"),
+    Patch("`gc.freeze`", "a fork of a rank", "Keeps the child from destroying a group", "_runtime/process.py"),
+    Patch("The default group, `RANK`, `WORLD_SIZE`", "`--survive`", "Follow the ranks", "_survive/membership.py"),
     Patch("Variables for Gloo and NCCL", "while a group is made", "Set what has no argument", "_base/launchers.py"),
     Patch("Stock DDP's names, `SyncBatchNorm.forward`", "`patch`", "Swap in the drop-in", "_compat/patching.py"),
 )
