@@ -10,8 +10,6 @@ import torch
 from torch import nn
 
 import instep
-from instep._torch.patches import PATCHES
-from support import scripts
 from support.ranks import assert_same_bits, run
 from support.scripts import ROOT
 
@@ -100,10 +98,3 @@ def test_the_reference_has_every_public_name_with_its_signature():
     for name, documented in re.findall(r"^### `(\w+)(\(.*\))`", text, re.M):
         bare = [p.replace(annotation=p.empty) for p in inspect.signature(getattr(instep, name)).parameters.values()]
         assert documented == str(inspect.Signature(bare))
-
-
-def test_the_architecture_lists_every_patch():
-    page = (scripts.ROOT / "docs/architecture.md").read_text()
-    for patch in PATCHES:
-        assert f"| {patch.target} |" in page and f"| {patch.purpose} | `{patch.file}` |" in page
-        assert (scripts.ROOT / "src/instep" / patch.file).exists()

@@ -29,13 +29,20 @@ class PeerError(InstepError):
         recoverable: Whether training can go on, if all ranks call `zero_grad()` and leave out the step.
     """
 
-    def __init__(self, *args: object, ranks: Iterable[int] = (), recoverable: bool = False) -> None:
+    def __init__(
+        self, *args: object, ranks: Iterable[int] = (), recoverable: bool = False, original: Sequence[str] = ()
+    ) -> None:
+        """`original` has the text of the first such rank's exception, and then the names of its classes."""
         super().__init__(*args)
-        self.ranks, self.recoverable = tuple(sorted(ranks)), recoverable
+        self.ranks, self.recoverable, self.original = tuple(sorted(ranks)), recoverable, original
 
 
 class StallError(InstepError):
     """Another rank did not arrive within the timeout."""
+
+
+class RefusalError(InstepError):
+    """The script does something that instep does not allow, so no restart would get past this."""
 
 
 class InstepWarning(UserWarning):

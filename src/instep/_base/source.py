@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import importlib.util
 import os
@@ -68,9 +67,3 @@ def describe_stack(start: FrameType | None, most: int = 4) -> str:
     own = [frame for frame in frames[1:] if is_users(frame)]
     shown = (frames[:1] + (own or frames[1:]))[:most]
     return " < ".join(f"{frame.f_code.co_name} ({_line(frame)})" for frame in shown)
-
-
-def is_in_for_statement(frame: FrameType) -> bool:
-    """Say whether the frame is fetching the next item of a `for`, and is not in a call of `next` or `list`."""
-    operations = frame.f_code.co_code[: frame.f_lasti + 1 : 2].rstrip(b"\0")  # zeros are the interpreter's caches
-    return operations[-1] == dis.opmap["FOR_ITER"]

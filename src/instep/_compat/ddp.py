@@ -214,7 +214,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
     @untraced
     def _copy_owed_buffers(self) -> None:
         """Only a pass that trains does this, so that one rank may still evaluate alone."""
-        if self._group is not None and not self._group.closed and not in_backward():
+        if self._group is not None and not self._group.closed and not in_backward() and not runtime.parts.first:
             with runtime.between_backwards("DistributedDataParallel.forward"):
                 copy_owed_buffers(self._group)
 
@@ -230,7 +230,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         group, replica = self._group, self._replica
         if group is None or group.link is None or replica.released or not replica.options.syncs_buffers:
             return
-        if is_before:
+        if is_before and runtime.parts.first is None:
             stale_buffers.check(group, replica)
         else:
             group.member_of(replica).buffers.mark()

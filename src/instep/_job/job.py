@@ -15,7 +15,7 @@ from instep._base.exit_status import end_with_status
 from instep._base.launchers import can_be_restarted, rank_and_size
 from instep._base.source import user_line
 from instep._base.stop_signals import Stopping
-from instep._runtime import Group, Kind, choose_devices, device_at, device_card, runtime
+from instep._runtime import Group, Kind, any_flag, choose_devices, device_at, device_card, runtime
 from instep._torch import generators
 from instep._torch.autograd import untraced
 from instep._torch.distributed import libraries_of
@@ -62,12 +62,7 @@ class Job:
 
 @untraced
 def _any(doing: str, flag: bool) -> bool:
-    def meet() -> bool:
-        runtime.parts.note_collective()
-        with (group := group_of(None)).operation():
-            return group.meet_at(Kind.JOB, doing, doing, flag).decision.tally.flag
-
-    return runtime.guard.repeat(doing, meet)
+    return runtime.guard.repeat(doing, lambda: any_flag(group_of(None), flag, doing))
 
 
 def init(seed: int | None = None) -> Job:

@@ -101,12 +101,12 @@ class Replica:
 
     def rule_for(self, buffer: str) -> Rule | None:
         """Give the rule by which the ranks' values are combined, if they are."""
-        return None if (rule := self._first_rule_for(buffer)) == "rank0" else rule
+        return None if (rule := self.given_rule_for(buffer)) == "rank0" else rule
 
     def keeps_rank_0s(self, buffer: str) -> bool:
-        return self._first_rule_for(buffer) == "rank0"
+        return self.given_rule_for(buffer) == "rank0"
 
-    def _first_rule_for(self, buffer: str) -> Rule | None:
+    def given_rule_for(self, buffer: str) -> Rule | None:
         return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)
 
     def for_reducer(self) -> list[int]:

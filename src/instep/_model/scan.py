@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -103,6 +103,7 @@ class Scan:
         self.replaced = WeakIdKeyDictionary()  # parameters that were exchanged for new ones, with their old names
         self.ignored: frozenset[int] = frozenset()  # the ids of parameters that are local on purpose
         self.outdated = True
+        self.walks = 0
         self._ignores = ignores
         self._top: _Node | None = _Node(self.root, {})
         self._found = _Found()
@@ -127,6 +128,17 @@ class Scan:
                     named[name] = table[key]
         return named
 
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._found.buffers)
+
+    def buffer_places(self) -> Mapping[str, tuple[weakref.ref[nn.Module], str]]:
+        """Give each buffer's module, and its key there."""
+        return self._found.buffers
+
+    def is_cache(self, buffer: str) -> bool:
+        return buffer in self._found.transient
+
     def modules(self) -> list[nn.Module]:
         return [module for reference in self._modules if (module := reference()) is not None]
 
@@ -141,6 +153,7 @@ class Scan:
         """Let go of the model. From now on, every parameter is None."""
         self._top, self._found, self._handles, self._modules = None, _Found(), [], []
         self._parameters, self.ids, self.outdated = [None] * len(self.specs), frozenset(), False
+        self.walks += 1
 
     def refresh(self, thoroughly: bool = False) -> bool:
         """Bring everything up to date, and say whether that took a walk."""
@@ -152,7 +165,7 @@ class Scan:
         if found.has_plain_tensors and self._modules and in_functional_call():
             return False
         self._adopt(found)
-        self._top, self._found = top, found
+        self._top, self._found, self.walks = top, found, self.walks + 1
         self._modules, self._contents = [weakref.ref(m) for m in found.modules], _contents(found.modules)
         found.modules = []
         return True

@@ -78,19 +78,14 @@ SyncBatchNorm.__module__ = "instep"
 
 def normalise(layer: Any, input: Tensor) -> Tensor:
     """Run the forward pass of instep's layer, or of torch's."""
-    if not (layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1):
-        return BatchNormBase.forward(layer, input)
-    return _take_part(layer, input)
+    if layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1:
+        return _normalise_together(layer, input)
+    if layer.training and not torch.compiler.is_compiling() and runtime.parts.first is not None:
+        runtime.parts.admit(group_of(layer.process_group), "SyncBatchNorm")  # so that one rank refuses as many do
+    return BatchNormBase.forward(layer, input)
 
 
 @untraced
-def _take_part(layer: Any, input: Tensor) -> Tensor:
-    runtime.parts.warn_if_partial("SyncBatchNorm", "Use plain BatchNorm")
-    if runtime.parts.is_stand_in:  # its samples count elsewhere, but its backward pass must still come here
-        return input + _normalise_together(layer, input[:0]).sum()
-    return _normalise_together(layer, input)
-
-
 def _normalise_together(layer: Any, input: Tensor) -> Tensor:
     layer._check_input_dim(input)
     if input.size(1) != layer.num_features:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from instep._protocol import plan
 from instep._protocol.agreed import Agreed, Model
-from instep._protocol.header import Header, Kind, Vote
+from instep._protocol.header import IN_PARTS, Header, Kind, Vote
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.memory import remember_by_equality
 
@@ -53,13 +53,16 @@ class Decision(NamedTuple):
     tally: Header
     kind: Kind
     dispute: Dispute | None
-    is_at_odds: bool  # only some ranks have come to clip, measure or look on; they give way, and the others meet again
+    is_at_odds: bool  # the ranks have come for different things; some give way, and the others meet again
     needs_another_vote: bool  # after all ranks have scanned their models, and agreed on those that have changed
     works: tuple[Work, ...]
     averages: bool  # whether any gradient is wanted
-    lacks_parameters: bool  # whether any work does
     is_sharded: bool  # whether a sharded optimizer is about to step
     wrote_in_backward: bool  # to the weights of any model
+
+    @property
+    def lacks_parameters(self) -> bool:
+        return any(work.lacking for work in self.works)
 
 
 @remember_by_equality
@@ -75,7 +78,6 @@ def decide(tally: Header, models: tuple[Model, ...]) -> Decision:
         needs_another_vote=(tally.hasty and has_work) or any(vote.changed and vote.reached for vote in tally.votes),
         works=works,
         averages=averages,
-        lacks_parameters=any(work.lacking for work in works),
         is_sharded=bool(tally.shard.value),
         wrote_in_backward=any(vote.wrote_in_backward for vote in tally.votes),
     )
@@ -84,7 +86,7 @@ def decide(tally: Header, models: tuple[Model, ...]) -> Decision:
 def _dispute(tally: Header, averages: bool) -> Dispute | None:
     if tally.failed:
         return Dispute.FAILURE
-    if tally.point.disputed or (tally.idle and tally.kind not in _SHADOWED):
+    if tally.point.disputed or (tally.idle and (tally.ending or tally.kind not in _SHADOWED)):
         return Dispute.POINTS
     if tally.batch.disputed:
         return Dispute.BATCHES
@@ -107,13 +109,16 @@ def _is_at_odds(tally: Header) -> bool:
 
     To average there and then would be wrong: a peer that is further on may have scaled its gradients since.
     """
-    return tally.looks_on or tally.measures.disputed or bool(tally.point) + tally.clips + bool(tally.measures) > 1
+    aims = bool(tally.point) + tally.clips + bool(tally.measures) + bool(tally.ending)
+    return tally.looks_on or tally.measures.disputed or aims > 1
 
 
 def gives_way(own: Header, tally: Header) -> bool:
     if tally.looks_on:
         return own.looks_on or own.idle
-    return own.idle or bool(own.measures) or (own.clips and bool(tally.point))
+    if own.ending:
+        return bool(tally.point)
+    return own.idle or bool(own.measures) or (own.clips and bool(tally.point or tally.ending))
 
 
 def _works(models: Sequence[Model], tally: Header) -> tuple[Work, ...]:
@@ -128,7 +133,7 @@ def _works(models: Sequence[Model], tally: Header) -> tuple[Work, ...]:
         else:
             is_due = model.owes_buffers or bool(mask) or (combines and any(wanted))
             may_copy = bool(tally.point) and (combines or bool(vote.held))
-        is_due &= model.options.syncs_buffers
+        is_due &= model.options.syncs_buffers and tally.point != IN_PARTS  # the loop's end sees to those
         copies = is_due and may_copy
         # An idle rank's weights fall behind on purpose.
         differs_on_purpose = tally.idle or vote.may_drift or model.options.replicas_may_differ

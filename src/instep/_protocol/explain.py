@@ -20,6 +20,7 @@ class Report(TypedDict):
     doing: str
     line: str
     failure: str
+    original: list[str]  # as `PeerError` has it
     idle: bool
     batch: str
 
@@ -59,11 +60,12 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
             "To go on, catch the error on every rank, call zero_grad() and leave out this step.",
             ranks=failed,
             recoverable=True,
+            original=reports[min(failed)]["original"],
         )
     if dispute == Dispute.BATCHES:
         table = rank_table({rank: [report["batch"] or "no batch", report["line"]] for rank, report in reports.items()})
         return MismatchError(
-            f"the ranks train on different batches, so samples would be lost.\n{table}\n"
+            f"the ranks are in different batches, so samples would be lost.\n{table}\n"
             "Give instep.Batches the same arguments on every rank. Go through a batch's parts, set the epoch\n"
             "or load a state on all ranks or on none."
         )
@@ -76,10 +78,10 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
 def _advice(reports: Mapping[int, Report]) -> str:
     active = {rank: report for rank, report in reports.items() if not report["idle"]}
     kinds = {report["kind"] for report in active.values()}
-    if Kind.ROWS in kinds and any(report["batch"] for report in active.values()):
+    if Kind.END_OF_PARTS in kinds or Kind.BATCH in kinds:
         return (
-            "SyncBatchNorm, gather, global_sum and global_mean need every rank, in the same order. Inside the loop\n"
-            "over a batch's parts, call them in every part, before its backward pass. Or call them after that loop."
+            "Every rank must go through each batch, also to evaluate, and make the same collective calls in its part.\n"
+            "Put no loop over the batches under a test of the rank. For a look, take next(iter(batch))."
         )
     if Kind.ROWS in kinds:
         return (
@@ -91,8 +93,6 @@ def _advice(reports: Mapping[int, Report]) -> str:
             "Call instep.save, load and stats, and the job's barrier, any and stop_requested, on every rank, at the\n"
             "same point and with the same names. Put none of them under a test of the rank."
         )
-    if Kind.END_OF_PARTS in kinds:
-        return "Go through a batch's parts on every rank, to the end. For a look, take next(iter(batch))."
     if kinds & {Kind.REPLICATE, Kind.SYNC, Kind.VERIFY} and len({r["doing"] for r in active.values()}) > 1:
         return "Call instep.replicate, sync and verify on every rank, at the same point and on the same model."
     if Kind.BACKWARD not in kinds:

@@ -69,13 +69,28 @@ class Kind(enum.IntEnum):
     ROWS = 7  # a gather of one small tensor from each rank
     PASS = 8  # nothing, for ranks that shadow the others
     JOB = 9  # a barrier, an agreed flag, a checkpoint
-    END_OF_PARTS = 10  # of a batch that has fewer parts than there are ranks
+    END_OF_PARTS = 10  # for a rank that finds the others elsewhere, and under --survive
+    BATCH = 11  # the sizes or counts of a batch's parts
+
+
+class Ending(enum.IntFlag):
+    """What a rank says when it has run its parts of a batch."""
+
+    HERE = 1
+    TRAINED = 2
+    OWES_MEAN = 4  # of gradients that only its earlier parts have written
+    WORKED_LOCALLY = 8  # under no_sync
+    REMARKS = 16  # rare matters that take an exchange of their own
 
 
 @remember_by_hash
 def point(kind: Kind, subject: str = "") -> Claim:
     """Encode where a rank is in training. The subject says on which model or layer."""
     return Claim.of(digest(subject) << 4 | kind)
+
+
+IN_PARTS = point(Kind.BACKWARD, "in a part")
+QUESTION = point(Kind.ROWS, "to the ranks without a part")
 
 
 class Vote(NamedTuple):
@@ -87,6 +102,8 @@ class Vote(NamedTuple):
     may_drift: bool = False
     buffers_changed: bool = False
     buffers_busy: bool = False
+    norms_ran: bool = False  # in its parts of a batch
+    has_notes: bool = False  # of what those parts did to other buffers
     wrote_in_backward: bool = False  # to weights
     sample_late: bool = False  # the device has not finished the checksum that is due
     checksum: Claim = Fingerprint()  # of a slice of the weights
@@ -115,7 +132,9 @@ class Header(NamedTuple):
     given_norm: Claim = Claim()  # one to clip by, of which it is not known where it came from
     scaled: Claim = Claim()  # whether the optimizer will divide the gradients by a loss scale
     row_bytes: Claim = Claim()
-    batch: Claim = Fingerprint()  # the one that a backward pass belongs to
+    batch: Claim = Fingerprint()  # the one that a backward pass or an ending belongs to
+    ending: Ending = Ending(0)
+    loss: Claim = Claim()  # the dtype and the kind of device of a batch's loss
     shard: Claim = Claim()  # a digest of the sharded optimizer that is about to step, or 0 for a plain one
     reshards: bool = False  # this rank's state may not be where the agreed owners say
     flag: bool = False  # the user's own
@@ -137,7 +156,7 @@ class _Layout:
     """Where each field lies in the bits, for models with `counts` parameters and a plan with so many `buckets`."""
 
     def __init__(self, counts: tuple[int, ...], buckets: int) -> None:
-        sizes = {bool: 1, Claim: 2 * _CLAIM_BITS, Fingerprint: 2 * _CLAIM_BITS}
+        sizes = {bool: 1, Ending: len(Ending), Claim: 2 * _CLAIM_BITS, Fingerprint: 2 * _CLAIM_BITS}
         self.empty_fields: list[Any] = [*Header()[:-2], 0]
         self.widths = [sizes.get(type(field), buckets) for field in self.empty_fields]
         for count in counts:

@@ -9,17 +9,21 @@ from instep._protocol.explain import cannot_replicate
 from instep._protocol.header import Kind
 from instep._protocol.owners import balance
 from instep._runtime.backward import shadow, skip
+from instep._runtime.ending import Ended, Offer, end
 from instep._runtime.guard import Guard, RanksChangedError
 from instep._runtime.holdings import Holdings
 from instep._runtime.installing import install, split_compiled_graphs, watch_loading
 from instep._runtime.process import Runtime
+from instep._runtime.visit import Terms, Visit
+from instep._runtime.weight import Weighing, Weight
 from instep._sync.group import Group, Meeting
 from instep._sync.member import Reducer
-from instep._sync.parts import Parts, Visit
-from instep._sync.rows import gather_numbers, gather_rows, sum_rows
+from instep._sync.parts import Parts
+from instep._sync.rows import any_flag, gather_numbers, gather_rows, gather_values, sum_rows
 from instep._sync.sharding import trial
 from instep._sync.sharding.shard import Shard, shard_of
 from instep._sync.transfer import copier
+from instep._sync.transfer.nests import gather_outlined
 from instep._sync.transfer.whole_models import (
     Copies,
     combine_buffers,
@@ -37,6 +41,7 @@ from instep._transport.peers.neighbours import Verdict
 __all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Reducer", "Replica", "Rule", "Shard", "Visit", "runtime"]
 __all__ += ["balance", "cannot_replicate", "chosen_transport", "end_join", "follow", "gather_rows", "install"]
 __all__ += ["matches", "shadow", "shard_of", "skip", "split_compiled_graphs", "sum_rows", "sync", "verify"]
+__all__ += ["Ended", "Offer", "Terms", "Weighing", "Weight", "any_flag", "end", "gather_outlined", "gather_values"]
 __all__ += [
     "Guard",
     "Holdings",

@@ -50,10 +50,13 @@ class Clipping:
     def around_clipping(self, call: Call) -> Any:
         if not self._runtime.groups or in_backward():
             return call.run()
+        self._runtime.end_owed_loop()
         norm, measure, measured = call.given_norm, None, {}
         if (last := self._norm) and isinstance(norm, Tensor) and last.stamps.matches(_stamps(norm, last.measured)):
             measure, measured = last.measure, last.measured
         holdings = Holdings(self._runtime, call.parameters)
+        if call.words and holdings.shared and (visit := self._runtime.parts.first) is not None:
+            visit.refuse_in_part("clipping or unscaling")
         if call.scaler is not None and holdings.shared:
             self._runtime.remember_scaler(call.scaler)
         needed = Holdings(self._runtime, call.parameters + _parameters(measured)) if measured else holdings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from instep._base.errors import InstepError, first_line, warn
 from instep._base.timings import Activity
 from instep._model.ledger import Reading
 from instep._model.replica import Replica
-from instep._protocol.header import Header, Kind, point
+from instep._protocol.header import IN_PARTS, Header, Kind, point
 from instep._protocol.masks import ModelMask
 from instep._runtime.nesting import Reached
 from instep._runtime.process import Phase, Runtime
@@ -25,7 +26,7 @@ from instep._torch.autograd import Roots
 Leaves = Callable[[], Iterable[Tensor | None]]
 
 
-def around_backward(runtime: Runtime, run: Callable[[], Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
+def around_backward(runtime: Runtime, run: Callable[..., Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
     is_nested = runtime.phase != Phase.OUTSIDE and autograd.in_backward()
     if is_nested or not (runtime.replicas() or runtime.dormant):
         return run()
@@ -49,21 +50,32 @@ def around_backward(runtime: Runtime, run: Callable[[], Any], roots: Roots, inpu
             _wake_dormant(runtime, leaves)
         runtime.refresh()
         if (reach := _reach(runtime, leaves)) != Phase.OUTSIDE:
-            if runtime.same_seed.rounds_left > 0 and not runtime.parts.batch and reach == Phase.CERTAIN:
-                for group in runtime.groups:
-                    group.refuse_capture("backward")  # before the loss is read
-                runtime.same_seed.note_backward(roots)
+            _look_at_loss(runtime, roots, reach)
+            if inputs:  # the collectives that lead to them on other ranks must run here too
+                run = functools.partial(run, inputs=(*inputs, *(group.stand_in for group in runtime.groups)))
             with runtime.clock.doing(Activity.BACKWARD, "instep.backward"):
-                result = _run_and_close(runtime, run, leaves, reach, retains_graph)
-            if runtime.parts.latest is not None:
-                runtime.parts.note_backward_ended()
-            return result
+                return _run_and_close(runtime, run, leaves, reach, retains_graph)
     except Exception:
-        runtime.passes.failures += 1
+        runtime.passes.note_failure()
         raise
     finally:
         runtime.lock.release()
     return run() if autograd.in_backward() else _run_as_outer(runtime, run, retains_graph)
+
+
+def _look_at_loss(runtime: Runtime, roots: Roots, reach: Phase) -> None:
+    if reach == Phase.CERTAIN:
+        autograd.refuse_compiled_autograd()
+        for group in runtime.groups:
+            group.refuse_capture("backward")
+    if (visit := runtime.parts.first) is not None:
+        visit.begin_backward()
+    elif reach == Phase.CERTAIN and not runtime.parts.batch:
+        runtime.same_seed.note_backward(roots)
+
+
+def _point(runtime: Runtime) -> Header:
+    return Header(point(Kind.BACKWARD) if runtime.parts.first is None else IN_PARTS)
 
 
 def _run_as_outer(runtime: Runtime, run: Callable[[], Any], retains_graph: bool) -> Any:
@@ -71,12 +83,12 @@ def _run_as_outer(runtime: Runtime, run: Callable[[], Any], retains_graph: bool)
 
     def close(failure: str) -> None:
         with runtime.lock:
-            header = Header(point(Kind.BACKWARD), restarted=True)
+            header = _point(runtime)._replace(restarted=True)
             fired = {
                 group: {r: r.ledger.pending for r in reached[group]} for group in runtime.groups if group in reached
             }
             occasion = Occasion("backward", header, retains_graph=retains_graph, failure=failure)
-            _close_all(runtime, {group: occasion._replace(fired=own) for group, own in fired.items()})
+            run_rounds(runtime, {group: occasion._replace(fired=own) for group, own in fired.items()})
 
     reached: Reached = {}
     try:
@@ -114,11 +126,6 @@ def _reach(runtime: Runtime, leaves: Leaves) -> Phase:
 
 
 def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, reach: Phase, retains_graph: bool) -> Any:
-    if reach == Phase.CERTAIN:
-        autograd.refuse_compiled_autograd()
-        for group in runtime.groups:
-            if group.has_accelerator:
-                group.refuse_capture("backward")
     sides = [_GroupInBackward(runtime, group, leaves, retains_graph) for group in runtime.groups if group.members]
     runtime.passes.note_training()
     if autograd.in_backward() and (outer := runtime.outer_passes.enclosing()) is not None:
@@ -141,11 +148,11 @@ def _run_and_close(runtime: Runtime, run: Callable[[], Any], leaves: Leaves, rea
         for side in sides:
             side.report(error)
         raise
-    _close_all(runtime, {side.group: occasion for side in sides if (occasion := side.close())})
+    run_rounds(runtime, {side.group: occasion for side in sides if (occasion := side.close())})
     return result
 
 
-def _close_all(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
+def run_rounds(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
     """Run a round in each group. Its ranks wait for this one, whatever happens in another group."""
     first_error = None
     for group, occasion in occasions.items():
@@ -160,8 +167,7 @@ def _close_all(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
             Round(group, occasion).run()
         except InstepError as error:
             first_error = first_error or error
-    if runtime.parts.batch:
-        runtime.parts.forget_finished()
+    runtime.parts.expect_backward_of("")
     if first_error is not None:
         try:
             raise first_error
@@ -174,7 +180,8 @@ class _GroupInBackward:
 
     def __init__(self, runtime: Runtime, group: Group, leaves: Leaves, retains_graph: bool) -> None:
         self.group, self._leaves, self._retains_graph = group, leaves, retains_graph
-        self._disputes = group.disputes
+        self._disputes, self._header, self._visit = group.disputes, _point(runtime), runtime.parts.first
+        self._deferred: list[Replica] = []  # whose gradients are averaged with a later part's
         self._parameters: dict[Replica, Sequence[Tensor | None]] = {}
         self._accumulating: list[Replica] = []  # whose gradients nothing has cleared or edited
         self._syncing: list[Replica] = []
@@ -185,13 +192,14 @@ class _GroupInBackward:
                 self._accumulating.append(replica)
             if runtime.backward_is_local(replica):
                 self._local_ids |= replica.scan.ids
+            elif self._visit is not None and self._visit.defers(group):
+                self._local_ids |= replica.scan.ids
+                self._deferred.append(replica)
             else:
                 self._syncing.append(replica)
 
     def open(self) -> None:
         if not self.group.closed:
-            if self._syncing and self.group.parts.latest is not None:
-                self.group.let_onlookers_in()
             self.group.queue.open({r: self._parameters[r] for r in self._syncing if not r.changed})
 
     def close(self) -> Occasion | None:
@@ -202,6 +210,10 @@ class _GroupInBackward:
         for replica, parameters in self._parameters.items():
             readings[replica] = now = Reading(parameters)
             written = replica.end_backward(now, is_local=replica not in self._syncing)
+            if self._visit is not None:
+                is_deferred = replica in self._deferred
+                is_local = not is_deferred and replica not in self._syncing
+                self._visit.note_training(replica if written else None, is_deferred, is_local)
             if replica in self._syncing:
                 fired[replica] = written - replica.holding(self._local_ids)
                 restarted |= bool(fired[replica] & replica.owned) and replica not in self._accumulating
@@ -213,7 +225,7 @@ class _GroupInBackward:
             reached = set(map(id, self._leaves())) - self._local_ids
             if id(self.group.stand_in) not in reached and not any(reached & r.scan.ids for r in self._syncing):
                 return None
-        header = Header(point(Kind.BACKWARD), restarted=restarted)
+        header = self._header._replace(restarted=restarted)
         return Occasion("backward", header, fired, readings, retains_graph=self._retains_graph)
 
     def report(self, error: BaseException) -> None:
@@ -234,9 +246,17 @@ def skip(runtime: Runtime) -> None:
     ]
     for replica in runtime.replicas():
         replica.policy.end_backward()
-    for group in expecting:
-        group.let_onlookers_in()
-    _close_all(runtime, dict.fromkeys(expecting, Occasion("instep.skip", Header(point(Kind.BACKWARD)))))
+    runtime.passes.note_going_along()
+    if (visit := runtime.parts.first) is not None:
+        visit.note_training()  # at the loop's end this rank goes along with whatever the others do
+    else:
+        run_rounds(runtime, dict.fromkeys(expecting, Occasion("instep.skip", Header(point(Kind.BACKWARD)))))
+
+
+def go_along(runtime: Runtime, group: Group) -> None:
+    """Take part in the backward pass of another rank's part, and add nothing to it."""
+    with runtime.between_backwards("Batches"):
+        run_rounds(runtime, {group: Occasion("the end of the loop over a batch's parts", Header(IN_PARTS))})
 
 
 def shadow(group: Group) -> None:

@@ -35,18 +35,22 @@ class Guard:
         return operation()
 
     def loop(
-        self, batch: object, batches: object, parts: Callable[[], Generator[Any, None, None]], sums: Callable[[], Any]
+        self,
+        batch: object,
+        batches: object,
+        parts: Callable[[], Generator[Any, None, None]],
+        sums: Callable[[], Any],
+        leaves_nothing_behind: bool,
     ) -> Generator[Any, None, list[Any] | None]:
-        """Go through a batch's parts. The result is all ranks' `sums()`, if they were exchanged on the way."""
+        """Go through a batch's parts. The result is all ranks' `sums()`, if they were exchanged on the way.
+
+        A loop `leaves_nothing_behind` if all that comes of it is known to every rank when it ends.
+        """
         yield from parts()
         return None
 
-    def between_batches(self, batches: object, may_be_alone: bool) -> bool:
-        """Let ranks join before the next batch, and say whether that batch must be read again.
-
-        A rank `may_be_alone` here if it only looks at the batch.
-        """
-        return False
+    def between_batches(self, batches: object, may_be_alone: bool) -> None:
+        """Let ranks join before the next batch. A rank `may_be_alone` here if it only looks at the batches."""
 
     def load(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """`read` loads the content that it is given, or the file if that is None."""

@@ -62,6 +62,7 @@ def _hook_into_torch(runtime: Runtime) -> None:
     probes.probe_callers()
     watcher, hooks = Clipping(runtime), OptimizerHooks(runtime)
     clipping.intercept_clipping(watcher.around_clipping, watcher.around_norm)
+    clipping.start_scalers_late(lambda: runtime.passes.has_gone_along)
     autograd.intercept_backward(runtime.guard.around_backward(functools.partial(backward.around_backward, runtime)))
     register_optimizer_step_pre_hook(hooks.before_step)
     register_optimizer_step_post_hook(hooks.after_step)

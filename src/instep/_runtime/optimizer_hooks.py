@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep._base.errors import InstepError, first_line, name_some, warn
+from instep._base.errors import InstepError, RefusalError, first_line, name_some, warn
 from instep._base.source import user_line
 from instep._base.timings import Activity
 from instep._protocol.header import Claim, Header, Kind, point
@@ -57,12 +57,13 @@ class OptimizerHooks:
         shard = shard_of(optimizer)
         if in_own_step(optimizer) if shard else not self._runtime.groups:
             return None
+        self._runtime.end_owed_loop()
         parameters = parameters_of(optimizer)
         holdings = Holdings(self._runtime, parameters)
+        self._refuse_partial_gradients(optimizer, holdings)
         if shard is not None:
             shard.begin_step(optimizer, holdings.shared, holdings.followed)
-        if holdings.foreign:
-            self._warn_of_replaced(optimizer, [p for p in parameters if id(p) in holdings.foreign])
+        self._warn_of_replaced(optimizer, holdings, parameters)
         # An inner optimizer may step on some ranks only, as ZeRO's does, so the outer one's meeting serves it.
         met = self._step.groups if in_nested_step() else frozenset()
         self._step.groups, self._step.is_nested = met.union(holdings.shared), bool(met)
@@ -75,15 +76,9 @@ class OptimizerHooks:
                 f"{type(optimizer).__name__}.step() ran inside backward, before the gradients were averaged.\n"
                 "instep does not support an optimizer in backward: step after backward() returns."
             )
-        if (visit := self._runtime.parts.latest) is not None and not visit.allows_steps:
-            raise InstepError(
-                f"{type(optimizer).__name__}.step() ran inside the loop over a batch's parts, so the number of steps "
-                "would depend on the number of ranks.\nStep after that loop. Between two steps, go through it again."
-            )
         if not met:
             self._runtime.note_step(optimizer, len(holdings.shared))
-            if holdings.foreign:
-                self._post_strays(optimizer, holdings, parameters)
+            self._post_strays(optimizer, holdings, parameters)
         self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=not has_closure)
         self._runtime.clock.switch(Activity.OPTIMIZER)
         set_last_pre_hook(
@@ -92,6 +87,17 @@ class OptimizerHooks:
         if not has_closure:
             return None
         return around_closure(args, kwargs, functools.partial(self._run_closure, optimizer, met))
+
+    def _refuse_partial_gradients(self, optimizer: Optimizer, holdings: Holdings) -> None:
+        replicas = [*holdings.local, *(replica for held in holdings.shared.values() for replica in held)]
+        if replicas and (visit := self._runtime.parts.first) is not None:
+            visit.refuse_in_part(f"{type(optimizer).__name__}.step()")
+        if cleared := self._runtime.cleared_in_parts.intersection(replicas):
+            raise RefusalError(
+                f"zero_grad() ran inside a part, and dropped gradients of {cleared.pop().title}. What is left depends "
+                "on which parts a rank has.\nCall it before the loop over the parts. For a gradient that does not "
+                "train, use torch.autograd.grad."
+            )
 
     @untraced
     def _after_later_hooks(self, optimizer: Optimizer, *_: object) -> None:
@@ -138,9 +144,8 @@ class OptimizerHooks:
         scaled = Claim.of(getattr(optimizer, "grad_scale", None) is not None)
         shard, errors = shard_of(optimizer), list[InstepError]()
         for group, held in holdings.shared.items():
-            if group.has_accelerator:
-                group.refuse_capture("optimizer.step")
-                group.note_step()
+            group.refuse_capture("optimizer.step")
+            group.note_step()
             always = group not in met and group.meets_at_steps
             is_sharded_here = shard is not None and shard.is_spread_over(group)
             if always or is_sharded_here or (not group.is_idle and any(r.doubts(mask) for r, mask in held.items())):
@@ -171,15 +176,14 @@ class OptimizerHooks:
         for replica, held in holdings.local.items():
             replica.note_step(held, locally=True)
         for group, replicas in holdings.shared.items():
-            if group.has_accelerator:
-                group.note_step()
+            group.note_step()
             for replica in replicas:  # its meeting may have found a change, which moves the masks
                 replica.note_step(replica.holding(holdings.ids), locally=False)
 
     def _post_strays(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
         """Parameters outside all models that are trained beside replicated ones, such as a temperature."""
         group, name = next(iter(holdings.shared), None), type(optimizer).__name__
-        if group is None or group.link is None:
+        if group is None or group.link is None or not holdings.foreign:
             return
         strays = (p for p in parameters if id(p) in holdings.foreign)
         for number, stray in enumerate(strays):
@@ -188,7 +192,10 @@ class OptimizerHooks:
             warning = functools.partial(_stray_warning, name, list(stray.shape))
             group.doubts.post(f"stray {number} of {name}, {list(stray.shape)}", [stray, stray.grad], warning)
 
-    def _warn_of_replaced(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    def _warn_of_replaced(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
+        if not holdings.foreign:
+            return
+        parameters = [parameter for parameter in parameters if id(parameter) in holdings.foreign]
         heard, tables = self._warned.setdefault(optimizer, set()), [r.scan.replaced for r in self._runtime.replicas()]
         if names := sorted({table[p] for table in tables if table for p in parameters if p in table} - heard):
             heard.update(names)

@@ -7,7 +7,7 @@ import enum
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from instep._runtime.nesting import OuterPasses
 from instep._runtime.run_settings import Run
 from instep._runtime.same_seed import SameSeed
 from instep._runtime.sampler_passes import Passes
+from instep._runtime.visit import Visit
 from instep._sync.group import Group
 from instep._sync.parts import Parts
 from instep._torch.distributed import is_registered
@@ -56,7 +57,9 @@ class Runtime:
         # Replicas that nobody follows yet, each with the call to make once a backward reaches it.
         self.dormant: weakref.WeakKeyDictionary[Replica, Callable[[], object]] = weakref.WeakKeyDictionary()
         self.passes = Passes()
-        self.parts = Parts()
+        self.parts = Parts[Visit]()
+        self.cleared_in_parts: set[Replica] = set()  # by the last loop that trained
+        self._owed_ending: Callable[[], object] | None = None
         self.run = Run()
         self.guard = Guard()
         self.same_seed = SameSeed()
@@ -130,8 +133,7 @@ class Runtime:
         return str(self._places[layer])
 
     def backward_is_local(self, replica: Replica) -> bool:
-        more_parts_follow = self.parts.latest is not None and self.parts.latest.turns_left > 1
-        return self.policy.backward_is_local or replica.policy.backward_is_local or more_parts_follow
+        return self.policy.backward_is_local or replica.policy.backward_is_local
 
     def step_is_local(self, replica: Replica) -> bool:
         return self.policy.step_is_local or replica.policy.step_is_local
@@ -155,10 +157,17 @@ class Runtime:
         """Count the run's optimizer steps, as the ranks have agreed on them. So an idle rank counts them too."""
         return self._steps_elsewhere + sum(group.agreed.steps for group in self.groups)
 
-    def note_shared_loss(self) -> None:
-        """Note that a loss is being made of all ranks' rows."""
-        self.parts.note_shared_loss()
-        self.same_seed.note_shared_loss()
+    def note_cleared_in_parts(self, replicas: Iterable[Replica]) -> None:
+        self.cleared_in_parts = set(replicas)
+
+    def owe_ending(self, end: Callable[[], object]) -> None:
+        """A loop has trained on its last part, and was not asked for its end, as under `break` or `zip`."""
+        self._owed_ending = end
+
+    def end_owed_loop(self) -> None:
+        end, self._owed_ending = self._owed_ending, None
+        if end is not None:
+            end()
 
     def set_steps(self, steps: int) -> None:
         self._steps_elsewhere += steps - self.steps
@@ -183,17 +192,23 @@ class Runtime:
         """
         if given is None and not dist.is_initialized() and default_group.start(device, timeout):
             self._owns_default_group = True
+        if (group := self.existing_group(given)) is not None:
+            if timeout is not None and group.link is not None:
+                group.link.waiter.set_timeout(timeout)
+            return group
         process_group = dist.group.WORLD if given is None else given
-        for group, reference in self._process_groups.items():
-            if not group.closed and (reference() if reference else None) is process_group:
-                if timeout is not None and group.link is not None:
-                    group.link.waiter.set_timeout(timeout)
-                return group
         transport, topics = connect(process_group, timeout), (self.passes, self.same_seed)
         group = Group(transport, self._launch_owed, self._known_optimizers, topics, self.parts, self.clock)
         self._tie(group, process_group)
         self.groups.append(group)
         return group
+
+    def existing_group(self, given: dist.ProcessGroup | None) -> Group | None:
+        process_group = dist.group.WORLD if given is None else given
+        for group, reference in self._process_groups.items():
+            if not group.closed and (reference() if reference else None) is process_group:
+                return group
+        return None
 
     def _tie(self, group: Group, process_group: dist.ProcessGroup | None) -> None:
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
@@ -260,7 +275,8 @@ class Runtime:
             yield
 
     def close_at_exit(self) -> None:
-        self.parts.leave_all()  # the script may have kept an iterator, which is closed when torch is gone
+        for visit in self.parts.open:  # the script may have kept an iterator, which is closed when torch is gone
+            visit.abandon(keeps_buffers=False)
         groups, self.groups = self.groups, []
         for group in groups:
             group.close()

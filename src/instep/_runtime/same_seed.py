@@ -26,18 +26,20 @@ class SameSeed:
     """A topic of the ranks' remarks. After a run's first rounds it costs nothing."""
 
     def __init__(self) -> None:
-        self.rounds_left = self._backwards_left = 0
+        self._rounds_left = self._backwards_left = 0
         self._posted: dict[str, Any] | None = None
         self._last: dict[str, Any] = {}
         self._evidence = dict.fromkeys(_WARNINGS, 0)
 
     def start(self) -> None:
-        self.rounds_left, self._backwards_left = _ROUNDS_LOOKED_AT, _MOST_BACKWARDS
+        self._rounds_left, self._backwards_left = _ROUNDS_LOOKED_AT, _MOST_BACKWARDS
 
     def note_backward(self, roots: Iterable[object]) -> None:
+        if self._rounds_left <= 0:
+            return
         self._backwards_left -= 1
         if self._backwards_left < 0:
-            self.rounds_left = 0
+            self._rounds_left = 0
         loss = sum(float(root.detach().real.sum()) for root in roots if isinstance(root, Tensor))
         states = [state for name, state in generators.state().items() if name not in ("numpy", "python")]
         self._posted = {"rows": loss if math.isfinite(loss) else None, "noise": zlib.crc32(repr(states).encode())}
@@ -55,7 +57,7 @@ class SameSeed:
     def hear(self, reports: Mapping[int, Any]) -> None:
         if (own := self._posted) is None:
             return
-        self._posted, self.rounds_left = None, self.rounds_left - 1
+        self._posted, self._rounds_left = None, self._rounds_left - 1
         for kind, text in _WARNINGS.items():
             is_equal = len(reports) > 1 and all(report and report[kind] == own[kind] for report in reports.values())
             # A value that stands still, such as an unused generator's, shows nothing.

@@ -36,13 +36,20 @@ class Passes:
 
     def __init__(self) -> None:
         self.activity = 0  # backward passes and steps
-        self.failures = 0  # backward passes that raised
+        self.failures = 0  # backward passes and parts that raised
+        self.has_gone_along = False  # with other ranks' backward passes, without one of its own
         self._is_new: weakref.WeakKeyDictionary[Pass, bool] = weakref.WeakKeyDictionary()
         self._reported: dict[Pass, bool] = {}
         self._lock = threading.Lock()  # a loader may be read on another thread
 
     def note_training(self) -> None:
         self.activity += 1
+
+    def note_going_along(self) -> None:
+        self.has_gone_along = True
+
+    def note_failure(self) -> None:
+        self.failures += 1
 
     def clocks(self) -> tuple[int, object]:
         """Give two counters that move with training.

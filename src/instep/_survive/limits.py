@@ -9,18 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep._base.errors import InstepError, name_some
+from instep._base.errors import RefusalError, name_some
 from instep._job.checkpoint import things
 from instep._job.checkpoint.checkpoint_file import RESERVED
-from instep._runtime import Group, Holdings, Parts, copier, runtime, shard_of
+from instep._runtime import Group, Holdings, Parts, Visit, copier, runtime, shard_of
 from instep._tensors import nests
 from instep._torch.optim import parameters_of, steers_by_loss
 
 _KEEP_IN_AN_OBJECT = "Keep it in an object that has state_dict and load_state_dict, and pass that."
-
-
-class RefusalError(InstepError):
-    """No restart would get past this."""
 
 
 def refuse(fault: str, fix: str) -> NoReturn:
@@ -102,27 +98,12 @@ def what_differs(content: dict[str, Any], with_generators: bool) -> list[str]:
     return sorted(names) + ["the global generators"] * (with_generators and len(about["generators"]) > 1)
 
 
-class WatchedParts(Parts):
-    """Tells of each collective call of the script, and refuses one in a loop that trains."""
+class WatchedParts(Parts[Visit]):
+    """Tells of each collective call of the script."""
 
     def __init__(self, before_collective: Callable[[], None]) -> None:
         super().__init__()
         self._before_collective = before_collective
 
     def note_collective(self) -> None:
-        super().note_collective()
         self._before_collective()
-        self._refuse_in_training()
-
-    def note_backward_ended(self) -> None:
-        super().note_backward_ended()
-        self._refuse_in_training()
-
-    def _refuse_in_training(self) -> None:
-        visit = runtime.parts.latest
-        if visit is not None and visit.has_collectives and visit.has_trained_in_turn:
-            refuse(
-                "a loop over a batch's parts both trains and has a collective call, such as SyncBatchNorm, gather or "
-                "average_metrics. Its result would change with the ranks",
-                "For a log, use batch.add. For a mean over tokens, pass count= to Batches. Use plain BatchNorm.",
-            )

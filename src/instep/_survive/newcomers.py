@@ -27,8 +27,8 @@ _PARTED = (
 
 def pause(
     membership: Membership, operations: Operations, things: dict[str, Any], name: str, is_first_check: bool
-) -> bool:
-    """Check that a newcomer could get all that it needs, and take in those that wait. Say whether any did."""
+) -> None:
+    """Check that a newcomer could get all that it needs, and take in those that wait."""
     offer: Offer = {}
     generation = membership.generation
     prepare = functools.partial(_prepare, membership, operations, things, offer, is_first_check)
@@ -37,7 +37,6 @@ def pause(
     if is_anyone_waiting and generation == membership.generation:
         membership.change_if_current(_invite)
         operations.regroup(offer | {"batches": name} if offer else None)
-    return is_anyone_waiting
 
 
 def _invite(roster: Roster) -> None:

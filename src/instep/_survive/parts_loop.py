@@ -8,8 +8,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from instep._base.errors import PeerError
-from instep._runtime import Holdings, Kind, RanksChangedError, Replica, runtime
-from instep._survive import limits
+from instep._runtime import Kind, RanksChangedError, runtime
 from instep._survive.membership import Membership
 from instep._survive.operations import Operations
 from instep._survive.redo import Before
@@ -22,7 +21,6 @@ class PartsLoop:
         self._membership, self._operations, self._group = membership, operations, operations.group
         self.is_running = False
         self._has_inner_loop = False
-        self._cleared: set[Replica] = set()  # whose gradients were dropped between two parts of the last loop
         # The generation at a batch's first loop, and at its first that did not train.
         self._first_loops: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._rollouts: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -32,10 +30,6 @@ class PartsLoop:
 
     def run_backward(self, backward: Callable[[], Any]) -> Any:
         """A lost rank is not raised here. The loop's last meeting finds it again, when the body has ended."""
-        if (visit := runtime.parts.latest) is not None and visit.turn and not visit.has_trained_in_turn:
-            for replica in self._group.replicas:
-                if replica.ledger.pending and not replica.observe().present:
-                    self._cleared.add(replica)
         try:
             return backward()
         except PeerError:
@@ -43,19 +37,19 @@ class PartsLoop:
                 raise
             return None
 
-    def refuse_cleared_gradients(self, holdings: Holdings) -> None:
-        if self._cleared and not self._cleared.isdisjoint(holdings.shared[self._group]):
-            limits.refuse("zero_grad() inside the loop over the parts drops a rank's earlier parts", "Call it before.")
-
     def go_through(
-        self, batch: object, parts: Callable[[], Generator[Any, None, None]], news: Callable[[], list[Any]]
+        self,
+        batch: object,
+        parts: Callable[[], Generator[Any, None, None]],
+        news: Callable[[], list[Any]],
+        leaves_nothing_behind: bool,
     ) -> Generator[Any, None, Any]:
         """Give the parts, and at the end all ranks' `news`, unless none has any."""
         operations, activity = self._operations, runtime.passes.activity
         before, unshared = [Before(replica) for replica in self._group.replicas], operations.own_work.unshared()
         self._first_loops.setdefault(batch, self._membership.generation)
-        self._has_inner_loop, self._cleared, has_given = False, set(), False
-        with operations.inside(), self._running(batch, activity):
+        self._has_inner_loop = has_given = False
+        with operations.inside(), self._running(batch, activity, leaves_nothing_behind):
             while True:
                 if self._rollouts.get(batch, self._membership.generation) != self._membership.generation:
                     self._membership.give_up("a rank was lost with what an earlier pass had made of its parts")
@@ -69,7 +63,7 @@ class PartsLoop:
                 except PeerError as error:
                     if not self._membership.has_loss:
                         raise
-                    if has_given and runtime.passes.activity == activity:
+                    if has_given and runtime.passes.activity == activity and not leaves_nothing_behind:
                         unshared = "its share of a pass that does not train"
                     if self._has_inner_loop:
                         unshared = "its parts of another batch"
@@ -80,7 +74,7 @@ class PartsLoop:
                 self._membership.start_sums_afresh()
 
     @contextlib.contextmanager
-    def _running(self, batch: object, activity: int) -> Generator[None, None, None]:
+    def _running(self, batch: object, activity: int, leaves_nothing_behind: bool) -> Generator[None, None, None]:
         self.is_running = True
         try:
             yield
@@ -90,14 +84,17 @@ class PartsLoop:
                 # An error may be leaving the loop, and would go unheard if the process ended here.
                 self._operations.give_up_at_next("a rank was lost, and the loop over the parts was left before its end")
             else:
-                self._note_end(batch, activity)
+                self._note_end(batch, activity, leaves_nothing_behind)
             raise
         finally:
             self.is_running = False
-        self._note_end(batch, activity)
+        self._note_end(batch, activity, leaves_nothing_behind)
 
-    def _note_end(self, batch: object, activity: int) -> None:
+    def _note_end(self, batch: object, activity: int, leaves_nothing_behind: bool) -> None:
         has_trained = runtime.passes.activity != activity
+        if leaves_nothing_behind and not has_trained:
+            self._operations.own_work.note_buffers_combined()
+            return
         if not has_trained:
             self._rollouts.setdefault(batch, self._membership.generation)
         self._operations.own_work.note_loop(has_trained)

@@ -11,11 +11,11 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from instep._base.errors import StallError
+from instep._base.errors import RefusalError, StallError
 from instep._base.orphans import end_after
 from instep._runtime import runtime
 from instep._survive.lease import Lease
-from instep._survive.limits import RefusalError, WatchedParts
+from instep._survive.limits import WatchedParts
 from instep._survive.roster import Roster, Settings
 from instep._survive.survivor import Survivor
 

@@ -84,21 +84,23 @@ class Survivor(Guard):
         return guarded
 
     def _step(self, optimizer: Optimizer, holdings: Holdings, meet: Callable[[], None]) -> None:
-        if (operations := self._operations) is None or self._parts_loop is None:
+        if (operations := self._operations) is None:
             limits.refuse_without_load("optimizer.step()")
-        if operations.is_inside:
-            limits.refuse("it steps inside the loop over a batch's parts, which may run twice", "Step after that loop.")
         if optimizer not in self._checked_optimizers:
             limits.check_optimizer(optimizer, holdings, operations.group)
             self._checked_optimizers.add(optimizer)
-        self._parts_loop.refuse_cleared_gradients(holdings)
         operations.own_work.require_results()
         operations.repeat("optimizer.step()", meet, operations.own_work.half_overwritten)
         operations.own_work.note_step()
         self._trained_on.add(self._looped_over)
 
     def loop(
-        self, batch: object, batches: object, parts: Callable[[], Generator[Any, None, None]], sums: Callable[[], Any]
+        self,
+        batch: object,
+        batches: object,
+        parts: Callable[[], Generator[Any, None, None]],
+        sums: Callable[[], Any],
+        leaves_nothing_behind: bool,
     ) -> Generator[Any, None, list[Any] | None]:
         if self._parts_loop is None or self._outermost() is None:
             if self._parts_loop is not None:
@@ -114,7 +116,7 @@ class Survivor(Guard):
             is_pause_due = is_check_due or "waiting" in self._lease.latest.states.values()
             return [sums(), is_pause_due and name is not None and name in self._trained_on]
 
-        reports = yield from self._parts_loop.go_through(batch, parts, news)
+        reports = yield from self._parts_loop.go_through(batch, parts, news, leaves_nothing_behind)
         if any(wants_pause for _, wants_pause in reports):
             self._pauses_in = name
         return [own for own, _ in reports]
@@ -123,7 +125,7 @@ class Survivor(Guard):
         """A newcomer whose script has lost a counter steps away from the others, which only a comparison shows."""
         return self._joined_at is not None and runtime.steps > self._joined_at
 
-    def between_batches(self, batches: object, may_be_alone: bool) -> bool:
+    def between_batches(self, batches: object, may_be_alone: bool) -> None:
         if self._offer is not None and batches is self._things[self._offer["batches"]]:
             newcomers.arrive(self.membership.group, self._offer)
             self._trained_on.add(self._offer["batches"])
@@ -131,13 +133,15 @@ class Survivor(Guard):
             self._begin()
             self._joined_at = runtime.steps
         name, operations = self._pauses_in, self._outermost()
-        if name is None or batches is not self._things[name] or may_be_alone or operations is None:
-            return False
+        if name is None or batches is not self._things[name] or operations is None:
+            return
+        if may_be_alone and operations.group.control.size > 1:
+            return
         is_first_check = bool(self._trained_on) and not self._has_checked
         self._pauses_in, self._has_checked = None, self._has_checked or is_first_check
         if self._has_unchecked_steps() and not operations.own_work.unshared():
             self._joined_at = None
-        return newcomers.pause(self.membership, operations, self._things, name, is_first_check)
+        newcomers.pause(self.membership, operations, self._things, name, is_first_check)
 
     def load(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         names = [name for name, thing in things.items() if isinstance(thing, Batches)]

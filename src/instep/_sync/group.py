@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import methodcaller
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.optim import Optimizer
 
+from instep._base.classes import name_of
 from instep._base.errors import InstepError, warn
 from instep._base.source import user_line
 from instep._base.timings import Activity, Clock
@@ -26,6 +28,9 @@ from instep._sync.transfer import new_models
 from instep._torch.graphs import refuse_capture
 from instep._torch.optim import parameters_of
 from instep._transport.connect import Transport
+
+_ALLOWED_IN_PARTS = (Kind.NONE, Kind.BACKWARD, Kind.END_OF_PARTS, Kind.BATCH, Kind.PASS)
+_QUOTED_LENGTH = 2000
 
 
 class Shadows(Protocol):
@@ -58,7 +63,7 @@ class Group:
         launch_owed: Callable[[], None],
         optimizers: Callable[[], list[Optimizer]],
         topics: Sequence[Topic],
-        parts: Parts,
+        parts: Parts[Any],
         clock: Clock,
     ) -> None:
         """`launch_owed` launches, in all groups, the buckets for which another rank's device waits."""
@@ -68,7 +73,6 @@ class Group:
         self.shadows: Shadows | None = None
         self.is_idle = False  # at the last exchange
         self.disputes = 0  # exchanges that ended in an error on all ranks
-        self.has_accelerator = False  # whether any model has ever been on one
         # A backward that reaches this leaf takes part in a round, as if it had reached a parameter.
         self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
         self.doubts = Doubts(self.warn_afterwards)
@@ -94,6 +98,10 @@ class Group:
     def devices(self) -> list[torch.device]:
         """List the models' devices, in an order that is the same on all ranks."""
         return [device for member in self.members for _, device in sorted(member.reductions.devices.items())]
+
+    def device_of(self, kind: str) -> torch.device:
+        """Give this rank's device of that type."""
+        return next((device for device in self.devices() if device.type == kind), torch.device(kind))
 
     def follows(self, leaf: torch.Tensor | None) -> bool:
         """Say whether a backward that reaches this leaf of its graph concerns the group."""
@@ -157,7 +165,6 @@ class Group:
             self.queue.free_memory()
         for device in self.devices():
             self.clock.use_device(device)
-            self.has_accelerator |= device.type != "cpu"
         self.advance(decide.with_model(self.agreed, result.model))
         return result
 
@@ -193,20 +200,23 @@ class Group:
         """Warn when the operation has ended, since a filter may turn a warning into an error."""
         self._warnings.append(text)
 
-    def meet(self, vote: Callable[[], Header], doing: str, failure: str = "", row: bytes = b"") -> Meeting:
+    def meet(
+        self, vote: Callable[[], Header], doing: str, failure: str = "", row: bytes = b"", batch: str = ""
+    ) -> Meeting:
         """Exchange headers until the ranks are at one point, or this one gives way. Disputes raise on all ranks."""
         while True:
             own = vote()
-            tally, rows = self._exchange(own, row)
+            if own.kind not in _ALLOWED_IN_PARTS:
+                self.parts.admit(self, doing)
+            tally, rows = self._exchange(own, row, self.parts.batch if own.kind == Kind.BACKWARD else batch)
             decision = decide.decide(tally, self.agreed.models)
             dispute, at_odds = decision.dispute, decision.is_at_odds
-            if dispute or at_odds or decision.kind not in (Kind.BACKWARD, Kind.ROWS):
+            # Ranks that have run their parts are about to go along with the backward pass that launched the buckets.
+            if dispute or (at_odds and not tally.ending) or decision.kind not in (Kind.BACKWARD, Kind.ROWS):
                 self.queue.discard()
             if dispute:
                 self.disputes += 1
-                report = explain.Report(
-                    kind=own.kind, doing=doing, line=user_line(), failure=failure, idle=own.idle, batch=self.parts.batch
-                )
+                report = self._report(own, doing, failure, batch or self.parts.batch)
                 raise explain.error_for(dispute, self.control.gather_by_name(report), self.agreed.steps)
             if not at_odds or decide.gives_way(own, tally):
                 self.last_decision = decision
@@ -214,37 +224,32 @@ class Group:
             if self.shadows is not None:
                 self.shadows.begin_operation()
 
+    @staticmethod
+    def _report(own: Header, doing: str, failure: str, batch: str) -> explain.Report:
+        error = sys.exc_info()[1] if failure else None
+        original = [] if error is None else [str(error)[:_QUOTED_LENGTH], *map(name_of, type(error).__mro__)]
+        return explain.Report(
+            kind=own.kind, doing=doing, line=user_line(), failure=failure, original=original, idle=own.idle, batch=batch
+        )
+
     def meet_at(self, kind: Kind, doing: str, subject: str = "", flag: bool = False, count: int = 0) -> Meeting:
         """Meet for something other than gradients. The ranks must agree on the subject, and on any count."""
         own = Header(header.point(kind, subject), flag=flag, batch=Claim.of(count) if count else Claim())
         return self.meet(lambda: own, doing)
 
-    def look_on(self, doing: str) -> Kind:
-        """Wait for the others' next exchange, and say what it is for. They then exchange again."""
-        return self.meet(lambda: Header(looks_on=True, flag=True), doing).decision.kind
-
     def meet_if_all_come(self, doing: str) -> bool:
         """Say whether all ranks have called this. Those that have come for something else exchange again."""
         tally = self.meet(lambda: Header(looks_on=True), doing).decision.tally
-        return not (tally.point or tally.flag or tally.idle or tally.clips or tally.measures)
+        return not (tally.point or tally.ending or tally.idle or tally.clips or tally.measures)
 
-    def let_onlookers_in(self) -> None:
-        """Tell the ranks that have no part of this batch that it is trained on, before any bucket leaves."""
-        if (visit := self.parts.latest) is not None and visit.onlookers_in is self:
-            with self.operation():
-                self._exchange(Header(looks_on=True, flag=True), b"")
-
-    def _exchange(self, own: Header, row: bytes) -> tuple[Header, bytes]:
+    def _exchange(self, own: Header, row: bytes, batch: str) -> tuple[Header, bytes]:
         control, room = self.control, max(self.agreed.rides)
-        batch = self.parts.batch if own.kind == Kind.BACKWARD else ""
         claim = Claim.of(header.digest(batch)) if batch else own.batch
         bits, width = header.encode(own._replace(launched=self.queue.launched, batch=claim), self.agreed)
         size = len(row) if len(row) <= room else 0
         bits |= int.from_bytes(row[:size], "little") << width + 8 * size * control.rank
         with self.clock.doing(Activity.WAITING, "instep.wait_for_peers"):
             bits = control.combine(bits, width + 8 * room * control.size, self._launch_owed)
-        if self.parts.latest is not None:
-            self.parts.note_exchange(self)
         tally = header.decode(bits, self.agreed)
         self.agreed, self.is_idle = decide.after_exchange(self.agreed, tally), own.idle
         # Before any other collective, since an accelerator's pair in the order of their launch.

@@ -20,7 +20,7 @@ from instep._torch.requirements import refuse_torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Roots = Sequence[Tensor | GradientEdge]
-AroundBackward = Callable[[Callable[[], Any], Roots, Roots, bool], Any]
+AroundBackward = Callable[[Callable[..., Any], Roots, Roots, bool], Any]
 
 
 def untraced(function: Function, recursive: bool = True) -> Function:
@@ -48,9 +48,9 @@ def intercept_backward(around: AroundBackward, around_grad: AroundBackward | Non
     class Engine(torch._C._ImperativeEngine):
         @untraced
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "", "accumulate_grad")
-            call = dict(zip(names, args, strict=False), **kwargs)
-            run = functools.partial(engine.run_backward, *args, **kwargs)
+            names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable")
+            call = dict(zip((*names, "accumulate_grad"), args, strict=False), **kwargs)
+            run = functools.partial(engine.run_backward, **call)
             if not call.get("accumulate_grad"):
                 return around_grad(run, call["tensors"], call["inputs"], call["keep_graph"]) if around_grad else run()
             if call["tensors"] and call["tensors"][0] is probe:
@@ -66,6 +66,11 @@ def intercept_backward(around: AroundBackward, around_grad: AroundBackward | Non
 def in_backward() -> bool:
     """True on every thread that a backward uses, which no thread-local flag of ours could be."""
     return torch._C._current_graph_task_id() != -1
+
+
+def keeps_graph() -> bool:
+    """Say whether the backward pass that is running retains its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def refuse_compiled_autograd() -> None:

@@ -43,6 +43,19 @@ def _listed(tensors: Any) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
+def start_scalers_late(may_have_scaled_nothing: Callable[[], bool]) -> None:
+    """A loss scaler starts at its first loss, which a rank that has had no part has never seen."""
+    scalers: Any = torch.amp.GradScaler
+    require_start = scalers._check_scale_growth_tracker
+
+    def started(scaler: Any, *args: Any) -> Any:
+        if scaler._scale is None and may_have_scaled_nothing():
+            scaler.scale(torch.zeros((), device=scaler._device))
+        return require_start(scaler, *args)
+
+    scalers._check_scale_growth_tracker = started
+
+
 def intercept_clipping(
     around_clipping: Callable[[Call], Any], around_norm: Callable[[Measure, list[Tensor]], Tensor]
 ) -> None:

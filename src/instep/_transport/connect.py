@@ -45,6 +45,10 @@ class Transport(NamedTuple):
         return self.link.library_name(device_type) if self.overlaps(device_type) else "shared memory"
 
 
+def alone(name: int = 0) -> Transport:
+    return Transport(Control(0, [name], lambda bits, size, meanwhile: bits), Alone(), None)
+
+
 def chosen_transport() -> str:
     choice = os.environ.get("INSTEP_TRANSPORT") or "auto"
     if choice not in ("auto", "shm", "group"):
@@ -62,7 +66,7 @@ def connect(
     choice = chosen_transport()
     rank, names = (0, [0]) if group is None else (group.rank(), dist.get_process_group_ranks(group))
     if group is None or len(names) == 1:
-        return Transport(Control(0, names, lambda bits, size, meanwhile: bits), Alone(), None)
+        return alone(names[0])
     timeout = timeout or group_timeout(group)
     meeting = Rendezvous(group.get_group_store(), rank, names, timeout)
     try:

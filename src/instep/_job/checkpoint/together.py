@@ -64,7 +64,8 @@ class Ranks(NamedTuple):
 
 @contextlib.contextmanager
 def meeting(verb: str, things: dict[str, Any]) -> Iterator[Ranks]:
-    if runtime.parts.latest is not None:
+    runtime.end_owed_loop()
+    if runtime.parts.first is not None:
         raise InstepError(
             f"instep.{verb} was called inside the loop over a batch's parts, where a run cannot resume.\n"
             "Call it after that loop and the optimizer's step."

@@ -16,9 +16,11 @@ from torch import Tensor
 from instep._api import group_of
 from instep._base.errors import ArgumentError, ArgumentTypeError, MismatchError, rank_table
 from instep._base.source import user_line
-from instep._runtime import Group, gather_rows, runtime, sum_rows
+from instep._runtime import Group, gather_rows, gather_values, runtime, sum_rows
 from instep._tensors.kinds import dtype_name, dtype_named
 from instep._torch.autograd import applied, untraced
+
+_NO_PART = 0  # what a rank without a part says of its tensor's form
 
 
 class _Sum(torch.autograd.Function):
@@ -28,12 +30,12 @@ class _Sum(torch.autograd.Function):
     def forward(context: Any, term: Tensor, stand_in: Tensor | None, group: Group, doing: str) -> Tensor:
         context.group, context.doing = group, doing
         if any(context.needs_input_grad):
-            runtime.note_shared_loss()
+            runtime.same_seed.note_shared_loss()
         return sum_rows(group, term, doing)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        total = applied(_Sum, gradient, None, context.group, f"the backward pass of {context.doing}")
+        total = sum_of_gradients(gradient, context.group, context.doing)
         return total if context.needs_input_grad[0] else None, None, None, None
 
 
@@ -42,7 +44,7 @@ class _Gather(torch.autograd.Function):
     def forward(context: Any, own: Tensor, stand_in: Tensor | None, group: Group, lengths: list[int]) -> Tensor:
         context.group, context.lengths = group, lengths
         if any(context.needs_input_grad):
-            runtime.note_shared_loss()
+            runtime.same_seed.note_shared_loss()
         padded = own.new_zeros((max(lengths), *own.shape[1:]))
         padded[: len(own)] = own
         rows = gather_rows(group, padded, "instep.gather")
@@ -50,9 +52,14 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        total = applied(_Sum, gradient, None, context.group, "the backward pass of instep.gather")
+        total = sum_of_gradients(gradient, context.group, "instep.gather")
         own = total.split(context.lengths)[context.group.control.rank]
         return own if context.needs_input_grad[0] else None, None, None, None
+
+
+def sum_of_gradients(gradient: Tensor, group: Group, doing: str) -> Tensor:
+    """Add up what all ranks' losses ask of a result that they share. This can be differentiated again."""
+    return applied(_Sum, gradient, None, group, f"the backward pass of {doing}")
 
 
 @untraced
@@ -62,18 +69,21 @@ def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGrou
     The first dimension may differ, and be zero. A list counts as its concatenation, and may be empty.
     """
     own = _joined(tensor)
-    if _has_graph(own):
-        runtime.parts.warn_if_partial("instep.gather", "Gather a list of all parts' tensors after that loop")
     group = group_of(process_group)
     if group.link is None:
+        runtime.parts.admit(group, "instep.gather")
         return own
-    own = own[:0] if runtime.parts.is_stand_in else own
-    form = [own.shape[1:], dtype_name(own.dtype), own.device.type]
+    form = [list(own.shape[1:]), dtype_name(own.dtype), own.device.type]
     facts = [len(own), _has_graph(own), zlib.crc32(json.dumps(form).encode())]
     lengths, graphs, forms = gather_rows(group, torch.tensor(facts, device="cpu"), "instep.gather").T.tolist()
-    if len(set(forms)) > 1:
+    if len(set(forms) - {_NO_PART}) > 1:
         own = _in_common_form(group, own, form, lengths, graphs)
-    return applied(_Gather, own, group.stand_in if any(graphs) and not _has_graph(own) else None, group, lengths)
+    return applied(_Gather, own, _stand_in(group, graphs), group, lengths)
+
+
+def _stand_in(group: Group, graphs: list[int]) -> Tensor | None:
+    """Where only some ranks have a graph, this leaf makes a backward pass come here on all."""
+    return group.stand_in if any(graphs) and not all(graphs) else None
 
 
 def _joined(tensor: object) -> Tensor:
@@ -93,8 +103,9 @@ def _joined(tensor: object) -> Tensor:
 
 def _in_common_form(group: Group, own: Tensor, form: list[Any], lengths: list[int], graphs: list[int]) -> Tensor:
     """A rank that has no rows cannot know their shape, and takes the others'."""
-    with group.operation():
-        reports = group.control.gather_by_name([form, user_line()])
+    reports = gather_values(group, [form, user_line()], "instep.gather")
+    places = [group.control.names.index(rank) for rank in reports]
+    lengths, graphs = [lengths[place] for place in places], [graphs[place] for place in places]
     forms = [form for form, _ in reports.values()]
     filled = [form for form, length in zip(forms, lengths, strict=True) if length]
     filled = filled or [max(zip(graphs, forms, strict=True), key=lambda pair: (pair[0], len(pair[1][0])))[1]]
@@ -120,20 +131,17 @@ def global_sum(value: Tensor | float, *, process_group: dist.ProcessGroup | None
     is_number = not isinstance(value, Tensor)
     own = value if isinstance(value, Tensor) else torch.tensor(value, dtype=_wide(value), device="cpu")
     group = group_of(process_group)
-    own = nothing_of(own) if runtime.parts.is_stand_in else own
-    form = [own.shape, dtype_name(own.dtype), own.device.type, is_number]
+    form = [list(own.shape), dtype_name(own.dtype), own.device.type, is_number]
     facts = [_has_graph(own), zlib.crc32(json.dumps(form).encode())]
     graphs, forms = gather_rows(group, torch.tensor(facts, device="cpu"), "instep.global_sum").T.tolist()
-    if len(set(forms)) > 1:
+    if len(set(forms) - {_NO_PART}) > 1:
         own = _like_the_tensors(group, own, form)
-    stand_in = group.stand_in if any(graphs) and not _has_graph(own) else None
-    return applied(_Sum, own, stand_in, group, "instep.global_sum")
+    return applied(_Sum, own, _stand_in(group, graphs), group, "instep.global_sum")
 
 
 def _like_the_tensors(group: Group, own: Tensor, form: list[Any]) -> Tensor:
     """`sum` of nothing is the number 0, where other ranks have a tensor."""
-    with group.operation():
-        forms = group.control.gather(form)
+    forms = list(gather_values(group, form, "instep.global_sum").values())
     tensors = [form for form in forms if not form[-1]]
     shape, _, device, _ = (tensors or forms)[0]
     dtype = functools.reduce(torch.promote_types, (dtype_named(form[1]) for form in tensors or forms))
@@ -148,11 +156,6 @@ def _wide(number: float) -> torch.dtype:
 
 def _has_graph(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and tensor.requires_grad
-
-
-def nothing_of(tensor: Tensor) -> Tensor:
-    """Zeros that keep its graph."""
-    return tensor.where(tensor.new_zeros((), dtype=torch.bool), tensor.new_zeros(()))
 
 
 def tensor_or_number(name: str, value: object) -> Tensor | float:

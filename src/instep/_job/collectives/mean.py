@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,53 +11,64 @@ from torch import Tensor
 
 from instep._api import group_of
 from instep._base.errors import ArgumentError, ArgumentTypeError, MismatchError, name_some, rank_table
-from instep._job.collectives.gather import nothing_of, tensor_or_number
-from instep._runtime import Kind, gather_rows, runtime
+from instep._job.collectives.gather import sum_of_gradients, tensor_or_number
+from instep._runtime import Group, gather_rows, gather_values, runtime
 from instep._torch.autograd import applied, untraced
 
 
 class _Mean(torch.autograd.Function):
-    """Has the value of the global mean, and passes this rank's share of the gradient to its total."""
+    """Has the value of the global mean. Every rank's loss may use it in its own way, so their gradients are summed."""
 
     @staticmethod
-    def forward(context: Any, total: Tensor, stand_in: Tensor | None, mean: Tensor, share: Tensor) -> Tensor:
-        context.share = share
+    def forward(context: Any, total: Tensor, stand_in: Tensor | None, mean: Tensor, shared: _Shared) -> Tensor:
+        context.shared = shared
         return mean.clone()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient * context.share if context.needs_input_grad[0] else None, None, None, None
+        group, divisor, ranks_with_a_loss = context.shared
+        gradient = gradient.double()
+        if any(visit.weighing.lacks_weight(context) for visit in runtime.parts.open):
+            gradient = gradient * (group.control.size / ranks_with_a_loss)  # as a weight would have
+        total = sum_of_gradients(gradient, group, "instep.global_mean") / divisor
+        return total if context.needs_input_grad[0] else None, None, None, None
+
+
+class _Shared(NamedTuple):
+    group: Group
+    divisor: Tensor
+    ranks_with_a_loss: Tensor
 
 
 @untraced
 def global_mean(
     total: Tensor | float, count: Tensor | float, *, process_group: dist.ProcessGroup | None = None
 ) -> Tensor:
-    """The sum of all ranks' totals over the sum of their counts, or zero if that is zero. Collective.
+    """The sum of all ranks' totals over the sum of their counts, or zero if that is zero.
 
+    It is collective, and so is its backward pass.
     Call `backward()` on it, and the averaged gradient is that of the mean over all ranks' items.
     """
     total, count = tensor_or_number("total", total), _checked_count(count)
     total = total if isinstance(total, Tensor) else torch.tensor(total, dtype=torch.float64)
     runtime.same_seed.note_shared_loss()
-    if runtime.parts.is_stand_in:
-        # A loss that accumulates over a rank's parts comes with the count of them all, which the others need.
-        accumulates = total.requires_grad and runtime.parts.has_own
-        total, count = nothing_of(total), count if accumulates else 0
     group = group_of(process_group)
-    row = total.new_empty(total.numel() + 2, dtype=torch.float64)
+    row = total.new_empty(total.numel() + 3, dtype=torch.float64)
     with torch.no_grad():
-        row[:-2] = total.flatten()
+        row[:-3] = total.flatten()
+        row[-3].fill_(1)
         on_device = isinstance(count, Tensor) and not count.is_cpu
         row[-2].fill_(torch.as_tensor(count).reshape(()).to(row.device) if on_device else float(count))
         row[-1].fill_(total.requires_grad)
     sums = gather_rows(group, row, f"instep.global_mean of {list(total.shape)} on {total.device.type}").sum(0)
     divisor = sums[-2].where(sums[-2] > 0, torch.inf)
-    mean = (sums[:-2] / divisor).view(total.shape).to(total.dtype if total.is_floating_point() else torch.float64)
+    mean = (sums[:-3] / divisor).view(total.shape).to(total.dtype if total.is_floating_point() else torch.float64)
     # A rank with no items may have no graph. Its backward must still take part.
-    stands_in = torch.is_grad_enabled() and not total.requires_grad and bool(sums[-1])
-    share = group.control.size / divisor
-    return applied(_Mean, total, group.stand_in if stands_in else None, mean, share)
+    stands_in = torch.is_grad_enabled() and (total.requires_grad or bool(sums[-1]))
+    mean = applied(_Mean, total, group.stand_in if stands_in else None, mean, _Shared(group, divisor, sums[-3]))
+    for visit in runtime.parts.open:
+        visit.weighing.note_mean(mean)
+    return mean
 
 
 @untraced
@@ -71,12 +82,8 @@ def average_metrics(
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise ArgumentTypeError("metrics is no dict with strings for keys.\nPass one such as {'loss': loss}.")
     own = {name: _as_float(f"metrics[{name!r}]", value) for name, value in metrics.items()}
-    weight = 0.0 if runtime.parts.is_stand_in else _as_float("count", _checked_count(count))
-    group = group_of(process_group)
-    runtime.parts.note_collective()
-    with group.operation():
-        group.meet_at(Kind.ROWS, "instep.average_metrics", "metrics")
-        reports = group.control.gather_by_name([weight, own])
+    weight = _as_float("count", _checked_count(count))
+    reports = gather_values(group_of(process_group), [weight, own], "instep.average_metrics")
     counted = {rank: (weight, values) for rank, (weight, values) in reports.items() if weight}
     names = list(dict.fromkeys(name for _, values in counted.values() for name in values))
     if any(len(values) < len(names) for _, values in counted.values()):

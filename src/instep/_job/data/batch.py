@@ -1,27 +1,32 @@
-"""One batch, as one rank goes through it."""
+"""One batch. It runs this rank's parts, and gives back the whole batch's result."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from instep._api import group_of, skip
-from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, name_some
-from instep._job.data.cutting import Pass, Portion
-from instep._job.data.stand_in import Habits, adding_nothing
+from instep._api import group_of
+from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, PeerError
+from instep._job.data import failures
+from instep._job.data.cutting import Part, Pass, Portion
+from instep._job.data.loss import Backward
+from instep._job.data.results import Collector, Map
 from instep._job.data.sums import Sums
-from instep._runtime import Kind, Visit, gather_numbers, runtime
+from instep._runtime import Offer, Terms, Visit, Weight, end, gather_numbers, runtime
+from instep._tensors.nests import moved
 from instep._torch import generators
+from instep._torch.autograd import untraced
 
-_DOING = "the loop over a batch's parts"
+Parts = Generator[tuple[Any, float], None, None]
+_alive: weakref.WeakSet[Batch] = weakref.WeakSet()
 
 
 class Source(NamedTuple):
@@ -31,34 +36,34 @@ class Source(NamedTuple):
     title: str  # the same words on all ranks
     cutting: Pass
     process_group: dist.ProcessGroup | None
+    ranks: list[int]  # numbered as in the whole job
+    has_fixed_parts: bool
+    device: torch.device | None
     note_used: Callable[[int], None]
+    step_of: Callable[[int], int]
     read_again: Callable[[int], tuple[Portion, list[Any], Source]]  # a batch, for the ranks that there are now
     count_in: Callable[[Any], Any] | None  # a part's data
     has_indices: bool
-    habits: defaultdict[object, Habits]  # by the place of the loop in the script
 
 
 class Batch:
-    """Gives this rank's parts as (data, weight), any number of times.
+    """Give it a function of one part, through `backward` or `map`. A loop over it gives this rank's (data, weight).
 
     Attributes:
         index: Its number in the epoch, also after a resume.
         size: Its samples, on all ranks together.
-        part: The number of the part that a loop over it is at.
     """
 
     def __init__(self, portion: Portion, data: list[Any], source: Source) -> None:
         self.index, self.size = portion.index, portion.size
         self._visits = 0  # that went to the end
-        self._habits, self._sums = Habits(), Sums()
-        self._has_sat_out = False  # of a pass, for lack of a part
-        self._weight = 0.0
+        self._sums, self._share = Sums(), 0.0  # the present part's share of the batch
         self._visit: Visit | None = None
         self._take(portion, data, source)
+        _alive.add(self)
 
     def _take(self, portion: Portion, data: list[Any], source: Source) -> None:
         self._portion, self._data, self._source = portion, data, source
-        self._at = portion.parts[0]
         self._own_counts: list[float] = [len(part.samples) for part in portion.parts]
         self._total: float | None = self.size if source.count_in is None else None
 
@@ -66,17 +71,174 @@ class Batch:
         if self._source.cutting.generation != runtime.guard.generation:
             self._take(*self._source.read_again(self.index))
 
+    @untraced
+    def backward(
+        self,
+        function: Callable[..., Any],
+        reduction: Literal["mean", "sum"] = "mean",
+        *,
+        inputs: Tensor | Sequence[Tensor] | None = None,
+        scaler: Any = None,
+    ) -> Any:
+        """Add the gradient of the whole batch's loss to `.grad`, and return that loss, detached. Collective.
+
+        Args:
+            function: Takes one part, and returns its loss; or `(loss, outputs)`, and then so does this, with the
+                outputs joined as by `map`; or None, to leave the part out.
+            reduction: Whether that loss is the part's "mean" or its "sum".
+            inputs: The only tensors that are to get a gradient, as in `Tensor.backward`.
+            scaler: A `GradScaler`, which scales each part's loss. The loss that is returned is not scaled.
+        """
+        return self._run(function, Backward(reduction, inputs, scaler, self._source.device))
+
+    @untraced
+    def map(self, function: Callable[..., Any]) -> Any:
+        """Run the function on each part, and return all parts' results, joined in the batch's order. Collective.
+
+        Tensors and lists are concatenated, a number or a scalar tensor gives one entry for each part, and tuples and
+        dicts are joined item by item. Gradients flow back as in one process.
+        """
+        return self._run(function, Map())
+
+    def _run(self, function: Callable[..., Any], collector: Collector) -> Any:
+        if not callable(function):
+            raise ArgumentTypeError(
+                f"{collector.name} got a {type(function).__name__}.\nPass a function of one part, such as "
+                "lambda x, y: F.cross_entropy(model(x), y)."
+            )
+        try:
+            with contextlib.closing(self._loop(collector)) as parts:
+                for data, weight in parts:
+                    self._run_part(function, collector, data, weight)
+        except PeerError as error:
+            raise failures.like_the_original(error) from error.__cause__
+        return collector.result
+
+    def _run_part(self, function: Callable[..., Any], collector: Collector, data: Any, weight: float) -> None:
+        visit = self._visit
+        assert visit is not None
+        try:
+            result = function(*data) if isinstance(data, tuple | list) else function(data)
+            collector.add(result, weight, self._share, visit)
+        except Exception as error:
+            failures.raise_on_all(visit, error)
+
+    def __iter__(self) -> Iterator[tuple[Any, float]]:
+        return self._loop(None)
+
+    def _loop(self, collector: Collector | None) -> Parts:
+        runtime.end_owed_loop()
+        parts = functools.partial(self._parts, collector)
+        leaves_nothing_behind = collector is not None and collector.leaves_nothing_behind
+        sums = yield from runtime.guard.loop(self, self._source.owner, parts, self._sums.own, leaves_nothing_behind)
+        self._finish()
+        if sums is not None:
+            self._sums.take(sums)
+
+    def _parts(self, collector: Collector | None) -> Parts:
+        """Go through this rank's parts. After a rank is lost, this may be called again for the same loop."""
+        self._follow_the_ranks()
+        total, passes = self.count, runtime.passes  # this may be closed at exit, when the module's names are gone
+        visit = Visit(runtime, self._terms(may_be_a_look=collector is None))
+        visit.begin()
+        self._visit, failures_before = visit, passes.failures
+        self._sums.begin_loop()
+        if collector is not None:
+            collector.begin(f"{self._title}, pass {self._visits}")
+        try:
+            for part, data, count in zip(self._portion.parts, self._data, self._own_counts, strict=True):
+                visit.begin_part()
+                generators.seed_from("running", *part.key, self._visits)
+                self._share = count / total if total else 0.0
+                weight = self._source.cutting.ranks * count / total if total else 0.0
+                yield moved(data, self._source.device), Weight(weight, visit.weighing)
+                visit.end_part()
+            if not visit.is_over:
+                self._end(visit, collector)
+        except GeneratorExit:
+            has_trained = visit.has_trained_in_part and passes.failures == failures_before
+            if visit.is_open and visit.is_at_last_part and has_trained and collector is None:
+                self._end_later(visit)
+            else:
+                visit.abandon(keeps_buffers=collector is None)
+            raise
+        except BaseException:
+            passes.note_failure()
+            visit.abandon(keeps_buffers=False)
+            raise
+
+    def _terms(self, may_be_a_look: bool) -> Terms:
+        source, portion = self._source, self._portion
+        return Terms(
+            batch=self._title,
+            source=source.owner,
+            process_group=source.process_group,
+            ranks=source.ranks,
+            own_parts=len(portion.parts),
+            leaves_ranks_out=portion.leaves_ranks_out,
+            has_fixed_parts=source.has_fixed_parts,
+            may_be_a_look=may_be_a_look,
+        )
+
+    @property
+    def _title(self) -> str:
+        return f"batch {self.index} of {self._source.title}"
+
+    def _end(self, visit: Visit, collector: Collector | None) -> None:
+        ended = end(runtime, visit, Offer() if collector is None else collector.offer())
+        if collector is not None:
+            collector.join(ended)
+        for other in list(_alive) if ended.zipped else ():
+            if other._source.owner is not self._source.owner and other._title in ended.zipped:
+                other._finish()
+
+    def _end_later(self, visit: Visit) -> None:
+        """A finaliser could not raise what the ranks' meeting finds, so that waits for the step."""
+        visit.end_part()
+        visit.leave()
+        self._finish()
+        runtime.owe_ending(functools.partial(self._end, visit, None))
+
+    def _finish(self) -> None:
+        self._visits += 1
+        self._sums.end_loop()
+        self._source.note_used(self.index)
+
+    @property
+    def step(self) -> int:
+        """The batches before this one, over all epochs."""
+        return self._source.step_of(self.index)
+
+    def _place(self, name: str) -> int:
+        """Give the place of the present part among this rank's."""
+        if self._visit is None or not self._visit.is_open:
+            raise InstepError(
+                f"batch.{name} was used outside the loop over the batch's parts.\nUse it inside, or in the function "
+                "that batch.map or batch.backward gets."
+            )
+        return self._visit.begun - 1
+
+    def _present(self, name: str) -> Part:
+        return self._portion.parts[self._place(name)]
+
     @property
     def part(self) -> int:
-        self._habits.reads_part = True
-        return self._at.key[-1]
+        """The number of the present part."""
+        return self._present("part").key[-1]
+
+    @property
+    def rows(self) -> slice:
+        """The present part's rows of the whole batch, as `map` joins them."""
+        place, parts = self._place("rows"), self._portion.parts
+        start = self._portion.start + sum(len(part.samples) for part in parts[:place])
+        return slice(start, start + len(parts[place].samples))
 
     @property
     def indices(self) -> list[Any]:
         """The places in the dataset of the present part's samples."""
         if not self._source.has_indices:
             raise InstepError("the samples of a stream have no indices.\nLet each of its items carry an id.")
-        return list(self._at.samples)
+        return list(self._present("indices").samples)
 
     @property
     def count(self) -> float:
@@ -93,24 +255,15 @@ class Batch:
     def _add_up_counts(self) -> float:
         self._follow_the_ranks()
         assert self._source.count_in is not None
-        self._own_counts = [float(self._source.count_in(data)) for data in self._data[: self._portion.own]]
+        self._own_counts = [float(self._source.count_in(data)) for data in self._data]
         own = sum(self._own_counts) if all(0 <= each < math.inf for each in self._own_counts) else math.nan
         group = group_of(self._source.process_group)
         return sum(each for (each,) in gather_numbers(group, [own], f"the count of batch {self.index}"))
 
-    def _open_visit(self) -> Visit | None:
-        return self._visit if self._visit is not None and runtime.parts.is_open(self._visit) else None
-
     def add(self, **values: Tensor | float) -> None:
         """Note numbers of the present part, such as its mean loss, for `sum` and `mean`. It waits for nothing."""
-        if (visit := self._open_visit()) is None:
-            raise InstepError("batch.add was called outside the loop over the batch's parts.\nCall it inside.")
-        for name, value in values.items():
-            if not (isinstance(value, int | float) or (hasattr(value, "item") and math.prod(value.shape) == 1)):
-                raise ArgumentTypeError(f"{name} is not one number.\nPass batch.add a number, such as the mean loss.")
-            if not visit.is_stand_in:
-                number = value.detach().clone() if isinstance(value, Tensor) else value
-                self._sums.add(name, number, self._weight / self._source.cutting.ranks)
+        self._place("add")
+        self._sums.add(values, self._share)
 
     def sum(self, name: str) -> float:
         """Add up what `add` got under this name, over all ranks' parts. The first call after a loop is collective."""
@@ -121,102 +274,7 @@ class Batch:
         return self._totals_of(name)[1]
 
     def _totals_of(self, name: str) -> list[float]:
-        if self._open_visit() is not None:
+        if self._visit is not None and self._visit.is_open:
             raise InstepError("a batch has no sums inside the loop over its parts.\nAsk for them after that loop.")
-        if self._sums.needs_exchange:
-            group = group_of(self._source.process_group)
-            runtime.parts.note_collective()
-            with group.operation():
-                group.meet_at(Kind.ROWS, f"the sums of batch {self.index}", f"sums {self.index}")
-                self._sums.take(group.control.gather(self._sums.own()))
-        if name not in self._sums.totals:
-            known = name_some(sorted(self._sums.totals)) or "nothing"
-            raise ArgumentError(f"this batch has sums of {known}, and none of {name!r}.\nPass it to batch.add first.")
-        return self._sums.totals[name]
-
-    def __iter__(self) -> Iterator[tuple[Any, float]]:
-        caller = sys._getframe(1)
-        habits = self._source.habits[caller.f_code, caller.f_lineno]
-        visits: list[Visit] = []  # one for each try
-        parts = functools.partial(self._parts, habits, visits)
-        sums = yield from runtime.guard.loop(self, self._source.owner, parts, self._sums.own)
-        self._finish(visits[-1])
-        if sums is not None:
-            self._sums.take(sums)
-
-    def _parts(self, habits: Habits, visits: list[Visit]) -> Generator[tuple[Any, float], None, None]:
-        """Go through this rank's parts. After a rank is lost, this may be called again for the same loop."""
-        self._follow_the_ranks()
-        portion, source, self._habits = self._portion, self._source, habits
-        title, allows_steps = f"batch {self.index} of {source.title}", source.cutting.parts <= source.cutting.ranks
-        self._visit = visit = Visit(title, source.owner, portion.own, portion.turns, allows_steps)
-        visits.append(visit)
-        activity, steps = runtime.passes.activity, runtime.steps
-        self._sums.begin_loop()
-        if habits.has_late_collectives:
-            visit.note_collective()  # a rank's only backward could not know that one will follow
-        total = self.count  # all ranks exchange it before any looks on
-        if portion.own and portion.leaves_ranks_out:
-            visit.onlookers_in = group_of(source.process_group)
-        if not portion.own and not self._others_need_this_rank():
-            self._has_sat_out = True
-        elif not portion.own and self._has_sat_out and habits.is_better_left_out():
-            self._answer_without_the_body()
-        else:
-            yield from self._go_through(visit, total)
-        habits.needs_every_rank |= visit.has_collectives or runtime.steps != steps
-        if portion.leaves_ranks_out:
-            self._meet_ranks_without_parts(has_trained=runtime.passes.activity != activity)
-
-    def _others_need_this_rank(self) -> bool:
-        """Say whether a rank with no part must run the loop's body.
-
-        It must not in an evaluation, which is to see each sample once. Only what the others do can tell.
-        """
-        group = group_of(self._source.process_group)
-        with group.operation():
-            return group.look_on(_DOING) != Kind.END_OF_PARTS
-
-    def _answer_without_the_body(self) -> None:
-        """Take part in the others' backward passes. The body would look for a rollout that this rank never made."""
-        runtime.passes.note_training()
-        skip()
-        while self._others_need_this_rank():
-            skip()
-
-    def _go_through(self, visit: Visit, total: float) -> Iterator[tuple[Any, float]]:
-        parts, passes = runtime.parts, runtime.passes  # this may be closed at exit, when the module's names are gone
-        parts.enter(visit, generators.keep())
-        try:
-            while visit.turns_left:
-                turn, before = min(visit.turn, len(self._data) - 1), passes.activity
-                part = self._at = self._portion.parts[turn]
-                failures, visit.has_trained_in_turn = passes.failures, False
-                generators.seed_from("running", *part.key, self._visits)
-                ranks, is_empty = self._source.cutting.ranks, visit.is_stand_in or not total
-                self._weight = 0.0 if is_empty else ranks * self._own_counts[turn] / total
-                with adding_nothing(visit) if visit.is_stand_in else contextlib.nullcontext():
-                    yield self._data[turn], self._weight
-                visit.advance()
-        except GeneratorExit:
-            has_trained = passes.activity != before and passes.failures == failures
-            if visit.turns_left == 1 and has_trained and parts.is_open(visit):  # `zip` never asks for the end
-                self._finish(visit)
-            raise
-        finally:
-            parts.leave(visit)
-
-    def _meet_ranks_without_parts(self, has_trained: bool) -> None:
-        group = group_of(self._source.process_group)
-        with group.operation():
-            meeting = group.meet_at(Kind.END_OF_PARTS, f"the end of {_DOING}", flag=has_trained)
-        if meeting.decision.tally.flag and not has_trained:  # so the others did it under no_sync
-            for replica in group.replicas:
-                replica.ledger.note_local_work()
-
-    def _finish(self, visit: Visit) -> None:
-        self._visits += 1
-        self._habits.has_late_collectives |= visit.has_late_collectives
-        self._sums.end_loop()
-        runtime.parts.finish(visit)
-        self._source.note_used(self.index)
+        runtime.end_owed_loop()
+        return self._sums.totals_of(name, functools.partial(group_of, self._source.process_group), self.index)

@@ -6,26 +6,23 @@ import contextlib
 import functools
 import itertools
 import math
-import sys
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from instep._api import check_group, group_of
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, ArgumentTypeError
-from instep._base.source import is_in_for_statement
 from instep._job.collectives.objects import gather_objects
 from instep._job.data import drawing
 from instep._job.data.batch import Batch, Source
-from instep._job.data.cursor import Cursor, Walk
+from instep._job.data.cursor import Cursor, Walk, known
 from instep._job.data.cutting import Pass, Portion, Sizes
 from instep._job.data.part_loader import Loaders
-from instep._job.data.stand_in import Habits
 from instep._job.data.stream_reader import is_read_whole
 from instep._job.data.streams import Loaded, Streams
 from instep._job.job import own_rank
@@ -50,6 +47,7 @@ class Batches:
         sampler: Gives the order of the samples, for all ranks together.
         batch_sampler: Gives the samples of one part after another, in place of `batch_size`.
         count: Counts the tokens in a part's data. Weights then go by them, and not by samples.
+        device: To which each part is moved, without blocking, when its turn comes.
         options: The DataLoader's, for workers, collating and pinning.
     """
 
@@ -66,6 +64,7 @@ class Batches:
         sampler: Any = None,
         batch_sampler: Any = None,
         count: Callable[[Any], Any] | None = None,
+        device: torch.device | str | int | None = None,
         **options: Any,
     ) -> None:
         self._dataset, self._sampler, self._batch_sampler, self._count = dataset, sampler, batch_sampler, count
@@ -81,7 +80,7 @@ class Batches:
         self._streams = Streams(dataset, self._loaders, functools.partial(group_of, self._process_group))
         weakref.finalize(self, self._streams.forget)  # this ends the workers of a pass that was broken off
         self._given: tuple[int, int] | None = None  # the epoch and the batch that a loop is at
-        self._habits: defaultdict[object, Habits] = defaultdict(Habits)
+        self._device = _checked_device(device)
         self._refuse_empty_epochs()
 
     def _checked_kind(self, batch_size: int | None) -> str:
@@ -143,13 +142,30 @@ class Batches:
         return Sizes(((0, cutting.parts),)).batches_for(len(self._batch_sampler), self._drop_last)
 
     @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def step(self) -> int:
+        """The batches that have been used or passed over, in all epochs."""
+        return known(self._cursor.step)
+
+    @step.setter
+    def step(self, step: int) -> None:
+        cursor = self._cursor
+        cursor.jump(cursor.epoch, cursor.batch, whole_number("step", step, least=0), cursor.owes_end)
+
+    @property
     def epoch(self) -> int:
         """The epochs that have ended. Set it to go to the start of one."""
         return self._cursor.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._cursor.jump(whole_number("epoch", epoch, least=0), 0)
+        epoch, step = whole_number("epoch", epoch, least=0), self._cursor.step
+        if step == 0 and self._kind == "dataset":  # a resume by hand, in place of a state
+            step = epoch * len(self)
+        self._cursor.jump(epoch, 0, step)
         self._ramp = self._ramp and (epoch, Sizes(((0, self._batch_size),)))
         self._given = None
 
@@ -174,25 +190,24 @@ class Batches:
 
     def _batches(self) -> Generator[Any, None, None]:
         cursor = self._cursor
-        ends_epoch = functools.partial(cursor.move_on, cursor.epoch + 1, 0)
+        ends_epoch = functools.partial(cursor.move_on, cursor.epoch + 1, 0, cursor.step)
         try:
             yield None
         except GeneratorExit:  # as when `zip` has found another's pass empty
             if cursor.owes_end:
                 ends_epoch()
             raise
-        is_in_for = is_in_for_statement(sys._getframe(1))
-        if cursor.owes_end and is_in_for:
+        runtime.guard.between_batches(self, may_be_alone=True)
+        if cursor.owes_end:
             ends_epoch()
             return
-        runtime.guard.between_batches(self, may_be_alone=not is_in_for)
         while True:
             with contextlib.closing(Walk(cursor, self._known_length)) as walk:
                 yield from self._follow(walk)
             if not walk.is_outdated or cursor.owes_end:
                 break
         if walk.is_outdated:
-            cursor.move_on(cursor.epoch + 1, 0)
+            cursor.end_epoch()
 
     def _follow(self, walk: Walk) -> Iterator[Batch]:
         self._refuse_empty_epochs()
@@ -202,12 +217,11 @@ class Batches:
             loaded = self._loaded(source.cutting, following, walk)
             with contextlib.closing(loaded), contextlib.suppress(RanksChangedError):
                 for portion, data in loaded:
-                    if following > walk.first and runtime.guard.between_batches(self, may_be_alone=False):
-                        break
                     following = portion.index + 1
                     yield from self._give(Batch(portion, data, source), walk)
                     if walk.is_outdated:
                         return
+                    runtime.guard.between_batches(self, may_be_alone=not walk.has_used(portion.index))
                     if self._is_cut_otherwise(source.cutting):
                         break
                 else:
@@ -237,11 +251,14 @@ class Batches:
             title=f"epoch {walk.epoch} ({settings})",
             cutting=cutting,
             process_group=self._process_group,
+            ranks=dist.get_process_group_ranks(group) if (group := self._process_group) else list(range(cutting.ranks)),
+            has_fixed_parts=bool(self._parts or runtime.guard.default_parts),
+            device=self._device,
             note_used=walk.note_used,
+            step_of=walk.step_of,
             read_again=functools.partial(self._read_again, cutting.sizes, walk),
             count_in=self._count,
             has_indices=self._kind != "stream",
-            habits=self._habits,
         )
 
     def _read_again(self, sizes: Sizes, walk: Walk, index: int) -> tuple[Portion, list[Any], Source]:
@@ -280,12 +297,14 @@ class Batches:
 
     def state_dict(self) -> dict[str, Any]:
         """Give the place, which loads on any number of ranks. Of a stream's shares it has this rank's own."""
-        state = {"version": 1, "epoch": self.epoch, "batch": self._cursor.batch, **self._settings()}
+        state = {"version": 2, "epoch": self.epoch, "batch": self._cursor.batch, **self._settings()}
+        if self._cursor.step is not None:
+            state["step"] = self._cursor.step
         if self._ramp is not None:
             state["sizes"] = [list(change) for change in self._cutting(self.epoch).sizes.changes]
         if self._kind == "stream":
             state["places"] = dict(sorted(self._streams.places_at(self.epoch, self._cursor.batch).items()))
-        return state | {"version": 1 if self._kind == "dataset" and self._ramp is None else 2}
+        return state
 
     def _gather_places(self, as_plain: Callable[[Any], Any], from_plain: Callable[[Any], Any]) -> None:
         """Give every rank the places of all shares, so that `instep.save` can store them. Collective."""
@@ -318,15 +337,32 @@ class Batches:
         self._ramp = (epoch, sizes) if "sizes" in state else None
         self._streams.forget()
         self._streams.add_places(epoch, state.get("places", {}))
+        step = state["step"] if "step" in state else _step_at(state, sizes)
         if is_at_end and self._kind != "dataset":
-            self._cursor.jump(epoch + 1, 0)
+            self._cursor.jump(epoch + 1, 0, step)
         else:
-            self._cursor.jump(
-                epoch, int(self._known_length(epoch)) if is_at_end else state["batch"], owes_end=is_at_end
-            )
+            self._cursor.jump(epoch, int(self._known_length(epoch)) if is_at_end else state["batch"], step, is_at_end)
 
 
 Batches.__module__ = "instep"
+
+
+def _step_at(state: Mapping[str, Any], sizes: Sizes) -> int | None:
+    """Work out the step of a state that has none. That needs the lengths of its earlier epochs."""
+    if not state["epoch"]:
+        return int(state["batch"])
+    if "source" in state or "sizes" in state:
+        return None
+    return int(state["epoch"] * sizes.batches_for(state["dataset_size"], state["drop_last"]) + state["batch"])
+
+
+def _checked_device(device: Any) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(
+            f"device is {device!r}, which names no device.\nPass job.device, or leave it out."
+        ) from error
 
 
 def _default_seed() -> int:

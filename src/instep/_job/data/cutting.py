@@ -28,9 +28,8 @@ class Portion(NamedTuple):
 
     index: int  # type: ignore[assignment]
     size: int  # of the whole batch
-    parts: list[Part]  # a rank that has none of its own gets one to repeat
-    own: int
-    turns: int  # the most parts that any rank has
+    parts: list[Part]
+    start: int  # the samples of the ranks before this one
     leaves_ranks_out: bool
 
 
@@ -74,11 +73,10 @@ class Pass(NamedTuple):
 
     def portion(self, index: int, parts: Sequence[Sequence[Any]]) -> Portion:
         """Give this rank's portion of a batch that has been cut into these parts."""
-        count = len(parts)
-        own = share(count, self.ranks, self.rank)
-        taken = [self.part(index, number, _as_list(parts[number])) for number in own or [self.rank % count]]
-        turns = len(share(count, self.ranks, 0))
-        return Portion(index, sum(map(len, parts)), taken, len(own), turns, count < self.ranks)
+        own = share(len(parts), self.ranks, self.rank)
+        taken = [self.part(index, number, _as_list(parts[number])) for number in own]
+        sizes = list(map(len, parts))
+        return Portion(index, sum(sizes), taken, sum(sizes[: own.start]), len(parts) < self.ranks)
 
     def cut(self, index: int, batch: Any) -> Portion:
         count = min(self.parts, len(batch))

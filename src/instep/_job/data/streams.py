@@ -10,7 +10,6 @@ from instep._job.data.cutting import Pass, Portion, share
 from instep._job.data.part_loader import Loaders
 from instep._job.data.stream_reader import Place, Reader, is_read_whole
 from instep._runtime import Group, gather_numbers, runtime
-from instep._torch import generators
 
 Loaded = tuple[Portion, list[Any]]
 
@@ -20,7 +19,6 @@ class Streams:
         self._dataset, self._loaders, self._group = dataset, loaders, group
         self._epoch = 0
         self._places: dict[int, list[Place]] = {}  # by share: the last before the cursor, and those after it
-        self._spare: Any = None  # a part to repeat, once this rank's shares have ended
         # The pass that was left last, with its latest batch. Opening it again would read it from its start.
         self._left: tuple[Pass, Loaded, Generator[Loaded, None, None]] | None = None
 
@@ -88,23 +86,10 @@ class Streams:
 
     def _agree(self, cutting: Pass, index: int, sizes: dict[int, int], data: list[Any]) -> Loaded | None:
         """Learn what the other ranks' shares gave. The result is None when all have ended."""
-        own = [sum(sizes.values()), len(sizes), max(sizes, default=0)]
         doing = f"the reading of batch {index} of a stream"
-        rows = runtime.guard.attempt(doing, lambda: gather_numbers(self._group(), own, doing))
-        totals, counts, lasts = ([int(number) for number in column] for column in zip(*rows, strict=True))
+        rows = runtime.guard.attempt(doing, lambda: gather_numbers(self._group(), [sum(sizes.values())], doing))
+        totals = [int(total) for (total,) in rows]
         if not any(totals):
             return None
         parts = [cutting.part(index, number, range(size)) for number, size in sizes.items()]
-        if data:
-            self._spare = data[-1]
-        else:
-            parts, data = [cutting.part(index, max(lasts), ())], [self._part_to_repeat(cutting, max(lasts))]
-        return Portion(index, sum(totals), parts, len(sizes), max(counts), 0 in counts), data
-
-    def _part_to_repeat(self, cutting: Pass, number: int) -> Any:
-        """Give this rank's last part, or else the first of a share that has some."""
-        if self._spare is None:
-            with generators.kept():
-                (read,) = next(iter(Reader(self._dataset, self._loaders.collate, cutting, [number], 0, {})))
-            self._spare = read.parts[number]
-        return self._spare
+        return Portion(index, sum(totals), parts, sum(totals[: cutting.rank]), 0 in totals), data

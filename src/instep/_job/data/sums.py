@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
+
+from instep._base.errors import ArgumentError, ArgumentTypeError, name_some
+from instep._runtime import Group, gather_values
 
 Totals = dict[str, list[float]]  # by name: the sum, and the mean by the parts' shares of the batch
 
 
 class Sums:
     def __init__(self) -> None:
-        self.totals: Totals = {}  # of all ranks
-        self.needs_exchange = False  # a loop has ended since the last one
+        self._totals: Totals = {}  # of all ranks
+        self._needs_exchange = False  # a loop has ended since the last one
         self._own: list[tuple[str, Tensor | float, float]] = []
         self._of_ended_loops = 0  # how many of them
 
@@ -20,11 +25,22 @@ class Sums:
         """Forget what a loop has added that never ended, since its parts come again."""
         del self._own[self._of_ended_loops :]
 
-    def add(self, name: str, value: Tensor | float, share: float) -> None:
-        self._own.append((name, value, share))
+    def add(self, values: Mapping[str, Any], share: float) -> None:
+        for name, value in values.items():
+            if not (isinstance(value, int | float) or (hasattr(value, "item") and math.prod(value.shape) == 1)):
+                raise ArgumentTypeError(f"{name} is not one number.\nPass batch.add a number, such as the mean loss.")
+            self._own.append((name, value.detach().clone() if isinstance(value, Tensor) else value, share))
 
     def end_loop(self) -> None:
-        self._of_ended_loops, self.needs_exchange = len(self._own), True
+        self._of_ended_loops, self._needs_exchange = len(self._own), True
+
+    def totals_of(self, name: str, group: Callable[[], Group], batch: int) -> list[float]:
+        if self._needs_exchange:
+            self.take(list(gather_values(group(), self.own(), f"the sums of batch {batch}").values()))
+        if name not in self._totals:
+            known = name_some(sorted(self._totals)) or "nothing"
+            raise ArgumentError(f"this batch has sums of {known}, and none of {name!r}.\nPass it to batch.add first.")
+        return self._totals[name]
 
     def own(self) -> Totals:
         """Give what this rank has added since the last exchange. This waits for the device."""
@@ -37,8 +53,8 @@ class Sums:
     def take(self, of_all_ranks: list[Any]) -> None:
         for totals in of_all_ranks:
             for name, (total, mean) in totals.items():
-                _add(self.totals, name, total, mean)
-        self._own, self._of_ended_loops, self.needs_exchange = [], 0, False
+                _add(self._totals, name, total, mean)
+        self._own, self._of_ended_loops, self._needs_exchange = [], 0, False
 
 
 def _add(totals: Totals, name: str, total: float, mean: float) -> None:

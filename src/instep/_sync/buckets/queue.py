@@ -18,7 +18,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -66,7 +65,6 @@ class Queue:
         self._lock = threading.RLock()  # backward has a thread for each device
         # These are in use while a backward runs.
         self._watched: Parameters | None = None
-        self._has_comm_hooks = False
         self._gradient_hooks = GradientHooks()
         self._streams: dict[torch.device, GradientStreams] = {}
         self._taken: list[tuple[Bucket, Sequence[Tensor | None]]] = []  # the gradients that have left
@@ -75,6 +73,10 @@ class Queue:
     @property
     def launched(self) -> int:
         return len(self._launched)
+
+    @property
+    def _has_comm_hooks(self) -> bool:
+        return any(member.reducer for member in self._members)
 
     def follow(self, agreed: Agreed, members: Sequence[Member]) -> None:
         if len(self._planned) != len(agreed.plan.buckets) or agreed.plan.buckets != self._agreed.plan.buckets:
@@ -89,7 +91,6 @@ class Queue:
     def open(self, watched: Parameters) -> None:
         """Begin a backward. Buckets may take the gradients of the `watched` models while it runs."""
         self._watched, self._due, self.launched_early = watched, set(), False
-        self._has_comm_hooks = any(map(attrgetter("reducer"), self._members))
         if self._has_comm_hooks:
             self._comm_hooks.begin_backward()
         if self._agreed.plan.surveying:

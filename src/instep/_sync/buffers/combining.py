@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from instep._protocol.agreed import Rule
+from instep._tensors import checksum, packing
 from instep._transport.connect import Transport
 
 _GATHERED_BYTES = 32 << 20  # at a time, from all ranks together
@@ -22,8 +23,19 @@ class Combiner:
         """These values are no rank's own change."""
         self._starts |= {name: buffers[name].detach().clone() for name, rule in rules.items() if rule == "sum"}
 
-    def combine(self, buffers: Mapping[str, Tensor], rules: Mapping[str, Rule], active: Sequence[int]) -> None:
-        """Each rank reduces the same rows in the same order, so all get the same bits."""
+    def note_shared_change(self, name: str, change: Tensor) -> None:
+        """Every rank has added this to a summed buffer, and it counts once."""
+        start = self._starts.get(name)
+        self._starts[name] = change if start is None else change_of(change, -widened(start))
+
+    def combine(
+        self, buffers: Mapping[str, Tensor], rules: Mapping[str, Rule], active: Sequence[int], counts_alike_once: bool
+    ) -> None:
+        """Each rank reduces the same rows in the same order, so all get the same bits.
+
+        With `counts_alike_once`, buffers that are equal on all ranks stay: one script has changed them, as by a reset.
+        """
+        are_equal = self._are_equal([buffers[name] for name in sorted(rules)]) if counts_alike_once else {}
         alike: dict[tuple[Rule, str, torch.dtype], list[str]] = {}
         for name, rule in sorted(rules.items()):
             alike.setdefault((rule, buffers[name].device.type, buffers[name].dtype), []).append(name)
@@ -31,22 +43,39 @@ class Combiner:
         for (rule, *_), names in alike.items():
             # One rank brings its whole value, and the others their changes.
             as_change = rule == "sum" and self._control.rank != active[0]
-            own = [self._change(name, buffers[name]) if as_change else buffers[name] for name in names]
+            own = [change_of(buffers[n], self._starts.get(n)) if as_change else buffers[n] for n in names]
             flat = torch.cat([tensor.flatten().to(own[0].device) for tensor in own])
             pieces = flat.split(max(1, _GATHERED_BYTES // (flat.itemsize * self._control.size)))
             flat = torch.cat([_reduced(self._data.all_gather(piece), rule, active) for piece in pieces])
             results += zip(names, flat.split([tensor.numel() for tensor in own]), strict=True)
         for name, values in results:  # only now, since one tensor may have two names
-            buffers[name].data.copy_(values.view(buffers[name].shape))
+            buffer, values = buffers[name].data, values.view(buffers[name].shape)
+            buffer.copy_(buffer.where(are_equal[buffer.device.type], values) if are_equal else values)
         self.start_from(buffers, rules)
 
-    def _change(self, name: str, buffer: Tensor) -> Tensor:
-        """A buffer that is new started from zero, and so did the part by which one has grown."""
-        change, start = buffer.clone(), self._starts.get(name)
-        if start is not None and start.dim() == buffer.dim():
-            common = tuple(slice(min(sizes)) for sizes in zip(start.shape, buffer.shape, strict=True))
-            change[common] -= start[common].to(buffer).nan_to_num(0, 0, 0)  # inf - inf would be NaN
-        return change
+    def _are_equal(self, buffers: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Give a flag for each type of device, which the host does not wait for."""
+        flags = {}
+        for kind in sorted({buffer.device.type for buffer in buffers}):
+            own = checksum.of_bytes([packing.as_bytes(buffer) for buffer in buffers if buffer.device.type == kind])
+            sums = self._data.all_gather(own if isinstance(own, Tensor) else torch.tensor(own, device="cpu"))
+            flags[kind] = (sums == sums[0]).all()
+        return flags
+
+
+def change_of(buffer: Tensor, start: Tensor | None) -> Tensor:
+    """A buffer that is new started from zero, and so did the part by which one has grown."""
+    change = buffer.clone()
+    if start is not None and start.dim() == buffer.dim():
+        common = tuple(slice(min(sizes)) for sizes in zip(start.shape, buffer.shape, strict=True))
+        change[common] -= start[common].to(buffer).nan_to_num(0, 0, 0)  # inf - inf would be NaN
+    return change
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Give it in a dtype in which a sum of many loses little."""
+    is_exact = not (tensor.is_floating_point() or tensor.is_complex())
+    return tensor.to(torch.int64 if is_exact else torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _reduced(rows: Tensor, rule: Rule, active: Iterable[int]) -> Tensor:
@@ -54,9 +83,8 @@ def _reduced(rows: Tensor, rule: Rule, active: Iterable[int]) -> Tensor:
     chosen = rows if rule == "sum" or len(ranks := list(active)) == len(rows) else torch.stack([rows[r] for r in ranks])
     if rule in ("min", "max"):
         return chosen.amin(0) if rule == "min" else chosen.amax(0)
-    is_exact = not (rows.is_floating_point() or rows.is_complex())
-    wide = chosen.to(torch.int64 if is_exact else torch.promote_types(rows.dtype, torch.float32))
+    wide = widened(chosen)
     total = sum(wide[1:], wide[0])  # `Tensor.sum` may choose its order by the number of threads
     if rule == "mean":
-        total = total // len(chosen) if is_exact else total / len(chosen)
+        total = total / len(chosen) if total.is_floating_point() else total // len(chosen)
     return total.to(rows.dtype)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from instep._model.ledger import Stamps
 from instep._model.replica import Replica
@@ -15,6 +14,8 @@ from instep._protocol import explain
 from instep._protocol.agreed import Rule
 from instep._sync.buffers.combining import Combiner
 from instep._sync.buffers.differences import Differences
+from instep._sync.buffers.in_parts.changes import Changes, Roles, roles_of
+from instep._sync.buffers.in_parts.unruled import Unruled
 from instep._tensors import packing
 from instep._tensors.kinds import Snapshot, dtype_named, form, is_lazy, is_ordinary
 from instep._torch.tensors import is_held_by_torch, plain_parts
@@ -43,7 +44,9 @@ class Buffers:
         self.are_shared = False  # whether the ranks have agreed on any buffer
         self._rules: dict[str, Rule] = {}
         self._marks: dict[str, tuple[object, Any]] | None = None
-        self._held: dict[str, Tensor] | None = None  # values to go back to
+        self._roles: tuple[int, Roles] | None = None  # with the scan's walk that they go by
+        self._unruled = Unruled()
+        self._is_trained_in_parts = False  # so what all ranks do alike outside the parts is done once
 
     def _shared(self) -> dict[str, Tensor]:
         """The persistent ones, and any that have a rule."""
@@ -57,12 +60,32 @@ class Buffers:
         known = self._known
         return known is not None and known[0] == list(buffers) and known[1].matches(list(buffers.values()))
 
-    def state(self, retains_graph: bool) -> tuple[bool, bool]:
-        """Say whether the buffers have news since the last copy, and whether a graph may still read one."""
+    def has_news(self) -> bool:
+        """Say whether there is anything about the buffers that the ranks must hear before the next copy."""
         buffers = self._shared()
-        tensors = list(buffers.values())
-        has_news = not self._are_as_agreed(buffers) or bool(self._differences.written(buffers))
-        return has_news, any(retains_graph or (not is_lazy(tensor) and is_held_by_torch(tensor)) for tensor in tensors)
+        return not self._are_as_agreed(buffers) or bool(self._differences.written(buffers))
+
+    def are_busy(self, retains_graph: bool) -> bool:
+        """Say whether a graph may still read one."""
+        return any(retains_graph or (not is_lazy(each) and is_held_by_torch(each)) for each in self._shared().values())
+
+    def in_parts(self, needs_rules: bool, taken: set[nn.Module]) -> Changes:
+        """Begin to note what the parts of a batch do to them."""
+        return Changes(self._present_roles, self._combiner, self._unruled if needs_rules else None, taken)
+
+    def _present_roles(self) -> Roles:
+        if self._roles is None or self._roles[0] != self._scan.walks:
+            self._roles = self._scan.walks, roles_of(self._replica)
+        return self._roles[1]
+
+    def exchange_after_parts(self, changed: bool, has_trained: bool) -> str | None:
+        self._is_trained_in_parts |= has_trained
+        warning = self.exchange(range(self._control.size), changed) if self.are_shared or changed else None
+        self._is_trained_in_parts = True
+        return warning
+
+    def note_backward_without_a_batch(self) -> None:
+        self._is_trained_in_parts = False
 
     def copy(self, source: int, transient: bool = False) -> None:
         """Give all ranks the source's values, whatever their rules."""
@@ -79,7 +102,6 @@ class Buffers:
         It gives a warning if that has overwritten other ranks' changes.
         """
         buffers, replica, differences = self._shared(), self._replica, self._differences
-        self._go_back()
         written = differences.written(buffers) if changed else []
         if changed:
             self._agree(active[0], buffers, combines=True)
@@ -91,9 +113,7 @@ class Buffers:
         if not is_put_off:
             self._broadcast(active[0], buffers)
         if self._rules:
-            self._combiner.combine(buffers, self._rules, active)
-        if self._held is not None:
-            self._hold()
+            self._combiner.combine(buffers, self._rules, active, self._is_trained_in_parts)
         return None if is_put_off else differences.warning_for(apart)
 
     def copy_what_is_owed(self) -> str | None:
@@ -110,27 +130,7 @@ class Buffers:
         """Combine those that have a rule, between two steps."""
         buffers = self._shared()
         self._agree(0, buffers, combines=True)
-        self._combiner.combine(buffers, self._rules, range(self._control.size))
-
-    @contextlib.contextmanager
-    def dropping_changes(self) -> Iterator[None]:
-        """Undo changes to those that have a rule, for a forward pass whose samples another one has counted."""
-        self._hold()
-        try:
-            yield
-        finally:
-            self._go_back()
-            self._held = None
-
-    def _hold(self) -> None:
-        ruled = ((name, b) for name, b in self._shared().items() if self._replica.rule_for(name) and not is_lazy(b))
-        self._held = {name: buffer.detach().clone() for name, buffer in ruled}
-
-    def _go_back(self) -> None:
-        if self._held:
-            for name, buffer in self._shared().items():
-                if name in self._held and self._held[name].shape == buffer.shape:
-                    buffer.data.copy_(self._held[name])
+        self._combiner.combine(buffers, self._rules, range(self._control.size), self._is_trained_in_parts)
 
     def note_loaded(self, tensors: Collection[int]) -> None:
         """Note that a checkpoint has written these buffers, given by their ids.
@@ -143,6 +143,10 @@ class Buffers:
     def mark(self) -> None:
         buffers = self._scan.buffers()
         self._marks = dict(zip(buffers, zip(*Stamps.of(list(buffers.values())), strict=True), strict=True))
+
+    def mark_again(self) -> None:
+        if self._marks is not None:
+            self.mark()
 
     def written_since_marked(self) -> tuple[dict[str, Tensor], bool]:
         """Give the buffers that were written or replaced, and say whether all were written equally often."""
@@ -166,8 +170,7 @@ class Buffers:
         if not is_source:
             for names, pack in self._packs:
                 pack.store([buffers[name].data for name in names])
-        if self._marks is not None:
-            self.mark()
+        self.mark_again()
 
     def _agree(self, source: int, buffers: dict[str, Tensor], combines: bool) -> None:
         reports = self._control.gather([describe(buffers), [n for n, b in buffers.items() if _is_simple(b)]])

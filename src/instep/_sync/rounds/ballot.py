@@ -10,7 +10,7 @@ from torch import nn
 
 from instep._model.ledger import Reading
 from instep._model.replica import Replica
-from instep._protocol.header import Claim, Header, Kind, Vote
+from instep._protocol.header import IN_PARTS, Claim, Header, Kind, Vote
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._sync.group import Group
 from instep._sync.rounds.dense import Forms
@@ -70,10 +70,13 @@ class Ballot:
         trusted = now.present & ledger.fresh if occasion.needs_fresh else now.present
         unsure = ledger.doubtful(now) | (chosen - trusted)
         buffers_changed = buffers_busy = False
-        if replica.options.syncs_buffers and not self._hasty:
+        if replica.options.syncs_buffers and not self._hasty and own.point != IN_PARTS:
             self._buffer_owners += (owners := replica.scan.buffer_owners())
             if owners or member.buffers.are_shared:
-                buffers_changed, buffers_busy = member.buffers.state(occasion.retains_graph)
+                buffers_changed, buffers_busy = (
+                    member.buffers.has_news(),
+                    member.buffers.are_busy(occasion.retains_graph),
+                )
         if own.kind in (Kind.STEP, Kind.IN_STEP):
             replica.write_watch.observe(now.parameters)
         checksum = member.samples.due()

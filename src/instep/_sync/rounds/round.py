@@ -8,7 +8,7 @@ from instep._base.source import user_line
 from instep._base.timings import Activity
 from instep._protocol import decide, explain
 from instep._protocol.decide import Decision
-from instep._protocol.header import Claim, Header, Kind
+from instep._protocol.header import Claim, Header, Kind, point
 from instep._protocol.masks import ModelMask
 from instep._sync.drift import diagnosis
 from instep._sync.group import Group
@@ -143,6 +143,8 @@ class Round:
         for member, now, model, vote, work in zip(
             group.members, self._ballot.readings, before.models, tally.votes, decision.works, strict=True
         ):
+            if tally.point == point(Kind.BACKWARD) and not group.parts.batch:
+                member.buffers.note_backward_without_a_batch()
             if work.copies_buffers and (member.buffers.are_shared or vote.buffers_changed):
                 warning = member.buffers.exchange(self._active, vote.buffers_changed, may_put_off=not tally.idle)
                 group.warn_of_buffers(member, warning)

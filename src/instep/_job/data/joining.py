@@ -1,0 +1,69 @@
+"""Makes the whole batch's result of its parts' results. Every rank has them all, and so raises alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from instep._base.errors import ArgumentError
+from instep._tensors import outlines
+from instep._tensors.nests import mapped
+
+
+class Joiner(Protocol):
+    def __call__(self, whole: Tensor, pieces: Sequence[Tensor]) -> Tensor:
+        """Tie a tensor to the graphs of the pieces that it is made of, end to end."""
+
+
+def joined(parts: Sequence[Any], tie: Joiner, sender: str) -> Any:
+    def refuse(path: str, fault: str, fix: str) -> NoReturn:
+        raise ArgumentError(f"{sender} cannot join the parts' results{f' at {path}' if path else ''}: {fault}.\n{fix}")
+
+    def join(items: Sequence[Any], path: str) -> Any:
+        items = [item for item in items if item is not None]
+        if not items:
+            return None
+        if len(kinds := list(dict.fromkeys(map(_kind, items)))) > 1:
+            refuse(path, f"one is {kinds[0]}, and another {kinds[1]}", "Return the same kind of thing for each part.")
+        first = items[0]
+        if isinstance(first, Tensor | np.ndarray):
+            if len(shapes := list(dict.fromkeys(item.shape[1:] for item in items))) > 1:
+                fault = f"their rows have the shapes {list(shapes[0])} and {list(shapes[1])}"
+                refuse(path, fault, "Pad them to one shape, or return a list of the rows, such as list(tensor).")
+            if isinstance(first, np.ndarray):
+                return np.concatenate(items) if first.ndim else np.stack(items)
+            return tie(torch.cat(items) if first.dim() else torch.stack(items), items)
+        if isinstance(first, tuple):
+            columns = enumerate(zip(*items, strict=True))
+            return outlines.tuple_of(type(first), [join(column, f"{path}[{place}]") for place, column in columns])
+        if isinstance(first, dict):
+            keys = dict.fromkeys(key for item in items for key in item)
+            columns_by_key = {key: join([item.get(key) for item in items], f"{path}[{key!r}]") for key in keys}
+            return outlines.dict_of(type(first), columns_by_key)
+        if isinstance(first, set):
+            return set().union(*items)
+        return tied([each for item in items for each in item] if isinstance(first, list) else items)
+
+    def tied(nest: Any) -> Any:
+        def leaf(value: Any) -> Any:
+            if isinstance(value, tuple):  # a named one
+                return outlines.tuple_of(type(value), tied(list(value)))
+            return tie(value, [value]) if isinstance(value, Tensor) else value
+
+        return mapped(leaf, nest)
+
+    return join(parts, "")
+
+
+def _kind(item: Any) -> str:
+    if isinstance(item, Tensor):
+        return f"a {'tensor' if item.dim() else 'scalar tensor'} on {item.device.type}"
+    if isinstance(item, np.ndarray):
+        return "an array" if item.ndim else "a scalar array"
+    if isinstance(item, tuple):
+        return f"a tuple of {len(item)}"
+    return next((f"a {kind.__name__}" for kind in (dict, list, set) if isinstance(item, kind)), "a number or a string")

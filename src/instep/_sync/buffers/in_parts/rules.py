@@ -1,0 +1,81 @@
+"""Combines the parts' changes to a buffer that the user has given a rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from instep._base.errors import InstepError
+from instep._protocol.agreed import Rule
+from instep._sync.buffers.combining import Combiner, change_of, widened
+from instep._sync.buffers.in_parts.slot import Slot
+
+Note = tuple[Tensor, int]  # what some parts in a row come to, and how many they are
+_MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "mean": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+
+
+class RuledBuffer:
+    """A rank merges its own parts as it goes, so it holds and sends one copy."""
+
+    def __init__(self, name: str, slot: Slot, rule: Rule, combiner: Combiner) -> None:
+        self._name, self._slot, self._rule, self._combiner = name, slot, rule, combiner
+        self.notes: list[Note] = []
+
+    @property
+    def was_written(self) -> bool:
+        return self._slot.was_written
+
+    def note_part(self) -> None:
+        value = self._slot.take()
+        if self._rule in ("sum", "mean"):
+            value = change_of(widened(value), self._slot.found) if self._rule == "sum" else widened(value)
+        self.notes = self._merged([*self.notes, (value, 1)])
+
+    def _merged(self, notes: Sequence[Note]) -> list[Note]:
+        """Give one note, unless their shapes do not fit."""
+        if self._rule == "rank0":
+            return list(notes[:1])
+        merged = list(notes[:1])
+        for value, count in notes[1:]:
+            earlier, others = merged[-1]
+            if self._rule == "sum" and earlier.dim() == value.dim():
+                earlier, value = _grown(earlier, value), _grown(value, earlier)
+            if earlier.shape == value.shape:
+                merged[-1] = _MERGES[self._rule](earlier, value), others + count
+            else:
+                merged.append((value, count))
+        return merged
+
+    def apply(self, notes: Sequence[Any], is_shared: bool) -> None:
+        (total, count), *others = self._merged(notes)
+        if others:
+            raise InstepError(
+                f"the {self._rule} of the buffer {self._name} cannot be taken, since one part left it with shape "
+                f"{list(total.shape)}, and another with {list(others[0][0].shape)}.\nResize it outside the parts."
+            )
+        found = self._slot.present()
+        total = total.to(found.device)
+        if self._rule == "sum":
+            change, total = total, _grown(widened(found), total) + total
+            if is_shared:
+                self._combiner.note_shared_change(self._name, change)
+        elif self._rule == "mean":
+            total = total / count if total.is_floating_point() else total // count
+        self._slot.set(total.to(found.dtype))
+
+
+def _grown(tensor: Tensor, other: Tensor) -> Tensor:
+    """Add zeros wherever the other is larger."""
+    if tensor.shape == other.shape or tensor.dim() != other.dim():
+        return tensor
+    lacking = [max(0, theirs - own) for own, theirs in zip(tensor.shape, other.shape, strict=True)]
+    return F.pad(tensor, [amount for more in reversed(lacking) for amount in (0, more)])
