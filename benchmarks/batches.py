@@ -1,9 +1,7 @@
-"""What the loops of `instep.Batches` cost beside the MLP's step. Run it under torchrun.
-
-The loops are timed by themselves, between real steps, since their cost is less than a step's noise.
-"""
+"""What `instep.Batches` costs beside the MLP's step. Run it under torchrun."""
 
 import itertools
+import operator
 import statistics
 import time
 
@@ -13,28 +11,20 @@ from workloads import WORKLOADS
 
 import instep
 
-STEPS, SAMPLES_FOR_A_RANK = 60, 64
+TURNS, SAMPLES_FOR_A_RANK = 300, 64
 
 
-def measure(model, batches):
-    """The median seconds of a step outside the model and the optimizer, and inside them."""
-    optimizer, outside, inside = torch.optim.SGD(model.parameters(), 1e-4), [], []
-    start = time.perf_counter()
-
-    def timed(work, *arguments):
-        before = time.perf_counter()
-        work(*arguments)
-        inside[-1] += time.perf_counter() - before
-
-    for batch in batches:
-        inside.append(0)
-        timed(optimizer.zero_grad)
-        for (x,), weight in batch:
-            timed(lambda x, weight: (weight * model(x).square().mean()).backward(), x, weight)
-        timed(optimizer.step)
-        outside.append(time.perf_counter() - start - inside[-1])
-        start = time.perf_counter()
-    return statistics.median(outside), statistics.median(inside)
+def step_times(model, ways):
+    """Give each way's seconds for each step, loading included. They take turns, since the machine's speed wanders."""
+    optimizer, times = torch.optim.SGD(model.parameters(), 1e-4), {name: [] for name in ways}
+    for _ in range(TURNS):
+        for name, (batches, differentiate) in ways.items():
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            differentiate(next(batches))
+            optimizer.step()
+            times[name].append(time.perf_counter() - start)
+    return times
 
 
 class Rows(IterableDataset):
@@ -69,16 +59,31 @@ def stream_over_loader(job, rows, workers):
 def main():
     job = instep.init(seed=0)
     size = SAMPLES_FOR_A_RANK * job.size
-    dataset = TensorDataset(torch.randn(STEPS * size, 1024))
+    dataset = TensorDataset(torch.randn(TURNS * size, 1024))
     model = instep.replicate(WORKLOADS["mlp"](torch.randn).models[0])
+
+    def loss_of(x):
+        return model(x).square().mean()
+
+    def by_loop(batch):
+        for (x,), weight in batch:
+            (weight * loss_of(x)).backward()
+
+    def cut(parts):
+        return iter(instep.Batches(dataset, size, parts=parts * job.size, shuffle=True))
+
     loader = DataLoader(dataset, SAMPLES_FOR_A_RANK, sampler=instep.DistributedSampler(dataset))
-    ways = {"DataLoader": ([part] for part in zip(loader, itertools.repeat(1.0)))}
-    ways |= {f"Batches, {parts} parts": instep.Batches(dataset, size, parts=parts, shuffle=True) for parts in (2, 8)}
-    job.print("| | Loading and loops, ms | Model and optimizer, ms | Beyond the DataLoader |\n" + "| --- " * 4 + "|")
-    times = {name: measure(model, batches) for name, batches in ways.items()}
-    for name, (outside, inside) in times.items():
-        share = (outside - times["DataLoader"][0]) / (outside + inside)
-        job.print(f"| {name} | {outside * 1e3:.2f} | {inside * 1e3:.0f} | {share:.1%} |")
+    ways = {
+        "A DataLoader": (iter(loader), lambda data: loss_of(*data).backward()),
+        "The loop with `weight`": (cut(1), by_loop),
+        "`batch.backward`": (cut(1), lambda batch: batch.backward(loss_of)),
+        "`batch.backward`, 4 parts for each rank": (cut(4), lambda batch: batch.backward(loss_of)),
+    }
+    times = step_times(model, ways)
+    job.print("| | Step, ms | Beyond the DataLoader |\n" + "| --- " * 3 + "|")
+    for name, own in times.items():
+        ratio = statistics.median(map(operator.truediv, own, times["A DataLoader"]))
+        job.print(f"| {name} | {statistics.median(own) * 1e3:.1f} | {ratio - 1:+.1%} |")
     job.print("\n| Rows for each rank | No worker | 1 worker | 2 workers |\n" + "| --- " * 4 + "|")
     for rows in (SAMPLES_FOR_A_RANK, 4 * SAMPLES_FOR_A_RANK):
         ratios = [f"{stream_over_loader(job, rows, workers):.2f}" for workers in (0, 1, 2)]

@@ -34,8 +34,7 @@ def train(name, folder):
             start = time.time()
             for batch in batches:
                 optimizer.zero_grad()
-                for x, weight in batch:
-                    (weight * model(x).square().mean()).backward()
+                batch.backward(lambda x: model(x).square().mean())
                 optimizer.step()
                 print(os.getpid(), job.size, start, start := time.time(), file=log)
             instep.save(f"{folder}/run.pt", **state)

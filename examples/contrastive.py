@@ -37,15 +37,12 @@ def main():
     training, held_out = digits.load()
     model = instep.replicate(Encoder().to(job.device))
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
-    batches = instep.Batches(training, batch_size=128, parts=4, shuffle=True)
+    batches = instep.Batches(training, batch_size=128, parts=4, shuffle=True, device=job.device)
 
     for _ in (bar := trange(EPOCHS, unit="epoch", disable=job.rank != 0)):
         for batch in batches:
-            first, second = [], []
-            for (images, _), _ in batch:
-                first.append(model(view(images.to(job.device))))
-                second.append(model(view(images.to(job.device))))
-            loss = model.loss(instep.gather(first), instep.gather(second))  # of the whole batch, so it needs no weight
+            first, second = batch.map(lambda images, _: (model(view(images)), model(view(images))))
+            loss = model.loss(first, second)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

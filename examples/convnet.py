@@ -35,7 +35,7 @@ def main(checkpoint=None, epochs=12):
     model = instep.replicate(ConvNet().to(job.device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    batches = instep.Batches(training, batch_size=64, parts=4, shuffle=True)
+    batches = instep.Batches(training, batch_size=64, parts=4, shuffle=True, device=job.device)
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "batches": batches}
     if checkpoint:
         instep.load(checkpoint, missing_ok=True, **state)
@@ -46,15 +46,15 @@ def main(checkpoint=None, epochs=12):
     while batches.epoch < epochs:
         for batch in batches:
             optimizer.zero_grad()
-            for (images, labels), weight in batch:
-                (weight * cross_entropy(scores(images.to(job.device)), labels.to(job.device))).backward()
+            loss = batch.backward(lambda images, labels: cross_entropy(scores(images), labels))
             optimizer.step()
             if checkpoint and job.stop_requested():
                 instep.save(checkpoint, **state)
                 job.print(f"saved {checkpoint}")
                 return
+            if batch.step % 25 == 0:
+                job.print(f"step {batch.step}: loss {loss:.3f}")
         schedule.step()
-        job.print(f"epoch {batches.epoch} of {epochs}")
 
     model.eval()
     accuracy = digits.accuracy(lambda images: scores(images).argmax(1), held_out, job.device)

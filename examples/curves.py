@@ -26,18 +26,16 @@ def losses():
     layers = nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.3), nn.Linear(128, 10)
     model = instep.replicate(nn.Sequential(*layers).to(job.device))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
-    batches, curve = instep.Batches(digits.load()[0], batch_size=100, parts=8, shuffle=True), []
+    batches, curve = instep.Batches(digits.load()[0], batch_size=100, parts=8, shuffle=True, device=job.device), []
+
+    def loss_of(images, labels):
+        return cross_entropy(model(images + 0.1 * torch.randn_like(images)), labels)
+
     while batches.epoch < 6:
         for batch in batches:
             optimizer.zero_grad()
-            own = 0
-            for (images, labels), weight in batch:
-                noisy = images + 0.1 * torch.randn_like(images)
-                loss = weight * cross_entropy(model(noisy.to(job.device)), labels.to(job.device))
-                loss.backward()
-                own += loss.item()
+            curve.append(batch.backward(loss_of).item())
             optimizer.step()
-            curve.append(instep.average_metrics({"loss": own})["loss"])
     return curve
 
 

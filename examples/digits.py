@@ -23,7 +23,6 @@ def load():
 def accuracy(classify, dataset, device):
     """The ranks share the work, and each image counts once. `classify` gives labels for images."""
     correct = 0
-    for batch in instep.Batches(dataset, batch_size=256):
-        for (images, labels), _ in batch:
-            correct += (classify(images.to(device)).cpu() == labels).sum().item()
-    return instep.global_sum(correct).item() / len(dataset)
+    for batch in instep.Batches(dataset, batch_size=256, device=device):
+        correct += batch.map(lambda images, labels: classify(images) == labels).sum().item()
+    return correct / len(dataset)

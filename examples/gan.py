@@ -49,22 +49,24 @@ def main():
     generator = instep.replicate(Conditional(NOISE, 64).to(job.device))
     critic = instep.replicate(Conditional(64, 1).to(job.device))
     for_generator, for_critic = (torch.optim.Adam(m.parameters(), 1e-3, (0.5, 0.99)) for m in (generator, critic))
-    batches = instep.Batches(training, batch_size=64, parts=2, shuffle=True)
+    batches = instep.Batches(training, batch_size=64, parts=2, shuffle=True, device=job.device)
     before = recognised(generator, *held_out)
+
+    def critics_loss(real, labels):
+        fake = draw(generator, labels).detach()
+        return (softplus(-critic(real, labels)) + softplus(critic(fake, labels))).mean()
+
+    def generators_loss(_, labels):
+        return softplus(-critic(draw(generator, labels), labels)).mean()
 
     for _ in trange(EPOCHS, unit="epoch", disable=job.rank != 0):
         for batch in batches:
             for_critic.zero_grad()
-            for (real, labels), weight in batch:
-                real, labels = real.to(job.device), labels.to(job.device)
-                fake = draw(generator, labels).detach()
-                (weight * (softplus(-critic(real, labels)) + softplus(critic(fake, labels))).mean()).backward()
+            batch.backward(critics_loss)
             for_critic.step()
 
             for_generator.zero_grad()
-            for (_, labels), weight in batch:  # the same data, with fresh noise
-                labels = labels.to(job.device)
-                (weight * softplus(-critic(draw(generator, labels), labels)).mean()).backward()
+            batch.backward(generators_loss, inputs=generator.parameters())  # the same data, with fresh noise
             for_generator.step()
 
     job.print(f"drawings recognised: {before:.1%} before, {recognised(generator, *held_out):.1%} after")

@@ -57,11 +57,11 @@ class LanguageModel(nn.Module):
 @torch.no_grad()
 def evaluate(model, device):
     total = count = 0
-    held_out = instep.Batches(functools.partial(pieces, FILES[:8]), 64, parts=4, count=tokens_in)
+    held_out = instep.Batches(functools.partial(pieces, FILES[:8]), 64, parts=4, count=tokens_in, device=device)
     for batch in itertools.islice(held_out, 10):
-        total += sum(model(rows.to(device)).item() * tokens_in(rows).item() for rows, _ in batch)
+        total += batch.map(lambda rows: model(rows) * tokens_in(rows)).sum().item()
         count += batch.count
-    return instep.global_sum(float(total)).item() / count
+    return total / count
 
 
 def main(steps, path):
@@ -69,21 +69,19 @@ def main(steps, path):
     model = instep.replicate(LanguageModel().to(job.device))
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9)).eval()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    batches = instep.Batches(shuffled, batch_size=32, parts=4, count=tokens_in)
+    batches = instep.Batches(shuffled, batch_size=32, parts=4, count=tokens_in, device=job.device)
     state = {"model": model, "average": average, "optimizer": optimizer, "batches": batches}
-    step = instep.load(path, missing_ok=True, step=0, **state)["step"]
+    instep.load(path, missing_ok=True, **state)
 
-    for batch in itertools.islice(batches, max(0, steps - step)):
+    for batch in itertools.islice(batches, max(0, steps - batches.step)):
         optimizer.zero_grad()
-        for rows, weight in batch:
-            (weight * model(rows.to(job.device))).backward()
+        batch.backward(model)
         optimizer.step()
         average.update_parameters(model)
-        step += 1
         if job.stop_requested():
             break
-    instep.save(path, step=step, **state)
-    job.print(f"held-out loss after {step} steps: {evaluate(average, job.device):.3f}")
+    instep.save(path, **state)
+    job.print(f"held-out loss after {batches.step} steps: {evaluate(average, job.device):.3f}")
 
 
 if __name__ == "__main__":

@@ -59,8 +59,14 @@ def main():
     supernet, controller = instep.replicate(Supernet().to(job.device)), instep.replicate(Controller().to(job.device))
     for_weights = torch.optim.Adam(supernet.parameters(), 1e-2)
     for_controller = torch.optim.Adam(controller.parameters(), 5e-2)
-    batches = instep.Batches(training, batch_size=64, parts=2, shuffle=True)
+    batches = instep.Batches(training, batch_size=64, parts=2, shuffle=True, device=job.device)
     usual_loss = 2.3
+
+    def loss_of(images, labels):
+        path, log_probability = controller.sample()
+        loss = cross_entropy(supernet(images, path), labels)
+        # The second term is zero. Its gradient makes a path likelier if it did better than usual.
+        return loss + (loss.detach() - usual_loss) * (log_probability - log_probability.detach())
 
     for epoch in (bar := trange(EPOCHS, unit="epoch", disable=job.rank != 0)):
         if epoch == EPOCHS // 2:
@@ -69,15 +75,10 @@ def main():
         for batch in batches:
             for_weights.zero_grad()
             for_controller.zero_grad()
-            own_loss = 0
-            for (images, labels), weight in batch:
-                path, log_probability = controller.sample()
-                loss = cross_entropy(supernet(images.to(job.device), path), labels.to(job.device))
-                (weight * (loss + (loss.item() - usual_loss) * log_probability)).backward()
-                own_loss += weight * loss.item()
+            loss = batch.backward(loss_of)
             for_weights.step()
             for_controller.step()
-            usual_loss += (instep.average_metrics({"loss": own_loss})["loss"] - usual_loss) / 20
+            usual_loss += (loss.item() - usual_loss) / 20
         bar.set_postfix(loss=usual_loss)
 
     best = controller.path(controller.logits.argmax(1))

@@ -11,7 +11,6 @@ import instep
 from support.ranks import data, run
 
 PACKAGE = str(Path(instep.__file__).parent)
-MOST_FOR_A_STEP, MOST_FOR_A_TENSOR = 600, 1
 
 
 def calls_in_a_steady_step(job, tensors):
@@ -42,10 +41,10 @@ def calls_in_a_steady_step(job, tensors):
     return statistics.median(count() for _ in range(5))
 
 
-def test_python_calls_in_a_steady_step(record_property, monkeypatch):
+def test_python_calls_in_a_steady_step_do_not_grow_with_the_tensors(record_property, monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", "group")
     few, many = (run(lambda job, tensors=tensors: calls_in_a_steady_step(job, tensors))[0] for tensors in (20, 220))
     for_a_tensor = (many - few) / 200
     for_a_step = few - 20 * for_a_tensor
     record_property("Python calls in a step", f"{for_a_step:.0f}, and {for_a_tensor:.1f} for each tensor")
-    assert 100 < for_a_step <= MOST_FOR_A_STEP and for_a_tensor <= MOST_FOR_A_TENSOR
+    assert few > 0 and for_a_tensor < 0.1

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import instep
-from support.ranks import alone, assert_raised, assert_same_bits, data, error, launch, net, run, sgd
+from support.ranks import alone, assert_raised, data, error, launch, net, run, sgd
 
 pytestmark = pytest.mark.devices("cpu")
 
@@ -32,19 +32,6 @@ def test_an_evaluation_sees_each_sample_once(size, parts):
 
     first, second = ([*itertools.chain(*itertools.chain(*epoch))] for epoch in zip(*run(scenario, size), strict=True))
     assert sorted(first) == sorted(second) == list(range(21)) and first != second
-
-
-@pytest.mark.parametrize(("size", "parts"), [(3, 4), (4, 2)])
-def test_collectives_inside_the_parts_count_each_sample_once(size, parts):
-    def scenario(job):
-        gathered, total = [], 0
-        for batch in instep.Batches(range(21), 10, parts=parts):
-            for part, _ in batch:
-                gathered += instep.gather(part).tolist()
-                total += instep.global_sum(part.sum()).item()
-        return sorted(gathered), total
-
-    assert run(scenario, size) == [(list(range(21)), 210)] * size
 
 
 def test_each_part_has_random_numbers_of_its_own():
@@ -102,16 +89,35 @@ def test_what_moves_the_place():
     assert alone(scenario) == [(0, 0), (0, 1), (1, 0), (2, 0), (7, 0)]
 
 
-def test_a_state_from_the_last_batch_ends_its_epoch_with_an_empty_loop():
-    def scenario(job):
-        saved, resumed = instep.Batches(range(4), 2), instep.Batches(range(4), 2)
-        for batch in saved:
-            samples(batch)
-            resumed.load_state_dict(saved.state_dict())
-        assert next(iter(resumed)).index == 0 and resumed.epoch == 0
-        return [(resumed.epoch, [samples(batch) for batch in resumed]) for _ in range(2)]
+@pytest.mark.parametrize("source", [range(4), lambda index, count: iter(range(index, 4, count))])
+@pytest.mark.parametrize("loop", [iter, lambda batches: iter(iter(batches).__next__, None)], ids=["for", "next"])
+def test_a_resume_from_any_batch_ends_each_epoch_once_and_counts_the_steps(source, loop):
+    def events(state=None):
+        batches, seen = instep.Batches(source, 2, parts=2), []
+        batches.load_state_dict(state) if state else None
+        while batches.epoch < 3:
+            for batch in loop(batches):
+                seen.append(((batch.step, batch.map(list)), batches.state_dict()))
+            seen.append(("the end of an epoch", None))
+        return seen
 
-    assert alone(scenario) == [(0, []), (1, [[0, 1], [2, 3]])]
+    def scenario(_):
+        whole = events()
+        assert [event[0] for event, state in whole if state] == list(range(6))
+        for place, (_, state) in enumerate(whole, 1):
+            assert state is None or [event for event, _ in events(state)] == [event for event, _ in whole[place:]]
+
+    run(scenario)
+
+
+def test_the_step_of_a_state_that_has_none():
+    def scenario(_):
+        batches = instep.Batches(range(5), 2)
+        state = {name: value for name, value in batches.state_dict().items() if name != "step"}
+        batches.load_state_dict(state | {"version": 1, "epoch": 2, "batch": 1})
+        return next(iter(batches)).step
+
+    assert alone(scenario) == 7
 
 
 def test_a_loop_that_uses_no_batch_is_told_so():
@@ -178,13 +184,12 @@ def test_states_that_do_not_fit():
     assert place(batches) == (3, 0)
 
 
-def training(job, options=lambda rank: {}, inside=lambda optimizer: None):
+def training(job, options=lambda rank: {}):
     model = instep.replicate(net())
     optimizer = sgd(model)
     for batch in instep.Batches(data(0, 0, 16, 3), **{"batch_size": 8, "parts": 4} | options(job.rank)):
         for x, weight in batch:
             (weight * error(model(x))).backward()
-            inside(optimizer)
         optimizer.step()
 
 
@@ -192,23 +197,3 @@ def training(job, options=lambda rank: {}, inside=lambda optimizer: None):
 def test_ranks_that_cut_differently_are_told(name):
     results = launch(lambda job: training(job, lambda rank: {name: 6 + job.rank}))
     assert_raised(results, instep.MismatchError, "different batches", f"{name}=6", f"{name}=7")
-
-
-@pytest.mark.parametrize(
-    ("inside", "phrase"),
-    [(lambda optimizer: optimizer.step(), "Step after that loop"), (lambda _: instep.save("run.pt"), "cannot resume")],
-)
-def test_what_must_not_happen_inside_a_part(inside, phrase):
-    assert_raised(launch(lambda job: training(job, inside=inside)), instep.InstepError, phrase)
-
-
-@pytest.mark.parametrize("joint", [instep.gather, instep.SyncBatchNorm(3, dtype=torch.float64)])
-def test_a_loss_over_only_the_parts_that_run_together_draws_a_warning(joint):
-    def scenario(job):
-        model = instep.replicate(net())
-        with pytest.warns(instep.InstepWarning, match="depends on the number of ranks"):
-            for x, weight in next(iter(instep.Batches(data(0, 0, 9, 3), 9, parts=3))):
-                (weight * error(joint(model(x)))).backward()
-        return [parameter.grad for parameter in model.parameters()]
-
-    assert_same_bits(*run(scenario))

@@ -1,6 +1,7 @@
 """`save` and `load`."""
 
 import argparse
+import json
 import os
 import random
 import resource
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 import instep
+from support import stored
 from support.job import dropping_net
 from support.ranks import DIED, alone, assert_raised, assert_same_bits, launch, net, run, sgd
 
@@ -73,6 +75,23 @@ def test_streams_of_each_ranks_own_go_on_and_stay_apart():
 
     assert run(lambda _: scenario(True)) == run(lambda _: scenario(False))
     assert len(set(run(lambda _: scenario(False), 3))) == 3
+
+
+@on_cpu
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_the_sample_of_version_2_goes_on_as_the_release_that_wrote_it_did(size):
+    def scenario(job):
+        instep.init(seed=0)
+        everything, own = stored.all_batches(), {"own": random.Random()} if size == 2 else {}
+        values = instep.load(SAMPLE.with_stem("checkpoint-2"), **everything, **own)
+        assert values["array"].tolist() == [0, 1, 2] and values["recent"].maxlen == 2
+        assert all(each.random() == random.Random(job.rank).random() for each in own.values())
+        with pytest.raises(instep.InstepError, match=r"Set batches\.step"):
+            _ = everything["shuffled"].step
+        everything["shuffled"].step = 7
+        return stored.the_rest(everything), everything["shuffled"].step
+
+    assert run(scenario, size) == [(json.loads(SAMPLE.with_name("checkpoint-2.json").read_text()), 15)] * size
 
 
 @on_cpu

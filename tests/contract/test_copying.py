@@ -73,7 +73,7 @@ def test_a_hook_runs_once_in_a_backward_while_a_rank_has_no_part(skips):
         dist.barrier()
         return counts
 
-    assert run(scenario) == [[1, 2, 3, 4]] * 2
+    assert run(scenario) == [[1, 2, 3, 3 if skips else 4]] * 2  # if the only part is skipped, no backward runs
 
 
 def test_a_later_global_hook_that_edits_gradients_comes_before_the_commit(transport):

@@ -130,6 +130,7 @@ LOSSES = {
     "a mean with the weight": lambda mean, own, weight: weight * mean.square(),
     "both": lambda mean, own, weight: weight * own + mean.square(),
     "each rank's own use": lambda mean, own, weight: weight * own * mean,
+    "terms of both kinds": lambda mean, own, weight: (torch.stack([own * weight, mean.exp()]).sum() - mean) / 2,
 }
 
 
@@ -147,6 +148,16 @@ def test_without_parts_a_global_mean_trains_though_parts_are_unequal_or_missing(
 
     is_reference = None
     assert_matches_one_process(scenario, 3)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("loss", [lambda m, w: w * m + m.square(), lambda m, w: (w / 2) * m.detach().exp() + m])
+def test_a_mean_that_may_or_may_not_be_weighted_is_refused_where_that_matters(loss):
+    def body(model, _, x, weight):
+        loss(instep.global_mean(model(x).sum(), len(x)), weight).backward()
+
+    results = launch(lambda job: training(job, body, rows=1, parts=None))
+    assert_raised(results, instep.InstepError, "not clear whether the loss weighs")
 
 
 @like_plain_pytorch
@@ -205,6 +216,17 @@ def test_a_loop_that_zip_never_asks_for_its_end(job):
             (weight * error(model(x + twice))).backward()
         optimizer.step()
     return model.state_dict()
+
+
+@like_plain_pytorch
+def test_two_batches_side_by_side_while_a_rank_has_no_part(job):
+    optimizer = sgd(model := job.replicate(net()))
+    for first, second in zip(batches_of(job, rows=24, parts=2), batches_of(job, size=8, parts=2), strict=False):
+        optimizer.zero_grad()
+        for (x, weight), (other, _) in zip(first, second, strict=False):
+            (weight * error(model(x) + other.mean())).backward()
+        optimizer.step()
+    return model
 
 
 @pytest.mark.devices("cpu")

@@ -73,10 +73,9 @@ def test_one_backward_after_the_parts(size, parts):
     assert_like_plain_batches(lambda model, x: error(model(x)), step, size, parts=parts)
 
 
-def by_global_mean(model, batch):
-    count = sum((x > 0).sum() for x, _ in batch)
-    for x, _ in batch:
-        instep.global_mean(model(x)[x > 0].square().sum(), count).backward()
+def by_a_sum(model, batch):
+    tokens = batch.map(lambda x: (x > 0).sum()).sum()
+    batch.backward(lambda x: model(x)[x > 0].square().sum() / tokens, reduction="sum")
 
 
 def by_global_sum(model, batch):
@@ -85,7 +84,7 @@ def by_global_sum(model, batch):
         (weight * batch.size / len(x) * model(x)[x > 0].square().sum() / tokens).backward()
 
 
-@pytest.mark.parametrize("step", [by_global_mean, by_global_sum])
+@pytest.mark.parametrize("step", [by_a_sum, by_global_sum])
 @pytest.mark.parametrize(("size", "parts"), [(3, 4), (4, 2)])
 def test_a_mean_over_tokens(size, parts, step):
     assert_like_plain_batches(lambda model, x: model(x)[x > 0].square().mean(), step, size, parts=parts)
@@ -133,21 +132,6 @@ def test_a_gan_goes_through_a_batch_twice(job):
         for (real, noise), (again, fresh) in zip(seen[: len(seen) // 2], seen[len(seen) // 2 :], strict=True):
             assert torch.equal(real, again) and not torch.equal(noise, fresh)
     return nn.ModuleList([maker, critic])
-
-
-@like_one_process
-def test_batch_norm_normalises_each_part_so_the_weights_agree(job):
-    batches = numbers(drop_last=True)
-    model = instep.replicate(nn.Sequential(nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3)))
-    optimizer = sgd(model)
-    for batch in batches:
-        optimizer.zero_grad()
-        for x, weight in batch:
-            (weight * error(model(x))).backward()
-        optimizer.step()
-    instep.verify(model)
-    assert model[1].num_batches_tracked == 2 * (4 if job.is_reference else 2)  # rank 0's parts
-    return model
 
 
 @like_one_process

@@ -60,7 +60,8 @@ def test_iterators_that_a_script_keeps_are_closed_quietly_at_exit(tmp_path):
         for rows in (lambda *_: itertools.repeat(torch.ones(2)), torch.ones(40, 2)):
             batches = iter(instep.Batches(rows, 8))
             parts = iter(next(batches))
-            model(next(parts)[0]).sum().backward()
+            x, weight = next(parts)
+            (weight * model(x).sum()).backward()
             kept += [batches, parts]
     """
     assert scripts.finish([sys.executable, scripts.write(tmp_path, source)]) == ""

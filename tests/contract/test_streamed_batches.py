@@ -221,19 +221,16 @@ def test_a_ramp_cuts_the_samples_as_counting_them_does(seed):
     assert sizes.batches_for(samples, drop_last=False) == sum(end < samples for end in ends) + 1
 
 
-@pytest.mark.parametrize("body", ["no weight", "a flag after backward", "no_sync and a clip"])
-def test_a_short_last_batch_changes_no_loop(body, transport):
+def test_no_sync_and_a_clip_with_a_short_last_batch(transport):
     def scenario(_):
-        job, model = instep.init(seed=0), instep.replicate(net())
-        optimizer = sgd(model)
-        for batch in instep.Batches(ROWS[: 20 if "flag" in body else 17], 8, parts=8):
+        instep.init(seed=0)
+        optimizer = sgd(model := instep.replicate(net()))
+        for batch in instep.Batches(ROWS[:17], 8, parts=8):
             optimizer.zero_grad()
             for x, weight in batch:
-                loss = (job.size / batch.size if body == "no weight" else weight) * error(model(x))
-                with instep.no_sync() if "no_sync" in body else torch.enable_grad():
-                    loss.backward()
-                job.any(loss.isnan()) if "flag" in body else None
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1 if "clip" in body else 1e9)
+                with instep.no_sync():
+                    (weight * error(model(x))).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
         return model.state_dict()
 
@@ -266,9 +263,9 @@ def test_a_batch_whose_backward_failed_is_done_again_with_the_same_numbers():
         for _ in range(2):
             with pytest.raises((ZeroDivisionError, instep.PeerError)):
                 for batch in batches:
-                    for x, _ in batch:
+                    for x, weight in batch:
                         seen.append((batch.index, torch.rand(()).item()))
-                        (loss := error(model(x))).register_hook(lambda gradient: gradient * (1 / job.rank))
+                        (loss := weight * error(model(x))).register_hook(lambda gradient: gradient * (1 / job.rank))
                         loss.backward()
         return seen
 
@@ -280,12 +277,11 @@ def test_a_batchs_sums_count_each_part_once(transport):
         found = []
         for batch in instep.Batches(ROWS[:12], 10, parts=4):
             with contextlib.suppress(KeyError):
-                for _ in batch:
+                for _ in batch if batch.size > 2 else ():  # a rank with no part could not leave with the others
                     batch.add(rows=100)
                     raise KeyError
             for x, _ in batch:
                 batch.add(rows=len(x), mean=x.mean())
-                instep.global_sum(1)  # so that ranks repeat parts
             found.append((batch.sum("rows"), batch.mean("mean")))
         with pytest.raises(instep.InstepError, match="sums of mean, rows, and none of 'loss'"):
             batch.sum("loss")

@@ -50,6 +50,28 @@ def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
     assert outcome.log.count("instep: lost rank") == 5 and "lost rank 0 of 3, and went on with 2 after" in outcome.log
 
 
+def test_kills_in_backward_and_in_map(transport, tmp_path):
+    def train():
+        run = Training(steps=8)
+
+        def loss_of(x, y):
+            run.die_at(2, 0, "backward")
+            return run.loss(x, y, 1)
+
+        def descend(batch):
+            run.optimizer.zero_grad()
+            with torch.no_grad():
+                scores = batch.map(lambda x, y: run.die_at(5, 1, "map") or run.loss(x, y, 1))
+            loss = batch.backward(loss_of)
+            run.optimizer.param_groups[0]["weight_decay"] = (loss + scores.std(correction=0)).item()
+            run.optimizer.step()
+
+        run.descend = descend
+        return run.run()
+
+    check(train, tmp_path, ["backward", "map"])
+
+
 def test_two_at_once_during_a_regroup_and_during_the_copy(transport, tmp_path):
     def train():
         run = Training(steps=18, ranks=4)
@@ -71,7 +93,7 @@ def test_two_at_once_during_a_regroup_and_during_the_copy(transport, tmp_path):
 
 
 @pytest.mark.devices("cpu")
-@pytest.mark.parametrize("meeting", ["the end of the loop", "optimizer.step", "job.stop_requested"])
+@pytest.mark.parametrize("meeting", ["the end of the loop", "the parts", "optimizer.step", "job.stop_requested"])
 def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", "shm")
 
@@ -83,6 +105,7 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
             die("halfway")
 
         def meeting_halfway(group, vote, doing, *others, **options):
+            doing = "the parts" if "batch" in options else doing  # the engine's own meeting, before the guard's
             is_due = run.step == 2 and doing.startswith(meeting) and run.job.size == 3
             Segment.arrive = reach_one_peer_and_die if is_due and run.job.rank == 0 else arrive
             result = meet(group, vote, doing, *others, **options)
@@ -99,7 +122,7 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
         regroup, Membership.regroup, Group.meet = Membership.regroup, noting_who_is_ahead, meeting_halfway
         return run.run(), runtime.steps
 
-    check(train, tmp_path, ["halfway", "apart"], max_restarts=0)
+    check(train, tmp_path, ["halfway", *["apart"] * (meeting != "the parts")], max_restarts=0)
 
 
 @pytest.mark.devices("cpu")
@@ -204,7 +227,7 @@ class Gan(Training):
         for (x, _), weight in batch:
             self.model.seen += len(x)
             loss = -self.critic(self.model(torch.randn(x.shape, device="cpu").to(device))).mean()
-            self.die_at(5, 1, "generator")
+            self.die_at(6, 1, "generator")
             (weight * loss).backward()
             loss.item()
             batch.add(loss=loss, rows=len(x))
@@ -212,7 +235,7 @@ class Gan(Training):
         self.log.sums += torch.tensor([batch.mean("loss"), batch.sum("rows")])
 
     def after_step(self):
-        self.die_at(8, 2, "between batches")
+        self.die_at(10, 2, "between batches")
 
 
 @pytest.mark.parametrize(
@@ -400,8 +423,8 @@ def test_the_file_is_read_when_nobody_has_survived_and_a_lost_last_line_is_run_a
 
 def with_body(run, body):
     def descend(batch):
-        for (x, _), _ in batch:
-            run.model(x).sum().backward()
+        for (x, _), weight in batch:
+            (weight * run.model(x).sum()).backward()
             body()
         run.optimizer.step()
 
@@ -419,9 +442,9 @@ REFUSED = {
     "did not get the Sequential": lambda run: run.state.pop("model"),
     "its own state of the global generators": lambda run: run.job.seed_each_rank(),
     "its own state of noise": lambda run: run.state.update(noise=random.Random(run.job.rank)),
-    "it steps inside the loop": lambda run: with_body(run, run.optimizer.step),
-    "both trains and has a collective": lambda run: with_body(run, lambda: instep.average_metrics({"loss": 1})),
-    "zero_grad() inside the loop": lambda run: with_body(run, run.optimizer.zero_grad),
+    "ran inside the loop over a batch's parts": lambda run: with_body(run, run.optimizer.step),
+    "runs inside one of a batch's parts": lambda run: with_body(run, lambda: instep.average_metrics({"loss": 1})),
+    "zero_grad() ran inside a part": lambda run: with_body(run, run.optimizer.zero_grad),
 }
 
 
@@ -429,10 +452,11 @@ REFUSED = {
 @pytest.mark.parametrize("text", REFUSED)
 def test_what_a_loss_would_make_wrong_is_refused_at_the_start(text, tmp_path):
     def train():
-        run = Training(steps=3, ranks=2, parts=2 if "steps" in text else 4)
+        run = Training(steps=3, ranks=2, parts=4)
         REFUSED[text](run)
         return run.run()
 
     outcome = survive(train, tmp_path, ranks=2)
     assert "starts again" not in outcome.log, outcome.log
-    assert not outcome.is_finished and "cannot run under --survive" in outcome.log and text in outcome.log, outcome.log
+    assert not outcome.is_finished and text in outcome.log, outcome.log
+    assert "cannot run under --survive" in outcome.log or "inside" in text

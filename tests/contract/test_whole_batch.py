@@ -35,7 +35,8 @@ def test_the_gradient_and_the_loss_are_the_whole_batchs(job):
         if job.is_reference:
             (loss := error(model(batch.whole))).backward()
         else:
-            assert not (loss := batch.backward(lambda x: error(model(x)))).requires_grad
+            loss = batch.backward(lambda x: error(model(x)))
+            assert not loss.requires_grad
         return loss
 
     return trained(job, step)

@@ -60,10 +60,6 @@ class Decision(NamedTuple):
     is_sharded: bool  # whether a sharded optimizer is about to step
     wrote_in_backward: bool  # to the weights of any model
 
-    @property
-    def lacks_parameters(self) -> bool:
-        return any(work.lacking for work in self.works)
-
 
 @remember_by_equality
 def decide(tally: Header, models: tuple[Model, ...]) -> Decision:
@@ -197,7 +193,6 @@ def commit(agreed: Agreed, decision: Decision, surveys: Sequence[Sequence[int]] 
     return without_unneeded(after, tally)
 
 
-@remember_by_equality
 def _models_after(decision: Decision, models: tuple[Model, ...], summed_written: bool) -> tuple[Model, ...]:
     after = []
     for model, vote, done in zip(models, decision.tally.votes, decision.works, strict=True):

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 from instep._protocol.agreed import Agreed
 from instep._protocol.masks import NOTHING, ModelMask
-from instep._protocol.memory import remember_by_hash
 
 _CLAIM_BITS = 64
 _ONES = (1 << _CLAIM_BITS) - 1
@@ -30,17 +29,14 @@ class Claim(int):
     __slots__ = ()
 
     @classmethod
-    @remember_by_hash
     def of(cls, value: int) -> Claim:
         return cls(value & _ONES | (~value & _ONES) << _CLAIM_BITS)
 
     @property
-    @remember_by_hash
     def disputed(self) -> bool:
         return bool(self & self >> _CLAIM_BITS)
 
     @property
-    @remember_by_hash
     def value(self) -> int:
         return 0 if self.disputed else self & _ONES
 
@@ -83,7 +79,6 @@ class Ending(enum.IntFlag):
     REMARKS = 16  # rare matters that take an exchange of their own
 
 
-@remember_by_hash
 def point(kind: Kind, subject: str = "") -> Claim:
     """Encode where a rank is in training. The subject says on which model or layer."""
     return Claim.of(digest(subject) << 4 | kind)

@@ -7,8 +7,6 @@ from itertools import compress, repeat
 from operator import is_not
 from typing import TypeVar
 
-from instep._protocol.memory import remember_by_hash
-
 Item = TypeVar("Item")
 Same = TypeVar("Same", bound="Mask")
 _TO_DIGITS = bytes.maketrans(b"\0\1", b"01")
@@ -21,7 +19,6 @@ class Mask(int):
     __slots__ = ()
 
     @classmethod
-    @remember_by_hash
     def full(cls: type[Same], count: int) -> Same:
         return cls((1 << count) - 1)
 
@@ -44,15 +41,12 @@ class Mask(int):
             raise TypeError(f"a {type(self).__name__} does not combine with a {type(other).__name__}")
         return self if bits == self else type(self)(bits)
 
-    @remember_by_hash
     def __and__(self: Same, other: Same) -> Same:  # type: ignore[override]
         return self._result(other, int.__and__(self, other))
 
-    @remember_by_hash
     def __or__(self: Same, other: Same) -> Same:  # type: ignore[override]
         return self._result(other, int.__or__(self, other))
 
-    @remember_by_hash
     def __sub__(self: Same, other: Same) -> Same:  # type: ignore[override]
         return self._result(other, int.__and__(self, ~other))
 

@@ -46,8 +46,7 @@ def around_backward(runtime: Runtime, run: Callable[..., Any], roots: Roots, inp
             )
         runtime.lock.acquire()
     try:
-        if runtime.dormant:
-            _wake_dormant(runtime, leaves)
+        _wake_dormant(runtime, leaves)
         runtime.refresh()
         if (reach := _reach(runtime, leaves)) != Phase.OUTSIDE:
             _look_at_loss(runtime, roots, reach)
@@ -69,7 +68,7 @@ def _look_at_loss(runtime: Runtime, roots: Roots, reach: Phase) -> None:
         for group in runtime.groups:
             group.refuse_capture("backward")
     if (visit := runtime.parts.first) is not None:
-        visit.begin_backward()
+        visit.begin_backward(roots)
     elif reach == Phase.CERTAIN and not runtime.parts.batch:
         runtime.same_seed.note_backward(roots)
 

@@ -46,6 +46,7 @@ def end(runtime: Runtime, visit: Visit, offer: Offer) -> Ended:
     remarks = _remarks(visit, group, companions)
     meeting = _wait_for_all(runtime, visit, group, offer, bool(remarks))
     tally = meeting.decision.tally
+    votes = dict(zip(group.members, tally.votes, strict=True))  # a round may yet drop a model that nobody needs
     with group.operation():
         numbers = meeting.rows or group.control.gather_bytes(_NUMBER.pack(offer.number))
         reports = group.control.gather_by_name(remarks) if tally.ending & Ending.REMARKS else {}
@@ -54,7 +55,7 @@ def end(runtime: Runtime, visit: Visit, offer: Offer) -> Ended:
     if tally.ending & Ending.TRAINED:
         _finish_training(runtime, visit, group, tally, reports)
     _refuse_unruled(reports)
-    visit.combine_buffers(group, meeting)
+    visit.combine_buffers(group, meeting, votes)
     awaits_backward = torch.is_grad_enabled() and not tally.ending & Ending.TRAINED
     runtime.parts.expect_backward_of(visit.batch if awaits_backward else "")
     total = sum(number for (number,) in _NUMBER.iter_unpack(numbers))

@@ -84,8 +84,6 @@ class OptimizerHooks:
         set_last_pre_hook(
             optimizer, self._after_later_hooks if shard or has_later_pre_hooks(optimizer, self.before_step) else None
         )
-        if not has_closure:
-            return None
         return around_closure(args, kwargs, functools.partial(self._run_closure, optimizer, met))
 
     def _refuse_partial_gradients(self, optimizer: Optimizer, holdings: Holdings) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
@@ -10,12 +11,14 @@ import torch.distributed as dist
 from instep._base.errors import InstepError, RefusalError, first_line
 from instep._model.ledger import Reading
 from instep._model.replica import Replica
-from instep._protocol.header import Ending, Header
+from instep._protocol.header import Ending, Header, Vote
 from instep._protocol.masks import ModelMask
 from instep._runtime.weight import Weighing
 from instep._sync.buffers.in_parts.loop import LoopBuffers
 from instep._sync.group import Group, Meeting
+from instep._sync.member import Member
 from instep._torch import generators
+from instep._torch.autograd import Roots
 
 if TYPE_CHECKING:
     from instep._runtime.process import Runtime
@@ -51,7 +54,7 @@ class Visit:
         self.has_called_collectives = False
         self.is_over = False  # the ranks have ended it together
         self.buffers: LoopBuffers | None = None  # only the first of several open loops has them
-        self._present: dict[Replica, ModelMask] = {}  # the gradients that the present part found
+        self._present: dict[Replica, ModelMask] = {}  # the gradients that the present part found or made
         self._disputes = self._count_disputes()
 
     def known_group(self) -> Group | None:
@@ -69,10 +72,10 @@ class Visit:
     def begin(self) -> None:
         runtime = self._runtime
         for other in runtime.parts.open:
-            if not (other.terms.may_be_a_look and self.terms.may_be_a_look):
+            if not other.terms.may_be_a_look:
                 other.refuse_inner_loop()
-            if other.terms.source is self.terms.source:  # a look, whose iterator somebody has kept
-                other.abandon(keeps_buffers=True)
+            if other.terms.source is self.terms.source or not self.terms.may_be_a_look:  # so they are not zipped
+                other.abandon(keeps_buffers=True)  # a look whose iterator was kept; if it goes on, that is refused
         if runtime.parts.first is None:
             runtime.refresh()
             group = self.known_group()
@@ -125,21 +128,26 @@ class Visit:
             if keeps_buffers:
                 buffers.keep_own()
 
-    def combine_buffers(self, group: Group, meeting: Meeting) -> None:
+    def combine_buffers(self, group: Group, meeting: Meeting, votes: Mapping[Member, Vote]) -> None:
         buffers, self.buffers = self.buffers, None
         if buffers is not None:
-            buffers.combine(group, meeting)
+            buffers.combine(group, meeting, votes)
 
     def defers(self, group: Group) -> bool:
         """Say whether a backward pass stays local for now. Only the last part's may be averaged as it runs."""
         return not self.is_at_last_part or group is not self.known_group()
 
-    def begin_backward(self) -> None:
+    def begin_backward(self, roots: Roots) -> None:
         if not any(each.weighing.is_done for each in self._runtime.parts.open):
             self.refuse(
                 "this part's loss was not multiplied by its weight, so the gradient would depend on the ranks.\n"
                 "Use batch.backward(function), or call (weight * loss).backward() in the loop over the parts. For a "
                 "gradient that does not train, use torch.autograd.grad."
+            )
+        if not self.weighing.find_unweighted_means(roots):
+            self.refuse(
+                "some ranks have no part of this batch, and it is not clear whether the loss weighs the result of "
+                "instep.global_mean.\nMultiply the whole loss by the weight, or use batch.backward(function)."
             )
         self._note_cleared()
 
@@ -149,6 +157,7 @@ class Visit:
         self.has_worked_locally |= is_local
         if reached is not None:
             self.reached.add(reached)
+            self._present[reached] = Reading(reached.scan.parameters()).present
             self.deferred.update([reached] * is_deferred)
 
     def has_ranks_without_a_part(self, group: object) -> bool:

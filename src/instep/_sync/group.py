@@ -253,8 +253,7 @@ class Group:
         tally = header.decode(bits, self.agreed)
         self.agreed, self.is_idle = decide.after_exchange(self.agreed, tally), own.idle
         # Before any other collective, since an accelerator's pair in the order of their launch.
-        if tally.launched:
-            self.queue.catch_up(tally.launched)
+        self.queue.catch_up(tally.launched)
         return tally, (bits >> width).to_bytes(room * control.size, "little")[: size * control.size]
 
     def has_remarks(self) -> bool:

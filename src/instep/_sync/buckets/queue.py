@@ -74,10 +74,6 @@ class Queue:
     def launched(self) -> int:
         return len(self._launched)
 
-    @property
-    def _has_comm_hooks(self) -> bool:
-        return any(member.reducer for member in self._members)
-
     def follow(self, agreed: Agreed, members: Sequence[Member]) -> None:
         if len(self._planned) != len(agreed.plan.buckets) or agreed.plan.buckets != self._agreed.plan.buckets:
             self._planned = self._prepared.for_plan(agreed, members)
@@ -91,7 +87,7 @@ class Queue:
     def open(self, watched: Parameters) -> None:
         """Begin a backward. Buckets may take the gradients of the `watched` models while it runs."""
         self._watched, self._due, self.launched_early = watched, set(), False
-        if self._has_comm_hooks:
+        if any(member.reducer for member in self._members):
             self._comm_hooks.begin_backward()
         if self._agreed.plan.surveying:
             self._begin_survey(watched)
@@ -119,8 +115,7 @@ class Queue:
     def close(self) -> None:
         """End a backward. Autograd has made the caller's stream wait for all that wrote gradients."""
         self._gradient_hooks.remove_all()
-        if self._has_comm_hooks:
-            self._comm_hooks.end_backward()
+        self._comm_hooks.end_backward()
         for bucket, chosen in self._taken:
             if any(touched := touch.stop_watching(chosen)):
                 self._touched[bucket.model] = self._touched.get(bucket.model, NOTHING) | bucket.mask.where(touched)

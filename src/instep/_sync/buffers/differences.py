@@ -59,6 +59,11 @@ class Differences:
         reports = self._control.gather(own)
         names = sorted({name for report in reports for name in report})
         apart = [name for name in names if len({reports[rank].get(name) for rank in active}) > 1]
+        if statistics := [name for name in apart if name.endswith(_STATISTICS) and name in buffers]:
+            # A part's writes have been undone, and a rank that had no part has made none.
+            sums = checksum.of_groups([[buffers[name]] for name in statistics], same_nans=True)
+            reports = self._control.gather(dict(zip(statistics, sums, strict=True)))
+            apart = [n for n in apart if n not in statistics or len({reports[rank].get(n) for rank in active}) > 1]
         self.found.update(name for name in apart if not name.endswith(_STATISTICS))
         return apart
 

@@ -63,6 +63,8 @@ class Buffers:
     def has_news(self) -> bool:
         """Say whether there is anything about the buffers that the ranks must hear before the next copy."""
         buffers = self._shared()
+        if not buffers and not self.are_shared:
+            return False
         return not self._are_as_agreed(buffers) or bool(self._differences.written(buffers))
 
     def are_busy(self, retains_graph: bool) -> bool:

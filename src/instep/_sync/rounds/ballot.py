@@ -71,12 +71,8 @@ class Ballot:
         unsure = ledger.doubtful(now) | (chosen - trusted)
         buffers_changed = buffers_busy = False
         if replica.options.syncs_buffers and not self._hasty and own.point != IN_PARTS:
-            self._buffer_owners += (owners := replica.scan.buffer_owners())
-            if owners or member.buffers.are_shared:
-                buffers_changed, buffers_busy = (
-                    member.buffers.has_news(),
-                    member.buffers.are_busy(occasion.retains_graph),
-                )
+            self._buffer_owners += replica.scan.buffer_owners()
+            buffers_changed, buffers_busy = member.buffers.has_news(), member.buffers.are_busy(occasion.retains_graph)
         if own.kind in (Kind.STEP, Kind.IN_STEP):
             replica.write_watch.observe(now.parameters)
         checksum = member.samples.due()

@@ -45,8 +45,7 @@ class Round:
             while decision.needs_another_vote:
                 decision, is_surveyed = self._vote_again(decision.tally), False
             tally = decision.tally
-            if decision.lacks_parameters:
-                self._refuse_absent(decision)
+            self._refuse_absent(decision)
             if decision.averages or decision.kind == Kind.BACKWARD:
                 with group.clock.doing(Activity.TRANSFER, "instep.average", ends_turn=decision.kind == Kind.BACKWARD):
                     self._average_all(decision)
@@ -128,8 +127,7 @@ class Round:
         if rest := regular - launched:
             member.reductions.average(now.gradients, rest)
             self._group.clock.count_bytes(member.reductions.sent_bytes(rest))
-        if queue.launched:
-            queue.collect(index, now.gradients, launched)
+        queue.collect(index, now.gradients, launched)
         if wanted & vote.irregular:
             own = now.chosen(wanted & vote.irregular & now.present)
             self._group.clock.count_bytes(sum(part.nbytes for gradient in own for part in plain_parts(gradient)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -64,12 +64,13 @@ class LoopBuffers:
             has_notes=changes.has_notes,
         )
 
-    def combine(self, group: Group, meeting: Meeting) -> None:
+    def combine(self, group: Group, meeting: Meeting, votes: Mapping[Member, Vote]) -> None:
         """First make equal what the batch found, and then apply the parts' changes to that."""
         tally, transport = meeting.decision.tally, meeting.transport
         has_trained = bool(tally.ending & Ending.TRAINED)
         with group.operation():
-            for member, vote in zip(group.members, tally.votes, strict=True):
+            for member in group.members:
+                vote = votes[member]
                 if vote.reached or (has_trained and vote.has_notes):
                     group.warn_of_buffers(
                         member, member.buffers.exchange_after_parts(vote.buffers_changed, has_trained)
