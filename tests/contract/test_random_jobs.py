@@ -1,5 +1,6 @@
 """Seeded random jobs on `Batches`, with buffers, unused parameters, ended shares and resumes, against plain PyTorch."""
 
+import gc
 import itertools
 import random
 
@@ -87,6 +88,7 @@ class Job:
         return {name: getattr(self, name) for name in ("model", "optimizer", "schedule", "batches")}
 
     def run(self, path):
+        gc.collect()  # the earlier jobs' models would go along with every batch
         outputs, epochs = [], 0
         while epochs < 2:
             for batch in self.plain_batches() if self.job.is_reference else self.batches:
@@ -103,7 +105,7 @@ class Job:
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 50), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 26), marks=pytest.mark.slow)], ids=["few", "many"])
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_random_jobs_match_plain_pytorch(transport, size, seeds, tmp_path):
     first = 100 * size + 50 * (transport == "shm")

@@ -13,7 +13,7 @@ import instep
 from support.ranks import assert_same_bits, run
 from support.scripts import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchor(heading):
@@ -54,9 +54,32 @@ def test_a_snippet_ends_alike_on_one_rank_and_on_three(name, transport, tmp_path
         return results_of(names)
 
     (alone,), (first, *others) = run(scenario, 1), run(scenario, 3)
-    torch.testing.assert_close(first, alone, rtol=1e-9, atol=1e-9)
+    tolerance = 0.1 if name == "recipes#local-sgd" else 1e-9  # which depends on the ranks, and says so
+    torch.testing.assert_close(first, alone, rtol=tolerance, atol=tolerance)
     for other in others:
         assert_same_bits(other, first)
+
+
+def test_the_readmes_port_is_short_is_the_example_and_changes_no_result(tmp_path):
+    diff = re.search(r"```diff\n(.*?)```", PAGES[0].read_text(), re.S)[1].splitlines()
+    before, after = ("\n".join(line[1:] for line in diff if not line.startswith(sign)) for sign in "+-")
+    example = (ROOT / "examples/train.py").read_text()
+    assert sum(line.startswith("+") for line in diff) <= 12 and set(after.splitlines()) <= set(example.splitlines())
+
+    def results(script, size):
+        def scenario(_):
+            os.chdir(tmp_path)
+            exec(example.partition("job = ")[0] + script, names := {"DataLoader": torch.utils.data.DataLoader})
+            return names["loss"], names["best"], torch.load("best.pt")["average"]
+
+        return run(scenario, size)[-1]
+
+    def without_chance(script):
+        return "F.dropout = lambda x, *_: x\n" + script.replace("parts=4", "parts=1").replace("shuffle=True", "")
+
+    # Adam makes much of the rounding in the gradient of a bias that a norm layer cancels.
+    torch.testing.assert_close(results(after, 3), results(after, 1), rtol=0, atol=1e-7)
+    torch.testing.assert_close(results(without_chance(after), 2), results(without_chance(before), 1), rtol=0, atol=1e-7)
 
 
 def test_the_recipe_for_running_out_of_memory(transport):

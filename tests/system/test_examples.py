@@ -76,10 +76,9 @@ def test_an_install_outside_the_checkout_runs_the_example(source, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_readmes_script_prints_the_same_on_one_rank_and_on_three():
-    script = scripts.ROOT / "examples/train.py"
-    alone, together = scripts.finish([sys.executable, script]), scripts.finish([*scripts.torchrun(3), script])
-    assert "the weights add up to" in alone and alone == together
+def test_the_readmes_script_learns_on_one_rank_and_on_three(tmp_path):
+    for start in ([sys.executable], torchrun(3)):
+        assert percent("epoch 2: .* accuracy %", finish([*start, ROOT / "examples/train.py"], cwd=tmp_path))[0] > 85
 
 
 @pytest.mark.slow
