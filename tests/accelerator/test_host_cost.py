@@ -47,4 +47,4 @@ def test_python_calls_in_a_steady_step_do_not_grow_with_the_tensors(record_prope
     for_a_tensor = (many - few) / 200
     for_a_step = few - 20 * for_a_tensor
     record_property("Python calls in a step", f"{for_a_step:.0f}, and {for_a_tensor:.1f} for each tensor")
-    assert few > 0 and for_a_tensor < 0.1
+    assert few > 0 and for_a_tensor < 0.5

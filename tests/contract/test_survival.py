@@ -195,7 +195,7 @@ def test_the_garbage_of_an_aborted_collective_reaches_no_weight(tmp_path):
     class Late(Training):
         def loss(self, x, y, weight):
             loss = super().loss(x, y, weight)
-            if self.is_at(3, rank=1) and surviving.once("late"):  # its host goes on, and its device never comes
+            if self.is_at(2, rank=1) and surviving.once("late"):  # its host goes on, and its device never comes
                 loss.register_hook(lambda _: platforms.dawdle(20_000))
                 threading.Timer(0.5, die, ["killed"]).start()
             return loss

@@ -69,10 +69,10 @@ class Statistics:
         counts = torch.stack(counters)
         calls = (counts - self._counts).to(kept.dtype)
         decay, gain = kept.pow(calls), counts.to(kept.dtype).where(is_even, 1)
-        change = (joined(values).to(kept.dtype) - self._found) * gain[layer_of]
+        change = (joined(values).to(kept.dtype) - self._found) * gain.index_select(0, layer_of)
         if self._noted is not None:
             change, decay, calls = (
-                self._noted[0] * decay[layer_of] + change,
+                self._noted[0] * decay.index_select(0, layer_of) + change,
                 self._noted[1] * decay,
                 self._noted[2] + calls,
             )
@@ -92,9 +92,9 @@ class Statistics:
         found = joined(values).to(kept.dtype)
         change, decay, calls = self._noted or (torch.zeros_like(found), torch.ones_like(kept), torch.zeros_like(kept))
         decays, calls = transport.data.all_gather(torch.stack([decay, calls])).unbind(1)
-        total = added_up(transport, change * decays[transport.control.rank + 1 :].prod(0)[layer_of])
+        total = added_up(transport, change * decays[transport.control.rank + 1 :].prod(0).index_select(0, layer_of))
         counts = torch.stack(self._counters()) + calls.amax(0).where(is_synced, calls.sum(0)).long() * is_counted
-        self._write(values, found + total / counts.clamp(min=1).where(is_even, 1)[layer_of], counts)
+        self._write(values, found + total / counts.clamp(min=1).where(is_even, 1).index_select(0, layer_of), counts)
 
     def _write(self, values: list[Tensor], flat: Tensor, counts: Tensor) -> None:
         sizes, counters = list(map(len, values)), self._counters()
