@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import torch
 import torch.distributed as dist
@@ -60,12 +60,11 @@ def replicate(
         bucket_cap_mb: The size at which gradients leave during backward, on the process-group transport.
         overlap: Whether they may leave during backward. Turn it off if your own code has collectives there.
         buffers: For names or glob patterns of buffers, how the ranks' values are combined: "sum", "mean", "min"
-            or "max". "sum" adds up each rank's change. Other buffers take rank 0's values.
+            or "max". "sum" adds up each rank's change. "rank0" keeps rank 0's value.
         reduce_dtype: A narrower dtype in which gradients travel, such as torch.bfloat16. `.grad` keeps its own.
     """
     inner = unwrapped(module, "replicate")
-    if on_drift not in get_args(OnDrift):
-        raise ArgumentError(f"on_drift is {on_drift!r}.\nUse one of {', '.join(map(repr, get_args(OnDrift)))}.")
+    on_drift = checked_on_drift("on_drift", on_drift)
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(overlap, bool):
         raise ArgumentTypeError(f"overlap is a {type(overlap).__name__}.\nPass True or False.")
@@ -76,6 +75,12 @@ def replicate(
     follow(Replica(inner, _ignorer(inner, ignore), options), process_group, _positive("timeout", seconds, "seconds"))
     _runtime.split_compiled_graphs(runtime)
     return module
+
+
+def checked_on_drift(name: str, value: Any) -> OnDrift:
+    if value not in get_args(OnDrift):
+        raise ArgumentError(f"{name} is {value!r}.\nUse one of {', '.join(map(repr, get_args(OnDrift)))}.")
+    return cast(OnDrift, value)
 
 
 def _reduce_dtype_name(dtype: object) -> str:

@@ -1,7 +1,8 @@
-"""Finds the class that another rank has named, among those that this rank has. Nothing is imported or unpickled."""
+"""Finds classes and objects that this process has. Nothing is imported or unpickled."""
 
 from __future__ import annotations
 
+import gc
 from typing import TypeVar
 
 Base = TypeVar("Base")
@@ -12,8 +13,13 @@ def name_of(kind: type) -> str:
 
 
 def subclass_named(base: type[Base], name: str) -> type[Base] | None:
-    """Of several with that name, give the one that was defined last."""
+    """Find the class that another rank has named. Of several with that name, give the one that was defined last."""
     kinds = [base]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
     return next((kind for kind in reversed(kinds) if name_of(kind) == name), None)
+
+
+def all_instances(kind: type[Base]) -> list[Base]:
+    """Find all objects of a class that instep has not been told of. This takes a walk through the whole heap."""
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]

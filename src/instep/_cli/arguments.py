@@ -40,6 +40,8 @@ def _add_run(
     own.add_argument("-n", dest="nproc_per_node", metavar="N", help="ranks on this host (default: its GPUs, else 2)")
     own.add_argument("--cpu", action="store_true", help=_CPU)
     own.add_argument("--no-launch", action="store_true", help=_NO_LAUNCH)
+    drift = "what to do about weights that differ between the ranks (default: raise)"
+    own.add_argument("--on-drift", choices=["raise", "warn", "heal", "ignore"], help=drift)
     own.add_argument("--survive", action="store_true", help="go on when a rank dies, and start only that one again")
     lease = "with --survive, drop a rank that is silent for S seconds (default: 30)"
     own.add_argument("--lease", type=_positive(float), metavar="S", help=lease)

@@ -22,7 +22,16 @@ torchrun_options = torchrun.get_args_parser
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.no_launch:
-        usable = ["command", "cpu", "no_launch", "module", "no_python", "training_script", "training_script_args"]
+        usable = [
+            "command",
+            "cpu",
+            "on_drift",
+            "no_launch",
+            "module",
+            "no_python",
+            "training_script",
+            "training_script_args",
+        ]
         usable += ["nproc_per_node"] if args.cpu else []  # then it is the number of GPUs that the script is told of
         defaults = vars(parser.parse_args(["script"]))
         if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
@@ -34,6 +43,8 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error("--survive runs the script itself, so it takes neither --no-python nor --run-path. Drop that.")
     if ":" in args.nnodes:  # with the store that torchrun's agents share, a host that comes later never gets in
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    if args.on_drift:
+        os.environ["INSTEP_ON_DRIFT"] = args.on_drift
     if args.cpu:
         args.nproc_per_node = "2" if args.nproc_per_node in (None, "gpu") else args.nproc_per_node
         gpus = torchrun.determine_local_world_size(args.nproc_per_node)

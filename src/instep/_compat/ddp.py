@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,11 +14,11 @@ from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from instep import _api
-from instep._base.errors import warn
+from instep._base.errors import name_some, warn
 from instep._base.source import user_line
-from instep._compat import comm_hooks, join, stale_buffers
+from instep._compat import comm_hooks, join
 from instep._compat.shims import Shims, refuse
-from instep._runtime import Copies, Group, Options, Replica, copy_owed_buffers, install, runtime
+from instep._runtime import Copies, Group, OnDrift, Options, Replica, copy_buffers_as_stock, install, runtime
 from instep._torch.autograd import in_backward, untraced
 from instep._torch.distributed import default_group
 from instep._torch.requirements import require_supported_torch
@@ -58,6 +59,8 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
         lazy_bucket_allocation: bool = False,
+        *,
+        on_drift: OnDrift | None = None,
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
@@ -92,9 +95,8 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 
         buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is None or broadcast_buffers
         syncs_buffers = buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
-        self._make_replica(Options("warn", cap_mb, bool(syncs_buffers)))
+        self._make_replica(Options(_on_drift(on_drift), cap_mb, bool(syncs_buffers)))
         self._follow("nothing" if not init_sync else "everything" if buffers_at_start else "parameters")
-        self._watch_buffers(is_before=False)
         if nn.parallel.DistributedDataParallel is DistributedDataParallel:  # the script was written for torch's
             self._replica.policy.tell_of_unannounced(_log_unannounced_backward)
 
@@ -141,9 +143,8 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         # Stock DDP takes the name of a parameter at the root with a dot before it, too.
         ignored = {without_compile_prefix(name).lstrip(".") for name in self.parameters_to_ignore}
         inner = _api.unwrapped(self.module, "DistributedDataParallel")
-        options = options._replace(overlap=_api.overlap_is_allowed())
+        options = options._replace(overlap=_api.overlap_is_allowed(), is_drop_in=True)
         self._replica = Replica(inner, lambda name: without_compile_prefix(name) in ignored, options)
-        self._replica.copies_buffers_in_forward = True
         self._group: Group | None = None
         never_compile_frame(DistributedDataParallel.forward.__code__)
 
@@ -187,24 +188,22 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         policy.begin_forward()
         if self._join_config.enable:
             self._tell_joined_ranks()
-        elif self._replica.owes_buffers_to_forward and torch.is_grad_enabled():
-            self._copy_owed_buffers()
+        if self.require_forward_param_sync and self._replica.options.syncs_buffers and self._replica.scan.has_buffers:
+            self._copy_buffers()
         if self.device_ids and (inputs or kwargs):
             (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])  # type: ignore[no-untyped-call]
         if torch.compiler.is_compiling():
             output = self._run_ddp_forward(*inputs, **kwargs)
         else:
             outer = self._split_graphs(self)
-            self._watch_buffers(is_before=True)
             try:
                 with torch.profiler.record_function("DistributedDataParallel.forward"):
                     output = self._run_ddp_forward(*inputs, **kwargs)
             finally:
                 self._split_graphs(outer)
-                self._watch_buffers(is_before=False)
         if torch.is_grad_enabled():
             policy.expect_backward(syncs=policy.enabled)
-        self.require_forward_param_sync = torch.is_grad_enabled() and policy.enabled
+            self.require_forward_param_sync = policy.enabled
         return output
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -212,11 +211,26 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         return self.module(*inputs, **kwargs)
 
     @untraced
-    def _copy_owed_buffers(self) -> None:
-        """Only a pass that trains does this, so that one rank may still evaluate alone."""
-        if self._group is not None and not self._group.closed and not in_backward() and not runtime.parts.first:
+    def _copy_buffers(self) -> None:
+        """Only a pass with gradients is collective, so that one rank may evaluate alone."""
+        group, replica = self._group, self._replica
+        if group is None or group.link is None or group.closed or replica.released:
+            return
+        if in_backward() or runtime.parts.first is not None:
+            return
+        if torch.is_grad_enabled() and not self._join_config.enable:
             with runtime.between_backwards("DistributedDataParallel.forward"):
-                copy_owed_buffers(self._group)
+                copy_buffers_as_stock(group, replica)
+        elif (names := group.member_of(replica).buffers.take_offer()) and not torch.is_grad_enabled():
+            self._warn_of_buffers_set(names)
+
+    def _warn_of_buffers_set(self, names: list[str]) -> None:
+        if self._group and not self._group.control.rank and not self._replica.has_written_weights():  # as by a load
+            warn(
+                f"buffers of {self._replica.title} were set after its last backward pass: {name_some(names)}. "
+                "Stock DDP would copy rank 0's now, but instep lets a rank evaluate alone. If other ranks evaluate "
+                "too, and have not set them alike, call instep.sync(model) on every rank first."
+            )
 
     @untraced
     def _split_graphs(self, wrapper: Any) -> Any:
@@ -225,24 +239,11 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
             split_graphs_for(wrapper, DistributedDataParallel) if overlaps and self._replica.options.overlap else None
         )
 
-    @untraced
-    def _watch_buffers(self, is_before: bool) -> None:
-        group, replica = self._group, self._replica
-        if group is None or group.link is None or replica.released or not replica.options.syncs_buffers:
-            return
-        if is_before and runtime.parts.first is None:
-            stale_buffers.check(group, replica)
-        else:
-            group.member_of(replica).buffers.mark()
-
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         result = nn.Module.load_state_dict(self, state_dict, strict, assign)
         plain = {f"module.{key}" for key in result.unexpected_keys}.intersection(result.missing_keys)
         if plain and len(result.unexpected_keys) == len(state_dict):
-            warn(
-                "load_state_dict loaded nothing: the checkpoint's keys lack the wrapper's 'module.' prefix. "
-                "Load it into the module: model.module.load_state_dict(checkpoint)."
-            )
+            return self.module.load_state_dict(state_dict, strict, assign)  # where stock DDP would load nothing
         return result
 
     @untraced
@@ -288,12 +289,15 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
             self._check_default_group()  # type: ignore[no-untyped-call]
         state = {key: value for key, value in vars(self).items() if key not in ("process_group", "_group", "_replica")}
         options = self._replica.options
-        return state | {"_model": (options.bucket_cap_mb, options.syncs_buffers, self.require_backward_grad_sync)}
+        return state | {
+            "_model": (options.bucket_cap_mb, options.syncs_buffers, self.require_backward_grad_sync),
+            "_on_drift": options.on_drift,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy may be made on one rank alone, so it joins the others only when a backward reaches it."""
         nn.Module.__setstate__(
-            self, {key: value for key, value in state.items() if key not in (*_STOCK_ONLY, "_model")}
+            self, {key: value for key, value in state.items() if key not in (*_STOCK_ONLY, "_model", "_on_drift")}
         )
         self.process_group = dist.group.WORLD
         stock_settings = (None, state.get("broadcast_buffers", True), state.get("require_backward_grad_sync", True))
@@ -301,7 +305,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         if followed := runtime.find(uncompiled(self.module)):  # a shallow copy
             self._group, self._replica = followed
             return
-        self._make_replica(Options("warn", cap_mb, syncs_buffers))
+        self._make_replica(Options(_on_drift(state.get("_on_drift")), cap_mb, syncs_buffers))
         self._replica.policy.enable(enabled)
         follow = weakref.WeakMethod(self._follow)
         runtime.wake_at_backward(self._replica, lambda: (method := follow()) and method("nothing"))
@@ -311,6 +315,13 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 # In a pickle that stock DDP wrote, and that `patch` has sent here.
 _STOCK_ONLY = ("_module_parameters", "modules_buffers", "named_module_buffers", "_comm_hooks")
 DistributedDataParallel.__module__ = "instep"
+
+
+def _on_drift(given: OnDrift | None) -> OnDrift:
+    """The variable serves scripts that are not to be changed."""
+    if given is not None:
+        return _api.checked_on_drift("on_drift", given)
+    return _api.checked_on_drift("INSTEP_ON_DRIFT", os.environ.get("INSTEP_ON_DRIFT") or "raise")
 
 
 def _log_unannounced_backward() -> None:

@@ -15,7 +15,7 @@ from instep._base.exit_status import end_with_status
 from instep._base.launchers import can_be_restarted, rank_and_size
 from instep._base.source import user_line
 from instep._base.stop_signals import Stopping
-from instep._runtime import Group, Kind, any_flag, choose_devices, device_at, device_card, runtime
+from instep._runtime import Group, Kind, any_flag, choose_devices, device_at, device_card, runtime, watch_steps
 from instep._torch import generators
 from instep._torch.autograd import untraced
 from instep._torch.distributed import libraries_of
@@ -74,6 +74,7 @@ def init(seed: int | None = None) -> Job:
         raise ArgumentError(f"seed is {seed}.\nPass one below 2**64.")
     require_supported_torch()
     with runtime.between_backwards("init"):
+        watch_steps(runtime)
         group = group_of(None)
         control = group.control
         with group.operation():

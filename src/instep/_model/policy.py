@@ -8,6 +8,7 @@ from collections.abc import Callable
 class Policy:
     def __init__(self) -> None:
         self.enabled = True  # the drop-in's `require_backward_grad_sync`
+        self.has_had_forward = False  # through the drop-in, with gradients on
         self._pauses = 0  # depth of no_sync
         self._syncs_next_backward: bool | None = None  # overrides `enabled` once
         self._on_unannounced: Callable[[], None] | None = None
@@ -38,7 +39,7 @@ class Policy:
         self._syncs_next_backward = self._syncs_next_backward or None
 
     def expect_backward(self, syncs: bool) -> None:
-        self._syncs_next_backward = self._syncs_next_backward or syncs
+        self._syncs_next_backward, self.has_had_forward = self._syncs_next_backward or syncs, True
 
     def tell_of_unannounced(self, callback: Callable[[], None]) -> None:
         """Ask to be told of the first backward that is averaged though no forward has asked for that."""

@@ -25,9 +25,6 @@ def matches(pattern: str, name: str) -> bool:
 
 
 class Replica:
-    copies_buffers_in_forward = False  # as stock DDP does, so that the script may first add them up itself
-    owes_buffers_to_forward = False
-
     def __init__(self, module: nn.Module, ignores: Callable[[str], bool], options: Options) -> None:
         self.title = type(module).__name__
         self.scan, self.ledger, self.policy = Scan(module, ignores), Ledger(), Policy()
@@ -102,9 +99,6 @@ class Replica:
     def rule_for(self, buffer: str) -> Rule | None:
         """Give the rule by which the ranks' values are combined, if they are."""
         return None if (rule := self.given_rule_for(buffer)) == "rank0" else rule
-
-    def keeps_rank_0s(self, buffer: str) -> bool:
-        return self.given_rule_for(buffer) == "rank0"
 
     def given_rule_for(self, buffer: str) -> Rule | None:
         return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)

@@ -220,10 +220,10 @@ class Scan:
         found.transient.update(prefix + key for key in transient_buffer_names(module))
         return node
 
-    _is_exiting = staticmethod(sys.is_finalizing)  # by then this module's own names may be gone
+    is_exiting = staticmethod(sys.is_finalizing)  # by then this module's own names may be gone
 
     def _module_died(self, reference: _ModuleReference) -> None:
-        if self._top is not None and not self._is_exiting():
+        if self._top is not None and not self.is_exiting():
             self.outdated, self._parameters = True, None
             for handle in reference.parameters.values():
                 handle.weaken(self._parameter_died)

@@ -31,6 +31,7 @@ class Options(NamedTuple):
     on_drift: OnDrift = "raise"
     bucket_cap_mb: float | None = None
     syncs_buffers: bool = True
+    is_drop_in: bool = False  # whose buffers are copied as stock DDP copies them, with no rules
     reducer_name: str = ""
     reducer_caps: tuple[int, ...] = ()  # the bytes of its first buckets; the last serves all further ones
     replicas_may_differ: bool = False

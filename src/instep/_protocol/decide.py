@@ -105,13 +105,13 @@ def _is_at_odds(tally: Header) -> bool:
 
     To average there and then would be wrong: a peer that is further on may have scaled its gradients since.
     """
-    aims = bool(tally.point) + tally.clips + bool(tally.measures) + bool(tally.ending)
-    return tally.looks_on or tally.measures.disputed or aims > 1
+    aims = bool(tally.point) + tally.clips + bool(tally.measures) + bool(tally.ending) + bool(tally.optional)
+    return tally.optional.disputed or tally.measures.disputed or aims > 1 or (tally.idle and bool(tally.optional))
 
 
 def gives_way(own: Header, tally: Header) -> bool:
-    if tally.looks_on:
-        return own.looks_on or own.idle
+    if tally.optional:
+        return bool(own.optional) or own.idle
     if own.ending:
         return bool(tally.point)
     return own.idle or bool(own.measures) or (own.clips and bool(tally.point or tally.ending))

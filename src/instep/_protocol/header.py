@@ -97,6 +97,7 @@ class Vote(NamedTuple):
     may_drift: bool = False
     buffers_changed: bool = False
     buffers_busy: bool = False
+    uses_wrapper: bool = False  # the drop-in's forward pass
     norms_ran: bool = False  # in its parts of a batch
     has_notes: bool = False  # of what those parts did to other buffers
     wrote_in_backward: bool = False  # to weights
@@ -133,7 +134,8 @@ class Header(NamedTuple):
     shard: Claim = Claim()  # a digest of the sharded optimizer that is about to step, or 0 for a plain one
     reshards: bool = False  # this rank's state may not be where the agreed owners say
     flag: bool = False  # the user's own
-    looks_on: bool = False  # this rank only wants to see what the others have come for
+    optional: Claim = Claim()  # a meeting that takes place only if all ranks have come for it
+    has_strays: bool = False  # new checksums of parameters that are in no replicated model
     failed: bool = False
     idle: bool = False
     hasty: bool = False  # nothing seemed amiss, so this rank has not scanned its models

@@ -12,7 +12,7 @@ from instep._runtime.backward import shadow, skip
 from instep._runtime.ending import Ended, Offer, end
 from instep._runtime.guard import Guard, RanksChangedError
 from instep._runtime.holdings import Holdings
-from instep._runtime.installing import install, split_compiled_graphs, watch_loading
+from instep._runtime.installing import install, split_compiled_graphs, watch_loading, watch_steps
 from instep._runtime.process import Runtime
 from instep._runtime.visit import Terms, Visit
 from instep._runtime.weight import Weighing, Weight
@@ -21,15 +21,16 @@ from instep._sync.member import Reducer
 from instep._sync.parts import Parts
 from instep._sync.rows import any_flag, gather_numbers, gather_rows, gather_values, sum_rows
 from instep._sync.sharding import trial
-from instep._sync.sharding.shard import Shard, shard_of
+from instep._sync.sharding.shard import Shard, all_sharded, shard_of
 from instep._sync.transfer import copier
 from instep._sync.transfer.nests import gather_outlined
 from instep._sync.transfer.whole_models import (
     Copies,
     combine_buffers,
-    copy_owed_buffers,
+    copy_buffers_as_stock,
     end_join,
     follow,
+    heal_rounding,
     sync,
     verify,
 )
@@ -50,15 +51,18 @@ __all__ += [
     "Place",
     "RanksChangedError",
     "Verdict",
+    "all_sharded",
     "choose_devices",
     "combine_buffers",
     "copier",
-    "copy_owed_buffers",
+    "copy_buffers_as_stock",
     "device_at",
     "device_card",
     "gather_numbers",
+    "heal_rounding",
     "trial",
     "watch_loading",
+    "watch_steps",
 ]
 
 runtime = Runtime()

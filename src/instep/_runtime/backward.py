@@ -7,9 +7,10 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
-from instep._base.errors import InstepError, first_line, warn
+from instep._base.errors import InstepError, RefusalError, first_line, warn
 from instep._base.timings import Activity
 from instep._model.ledger import Reading
 from instep._model.replica import Replica
@@ -159,6 +160,11 @@ def run_rounds(runtime: Runtime, occasions: Mapping[Group, Occasion]) -> None:
             occasion = occasion._replace(readings={})
         if group.closed:
             runtime.drop(group)
+            if dist.is_initialized() and dist.get_world_size() > 1:
+                raise RefusalError(
+                    "the process group of this model was destroyed, so it would train apart on each rank.\n"
+                    "Call instep.replicate on it again. If it is meant to be local now, call instep.release first."
+                )
             warn("the process group was destroyed, so its models are local now. Replicate them again if they are not.")
             continue
         runtime.refuse_outgrown(group)

@@ -38,6 +38,7 @@ class Ended(NamedTuple):
     total: float  # of the ranks' numbers
     form: Claim
     has_more: bool
+    has_trained: bool
     zipped: list[str]  # the other batches that were gone through side by side with this one
 
 
@@ -52,6 +53,7 @@ def end(runtime: Runtime, visit: Visit, offer: Offer) -> Ended:
         reports = group.control.gather_by_name(remarks) if tally.ending & Ending.REMARKS else {}
     for each in (*companions, visit):
         each.finish()
+    runtime.passes.note_loop()
     if tally.ending & Ending.TRAINED:
         _finish_training(runtime, visit, group, tally, reports)
     _refuse_unruled(reports)
@@ -59,7 +61,7 @@ def end(runtime: Runtime, visit: Visit, offer: Offer) -> Ended:
     awaits_backward = torch.is_grad_enabled() and not tally.ending & Ending.TRAINED
     runtime.parts.expect_backward_of(visit.batch if awaits_backward else "")
     total = sum(number for (number,) in _NUMBER.iter_unpack(numbers))
-    return Ended(group, meeting, total, tally.loss, tally.flag, _zipped(reports))
+    return Ended(group, meeting, total, tally.loss, tally.flag, bool(tally.ending & Ending.TRAINED), _zipped(reports))
 
 
 def _companions(runtime: Runtime, visit: Visit) -> list[Visit]:

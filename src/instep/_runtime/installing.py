@@ -1,4 +1,4 @@
-"""Connects the engine to torch, at the first `replicate`. Importing instep changes nothing."""
+"""Connects the engine to torch, at the first `init` or `replicate`. Importing instep changes nothing."""
 
 from __future__ import annotations
 
@@ -16,12 +16,22 @@ from instep._runtime.process import Runtime
 from instep._torch import autograd, clipping, probes
 from instep._torch.optim import in_step
 from instep._torch.state_dict_loads import intercept_loading
-from instep._torch.stock_ddp import split_graphs_at
+from instep._torch.stock_ddp import compile_whole_what_cannot_be_cut, split_graphs_at
 from instep._torch.tensors import module_tables
 
 
 def install(runtime: Runtime) -> None:
     runtime.hook_once("training", functools.partial(_hook_into_torch, runtime))
+    watch_steps(runtime)
+
+
+def watch_steps(runtime: Runtime) -> None:
+    def register() -> None:
+        hooks = OptimizerHooks(runtime)
+        register_optimizer_step_pre_hook(hooks.before_step)
+        register_optimizer_step_post_hook(hooks.after_step)
+
+    runtime.hook_once("steps", register)
 
 
 def watch_loading(runtime: Runtime) -> None:
@@ -60,12 +70,11 @@ def split_compiled_graphs(runtime: Runtime) -> None:
 def _hook_into_torch(runtime: Runtime) -> None:
     probes.probe_observations()
     probes.probe_callers()
-    watcher, hooks = Clipping(runtime), OptimizerHooks(runtime)
+    compile_whole_what_cannot_be_cut()
+    watcher = Clipping(runtime)
     clipping.intercept_clipping(watcher.around_clipping, watcher.around_norm)
     clipping.start_scalers_late(lambda: runtime.passes.has_gone_along)
     autograd.intercept_backward(runtime.guard.around_backward(functools.partial(backward.around_backward, runtime)))
-    register_optimizer_step_pre_hook(hooks.before_step)
-    register_optimizer_step_post_hook(hooks.after_step)
     # `torch.save` asks each package in turn where a storage lives, before it copies any. No two may share a number.
     torch.serialization.register_package(-4817, functools.partial(_before_saving, runtime), lambda *_: None)
 

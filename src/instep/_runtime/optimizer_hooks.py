@@ -9,20 +9,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from instep._base.errors import InstepError, RefusalError, first_line, name_some, warn
-from instep._base.source import user_line
 from instep._base.timings import Activity
 from instep._protocol.header import Claim, Header, Kind, point
 from instep._runtime.holdings import Holdings
 from instep._runtime.process import Runtime
+from instep._sync.drift import draws
 from instep._sync.group import Group
 from instep._sync.rounds.ballot import Occasion
 from instep._sync.rounds.round import Round
 from instep._sync.rows import gather_rows
 from instep._sync.sharding.shard import shard_of
+from instep._tensors.kinds import has_values, is_ordinary
 from instep._torch.autograd import in_backward, untraced
 from instep._torch.optim import (
     around_closure,
@@ -35,7 +36,6 @@ from instep._torch.optim import (
     steers_by_loss,
 )
 from instep._torch.spying import is_sharded
-from instep._torch.tensors import is_dtensor
 
 
 class _Step(threading.local):
@@ -58,12 +58,14 @@ class OptimizerHooks:
         if in_own_step(optimizer) if shard else not self._runtime.groups:
             return None
         self._runtime.end_owed_loop()
+        self._runtime.passes.note_update()
         parameters = parameters_of(optimizer)
         holdings = Holdings(self._runtime, parameters)
         self._refuse_partial_gradients(optimizer, holdings)
         if shard is not None:
             shard.begin_step(optimizer, holdings.shared, holdings.followed)
         self._warn_of_replaced(optimizer, holdings, parameters)
+        self._watch_strays(optimizer, holdings, parameters)
         # An inner optimizer may step on some ranks only, as ZeRO's does, so the outer one's meeting serves it.
         met = self._step.groups if in_nested_step() else frozenset()
         self._step.groups, self._step.is_nested = met.union(holdings.shared), bool(met)
@@ -78,9 +80,10 @@ class OptimizerHooks:
             )
         if not met:
             self._runtime.note_step(optimizer, len(holdings.shared))
-            self._post_strays(optimizer, holdings, parameters)
         self._meet(optimizer, holdings, Kind.STEP, met, needs_fresh=not has_closure)
         self._runtime.clock.switch(Activity.OPTIMIZER)
+        if not has_closure:
+            draws.before_update(optimizer)
         set_last_pre_hook(
             optimizer, self._after_later_hooks if shard or has_later_pre_hooks(optimizer, self.before_step) else None
         )
@@ -119,8 +122,7 @@ class OptimizerHooks:
 
     @untraced
     def _after_closure(self, optimizer: Optimizer, met: frozenset[Group], loss: Any) -> Any:
-        holdings = Holdings(self._runtime, parameters := parameters_of(optimizer))
-        self._post_strays(optimizer, holdings, parameters)
+        holdings = Holdings(self._runtime, parameters_of(optimizer))
         if shard := shard_of(optimizer):
             shard.begin_step(optimizer, holdings.shared, holdings.followed)
         self._meet(optimizer, holdings, Kind.IN_STEP, met, needs_fresh=True)
@@ -167,6 +169,7 @@ class OptimizerHooks:
         if not self._runtime.groups or (shard_of(optimizer) and in_own_step(optimizer)):
             return
         set_last_pre_hook(optimizer, None)
+        draws.after_update(optimizer)
         if not self._step.is_nested or not in_nested_step():
             self._runtime.clock.switch(Activity.FORWARD)
         last, self._step.last = self._step.last, None
@@ -178,17 +181,24 @@ class OptimizerHooks:
             for replica in replicas:  # its meeting may have found a change, which moves the masks
                 replica.note_step(replica.holding(holdings.ids), locally=False)
 
-    def _post_strays(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
-        """Parameters outside all models that are trained beside replicated ones, such as a temperature."""
-        group, name = next(iter(holdings.shared), None), type(optimizer).__name__
-        if group is None or group.link is None or not holdings.foreign:
+    def _watch_strays(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
+        runtime = self._runtime
+        if not holdings.foreign or all(group.link is None for group in runtime.groups) or in_nested_step():
             return
-        strays = (p for p in parameters if id(p) in holdings.foreign)
-        for number, stray in enumerate(strays):
-            if stray.grad is None or is_dtensor(stray) or is_sharded(stray) or self._runtime.is_local_on_purpose(stray):
-                continue
-            warning = functools.partial(_stray_warning, name, list(stray.shape))
-            group.doubts.post(f"stray {number} of {name}, {list(stray.shape)}", [stray, stray.grad], warning)
+        # With no batches and no replicas, nothing tells an inner loop from the training, except what it optimises.
+        has_clock = bool(runtime.passes.loops or runtime.replicas())
+        strays = [
+            each
+            for each in parameters
+            if id(each) in holdings.foreign and (has_clock or isinstance(each, nn.Parameter))
+            if is_ordinary(each) and has_values(each) and not is_sharded(each) and not each.is_meta
+        ]
+        strays = runtime.not_local_on_purpose(strays)
+        if strays and not runtime.policy.step_is_local:
+            clock = (runtime.steps, runtime.passes.loops) if has_clock else runtime.passes.updates
+            runtime.strays.note_step(optimizer, strays, bool(holdings.shared), clock)
+        else:
+            runtime.strays.forget(optimizer)
 
     def _warn_of_replaced(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
         if not holdings.foreign:
@@ -202,14 +212,6 @@ class OptimizerHooks:
                 f"{name_some(names)}. Steps on them do not change the model. Build a new optimizer, or put "
                 "the new parameters in its param_groups."
             )
-
-
-def _stray_warning(optimizer: str, shape: list[int]) -> str:
-    return (
-        f"the {optimizer} that steps at {user_line()} holds a parameter of shape {shape} that is in no replicated "
-        "model, so it trains apart on each rank. To share it, make it an nn.Parameter of the model, or call "
-        "instep.replicate(nn.ParameterList([it])). If it is local on purpose, pass ignore='*' to that call."
-    )
 
 
 def _mean_loss(group: Group, loss: Any) -> Any:

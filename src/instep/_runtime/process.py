@@ -27,6 +27,8 @@ from instep._runtime.run_settings import Run
 from instep._runtime.same_seed import SameSeed
 from instep._runtime.sampler_passes import Passes
 from instep._runtime.visit import Visit
+from instep._sync.drift import last_look
+from instep._sync.drift.strays import Strays
 from instep._sync.group import Group
 from instep._sync.parts import Parts
 from instep._torch.distributed import is_registered
@@ -41,6 +43,13 @@ class Phase(enum.Enum):
     OUTSIDE = enum.auto()
     POSSIBLE = enum.auto()  # a reentrant checkpoint hides its parameters from the graph
     CERTAIN = enum.auto()
+
+
+def _finish(group: Group) -> None:
+    try:
+        last_look.take(group)
+    finally:
+        group.close()
 
 
 class Runtime:
@@ -63,6 +72,7 @@ class Runtime:
         self.run = Run()
         self.guard = Guard()
         self.same_seed = SameSeed()
+        self.strays = Strays()
         self._steps_elsewhere = 0  # before a restart, or in groups that are gone
         self.clock = Clock()
         self.outer_passes = OuterPasses()
@@ -108,9 +118,10 @@ class Runtime:
         """This outlasts their model, which may be a container that is dropped at once."""
         self._local.update((id(identity), identity) for identity in identities(parameters))
 
-    def is_local_on_purpose(self, parameter: Tensor) -> bool:
-        is_ignored = any(id(parameter) in replica.scan.ignored for replica in self.replicas())
-        return is_ignored or id(identities([parameter])[0]) in self._local
+    def not_local_on_purpose(self, parameters: list[Tensor]) -> list[Tensor]:
+        ignored = frozenset[int]().union(*(replica.scan.ignored for replica in self.replicas()))
+        pairs = zip(parameters, identities(parameters), strict=True)
+        return [each for each, identity in pairs if id(each) not in ignored and id(identity) not in self._local]
 
     def remember_scaler(self, scaler: GradScaler) -> None:
         self._scalers[id(scaler)] = scaler
@@ -198,7 +209,7 @@ class Runtime:
             return group
         process_group = dist.group.WORLD if given is None else given
         transport, topics = connect(process_group, timeout), (self.passes, self.same_seed)
-        group = Group(transport, self._launch_owed, self._known_optimizers, topics, self.parts, self.clock)
+        group = Group(transport, self._launch_owed, self._known_optimizers, topics, self.strays, self.parts, self.clock)
         self._tie(group, process_group)
         self.groups.append(group)
         return group
@@ -213,7 +224,7 @@ class Runtime:
     def _tie(self, group: Group, process_group: dist.ProcessGroup | None) -> None:
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._process_groups[group] = (
-            None if process_group is None else weakref.ref(process_group, lambda _: group.close())
+            None if process_group is None else weakref.ref(process_group, lambda _: _finish(group))
         )
 
     def replace_ranks(self, group: Group, place: default_group.Place, check: Callable[[], None]) -> None:
@@ -279,7 +290,7 @@ class Runtime:
             visit.abandon(keeps_buffers=False)
         groups, self.groups = self.groups, []
         for group in groups:
-            group.close()
+            _finish(group)
         if self._owns_default_group:
             default_group.stop(any(link.waiter.neighbours.verdict for group in groups if (link := group.link)))
 

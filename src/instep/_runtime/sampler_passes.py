@@ -36,6 +36,8 @@ class Passes:
 
     def __init__(self) -> None:
         self.activity = 0  # backward passes and steps
+        self.loops = 0  # over a batch's parts, that the ranks have ended together
+        self.updates = 0  # by any optimizer, also one that holds nothing replicated
         self.failures = 0  # backward passes and parts that raised
         self.has_gone_along = False  # with other ranks' backward passes, without one of its own
         self._is_new: weakref.WeakKeyDictionary[Pass, bool] = weakref.WeakKeyDictionary()
@@ -44,6 +46,12 @@ class Passes:
 
     def note_training(self) -> None:
         self.activity += 1
+
+    def note_loop(self) -> None:
+        self.loops += 1
+
+    def note_update(self) -> None:
+        self.updates += 1
 
     def note_going_along(self) -> None:
         self.has_gone_along = True

@@ -21,9 +21,10 @@ from instep._protocol.agreed import Agreed
 from instep._protocol.decide import Decision
 from instep._protocol.header import Claim, Header, Kind
 from instep._sync.buckets.queue import Queue
+from instep._sync.drift.strays import Strays
 from instep._sync.member import Member
 from instep._sync.parts import Parts
-from instep._sync.rounds.remarks import Doubts, Topic
+from instep._sync.rounds.remarks import Topic
 from instep._sync.transfer import new_models
 from instep._torch.graphs import refuse_capture
 from instep._torch.optim import parameters_of
@@ -63,6 +64,7 @@ class Group:
         launch_owed: Callable[[], None],
         optimizers: Callable[[], list[Optimizer]],
         topics: Sequence[Topic],
+        strays: Strays,
         parts: Parts[Any],
         clock: Clock,
     ) -> None:
@@ -75,8 +77,7 @@ class Group:
         self.disputes = 0  # exchanges that ended in an error on all ranks
         # A backward that reaches this leaf takes part in a round, as if it had reached a parameter.
         self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
-        self.doubts = Doubts(self.warn_afterwards)
-        self._topics = (self.doubts, *topics)
+        self.strays, self._topics = strays, topics
         self._launch_owed = launch_owed
         self._warnings: list[str] = []
         self.start_afresh(transport)
@@ -191,11 +192,6 @@ class Group:
         while self._warnings:
             warn(self._warnings.pop(0))
 
-    def warn_of_buffers(self, member: Member, text: str | None) -> None:
-        """Give the warning, if there is one, and if it is the first about this model's buffers."""
-        if text and self.doubts.warn_alone(f"buffers of model {member.number}", text):
-            self.warn_afterwards(text)
-
     def warn_afterwards(self, text: str) -> None:
         """Warn when the operation has ended, since a filter may turn a warning into an error."""
         self._warnings.append(text)
@@ -218,11 +214,21 @@ class Group:
                 self.disputes += 1
                 report = self._report(own, doing, failure, batch or self.parts.batch)
                 raise explain.error_for(dispute, self.control.gather_by_name(report), self.agreed.steps)
+            if tally.has_strays and not (at_odds or tally.idle):
+                self._compare_strays()
             if not at_odds or decide.gives_way(own, tally):
                 self.last_decision = decision
                 return Meeting(decision, rows, self._transport)
             if self.shadows is not None:
                 self.shadows.begin_operation()
+
+    def _compare_strays(self) -> None:
+        try:
+            self.strays.compare(self.control, self.warn_afterwards)
+        except InstepError:
+            self.queue.discard()
+            self.disputes += 1
+            raise
 
     @staticmethod
     def _report(own: Header, doing: str, failure: str, batch: str) -> explain.Report:
@@ -237,15 +243,17 @@ class Group:
         own = Header(header.point(kind, subject), flag=flag, batch=Claim.of(count) if count else Claim())
         return self.meet(lambda: own, doing)
 
-    def meet_if_all_come(self, doing: str) -> bool:
-        """Say whether all ranks have called this. Those that have come for something else exchange again."""
-        tally = self.meet(lambda: Header(looks_on=True), doing).decision.tally
-        return not (tally.point or tally.ending or tally.idle or tally.clips or tally.measures)
+    def meet_if_all_come(self, doing: str, flag: bool = False) -> Meeting | None:
+        """Ranks that have come for something else exchange again, and this one goes on without them."""
+        own = Header(optional=Claim.of(header.digest(doing)), flag=flag)
+        meeting = self.meet(lambda: own, doing)
+        return None if meeting.decision.is_at_odds else meeting
 
     def _exchange(self, own: Header, row: bytes, batch: str) -> tuple[Header, bytes]:
         control, room = self.control, max(self.agreed.rides)
         claim = Claim.of(header.digest(batch)) if batch else own.batch
-        bits, width = header.encode(own._replace(launched=self.queue.launched, batch=claim), self.agreed)
+        own = own._replace(launched=self.queue.launched, batch=claim, has_strays=self.strays.have_news_for(control))
+        bits, width = header.encode(own, self.agreed)
         size = len(row) if len(row) <= room else 0
         bits |= int.from_bytes(row[:size], "little") << width + 8 * size * control.rank
         with self.clock.doing(Activity.WAITING, "instep.wait_for_peers"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from instep._model.replica import Replica
 from instep._protocol.agreed import Spec
 from instep._sync.buffers.equalising import Buffers
 from instep._sync.checkpoint_guard import Refusal
+from instep._sync.drift.last_word import last_word
 from instep._sync.drift.rolling import Samples
 from instep._sync.rounds.dense import Reductions
 from instep._transport.connect import Transport
@@ -37,6 +39,10 @@ class Member:
         self.refusal: Refusal | None = None  # of checkpoints, once the weights are spoiled
         self._data = transport.data
         self._warned_of: set[str] = set()
+        self._word_at_death: tuple[int, Any] | None = None  # with the turn of the drift check
+        if transport.link is not None and (root := replica.scan.root()) is not None:
+            note = weakref.WeakMethod(self._note_death)
+            self._root = weakref.ref(root, lambda _: (method := note()) and method())
 
     def accept(self, specs: tuple[Spec, ...]) -> bool:
         """Take the specs that the ranks have agreed on, and say whether memory made for the old ones is void."""
@@ -46,6 +52,15 @@ class Member:
         if is_void:
             self.reductions = Reductions(self._data, specs, devices, reduce_dtype)
         return is_void
+
+    def _note_death(self) -> None:
+        """A script's `main` has usually returned, and freed the model, by the time that the process ends."""
+        if self.samples.turns and not self.replica.scan.is_exiting():
+            self._word_at_death = self.samples.turns, last_word(self.replica, self.samples)
+
+    def last_word(self) -> Any:
+        turns, word = self._word_at_death or (None, None)
+        return word if turns == self.samples.turns else last_word(self.replica, self.samples)
 
     def not_yet_warned_of(self, names: Iterable[str]) -> list[str]:
         unheard = [name for name in names if name not in self._warned_of]

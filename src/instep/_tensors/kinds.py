@@ -76,3 +76,8 @@ class Snapshot:
             return False
         self._quick = self._quick_test(tensors)
         return True
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Say whether it can be read: it is not offloaded just now."""
+    return not is_ordinary(tensor) or not tensor.numel() or bool(tensor.untyped_storage().nbytes())

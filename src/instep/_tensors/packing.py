@@ -57,25 +57,29 @@ class Pack:
                 self._joined.append((picker(indices), block.flatten(0, 1)))
             else:
                 copied += indices
-        self._places = [places[index] for index in range(len(shapes))]
+        self.places = [places[index] for index in range(len(shapes))]
         self._pick_copied = picker(copied)
 
     @classmethod
     def new(cls, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Pack:
         return cls(torch.empty(sum(shape.numel() for shape in shapes), dtype=dtype, device=device), shapes)
 
+    def places_in(self, flat: Tensor) -> list[Tensor]:
+        """Give the same places in a copy of `flat`."""
+        return Pack(flat, [place.shape for place in self.places]).places
+
     def load(self, tensors: Sequence[Tensor | None]) -> None:
         """Copy the tensors in. None stands for zeros."""
         if not all_present(tensors):
             self.flat.zero_()
-            copy_present(self._places, tensors)
+            copy_present(self.places, tensors)
             return
         for pick, block in self._joined:
             torch.cat(pick(tensors), out=block)  # type: ignore[arg-type]
-        copy_present(self._pick_copied(self._places), self._pick_copied(tensors))
+        copy_present(self._pick_copied(self.places), self._pick_copied(tensors))
 
     def store(self, tensors: Sequence[Tensor | None]) -> None:
-        copy_present(tensors, self._places)
+        copy_present(tensors, self.places)
 
 
 def all_present(tensors: Sequence[Tensor | None]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import random
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,6 +69,16 @@ def kept() -> Iterator[None]:
         yield
     finally:
         put_back()
+
+
+def fingerprint() -> int:
+    """Give a number that changes with any draw, and is the same wherever the states are."""
+    _, key, place, *_ = np.random.get_state()
+    tensors = [torch.get_rng_state()]
+    if accelerator := _accelerator():
+        tensors.append(accelerator.get_rng_state(accelerator.current_device()))
+    words = hash((random.getstate()[1], int(key[0]), place))
+    return zlib.crc32(b"".join(each.numpy().tobytes() for each in tensors), words % 2**32)
 
 
 def state() -> dict[str, Any]:

@@ -82,6 +82,24 @@ def split_graphs_at(bucket_bytes: Callable[[list[nn.Module]], int | None]) -> No
     StockDDP._get_active_ddp_module = classmethod(active)  # type: ignore[method-assign,assignment]
 
 
+def compile_whole_what_cannot_be_cut() -> None:
+    """Dynamo's cuts fail on some graphs with dynamic shapes. They serve only overlap, so such a graph stays whole."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    cut_and_compile = DDPOptimizer.compile_fn
+
+    def compile_fn(cutter: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        try:
+            return cut_and_compile(cutter, graph, inputs, **options)
+        except Exception as error:
+            is_a_signal = type(error).__module__ == "torch._dynamo.exc" and "Restart" in type(error).__name__
+            if is_a_signal or len(getattr(cutter, "buckets", ())) == 1:
+                raise
+        return cutter.backend_compile_fn(graph, inputs, **options)
+
+    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign,assignment]
+
+
 def replica(module: nn.Module, move: Callable[[Tensor, bool], Tensor], made: dict[int, nn.Module]) -> nn.Module:
     """A shallow copy whose tensors are `move(tensor, is_buffer)`. Setters would refuse non-parameters."""
     if id(module) not in made:

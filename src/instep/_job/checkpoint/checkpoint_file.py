@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import glob
 import os
 import pickle
+import re
 import shutil
 import zipfile
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ import torch
 from instep._base.errors import ArgumentError, InstepError, first_line
 
 RESERVED = "__instep__"
-_VERSIONS = (1, 2)
+VERSION = 2
 _USE_TORCH = "Open it with torch.load, and call load_state_dict on every rank."
 
 
@@ -62,8 +62,13 @@ def write(path: str, content: dict[str, Any], before_renaming: Callable[[], None
 
 
 def _remove_what_a_kill_left(target: Path) -> None:
-    """Remove partial files that nobody writes. A writer locks its own before the first byte."""
-    for partial in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.partial"):
+    """Remove partial files that nobody writes, also of names that differ only in their numbers.
+
+    A writer locks its own before the first byte.
+    """
+    name = r"-?\d+".join(map(re.escape, re.split(r"-?\d+", target.name)))
+    leftovers = target.parent.glob(".*.partial")
+    for partial in (each for each in leftovers if re.fullmatch(rf"\.{name}\.[0-9a-f]{{8}}\.partial", each.name)):
         with contextlib.suppress(OSError), partial.open("r+b") as file:
             if os.fstat(file.fileno()).st_size:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -94,7 +99,7 @@ def read(path: str) -> dict[str, Any] | None:
         with open(path, "rb") as file:
             _refuse_if_damaged(path, file)
             file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            content = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except FileNotFoundError:
         return None
     except pickle.UnpicklingError as error:
@@ -106,9 +111,9 @@ def read(path: str) -> dict[str, Any] | None:
         ) from error
     if not isinstance(content, dict) or not isinstance(content.get(RESERVED), dict):
         raise ArgumentError(f"{path} was not written by instep.save.\n{_USE_TORCH}")
-    if (version := content[RESERVED].get("version")) not in _VERSIONS:
+    if (version := content[RESERVED].get("version")) not in range(1, VERSION + 1):
         raise ArgumentError(
-            f"{path} has format version {version}, and this instep reads up to {_VERSIONS[-1]}.\nUse a newer instep."
+            f"{path} has format version {version}, and this instep reads up to {VERSION}.\nUse a newer instep."
         )
     return content
 

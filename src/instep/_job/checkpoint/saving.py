@@ -9,30 +9,33 @@ from typing import Any
 
 from torch import Tensor
 
-from instep._base.errors import DriftError, name_ranks, name_some
+from instep._base.errors import ArgumentTypeError, DriftError, RefusalError, name_ranks, name_some
 from instep._job.checkpoint import behind, checkpoint_file, per_rank, plain, sharded_state, together
 from instep._job.checkpoint.checkpoint_file import RESERVED
 from instep._job.checkpoint.things import adapted, has_state, is_spread, on_host
 from instep._job.checkpoint.together import Ranks
 from instep._job.data.batches import Batches
 from instep._job.data.sampler import DistributedSampler
-from instep._runtime import combine_buffers, copier, runtime
+from instep._runtime import combine_buffers, copier, heal_rounding, runtime
 from instep._tensors import nests
 from instep._torch import generators
 from instep._torch.autograd import untraced
+from instep._torch.tensors import plain_parts
 
 _WHOLE = "Any former file is whole."
 Encoded = dict[str, tuple[Any, plain.Recipe]]
 
 
 @untraced
-def save(path: str | os.PathLike[str], *, wait: Any = True, **things: Any) -> None:
+def save(path: str | os.PathLike[str], *, wait: bool = True, **things: Any) -> None:
     """Write each thing's `state_dict`, or the value itself, and the generators' state. Collective.
 
     The former file stays whole until the new one is. With `wait=False` this returns once the state is copied.
     """
-    if not isinstance(wait, bool):  # the name of a value, such as a count of epochs without progress
-        things, wait = things | {"wait": wait}, True
+    if not isinstance(wait, bool):
+        raise ArgumentTypeError(
+            f"wait is a {type(wait).__name__}.\nPass True or False, and save a value under another name."
+        )
     path = together.checked_path(path, things)
     wait = wait or not runtime.guard.allows_saving_behind
     runtime.guard.repeat("instep.save", functools.partial(_save, path, things, wait))
@@ -42,7 +45,18 @@ def _save(path: str, things: dict[str, Any], wait: bool) -> None:
     failure = f"could not save {path}"
     with together.meeting("save", things) as ranks:
         behind.wait(ranks)
-        content = content_of(ranks, things, failure)
+        if ranks.where(_lacks_a_step(things)):
+            raise RefusalError(
+                f"{failure}: the last batch's gradients have not been stepped on, and a resumed run would "
+                "lack them.\nSave after optimizer.step(), and not in a `finally` or in the midst of an accumulation. "
+                f"If you have left out the step on purpose, call zero_grad() first. {_WHOLE}"
+            )
+        try:
+            content = content_of(ranks, things, failure)
+        except DriftError:
+            for group in runtime.groups:
+                heal_rounding(group)
+            content = content_of(ranks, things, failure)
         with ranks.sharing_errors(failure, _WHOLE):
             if content is not None and wait:
                 checkpoint_file.write(path, content, before_renaming=runtime.guard.confirm_membership)
@@ -50,6 +64,17 @@ def _save(path: str, things: dict[str, Any], wait: bool) -> None:
                 content = _snapshot(content)
         if not wait:
             behind.start(ranks, path, content)
+
+
+def _lacks_a_step(things: dict[str, Any]) -> bool:
+    """A loss scaler leaves out the step on gradients that are not finite, and some scripts update by hand."""
+    if not any(isinstance(thing, Batches) and thing._awaits_a_step() for thing in things.values()):
+        return False
+    if not runtime.passes.updates and not any(hasattr(thing, "param_groups") for thing in things.values()):
+        return False
+    parameters = (parameter for replica in runtime.replicas() for parameter in replica.named_parameters().values())
+    gradients = [part for each in parameters if each.grad is not None for part in plain_parts(each.grad)]
+    return any(map(Tensor.any, gradients)) and all(each.isfinite().all() for each in gradients)
 
 
 def content_of(ranks: Ranks, things: dict[str, Any], failure: str) -> dict[str, Any] | None:
@@ -150,7 +175,7 @@ def _content(things: dict[str, Any], states: Encoded, others: dict[int, Any], si
         "others": {rank: own for rank, own in others.items() if own},
     }
     about: dict[str, Any] = {
-        "version": 2 if any(extras.values()) else 1,  # so that an older instep opens all that it can
+        "version": checkpoint_file.VERSION,
         "values": [name for name, thing in things.items() if not has_state(thing)],
         "generators": [per_rank.applied(first, streams.get(rank, {})) for rank in range(size if streams else 1)],
         "ranks": size,

@@ -6,26 +6,30 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from instep._base.errors import ArgumentError, InstepError
 from instep._job.checkpoint import plain
-from instep._runtime import Group, Kind, Shard, balance, copier, runtime, shard_of
+from instep._runtime import Group, Kind, Shard, all_sharded, balance, copier, runtime, shard_of
 from instep._tensors.kinds import is_ordinary
 from instep._torch.optim import parameters_of
 
-_WRAPPERS_DEEP = 3
 
-
-def optimizers_in(thing: object, depth: int = _WRAPPERS_DEEP) -> list[Optimizer]:
-    """Find the sharded optimizers that this is or wraps, as Lookahead and Accelerate wrap one."""
+def optimizers_in(thing: Any) -> list[Optimizer]:
+    """Find the sharded optimizers that this is, or whose state its own state holds."""
     if isinstance(thing, Optimizer) and shard_of(thing):
         return [thing]
-    if not depth or not hasattr(thing, "param_groups"):
+    if not (sharded := all_sharded()) or isinstance(thing, nn.Module | type) or not hasattr(thing, "state_dict"):
         return []
-    inner = (each for value in getattr(thing, "__dict__", {}).values() for each in optimizers_in(value, depth - 1))
-    return list(dict.fromkeys(inner))
+    asked: list[Optimizer] = []
+    with contextlib.ExitStack() as stack, contextlib.suppress(Exception):  # the call that counts will raise it again
+        for optimizer in sharded:
+            stack.enter_context(showing_its_part(optimizer))
+            stack.enter_context(optimizer.register_state_dict_pre_hook(asked.append))
+        thing.state_dict()
+    # A wrapper such as Lookahead may share the inner optimizer's state, and never ask it.
+    return [each for each in sharded if each in asked or each.state is getattr(thing, "state", None)]
 
 
 def _shard(optimizer: Optimizer) -> Shard:

@@ -20,7 +20,7 @@ from instep._job.data.cutting import Part, Pass, Portion
 from instep._job.data.loss import Backward
 from instep._job.data.results import Collector, Map
 from instep._job.data.sums import Sums
-from instep._runtime import Offer, Terms, Visit, Weight, end, gather_numbers, runtime
+from instep._runtime import Offer, Terms, Visit, Weight, end, gather_numbers, runtime, watch_steps
 from instep._tensors.nests import moved
 from instep._torch import generators
 from instep._torch.autograd import untraced
@@ -40,6 +40,7 @@ class Source(NamedTuple):
     has_fixed_parts: bool
     device: torch.device | None
     note_used: Callable[[int], None]
+    note_trained: Callable[[], None]
     step_of: Callable[[int], int]
     read_again: Callable[[int], tuple[Portion, list[Any], Source]]  # a batch, for the ranks that there are now
     count_in: Callable[[Any], Any] | None  # a part's data
@@ -128,6 +129,7 @@ class Batch:
 
     def _loop(self, collector: Collector | None) -> Parts:
         runtime.end_owed_loop()
+        watch_steps(runtime)  # a model that nobody has replicated shows there
         parts = functools.partial(self._parts, collector)
         leaves_nothing_behind = collector is not None and collector.leaves_nothing_behind
         sums = yield from runtime.guard.loop(self, self._source.owner, parts, self._sums.own, leaves_nothing_behind)
@@ -182,10 +184,13 @@ class Batch:
 
     @property
     def _title(self) -> str:
-        return f"batch {self.index} of {self._source.title}"
+        samples = f", whose samples have the digest {self._portion.digest:08x}" if self._portion.digest else ""
+        return f"batch {self.index} of {self._source.title}{samples}"
 
     def _end(self, visit: Visit, collector: Collector | None) -> None:
         ended = end(runtime, visit, Offer() if collector is None else collector.offer())
+        if ended.has_trained:
+            self._source.note_trained()
         if collector is not None:
             collector.join(ended)
         for other in list(_alive) if ended.zipped else ():

@@ -16,9 +16,9 @@ from torch.utils.data import IterableDataset
 
 from instep._api import check_group, group_of
 from instep._base.argument_checks import whole_number
-from instep._base.errors import ArgumentError, ArgumentTypeError
+from instep._base.errors import ArgumentError, ArgumentTypeError, RefusalError
 from instep._job.collectives.objects import gather_objects
-from instep._job.data import drawing
+from instep._job.data import digests, drawing
 from instep._job.data.batch import Batch, Source
 from instep._job.data.cursor import Cursor, Walk, known
 from instep._job.data.cutting import Pass, Portion, Sizes
@@ -71,11 +71,15 @@ class Batches:
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._kind = self._checked_kind(batch_size)
         self._parts = None if parts is None else whole_number("parts", parts, least=1)
+        self._process_group = check_group(process_group)
         self._batch_size = 0 if batch_sampler is not None else self._checked_size(batch_size)
         self._ramp: tuple[int, Sizes] | None = None  # the last epoch in which the batch size was set, with its sizes
         self._seed = _default_seed() if seed is None else whole_number("seed", seed, least=0)
         self._chose_seed = seed is not None
-        self._process_group = check_group(process_group)
+        self._drawing = drawing.Drawing(batch_sampler if sampler is None else sampler)
+        self._digests: dict[tuple[int, int], int] = {}  # of a sampler's latest batches, by epoch and index
+        self._loaded_digest: dict[tuple[int, int], int] = {}  # that of a state, until the sampler has been held to it
+        self._updates_at_training: int | None = None  # while a loop is at a batch that it has trained on, or left there
         self._loaders, self._cursor = Loaders(dataset, options), Cursor()
         self._streams = Streams(dataset, self._loaders, functools.partial(group_of, self._process_group))
         weakref.finalize(self, self._streams.forget)  # this ends the workers of a pass that was broken off
@@ -110,6 +114,12 @@ class Batches:
         size = whole_number("batch_size", batch_size, least=1)
         if self._parts is not None and self._parts > size:
             raise ArgumentError(f"parts is {self._parts}, but a batch has {size} samples.\nPass fewer parts.")
+        shares = self._parts or runtime.guard.default_parts or own_rank(self._process_group)[1]
+        if self._kind == "stream" and not is_read_whole(self._dataset) and shares > size:
+            raise ArgumentError(
+                f"batch_size is {size}, but each of the {shares} ranks reads a share of the stream, so some "
+                f"would never be read.\nPass a larger batch_size, or parts={size}."
+            )
         return size
 
     def _cutting(self, epoch: int) -> Pass:
@@ -167,7 +177,7 @@ class Batches:
             step = epoch * len(self)
         self._cursor.jump(epoch, 0, step)
         self._ramp = self._ramp and (epoch, Sizes(((0, self._batch_size),)))
-        self._given = None
+        self._given = self._updates_at_training = None
 
     @property
     def batch_size(self) -> int | None:
@@ -218,6 +228,7 @@ class Batches:
             with contextlib.closing(loaded), contextlib.suppress(RanksChangedError):
                 for portion, data in loaded:
                     following = portion.index + 1
+                    self._note_digest(walk.epoch, portion)
                     yield from self._give(Batch(portion, data, source), walk)
                     if walk.is_outdated:
                         return
@@ -230,15 +241,24 @@ class Batches:
 
     def _give(self, batch: Batch, walk: Walk) -> Iterator[Batch]:
         activity, failures = runtime.passes.activity, runtime.passes.failures
-        self._given = walk.epoch, batch.index
+        self._given, self._updates_at_training = (walk.epoch, batch.index), None
         try:
             yield batch
         finally:
             self._given = None
+        runtime.end_owed_loop()
+        self._updates_at_training = None
         if not walk.is_outdated:
             if runtime.passes.activity != activity and runtime.passes.failures == failures:
                 walk.note_used(batch.index)  # it was trained on, though not to its last part
             self._streams.places_at(self.epoch, self._cursor.batch)
+
+    def _note_trained(self) -> None:
+        self._updates_at_training = runtime.passes.updates
+
+    def _awaits_a_step(self) -> bool:
+        """Say whether no optimizer has stepped since the batch that the script is at was trained on."""
+        return self._updates_at_training == runtime.passes.updates
 
     def _is_cut_otherwise(self, cutting: Pass) -> bool:
         may_be = self._ramp is not None or cutting.generation != runtime.guard.generation
@@ -255,6 +275,7 @@ class Batches:
             has_fixed_parts=bool(self._parts or runtime.guard.default_parts),
             device=self._device,
             note_used=walk.note_used,
+            note_trained=self._note_trained,
             step_of=walk.step_of,
             read_again=functools.partial(self._read_again, cutting.sizes, walk),
             count_in=self._count,
@@ -277,11 +298,25 @@ class Batches:
                 yield portion, take(len(portion.parts))
 
     def _portions(self, cutting: Pass, first: int) -> Iterator[Portion]:
-        if self._kind == "sampler":
-            return cutting.of_sampler(drawing.drawn(self._sampler, cutting.seed, cutting.epoch), first)
-        if self._kind == "batch_sampler":
-            return cutting.of_batch_sampler(drawing.drawn(self._batch_sampler, cutting.seed, cutting.epoch), first)
-        return cutting.of_dataset(len(self._dataset), self._shuffle, first)
+        if self._kind == "dataset":
+            return cutting.of_dataset(len(self._dataset), self._shuffle, first)
+        cut = cutting.of_sampler if self._kind == "sampler" else cutting.of_batch_sampler
+        expected = self._loaded_digest.get((cutting.epoch, first - 1))
+        portions = cut(self._drawing.drawn(cutting.seed, cutting.epoch), first - (expected is not None))
+        if expected is not None and next((portion.digest for portion in portions), None) != expected:
+            raise RefusalError(
+                f"the {self._kind} gives other samples than before the resume, so samples would be lost or repeated.\n"
+                f"{digests.SEED_IT} If it has changed on purpose, set batches.epoch, to begin an epoch afresh."
+            )
+        self._loaded_digest = {}
+        return portions
+
+    def _note_digest(self, epoch: int, portion: Portion) -> None:
+        """Keep those of this batch and of the one before the cursor. With replacement, no order loses a sample."""
+        if self._kind.endswith("sampler") and not drawing.draws_with_replacement(self._drawing.sampler):
+            last = self.epoch, self._cursor.batch - 1
+            self._digests = {key: value for key, value in self._digests.items() if key == last}
+            self._digests[epoch, portion.index] = portion.digest
 
     def _settings(self) -> dict[str, Any]:
         """Give all that a place in an epoch depends on."""
@@ -300,6 +335,8 @@ class Batches:
         state = {"version": 2, "epoch": self.epoch, "batch": self._cursor.batch, **self._settings()}
         if self._cursor.step is not None:
             state["step"] = self._cursor.step
+        if (digest := self._digests.get((self.epoch, self._cursor.batch - 1))) is not None:
+            state["digest"] = digest
         if self._ramp is not None:
             state["sizes"] = [list(change) for change in self._cutting(self.epoch).sizes.changes]
         if self._kind == "stream":
@@ -321,6 +358,7 @@ class Batches:
         epoch = state["epoch"]
         own: dict[str, Any] = {"source": "dataset", **self._settings()}
         own |= {} if self._chose_seed else {"seed": state["seed"]}
+        own |= {"drop_last": state["drop_last"]} if self._kind == "stream" else {}  # which moves no share's place
         own |= {"batch_size": state["batch_size"]} if "sizes" in state else {}
         sizes = Sizes(tuple(map(tuple, state.get("sizes", [(0, state["batch_size"])]))))
         is_at_end = "source" not in state and state["batch"] >= sizes.batches_for(
@@ -335,6 +373,8 @@ class Batches:
                 )
         self._seed, self._batch_size, self._given = own["seed"], own["batch_size"], None
         self._ramp = (epoch, sizes) if "sizes" in state else None
+        self._digests = {(epoch, state["batch"] - 1): state["digest"]} if "digest" in state else {}
+        self._loaded_digest, self._updates_at_training = dict(self._digests), None
         self._streams.forget()
         self._streams.add_places(epoch, state.get("places", {}))
         step = state["step"] if "step" in state else _step_at(state, sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from instep._base.errors import InstepError
+from instep._base.errors import ArgumentError, InstepError
 
 _MOST_IDLE_PASSES = 20
 
@@ -40,7 +40,7 @@ class Cursor:
             raise InstepError(
                 f"{_MOST_IDLE_PASSES} loops over instep.Batches have used no batch, so epoch {self.epoch} never ends.\n"
                 "A batch is used by its backward or map, or by `for data, weight in batch`. "
-                " To leave an epoch, set batches.epoch."
+                "To leave an epoch, set batches.epoch."
             )
 
 
@@ -79,7 +79,12 @@ class Walk:
 
     def note_exhausted(self, batches: int) -> None:
         """End the epoch, unless no batch was used. The user may have passed over the last ones."""
-        if batches == self.first > 0:  # it was left at its last batch, which nobody could know then
+        if not batches:
+            raise ArgumentError(
+                f"epoch {self.epoch} has no batch.\nPass a stream or a sampler that has samples each time "
+                "that it is gone through. With drop_last, it needs a whole batch."
+            )
+        if batches == self.first:  # it was left at its last batch, which nobody could know then
             self._cursor.move_on(self.epoch + 1, 0, self._first_step)
         elif self._used == self.first:
             self._cursor.note_idle_pass()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from instep._job.data import digests
 from instep._torch.generators import derive
 
 
@@ -31,6 +32,7 @@ class Portion(NamedTuple):
     parts: list[Part]
     start: int  # the samples of the ranks before this one
     leaves_ranks_out: bool
+    digest: int = 0  # of all its samples, where each rank has found them for itself
 
 
 class Sizes(NamedTuple):
@@ -98,7 +100,7 @@ class Pass(NamedTuple):
             batch = list(itertools.islice(rest, self.sizes.of(index)))
             if not batch or (self.drop_last and len(batch) < self.sizes.of(index)):
                 return
-            yield self.cut(index, batch)
+            yield self.cut(index, batch)._replace(digest=digests.of(batch))
 
     def of_batch_sampler(self, lists: Iterable[Sequence[Any]], first: int) -> Iterator[Portion]:
         rest = itertools.islice(filter(len, lists), first * self.parts, None)
@@ -106,7 +108,7 @@ class Pass(NamedTuple):
             parts = list(itertools.islice(rest, self.parts))
             if not parts or (self.drop_last and len(parts) < self.parts):
                 return
-            yield self.portion(index, parts)
+            yield self.portion(index, parts)._replace(digest=digests.of(parts))
 
 
 def _as_list(samples: Any) -> list[Any]:

@@ -12,12 +12,17 @@ from rich.console import Console
 from rich.progress import track
 from torch.utils.data import IterableDataset, get_worker_info
 
+from instep._base.errors import first_line
 from instep._base.launchers import variables_set
+from instep._job.data import digests
 from instep._job.data.cutting import Pass, share
+from instep._job.data.twins import Twin
 from instep._torch import generators
 from instep._torch.loaders import as_if_no_worker
 
-Place = dict[str, Any]  # the `batch` that a share is to give next, and its `state` there, or None if it has ended
+# The `batch` that a share is to give next; the `digest` of its last; and its `state` there if it has one, or None if it
+# has ended.
+Place = dict[str, Any]
 _PROGRESS_AFTER_S = 3.0
 _ALONE = {"RANK": "0", "WORLD_SIZE": "1"}  # WebDataset cuts a stream by these
 
@@ -28,16 +33,22 @@ class Read(NamedTuple):
     number: int
     size: int
     parts: dict[int, Any]  # collated, by their numbers
-    place: Place | None  # after it, if the share can tell
+    place: Place  # after it
+    fault: str
+
+
+def _layers(thing: Any) -> list[Any]:
+    """List the stages of one of Hugging Face's datasets. Anything else has none."""
+    layers = [thing._ex_iterable] if hasattr(thing, "_ex_iterable") else []
+    for layer in layers:
+        inner = getattr(layer, "ex_iterables", None) or [getattr(layer, "ex_iterable", None)]
+        layers += [each for each in inner if each is not None]
+    return layers
 
 
 def _has_whole_state(thing: Any) -> bool:
     """Say whether it can resume by itself. The state of Hugging Face's datasets leaves out their shuffle buffer."""
-    layers = [getattr(thing, "_ex_iterable", None)]
-    for layer in layers:
-        inner = getattr(layer, "ex_iterables", None) or [getattr(layer, "ex_iterable", None)]
-        layers += [each for each in inner if each is not None]
-    is_buffered = any("BufferShuffled" in type(layer).__name__ for layer in layers)
+    is_buffered = any("BufferShuffled" in type(layer).__name__ for layer in _layers(thing))
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and not is_buffered
 
 
@@ -46,13 +57,17 @@ class _Share:
 
     def __init__(self, reader: Reader, number: int) -> None:
         self._reader, self._cutting, self._number = reader, reader.cutting, number
-        place = reader.places.get(number, {"batch": 0})
+        self._place = place = reader.places.get(number, {"batch": 0})
         self._has_ended = "state" in place and place["state"] is None
+        self.fault = ""  # which the ranks raise together
         generators.seed_from("opening", self._cutting.seed, self._cutting.epoch, number)
-        source: Any = () if self._has_ended else reader.open(number)
+        self._twin = Twin(() if self._has_ended else self._opened())
+        source = self._twin.copy
         if hasattr(source, "set_epoch"):
             source.set_epoch(self._cutting.epoch)
         self._stateful: Any = source if _has_whole_state(source) else None
+        # Such a dataset maps some rows again when it resumes, and would draw other numbers for them.
+        self._must_not_draw = bool(_layers(source))
         if self._stateful is not None and "state" in place:
             self._stateful.load_state_dict(copy.deepcopy(place["state"]))
         self._items = iter(source)
@@ -60,17 +75,41 @@ class _Share:
             self._stateful = self._items
             if "state" in place:
                 self._stateful.load_state_dict(copy.deepcopy(place["state"]))
-        self._read_again(range(0 if self._stateful is None else place["batch"], reader.first))
+        is_in_place = self._has_ended or (self._stateful is not None and "state" in place)
+        self._read_again(range(place["batch"] if is_in_place else 0, reader.first))
+
+    def _opened(self) -> Any:
+        try:
+            return self._reader.open(self._number)
+        except IndexError as error:
+            self.fault = (
+                f"share {self._number} of {self._cutting.parts} of the stream could not be opened "
+                f"({first_line(error)}). It may have fewer files, or shards, than there are parts.\n"
+                "Pass fewer parts, or cut it into more files."
+            )
+            return ()
 
     def _read_again(self, batches: range) -> None:
         deadline, rest = time.monotonic() + _PROGRESS_AFTER_S, iter(batches)
         shows_progress = self._number == 0 and self._cutting.rank == 0
         for batch in rest:
-            self._take(batch)
+            self._pass_over(batch)
             if shows_progress and time.monotonic() > deadline:
                 title, left = "instep: reading the stream up to its place", batches.stop - batch - 1
                 for later in track(rest, title, left, console=Console(stderr=True)):
-                    self._take(later)
+                    self._pass_over(later)
+
+    def _pass_over(self, batch: int) -> None:
+        items, place = self._take(batch), self._place
+        if batch + 1 == place["batch"] and "digest" in place and place["digest"] != self._digest(items):
+            self.fault = self.fault or (
+                f"the stream gave other samples in batch {batch} when it was read again, so samples would be lost or "
+                f"repeated.\n{digests.SEED_IT} Keep no open iterator in the dataset. If the data has changed, set "
+                "batches.epoch, to begin an epoch afresh."
+            )
+
+    def _digest(self, items: list[Any]) -> int:
+        return digests.of(items if self._reader.is_whole else items[:1] + items[-1:])
 
     def _take(self, batch: int) -> list[Any]:
         if self._has_ended:
@@ -79,18 +118,21 @@ class _Share:
         wanted = cutting.sizes.of(batch)
         if not self._reader.is_whole:
             wanted = len(share(wanted, cutting.parts, self._number))
+        self._twin.follow()
         generators.seed_from("streaming", cutting.seed, cutting.epoch, batch, self._number)
+        before = generators.fingerprint() if self._must_not_draw and self._stateful is not None else None
         items = list(itertools.islice(self._items, wanted))
+        if before is not None and before != generators.fingerprint():
+            self._stateful = None
         self._has_ended = len(items) < wanted
         return items
 
-    def read(self, batch: int) -> tuple[list[Any], Place | None]:
+    def read(self, batch: int) -> tuple[list[Any], Place]:
         items = self._take(batch)
-        if self._has_ended:
-            return items, {"batch": batch + 1, "state": None}
-        if self._stateful is None:
-            return items, None
-        return items, {"batch": batch + 1, "state": copy.deepcopy(self._stateful.state_dict())}
+        place: Place = {"batch": batch + 1, "digest": self._digest(items)}
+        if self._has_ended or self._stateful is not None:
+            place["state"] = None if self._has_ended else copy.deepcopy(self._stateful.state_dict())
+        return items, place
 
 
 class Reader(IterableDataset[list[Read]]):
@@ -120,7 +162,10 @@ class Reader(IterableDataset[list[Read]]):
             with as_if_no_worker(), variables_set(_ALONE):
                 shares = shares or {number: _Share(self, number) for number in numbers}
                 taken = {number: each.read(batch) for number, each in shares.items()}
-            yield [Read(n, len(items), self._collated(batch, n, items), place) for n, (items, place) in taken.items()]
+            yield [
+                Read(number, len(items), self._collated(batch, number, items), place, shares[number].fault)
+                for number, (items, place) in taken.items()
+            ]
 
     def _collated(self, batch: int, number: int, items: list[Any]) -> dict[int, Any]:
         if not items:

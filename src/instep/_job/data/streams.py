@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from instep._base.errors import RefusalError
 from instep._job.data.cutting import Pass, Portion, share
 from instep._job.data.part_loader import Loaders
-from instep._job.data.stream_reader import Place, Reader, is_read_whole
-from instep._runtime import Group, gather_numbers, runtime
+from instep._job.data.stream_reader import Place, Read, Reader, is_read_whole
+from instep._runtime import Group, gather_numbers, gather_values, runtime
 
 Loaded = tuple[Portion, list[Any]]
 
@@ -67,6 +69,14 @@ class Streams:
                 raise
 
     def _read(self, cutting: Pass, first: int) -> Generator[Loaded, None, None]:
+        with contextlib.closing(self._read_all(cutting, first)) as everything:
+            for loaded in everything:
+                if cutting.drop_last and loaded[0].size < cutting.sizes.of(loaded[0].index):
+                    _refuse_to_drop_more(loaded[0], everything, cutting.sizes.of(loaded[0].index))
+                    return
+                yield loaded
+
+    def _read_all(self, cutting: Pass, first: int) -> Generator[Loaded, None, None]:
         is_whole = is_read_whole(self._dataset)
         numbers = range(1) if is_whole else share(cutting.parts, cutting.ranks, cutting.rank)
         places = self.places_at(cutting.epoch, first)
@@ -74,22 +84,37 @@ class Streams:
         take = self._loaders.streaming(reader, most_workers=len(numbers))
         for index in itertools.count(first):
             reads = sorted((read for of_worker in take() for read in of_worker), key=lambda read: read.number)
-            self.add_places(cutting.epoch, {read.number: read.place for read in reads if read.place})
             data = [part for read in reads for part in read.parts.values()]
-            if is_whole:
-                loaded = (cutting.cut(index, range(reads[0].size)), data) if reads[0].size else None
+            if not is_whole:
+                portion = self._agree(cutting, index, reads)
+            elif reads[0].fault:
+                raise RefusalError(reads[0].fault)
             else:
-                loaded = self._agree(cutting, index, {read.number: read.size for read in reads if read.size}, data)
-            if loaded is None or (cutting.drop_last and loaded[0].size < cutting.sizes.of(index)):
+                portion = cutting.cut(index, range(reads[0].size)) if reads[0].size else None
+                portion = portion and portion._replace(digest=reads[0].place["digest"])
+            self.add_places(cutting.epoch, {read.number: read.place for read in reads})
+            if portion is None:
                 return
-            yield loaded
+            yield portion, data
 
-    def _agree(self, cutting: Pass, index: int, sizes: dict[int, int], data: list[Any]) -> Loaded | None:
+    def _agree(self, cutting: Pass, index: int, reads: list[Read]) -> Portion | None:
         """Learn what the other ranks' shares gave. The result is None when all have ended."""
-        doing = f"the reading of batch {index} of a stream"
-        rows = runtime.guard.attempt(doing, lambda: gather_numbers(self._group(), [sum(sizes.values())], doing))
-        totals = [int(total) for (total,) in rows]
+        doing, fault = f"the reading of batch {index} of a stream", next((r.fault for r in reads if r.fault), "")
+        own = [-1 if fault else sum(read.size for read in reads)]
+        totals = [int(n) for (n,) in runtime.guard.attempt(doing, lambda: gather_numbers(self._group(), own, doing))]
+        if -1 in totals:
+            raise RefusalError(next(filter(None, gather_values(self._group(), fault, doing).values())))
         if not any(totals):
             return None
-        parts = [cutting.part(index, number, range(size)) for number, size in sizes.items()]
-        return Portion(index, sum(totals), parts, sum(totals[: cutting.rank]), 0 in totals), data
+        parts = [cutting.part(index, read.number, range(read.size)) for read in reads if read.size]
+        return Portion(index, sum(totals), parts, sum(totals[: cutting.rank]), 0 in totals)
+
+
+def _refuse_to_drop_more(short: Portion, rest: Iterator[Loaded], batch_size: int) -> None:
+    sizes = itertools.accumulate((portion.size for portion, _ in rest), initial=short.size)
+    if any(dropped >= batch_size for dropped in sizes):
+        raise RefusalError(
+            f"a share of the stream has ended at batch {short.index}, while the others still have more than a batch, "
+            "which drop_last would lose.\nLeave out drop_last, also in a resumed run. Or make the shares equally long, "
+            "and batch_size a multiple of parts."
+        )

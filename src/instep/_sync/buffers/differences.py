@@ -1,79 +1,102 @@
-"""Notices buffers that the ranks have changed differently, and that one rank's values are about to overwrite."""
+"""Finds buffers without a rule that the ranks have changed differently, so that one rank's would overwrite the rest."""
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from instep._base.errors import name_some
 from instep._model.ledger import Stamps
-from instep._model.replica import Replica
-from instep._sync.rounds.remarks import ALWAYS_COMPARED, is_worth_comparing
+from instep._sync.buffers.in_parts.unruled import Unruled
+from instep._sync.rounds.remarks import ALWAYS_COMPARED
 from instep._tensors import checksum
 from instep._tensors.kinds import is_lazy
 from instep._transport.control import Control
 
-_STATISTICS = ("running_mean", "running_var")  # of a norm layer, where each rank's estimate the same thing
+Named = Mapping[str, Tensor]
 
 
 class Differences:
-    """A checksum waits for the device. So it is taken at a buffer's first writes, and otherwise ever more seldom."""
+    """A checksum waits for the device, so the ranks compare only at a buffer's first writes.
 
-    def __init__(self, replica: Replica, control: Control) -> None:
-        self._replica, self._control = replica, control
-        self.found: set[str] = set()  # those that have ever differed, which is the same on all ranks
-        self._compared: list[str] = []
+    Otherwise each rank sees whether the copy has changed its buffers, and says so at a later exchange.
+    """
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._unruled: list[str] = []
+        self._statistics: list[str] = []  # of norm layers, where each rank's estimate the same thing
         self._watched: list[str] = []
         self._writes: Counter[str] = Counter()
-        self._stamps, self._turns = Stamps.of([]), 0
+        self._stamps = Stamps.of([])
+        self._sums: dict[str, int] = {}  # when they were last known to be equal
+        self._changed: set[str] = set()  # since they were first
+        self._copies, self._overwritten = Unruled(), set[str]()
 
-    def follow(self, names: Sequence[str], buffers: Mapping[str, Tensor]) -> None:
+    def follow(self, unruled: Sequence[str], statistics: Sequence[str], buffers: Named) -> None:
         """Take the names of those that will be overwritten, on which the ranks have just agreed."""
-        replica = self._replica
-        names = [n for n in names if not n.endswith("num_batches_tracked") and not replica.keeps_rank_0s(n)]
-        self._compared = [name for name in names if not name.endswith(_STATISTICS)]
-        self._watched = [name for name in names if self._writes[name] < ALWAYS_COMPARED]
+        self._unruled, self._statistics = list(unruled), list(statistics)
+        self._watched = [name for name in (*unruled, *statistics) if self._writes[name] < ALWAYS_COMPARED]
         self._stamps = Stamps.of([buffers[name] for name in self._watched])
 
-    def written(self, buffers: Mapping[str, Tensor]) -> list[str]:
+    def start_from(self, buffers: Named) -> None:
+        self._sums, self._overwritten, self._copies = _sums_of(self._unruled, buffers), set(), Unruled()
+
+    def written(self, buffers: Named) -> list[str]:
         """List the watched ones that this rank has written. Batch norm's own updates leave no stamp."""
-        if not self._watched or (now := Stamps.of(list(map(buffers.get, self._watched)))) == self._stamps:
+        if not self._watched or (now := Stamps.of(list(map(buffers.get, self._watched)))).matches(self._stamps):
             return []
         pairs = zip(self._watched, zip(*now, strict=True), zip(*self._stamps, strict=True), strict=True)
-        return [name for name, new, old in pairs if new != old and name in buffers]
+        return [name for name, new, old in pairs if (new[0] is not old[0] or new[1] != old[1]) and name in buffers]
 
-    def is_due(self) -> bool:
-        return bool(self._compared) and is_worth_comparing(self._turns)
+    def has_news(self, buffers: Named) -> bool:
+        return bool(self._overwritten or self.written(buffers))
 
-    def note_exchange(self) -> None:
-        self._turns += 1
+    @contextlib.contextmanager
+    def around_copy(self, buffers: Named) -> Iterator[None]:
+        own = {name: buffers[name] for name in self._unruled}
+        found = self._copies.before_loop(own)
+        yield
+        self._overwritten.update(self._copies.changed_since(found, own))
 
-    def compare(self, buffers: Mapping[str, Tensor], written: list[str], active: Sequence[int]) -> list[str]:
-        """List those that differ now. Statistics count only if some ranks have set them, and others not."""
+    def compare(
+        self, buffers: Named, written: list[str], active: Sequence[int], norms: Mapping[str, nn.Module], title: str
+    ) -> str:
+        """Word the error, if any differ."""
         self._writes.update(written)
-        present = [name for name in self._compared if name in buffers and not is_lazy(buffers[name])]
-        sums = checksum.of_groups([[buffers[name]] for name in present], same_nans=True) if present else []
-        own = dict(zip(present, sums, strict=True)) | {name: 0 for name in written if name.endswith(_STATISTICS)}
-        reports = self._control.gather(own)
-        names = sorted({name for report in reports for name in report})
-        apart = [name for name in names if len({reports[rank].get(name) for rank in active}) > 1]
-        if statistics := [name for name in apart if name.endswith(_STATISTICS) and name in buffers]:
-            # A part's writes have been undone, and a rank that had no part has made none.
-            sums = checksum.of_groups([[buffers[name]] for name in statistics], same_nans=True)
-            reports = self._control.gather(dict(zip(statistics, sums, strict=True)))
-            apart = [n for n in apart if n not in statistics or len({reports[rank].get(n) for rank in active}) > 1]
-        self.found.update(name for name in apart if not name.endswith(_STATISTICS))
-        return apart
+        before, self._sums = self._sums, _sums_of(self._unruled, buffers)
+        self._changed.update(name for name, value in self._sums.items() if before.get(name) != value)
+        own = [self._sums, sorted(self._overwritten), sorted(self._changed), [n for n in written if n in norms]]
+        reports, self._overwritten = self._control.gather(own), set()
+        sums, overwritten, changed, statistics = zip(*(reports[rank] for rank in active), strict=True)
+        if _apart(sums) or any(overwritten):
+            names = sorted(set().union(_apart(sums), *overwritten, *changed))
+            return (
+                f"the ranks have changed buffers of {title} differently, and no rule says how to combine them. "
+                f"Training changes these: {', '.join(names)}.\nGive each a rule, as in instep.replicate(model, buffers={{name: "
+                "rule}): 'sum', 'mean', 'min', 'max' or 'rank0'. After you set one on rank 0 alone, call "
+                "instep.sync(model) on every rank. Name one that is each rank's own in ignore=[...]."
+            )
+        set_by_some = sorted(set().union(*statistics) - set(statistics[0]).intersection(*statistics))
+        if not set_by_some:
+            return ""
+        # Training never reads them, so rank 0 alone may set them. And a part's writes have been undone.
+        at_risk = [name for name in set_by_some if name not in statistics[0] or not norms[name].training]
+        reports = self._control.gather(_sums_of(at_risk, buffers))
+        if lost := _apart([reports[rank] for rank in active]):
+            return (
+                f"some ranks alone have set buffers of {title}: {', '.join(lost)}.\n"
+                "Set them on every rank, or on rank 0 and then call instep.sync(model) on all."
+            )
+        return ""
 
-    def warning_for(self, names: list[str]) -> str | None:
-        """Word the warning that these are overwritten, if there are any."""
-        if not names:
-            return None
-        return (
-            f"the ranks have changed buffers of {self._replica.title} differently, and rank 0's overwrite the others': "
-            f"{name_some(names)}. To combine them, give each a rule, as in instep.replicate(model, "
-            f"buffers={{{names[0]!r}: 'sum'}}). The rule 'rank0' keeps rank 0's on purpose. "
-            "If you have set them on one rank, call instep.sync(model) on every rank after that."
-        )
+
+def _sums_of(names: Sequence[str], buffers: Named) -> dict[str, int]:
+    present = [name for name in names if name in buffers and not is_lazy(buffers[name])]
+    return dict(zip(present, checksum.of_groups([[buffers[name]] for name in present], same_nans=True), strict=True))
+
+
+def _apart(sums: Sequence[Mapping[str, int]]) -> list[str]:
+    return sorted(name for name in set().union(*sums) if len({own[name] for own in sums if name in own}) > 1)

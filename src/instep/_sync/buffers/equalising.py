@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from instep._model.ledger import Stamps
 from instep._model.replica import Replica
 from instep._protocol import explain
 from instep._protocol.agreed import Rule
@@ -16,6 +16,7 @@ from instep._sync.buffers.combining import Combiner
 from instep._sync.buffers.differences import Differences
 from instep._sync.buffers.in_parts.changes import Changes, Roles, roles_of
 from instep._sync.buffers.in_parts.unruled import Unruled
+from instep._sync.buffers.offer import Offer
 from instep._tensors import packing
 from instep._tensors.kinds import Snapshot, dtype_named, form, is_lazy, is_ordinary
 from instep._torch.tensors import is_held_by_torch, plain_parts
@@ -37,19 +38,21 @@ class Buffers:
     def __init__(self, replica: Replica, transport: Transport) -> None:
         self._replica, self._scan = replica, replica.scan
         self._control, self._data, self._combiner = transport.control, transport.data, Combiner(transport)
-        self._differences = Differences(replica, transport.control)
+        self._differences = Differences(transport.control)
         self._known: tuple[list[str], Snapshot] | None = None
         self._packs: list[tuple[list[str], packing.Pack]] = []  # BatchNorm brings hundreds of small ones
         self._loose: list[str] = []
         self.are_shared = False  # whether the ranks have agreed on any buffer
         self._rules: dict[str, Rule] = {}
-        self._marks: dict[str, tuple[object, Any]] | None = None
+        self._offer: Offer | None = None
         self._roles: tuple[int, Roles] | None = None  # with the scan's walk that they go by
         self._unruled = Unruled()
         self._is_trained_in_parts = False  # so what all ranks do alike outside the parts is done once
 
     def _shared(self) -> dict[str, Tensor]:
-        """The persistent ones, and any that have a rule."""
+        """The persistent ones, and any that have a rule. Stock DDP copies all."""
+        if self._replica.options.is_drop_in:
+            return self._scan.buffers(transient=True)
         if not self._replica.options.buffers:
             return self._scan.buffers()
         persistent, named = self._scan.buffers(), self._scan.buffers(transient=True).items()
@@ -65,7 +68,7 @@ class Buffers:
         buffers = self._shared()
         if not buffers and not self.are_shared:
             return False
-        return not self._are_as_agreed(buffers) or bool(self._differences.written(buffers))
+        return not self._are_as_agreed(buffers) or self._differences.has_news(buffers)
 
     def are_busy(self, retains_graph: bool) -> bool:
         """Say whether a graph may still read one."""
@@ -80,11 +83,11 @@ class Buffers:
             self._roles = self._scan.walks, roles_of(self._replica)
         return self._roles[1]
 
-    def exchange_after_parts(self, changed: bool, has_trained: bool) -> str | None:
+    def exchange_after_parts(self, changed: bool, has_trained: bool) -> str:
         self._is_trained_in_parts |= has_trained
-        warning = self.exchange(range(self._control.size), changed) if self.are_shared or changed else None
+        fault = self.exchange(range(self._control.size), changed) if self.are_shared or changed else ""
         self._is_trained_in_parts = True
-        return warning
+        return fault
 
     def note_backward_without_a_batch(self) -> None:
         self._is_trained_in_parts = False
@@ -96,37 +99,45 @@ class Buffers:
         self._broadcast(source, buffers)
         rules = {name: rule for name, b in buffers.items() if not is_lazy(b) and (rule := self._replica.rule_for(name))}
         self._combiner.start_from(buffers, rules)
-        self._known = None if self._replica.options.buffers else self._known
+        self._differences.start_from(buffers)
+        self._known = None if self._replica.options.buffers or self._present_roles().implied else self._known
 
-    def exchange(self, active: Sequence[int], changed: bool, may_put_off: bool = False) -> str | None:
+    def exchange(self, active: Sequence[int], changed: bool) -> str:
         """Combine those that have a rule. The others take the values of the first rank that is not idle.
 
-        It gives a warning if that has overwritten other ranks' changes.
+        It words an error if that has overwritten other ranks' changes.
         """
-        buffers, replica, differences = self._shared(), self._replica, self._differences
-        written = differences.written(buffers) if changed else []
+        buffers, differences, fault = self._shared(), self._differences, ""
         if changed:
+            written = differences.written(buffers)
             self._agree(active[0], buffers, combines=True)
-        differences.note_exchange()
-        apart = differences.compare(buffers, written, active) if changed or differences.is_due() else []
-        # If the last copy is still owed, the model is not being called through its wrapper.
-        is_put_off = may_put_off and replica.copies_buffers_in_forward and bool(differences.found)
-        is_put_off, replica.owes_buffers_to_forward = is_put_off and not replica.owes_buffers_to_forward, is_put_off
-        if not is_put_off:
+            norms = {name: layer for name, each in self._present_roles().statistics.items() if (layer := each())}
+            fault = differences.compare(buffers, written, active, norms, self._replica.title)
+        is_watched = not fault and self._control.rank in active[1:]
+        with differences.around_copy(buffers) if is_watched else contextlib.nullcontext():
             self._broadcast(active[0], buffers)
         if self._rules:
             self._combiner.combine(buffers, self._rules, active, self._is_trained_in_parts)
-        return None if is_put_off else differences.warning_for(apart)
+        return fault
 
-    def copy_what_is_owed(self) -> str | None:
-        """Make the copy that was put off until a forward pass."""
-        buffers, differences = self._shared(), self._differences
-        self._replica.owes_buffers_to_forward = False
-        if self._control.combine(not self._are_as_agreed(buffers), 1):
-            self._agree(0, buffers, combines=True)
-        apart = differences.compare(buffers, [], range(self._control.size)) if differences.is_due() else []
-        self._broadcast(0, buffers)
-        return differences.warning_for(apart)
+    def make_offer(self, source: int, changed: bool) -> None:
+        """Leave the drop-in's buffers as they are until its next forward pass, so that the script may add them up."""
+        if changed:
+            self._agree(source, self._shared(), combines=False)
+        self._offer = Offer(self._packs, self._shared(), self._data, source)
+
+    @property
+    def has_offer(self) -> bool:
+        return self._offer is not None
+
+    def take_offer(self) -> list[str]:
+        """Give the names of those that the script has set since it was made."""
+        offer, self._offer = self._offer, None
+        if offer is None or not self._are_as_agreed(buffers := self._shared()):
+            return []
+        with torch.inference_mode(False), torch.no_grad():
+            offer.take(buffers)
+        return offer.set_since(buffers)
 
     def combine_now(self) -> None:
         """Combine those that have a rule, between two steps."""
@@ -142,27 +153,8 @@ class Buffers:
         loaded = {name: buffer for name, buffer in self._shared().items() if id(buffer) in tensors}
         self._combiner.start_from(loaded, {name: rule for name in loaded if (rule := self._replica.rule_for(name))})
 
-    def mark(self) -> None:
-        buffers = self._scan.buffers()
-        self._marks = dict(zip(buffers, zip(*Stamps.of(list(buffers.values())), strict=True), strict=True))
-
-    def mark_again(self) -> None:
-        if self._marks is not None:
-            self.mark()
-
-    def written_since_marked(self) -> tuple[dict[str, Tensor], bool]:
-        """Give the buffers that were written or replaced, and say whether all were written equally often."""
-        before, buffers = self._marks or {}, self._scan.buffers()
-        self.mark()
-        writes = {
-            name: version - old[1] if identity is old[0] and type(version) is type(old[1]) is int else 1
-            for name, (identity, version) in (self._marks or {}).items()
-            if (old := before.get(name)) and not is_lazy(buffers[name]) and not buffers[name].is_inference()
-        }
-        return {name: buffers[name] for name, count in writes.items() if count}, len(set(writes.values())) == 1
-
     def _broadcast(self, source: int, buffers: dict[str, Tensor]) -> None:
-        is_source = self._control.rank == source
+        is_source, self._offer = self._control.rank == source, None
         if is_source:
             for names, pack in self._packs:
                 pack.load([buffers[name] for name in names])
@@ -172,7 +164,6 @@ class Buffers:
         if not is_source:
             for names, pack in self._packs:
                 pack.store([buffers[name].data for name in names])
-        self.mark_again()
 
     def _agree(self, source: int, buffers: dict[str, Tensor], combines: bool) -> None:
         reports = self._control.gather([describe(buffers), [n for n, b in buffers.items() if _is_simple(b)]])
@@ -202,7 +193,10 @@ class Buffers:
                 self._loose.append(name)
         self._packs = [(names, _pack_for([buffers[name] for name in names])) for names in small.values()]
         self.are_shared = bool(self._packs or self._loose or self._rules)
-        self._differences.follow([*self._loose, *(name for names in small.values() for name in names)], buffers)
+        if not self._replica.options.is_drop_in:
+            roles, copied = self._present_roles(), [*self._loose, *(name for own in small.values() for name in own)]
+            unruled, statistics = ([n for n in copied if n in own] for own in (roles.unruled, roles.statistics))
+            self._differences.follow(unruled, statistics, buffers)
         self._known = list(buffers), Snapshot(list(buffers.values()))
 
     def _agreed_rules(self, described: list[dict[str, Any]], simple: list[set[str]]) -> dict[str, Rule]:
@@ -210,6 +204,7 @@ class Buffers:
 
         Ranks collect a dropped model at different times.
         """
+        reports = list(zip(described, simple, strict=True))
         made = {name for description in described for name, facts in description.items() if facts[0] is not None}
         rules = {name: rule for name in sorted(made.intersection(*described)) if (rule := self._replica.rule_for(name))}
         for name, rule in rules.items():
@@ -218,7 +213,9 @@ class Buffers:
                 name not in s for s in simple
             ):
                 raise explain.cannot_combine(self._replica.title, name, rule, facts)
-        return rules
+        implied = {} if self._replica.options.is_drop_in else self._present_roles().implied
+        is_alike = [name for name in made if all(name in s and d[name] == described[0][name] for d, s in reports)]
+        return rules | {name: implied[name] for name in sorted(is_alike) if name in implied}
 
 
 def _pack_for(alike: list[Tensor]) -> packing.Pack:

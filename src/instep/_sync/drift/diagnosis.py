@@ -7,14 +7,20 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from torch.amp import GradScaler
+
+from instep._base.classes import all_instances
 from instep._base.errors import DriftError, counted, name_ranks, name_some, rank_table
 from instep._base.source import user_line
 from instep._protocol import decide
 from instep._protocol.decide import Decision
 from instep._protocol.masks import NOTHING, ModelMask
+from instep._sync.drift import rounding
+from instep._sync.drift.draws import draws_of
 from instep._sync.group import Group
 from instep._sync.member import Member
 from instep._sync.transfer import new_models, optimizer_state
+from instep._tensors.kinds import has_values
 from instep._transport.connect import Transport
 
 
@@ -25,14 +31,15 @@ def look(group: Group, transport: Transport, decision: Decision) -> None:
         samples, wanted, written = member.samples, model.owned - vote.absent, model.written | vote.written
         if not work.is_watched:
             samples.clear()
-        elif vote.checksum.disputed:
+            continue
+        if vote.checksum.disputed or not samples.turns:
             samples.clear()
             _answer(group, transport, member, wanted.select(member.replica.names))
-        else:
-            if not vote.sample_late:
-                samples.note_equal(written)
-            whole = written if decide.sums_written_weights(agreed) else NOTHING
-            samples.take(member.replica.scan.parameters(), model.specs, wanted, whole, agreed.drift_turn)
+        elif not vote.sample_late:
+            samples.note_equal(written)
+        whole = written if decide.sums_written_weights(agreed) else NOTHING
+        stepped = vote.present & wanted & (vote.held or vote.fired)
+        samples.take(member.replica.scan.parameters(), model.specs, wanted, whole, stepped)
 
 
 def compare_written(group: Group, transport: Transport, decision: Decision) -> None:
@@ -43,11 +50,21 @@ def compare_written(group: Group, transport: Transport, decision: Decision) -> N
             _answer(group, transport, member, written.select(member.replica.names))
 
 
+def heal_rounding(group: Group, transport: Transport, member: Member, names: list[str]) -> dict[str, list[Any]]:
+    """Compare these weights, and heal them if that is all that is wrong. Give those that still differ."""
+    parameters = member.replica.named_parameters()
+    differing = new_models.compare(group.control, {n: parameters[n] for n in names if has_values(parameters[n])})
+    if not differing or _cause_in_steps(group, member, differing):
+        return differing
+    if not rounding.is_all(transport, [parameters[name] for name in differing]):
+        return differing
+    rounding.heal(transport, member, list(differing))
+    return {}
+
+
 def _answer(group: Group, transport: Transport, member: Member, names: list[str]) -> None:
     replica, control = member.replica, group.control
-    parameters = replica.named_parameters()
-    differing = new_models.compare(control, {name: parameters[name] for name in names})
-    if not differing:
+    if not (differing := heal_rounding(group, transport, member, names)):
         return
     text = explain(group, member, differing)
     if replica.options.on_drift == "raise":
@@ -68,34 +85,37 @@ def _odd_ranks(sums: Sequence[Any]) -> list[int]:
     return [rank for rank, key in enumerate(keys) if key != usual]
 
 
-def explain(group: Group, member: Member, differing: Mapping[str, Sequence[Any]]) -> str:
-    control, replica = group.control, member.replica
+def odd_table(ranks: Sequence[int], differing: Mapping[str, Sequence[Any]], lines: Mapping[int, str] = {}) -> str:
     odd: dict[int, list[str]] = {}
     for name, sums in differing.items():
         for rank in _odd_ranks(sums):
-            odd.setdefault(control.names[rank], []).append(name)
-    usual = [name for name in control.names if name not in odd]
+            odd.setdefault(ranks[rank], []).append(name)
+    usual = [name for name in ranks if name not in odd]
     verdict = f"differs from {name_ranks(usual) if usual else 'the others'} in"
-    lines, steps = control.gather_by_name(user_line()), counted(group.agreed.steps, "optimizer step")
-    table = rank_table({rank: [f"{verdict} {name_some(names)}", lines[rank]] for rank, names in odd.items()})
-    text = f"the ranks' copies of {replica.title} have drifted apart after {steps}.\n{table}\n"
-    return text + _cause(group, member, differing.keys())
+    return rank_table({rank: [f"{verdict} {name_some(names)}", lines.get(rank, "")] for rank, names in odd.items()})
+
+
+def explain(group: Group, member: Member, differing: Mapping[str, Sequence[Any]]) -> str:
+    control, steps = group.control, counted(group.agreed.steps, "optimizer step")
+    table = odd_table(control.names, differing, control.gather_by_name(user_line()))
+    cause = _cause_in_steps(group, member, differing) or _differing_scales(group) or _cause(group, member, differing)
+    return f"the ranks' copies of {member.replica.title} have drifted apart after {steps}.\n{table}\n{cause}"
 
 
 _CURE = "instep.sync(model, optimizer) on every rank"
 
 
-def _cause(group: Group, member: Member, names: Collection[str]) -> str:
-    replica, samples, gather = member.replica, member.samples, group.control.gather_by_name
-    parameters = replica.named_parameters()
-    replica.write_watch.observe(replica.scan.parameters())
+def _on_any_rank(group: Group, member: Member, mask: ModelMask, names: Collection[str]) -> str:
+    own = [name for name in mask.select(member.replica.names) if name in names]
+    return name_some(sorted({name for theirs in group.control.gather(own) for name in theirs}))
 
-    def on_any_rank(mask: ModelMask) -> str:
-        own = [name for name in mask.select(replica.names) if name in names]
-        return name_some(sorted({name for theirs in gather(own).values() for name in theirs}))
 
-    kinds = gather(optimizer_state.kinds_holding(group, (parameters[name] for name in names if name in parameters)))
-    apart = on_any_rank(samples.stepped_apart)
+def _cause_in_steps(group: Group, member: Member, names: Collection[str]) -> str:
+    """Name what will part the weights again at the next step, if anything is known to."""
+    gather, parameters = group.control.gather_by_name, member.replica.named_parameters()
+    optimizers = optimizer_state.holding(group, (parameters[name] for name in names if name in parameters))
+    kinds = gather(sorted({type(each).__name__ for each in optimizers}))
+    apart = _on_any_rank(group, member, member.samples.stepped_apart, names)
     if apart or len(set(map(tuple, kinds.values()))) > 1:
         table = rank_table({rank: [", ".join(own) or "none"] for rank, own in kinds.items()})
         detail = f": only some of them stepped {apart}." if apart else f" on these weights:\n{table}"
@@ -109,14 +129,38 @@ def _cause(group: Group, member: Member, names: Collection[str]) -> str:
             "Give all ranks the same learning rate and settings, and step schedulers on averaged values.\n"
             "After one rank has loaded a checkpoint, call instep.sync(model, optimizer, scheduler) on every rank."
         )
-    if not parameters.keys() & set(names):
+    draws = group.control.gather({type(each).__name__: draws_of(each) for each in optimizers})
+    if drawing := [kind for kind, own in draws[0].items() if any(other.get(kind) != own for other in draws)]:
+        return (
+            f"{drawing[0]} draws random numbers in its step, and the ranks' generators differ.\n"
+            "Step inside `with torch.random.fork_rng():`, after torch.manual_seed(step) there."
+        )
+    return ""
+
+
+def _differing_scales(group: Group) -> str:
+    scalers = (each for each in all_instances(GradScaler) if each.is_enabled())
+    scales = group.control.gather_by_name(", ".join(sorted(f"{each.get_scale():g}" for each in scalers)))
+    if len(set(scales.values())) == 1:
+        return ""
+    table = rank_table({rank: [own or "none"] for rank, own in scales.items()})
+    return (
+        f"Their loss scales differ:\n{table}\n"
+        "Build, load and update the GradScaler alike on every rank, or call instep.sync(model, optimizer, scaler)."
+    )
+
+
+def _cause(group: Group, member: Member, names: Collection[str]) -> str:
+    replica, watch = member.replica, member.replica.write_watch
+    watch.observe(replica.scan.parameters())
+    if not replica.named_parameters().keys() & set(names):
         return "Buffers change in a forward pass, and are copied at backward. Call instep.sync(model) now."
-    if written := on_any_rank(replica.write_watch.written_in_backward):
+    if written := _on_any_rank(group, member, watch.written_in_backward, names):
         return (
             f"Something outside optimizer.step wrote {written} during backward, such as a hook that updates weights.\n"
             "A hook sees this rank's own gradient. Update the weights after backward() has returned."
         )
-    if written := on_any_rank(samples.written | replica.write_watch.written):
+    if written := _on_any_rank(group, member, member.samples.written | watch.written, names):
         return (
             f"Something outside optimizer.step wrote {written}. The usual causes:\n"
             f"  a checkpoint that one rank loaded, or initialisation from the first batch: call {_CURE} after it\n"
@@ -125,5 +169,6 @@ def _cause(group: Group, member: Member, names: Collection[str]) -> str:
         )
     return (
         "Something changed a weight's or a gradient's .data, or optimizer state, on some ranks only, such as a\n"
-        f"checkpoint that one rank loaded. Do it on every rank, or call {_CURE} after it."
+        f"checkpoint that one rank loaded. Do it on every rank, or call {_CURE} after it.\n"
+        "An optimizer that has a random generator of its own needs one seed for it on all ranks."
     )

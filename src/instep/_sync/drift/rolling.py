@@ -17,7 +17,8 @@ from instep._tensors.kinds import is_ordinary
 from instep._torch.tensors import plain_parts
 
 PERIOD = 80  # turns in which every byte is summed once
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES, _WITNESS_BYTES = 256 << 10, 4 << 10
+_WHOLE_TURNS = (1, 2, 4, 8)  # at turn 0 the ranks compare everything on the spot
 
 # A parameter's position, which piece of it, and of how many.
 Piece = tuple[int, int, int]
@@ -39,12 +40,18 @@ class _Sum(NamedTuple):
 
 
 class Samples:
-    """A sum is compared at the first later turn at which every rank's device has finished it."""
+    """A sum is compared at the first later turn at which every rank's device has finished it.
+
+    Each also has the start of one weight that is being stepped, the witness. What parts them all shows there at once.
+    """
 
     def __init__(self) -> None:
         self.silenced = False  # one warning is enough, until the weights are copied
         # What a difference can be blamed on, until a sum of the whole weight has been found equal.
         self.written = self.stepped_apart = NOTHING
+        self.turns = 0  # of this model
+        self.witness = ""  # of the last turn
+        self._healings = 0
         self._sums: deque[_Sum] = deque()
         self._specs: Sequence[Spec] = ()
         self._turns = schedule(())
@@ -53,12 +60,25 @@ class Samples:
         """The oldest sum, or None while the device is still behind it."""
         if not self._sums:
             return Claim()
-        values = []
-        for value, copied in self._sums[0].parts:
-            if copied is not None and not copied.event.query():
-                return None
-            values.append(int(value))
-        return Claim.of(checksum.fold(values))
+        if any(copied is not None and not copied.event.query() for _, copied in self._sums[0].parts):
+            return None
+        return Claim.of(checksum.fold(int(value) for value, _ in self._sums[0].parts))
+
+    def uncompared(self) -> list[int]:
+        """Give all sums that are left. This waits for the device."""
+        parts = [part for each in self._sums for part in each.parts]
+        for copied in filter(None, (copied for _, copied in parts)):
+            copied.event.synchronize()
+        return [int(value) for value, _ in parts]
+
+    @property
+    def is_watching(self) -> bool:
+        """Say whether the last turn has taken a sum. None does while the weights may differ on purpose."""
+        return bool(self._sums) and not self.silenced
+
+    def note_healed(self) -> int:
+        self._healings += 1
+        return self._healings
 
     def suspect(self, written: ModelMask, stepped_apart: ModelMask) -> None:
         self.written |= written
@@ -81,14 +101,22 @@ class Samples:
         self.clear()
 
     def take(
-        self, parameters: Sequence[Tensor | None], specs: Sequence[Spec], wanted: ModelMask, whole: ModelMask, turn: int
+        self,
+        parameters: Sequence[Tensor | None],
+        specs: Sequence[Spec],
+        wanted: ModelMask,
+        whole: ModelMask,
+        stepped: ModelMask,
     ) -> None:
         if specs is not self._specs:
             self._specs, self._turns = specs, schedule(specs)
         pieces: dict[str, list[Tensor]] = {}
-        due = self._turns[turn % PERIOD]
-        if whole:
-            due = due + [(position, 0, 1) for position in whole.positions()]
+        whole = wanted if self.turns in _WHOLE_TURNS else whole
+        due = self._turns[self.turns % PERIOD] + [(position, 0, 1) for position in whole.positions()]
+        if stepped:
+            witness = specs[position := stepped.bit_length() - 1]
+            due, self.witness = [*due, (position, 0, witness.nbytes // _WITNESS_BYTES)], witness.name
+        self.turns += 1
         for position, piece, count in due:
             parameter, spec = parameters[position], specs[position]
             if parameter is None or position not in wanted:

@@ -43,8 +43,11 @@ class Ballot:
         self._hasty = occasion.header.hasty
         self._buffer_owners: list[nn.Module | None] = []  # held, so that no buffer is collected during the round
 
+    def fired_names(self, replica: Replica) -> set[str]:
+        return set(self._fired.get(replica, NOTHING).select(replica.names))
+
     def scan(self, thoroughly: bool = False) -> None:
-        names = {replica: set(mask.select(replica.names)) for replica, mask in self._fired.items()}
+        names = {replica: self.fired_names(replica) for replica in self._fired}
         self._group.refresh(thoroughly)
         self._fired, self._hasty = {replica: replica.mask_of(own) for replica, own in names.items()}, False
 
@@ -84,6 +87,7 @@ class Ballot:
             may_drift=replica.trains_locally or member.samples.silenced,
             buffers_changed=buffers_changed,
             buffers_busy=buffers_busy,
+            uses_wrapper=replica.policy.has_had_forward,
             wrote_in_backward=replica.write_watch.wrote_in_last_backward,
             sample_late=checksum is None,
             checksum=checksum or Claim(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from instep._base.errors import RefusalError
 from instep._base.source import user_line
 from instep._base.timings import Activity
 from instep._protocol import decide, explain
@@ -73,7 +74,8 @@ class Round:
         self._ballot.scan(thoroughly=bool(changed))
         for member in changed:
             agreed = group.agree_on(member, self._active[0])
-            if warning := new_models.adopt_new(self._transport, member, agreed, self._active[0]):
+            used = self._ballot.fired_names(member.replica)
+            if warning := new_models.adopt_new(self._transport, member, agreed, self._active[0], used):
                 group.warn_afterwards(warning)
         return group.meet(self._ballot.cast, self._occasion.doing).decision
 
@@ -138,14 +140,17 @@ class Round:
 
     def _commit(self, decision: Decision, surveys: Sequence[Sequence[int]]) -> None:
         group, before, tally = self._group, self._group.agreed, decision.tally
+        faults: list[str] = []
         for member, now, model, vote, work in zip(
             group.members, self._ballot.readings, before.models, tally.votes, decision.works, strict=True
         ):
             if tally.point == point(Kind.BACKWARD) and not group.parts.batch:
                 member.buffers.note_backward_without_a_batch()
             if work.copies_buffers and (member.buffers.are_shared or vote.buffers_changed):
-                warning = member.buffers.exchange(self._active, vote.buffers_changed, may_put_off=not tally.idle)
-                group.warn_of_buffers(member, warning)
+                if vote.uses_wrapper:
+                    member.buffers.make_offer(self._active[0], vote.buffers_changed)
+                else:
+                    faults.append(member.buffers.exchange(self._active, vote.buffers_changed))
             ledger = member.replica.ledger
             if not vote.changed:
                 ledger.note_meeting(now, work.wanted, model.owned)
@@ -158,3 +163,5 @@ class Round:
         if decide.looks_for_drift(before, decision) and self._control.size > 1:
             diagnosis.look(group, self._transport, decision)
         group.advance(decide.commit(before, decision, surveys))
+        for fault in filter(None, faults):
+            raise RefusalError(fault)

@@ -22,11 +22,17 @@ from instep._torch.optim import guard_step, in_own_step, parameters_of, plain_se
 from instep._transport.connect import Transport
 
 _ATTRIBUTE = "_instep_shard"
+_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
 
 def shard_of(thing: object) -> Shard | None:
     """Give an optimizer's shard, if it has one. This avoids `getattr`, which a wrapper of an optimizer may pass on."""
     return vars(thing).get(_ATTRIBUTE) if isinstance(thing, Optimizer) else None
+
+
+def all_sharded() -> list[Optimizer]:
+    """List them in the order of their sharding, which is the same on all ranks."""
+    return list(_optimizers.values())
 
 
 class Shard:
@@ -40,6 +46,7 @@ class Shard:
         self._may_show_a_part = False
         self._hidden: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each group, with what it held
         vars(optimizer).update({_ATTRIBUTE: self, "__getstate__": _Pickling(optimizer, self)})
+        _optimizers[id(optimizer)] = optimizer
         guard_step(optimizer, self._give_up)
         register_first_post_hook(optimizer, self._after_update)
         optimizer.register_state_dict_pre_hook(self.refuse_if_partial, prepend=True)
@@ -154,11 +161,11 @@ class Shard:
 
     @contextlib.contextmanager
     def showing_its_part(self) -> Iterator[None]:
-        self._may_show_a_part = True
+        before, self._may_show_a_part = self._may_show_a_part, True
         try:
             yield
         finally:
-            self._may_show_a_part = False
+            self._may_show_a_part = before
 
 
 class _Pickling:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from instep._base.errors import name_some
+from instep._base.errors import MismatchError, name_some
 from instep._base.source import user_line
 from instep._model.replica import Replica
 from instep._protocol import explain, plan
@@ -27,6 +27,7 @@ class Agreement(NamedTuple):
     usable: list[str]  # parameters that have values on every rank
     new: list[str]  # those of them that are new on any rank
     sources: dict[str, int]  # for lazy parameters that the usual source has not made yet
+    lazy: set[str]  # those that only some ranks have made
 
 
 def agree(transport: Transport, member: Member, source: int, with_buffers: bool) -> Agreement:
@@ -55,6 +56,7 @@ def agree(transport: Transport, member: Member, source: int, with_buffers: bool)
         if made and spec.shape is None and spec.name in parameters:
             parameters[spec.name].materialize(shapes[made[0]])  # type: ignore[attr-defined]
         specs.append(spec._replace(shape=tuple(shapes[made[0]]) if made else None, order=order and tuple(order)))
+    lazy = {name for report in reports for name, (shape, *_) in report["parameters"].items() if shape is None}
     absent, new = ({name for report in reports for name in report[key]} for key in ("absent", "new"))
     usable = [spec.name for spec in specs if spec.shape is not None and spec.name not in absent]
     # A hook has collectives of its own, which run in the background whatever the transport.
@@ -65,7 +67,7 @@ def agree(transport: Transport, member: Member, source: int, with_buffers: bool)
     in_order = (position for position in reduced if specs[position].shape is not None)
     for_reducer = plan.cut_for_reducer(specs, in_order, options.reducer_caps)
     model = Model(member.number, tuple(specs), options, replica.owned, plannable, for_reducer)
-    return Agreement(model, usable, [name for name in usable if name in new], sources)
+    return Agreement(model, usable, [name for name in usable if name in new], sources, lazy)
 
 
 def _refuse_differences(control: Control, title: str, reports: list[Any]) -> None:
@@ -105,16 +107,24 @@ def compare(control: Control, tensors: Mapping[str, Tensor]) -> dict[str, list[A
     return found
 
 
-def adopt_new(transport: Transport, member: Member, agreement: Agreement, source: int) -> str | None:
-    """Make the values of new parameters equal, and return a warning if they were not."""
+def adopt_new(
+    transport: Transport, member: Member, agreement: Agreement, source: int, used: Collection[str]
+) -> str | None:
+    """Make the values of new parameters equal. If they were not, raise if a rank has `used` them, or give a warning."""
     replica, parameters = member.replica, member.replica.named_parameters()
     differing = list(compare(transport.control, {name: parameters[name] for name in agreement.new}))
     copy_parameters(transport, replica, differing, agreement.sources, source)
     replica.scan.note_compared()
-    if not (unheard := member.not_yet_warned_of(differing)):
+    differing = [name for name in differing if name not in agreement.lazy]  # a rank without them has used none
+    spoiled = differing and any(transport.control.gather(not set(differing).isdisjoint(used)))
+    if not (names := differing if spoiled else member.not_yet_warned_of(differing)):
         return None
-    return (
-        f"new parameters of {replica.title} differed between the ranks: {name_some(unheard)}. All now have "
-        f"rank {transport.control.names[source]}'s values, but this step's gradient was taken at differing weights. "
-        "Call instep.sync(model) after the change to avoid that."
+    text = (
+        f"new parameters of {replica.title} differed between the ranks: {name_some(names)}, so this gradient "
+        f"{'was' if spoiled else 'may have been'} taken at differing weights. All now have rank "
+        f"{transport.control.names[source]}'s.\nCall instep.sync(model) on every rank after the change. For a lazy "
+        "module, run one forward pass before instep.replicate."
     )
+    if spoiled:
+        raise MismatchError(text)
+    return text

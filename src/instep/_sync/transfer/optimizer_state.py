@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import gc
 import json
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from instep._base.classes import all_instances
 from instep._base.errors import rank_table
 from instep._sync.group import Group
 from instep._sync.member import Member
@@ -20,8 +20,6 @@ from instep._sync.transfer import copier
 from instep._tensors import nests
 from instep._torch.optim import parameters_of
 from instep._transport.connect import Transport
-
-Thing = TypeVar("Thing")
 
 
 def _names(members: Sequence[Member]) -> dict[int, str]:
@@ -64,11 +62,9 @@ def identity(group: Group, optimizer: Optimizer) -> str | None:
     return next(iter(_by_identity([optimizer], _names(group.members))), None)
 
 
-def kinds_holding(group: Group, parameters: Iterable[Tensor]) -> list[str]:
+def holding(group: Group, parameters: Iterable[Tensor]) -> list[Optimizer]:
     ids = set(map(id, parameters))
-    return sorted(
-        {type(each).__name__ for each in group.optimizers() if ids.intersection(map(id, parameters_of(each)))}
-    )
+    return [each for each in group.optimizers() if ids.intersection(map(id, parameters_of(each)))]
 
 
 def copy(group: Group, transport: Transport, members: Sequence[Member], source: int) -> None:
@@ -80,11 +76,6 @@ def copy(group: Group, transport: Transport, members: Sequence[Member], source: 
         own = _by_identity(all_instances(Optimizer), names) | own
     for each in wanted:
         copy_one(group, transport, own.get(each), names, source)
-
-
-def all_instances(kind: type[Thing]) -> list[Thing]:
-    """Find all objects of a class. On a rank that has not used one yet, only the collector knows of it."""
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
 
 def copy_one(group: Group, transport: Transport, optimizer: Optimizer | None, ids: Container[int], source: int) -> None:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from instep._base.errors import DriftError
+from instep._base.classes import all_instances
+from instep._base.errors import DriftError, RefusalError
 from instep._model.replica import Replica
 from instep._protocol import decide
 from instep._protocol.header import Header, Kind, Vote, point
@@ -80,9 +81,7 @@ def end_join(group: Group, replica: Replica, is_last_joiner: bool, scalers: list
         _copy(group, transport, member, source, replica.options.syncs_buffers)
         optimizer_state.copy(group, transport, [member], source)
         if len(scalers) < (count := control.announce(len(scalers), source)):
-            scalers += [
-                one for one in optimizer_state.all_instances(GradScaler) if one.is_enabled() and one not in scalers
-            ]
+            scalers += [one for one in all_instances(GradScaler) if one.is_enabled() and one not in scalers]
         if count and set(control.gather(len(scalers))) != {count}:
             group.warn_afterwards("the ranks' loss scalers could not be paired after join. Call instep.sync(scaler).")
         else:
@@ -101,13 +100,26 @@ def combine_buffers(group: Group) -> None:
                 member.buffers.combine_now()
 
 
-def copy_owed_buffers(group: Group) -> None:
-    """Give all ranks rank 0's buffers before a forward pass. If some ranks make none, the next backward does it."""
+def copy_buffers_as_stock(group: Group, replica: Replica) -> None:
+    """Give all ranks rank 0's buffers before a forward pass of the drop-in, if all make one."""
+    member = group.member_of(replica)
     with group.operation():
-        if group.meet_if_all_come("a forward pass"):
+        doing = f"a forward pass of {_title(member)}"
+        if meeting := group.meet_if_all_come(doing, flag=member.buffers.has_news()):
+            member.buffers.exchange(range(group.control.size), changed=meeting.decision.tally.flag)
+        else:
+            member.buffers.take_offer()
+
+
+def heal_rounding(group: Group) -> None:
+    """Make equal the weights of each model that differ by rounding, and by nothing else."""
+    if not group.closed:
+        with group.operation():
+            transport = group.meet_at(Kind.VERIFY, "instep.save", "rounding").transport
             for member in group.members:
-                if member.replica.owes_buffers_to_forward:
-                    group.warn_of_buffers(member, member.buffers.copy_what_is_owed())
+                own = [] if member.replica.changed else list(member.replica.named_parameters())
+                names = sorted(set(own).intersection(*group.control.gather(own)))
+                diagnosis.heal_rounding(group, transport, member, names)
 
 
 def verify(group: Group, replica: Replica) -> None:
@@ -117,8 +129,9 @@ def verify(group: Group, replica: Replica) -> None:
         transport = group.meet_at(Kind.VERIFY, f"instep.verify of {_title(member)}", str(member.number)).transport
         agreed = group.agree_on(member)
         new_models.copy_parameters(transport, replica, list(agreed.sources), agreed.sources, 0)
-        if group.agreed.models[group.members.index(member)].owes_buffers or replica.owes_buffers_to_forward:
-            member.buffers.exchange(range(control.size), changed=True)
+        owes = group.agreed.models[group.members.index(member)].owes_buffers or member.buffers.has_offer
+        if any(control.gather(owes)) and (fault := member.buffers.exchange(range(control.size), changed=True)):
+            raise RefusalError(fault)
         parameters, buffers = replica.named_parameters(), replica.scan.buffers()
         tensors = {name: parameters[name] for name in agreed.usable}
         if replica.options.syncs_buffers:

@@ -34,10 +34,12 @@ class Roles(NamedTuple):
     norms: list[Reference]
     layers: dict[str, tuple[Reference, list[str], Combine]]
     unruled: dict[str, tuple[Reference, str]]
+    statistics: dict[str, Reference]  # of all norm layers, by the buffer's name
+    implied: dict[str, Rule]  # of torch's layers
 
 
 def roles_of(replica: Replica) -> Roles:
-    roles, free = Roles({}, [], {}, {}), dict[nn.Module, dict[str, str]]()
+    roles, free = Roles({}, [], {}, {}, {}, {}), dict[nn.Module, dict[str, str]]()
     places = {name: (module, key) for name, (owner, key) in replica.scan.buffer_places().items() if (module := owner())}
     for name, (module, key) in places.items():
         if rule := replica.given_rule_for(name):
@@ -57,6 +59,10 @@ def roles_of(replica: Replica) -> Roles:
                 combine = combine if own == keys else torch_layers.latest
                 roles.layers[names[own[0]]] = weakref.ref(module), own, combine
         for key, name in names.items():
+            if key in NORM_BUFFERS[:2] and isinstance(module, NormBase):
+                roles.statistics[name] = weakref.ref(module)
+            if key in own and (implied := torch_layers.rule_for(combine, key)):
+                roles.implied[name] = implied
             if key not in own and not replica.scan.is_cache(name):
                 roles.unruled[name] = weakref.ref(module), key
     return roles

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
+from instep._base.errors import RefusalError
 from instep._model.replica import Replica
 from instep._protocol.header import Ending, Vote
 from instep._sync.buffers.in_parts.changes import Changes
@@ -67,23 +68,22 @@ class LoopBuffers:
     def combine(self, group: Group, meeting: Meeting, votes: Mapping[Member, Vote]) -> None:
         """First make equal what the batch found, and then apply the parts' changes to that."""
         tally, transport = meeting.decision.tally, meeting.transport
-        has_trained = bool(tally.ending & Ending.TRAINED)
+        has_trained, faults = bool(tally.ending & Ending.TRAINED), []
         with group.operation():
             for member in group.members:
                 vote = votes[member]
                 if vote.reached or (has_trained and vote.has_notes):
-                    group.warn_of_buffers(
-                        member, member.buffers.exchange_after_parts(vote.buffers_changed, has_trained)
-                    )
+                    faults.append(member.buffers.exchange_after_parts(vote.buffers_changed, has_trained))
                 if vote.norms_ran or vote.has_notes:
                     changes = self._changes.get(member) or member.buffers.in_parts(False, set())  # if it is released
                     if vote.norms_ran:
                         changes.apply_statistics(transport)
                     if vote.has_notes:
                         changes.apply_notes(transport, group.device_of)
-                member.buffers.mark_again()
             for each in self._strays:
                 each.apply(transport)
+        for fault in filter(None, faults):
+            raise RefusalError(fault)
 
     def keep_own(self) -> None:
         with _unrecorded():

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from instep._protocol.agreed import Rule
 from instep._sync.buffers.in_parts.slot import Slot
 from instep._torch.layers import is_a, power_iteration_buffers
 
@@ -46,6 +47,11 @@ def way_of(module: nn.Module) -> tuple[list[str], Combine]:
     if is_a(module, "FakeQuantize"):
         return ["scale", "zero_point"], latest
     return power_iteration_buffers(module), latest
+
+
+def rule_for(combine: Combine, key: str) -> Rule | None:
+    """Give the rule that does the same for the ranks, where there are no parts. Otherwise rank 0's is an estimate."""
+    return None if combine is not _extremes else "min" if key == "min_val" else "max"
 
 
 def latest(_: Any, found: Values, parts: Sequence[Values]) -> Values:
