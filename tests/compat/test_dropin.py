@@ -24,6 +24,7 @@ import instep
 from instep import DistributedDataParallel as DropIn
 from support.ranks import (
     alone,
+    assert_matches_one_process,
     assert_raised,
     assert_same_bits,
     data,
@@ -138,16 +139,21 @@ def test_refuses_by_name(mistake, kind, phrase):
     assert_raised(launch(lambda job: mistake()), kind, phrase)
 
 
-def test_drift_is_one_warning():
+@pytest.mark.parametrize(("variable", "argument"), [("", None), ("warn", None), ("raise", "warn"), ("loudly", None)])
+def test_drift_raises_unless_the_script_or_its_environment_says_otherwise(variable, argument, monkeypatch):
     def scenario(job):
-        ddp = DropIn(net())
+        ddp = DropIn(net(), on_drift=argument)
         ddp.module[0].bias.data += job.rank
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always")
-            job.train(ddp, steps=220)
-        return [str(warning.message) for warning in heard if warning.category is instep.InstepWarning]
+            job.train(ddp, steps=20)
+        return ["drifted apart" in str(each.message) for each in heard if each.category is instep.InstepWarning]
 
-    assert all(len(heard) == 1 and "drifted apart" in heard[0] for heard in run(scenario))
+    monkeypatch.setenv("INSTEP_ON_DRIFT", variable)
+    if "warn" in (variable, argument):
+        assert run(scenario) == [[True]] * 2
+    else:
+        assert_raised(launch(scenario), instep.InstepError, "INSTEP_ON_DRIFT is" if variable else "drifted apart")
 
 
 @pytest.mark.parametrize("by_initial_size", [True, False])
@@ -210,66 +216,11 @@ def test_a_stray_backward_under_join_is_refused_before_the_step():
     run(scenario, 3)
 
 
-class Scaled(nn.Linear):
-    def __init__(self):
-        super().__init__(3, 3)
-        self.register_buffer("scale", torch.ones(()))
-        self.norm = nn.BatchNorm1d(3)
-
-    def forward(self, x):
-        return self.norm(super().forward(x)) * self.scale
-
-
-def warnings_of(scenario):
-    def heard(job):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            scenario(job)
-        return [str(warning.message) for warning in caught if warning.category is instep.InstepWarning]
-
-    return run(heard)
-
-
-@pytest.mark.parametrize(("where", "follows_advice"), [("rank 0", False), ("rank 0", True), ("all", False)])
-def test_a_buffer_that_is_set_between_steps(where, follows_advice):
-    def scenario(job):
-        ddp = DropIn(Scaled())
-        for step in range(12):
-            if where == "all" or job.rank == 0:
-                ddp.module.scale.fill_(2 + step) if step % 2 else setattr(ddp.module, "scale", torch.tensor(2.0 + step))
-            if follows_advice:
-                instep.sync(ddp)
-                assert ddp.module.scale == 2 + step
-            job.train(ddp, steps=1)
-
-    for heard in warnings_of(scenario):
-        assert len(heard) == (where == "rank 0" and not follows_advice)
-        assert all("different values on the ranks: scale" in text and "instep.sync(model)" in text for text in heard)
-
-
-@pytest.mark.parametrize("before", ["update_bn", "update_bn and sync", "load", "nothing"])
-def test_an_evaluation_after_buffers_were_set(before):
-    def scenario(job):
-        ddp = job.train(DropIn(Scaled()))
-        if before.startswith("update_bn") and job.rank == 0:
-            torch.optim.swa_utils.update_bn([data(0, 7), data(0, 8)], ddp.module)
-        instep.sync(ddp) if before.endswith("sync") else None
-        ddp.load_state_dict(copy.deepcopy(ddp.state_dict())) if before == "load" else None
-        with torch.no_grad():
-            for step in range(3):
-                ddp.eval()(data(job.rank, step))
-
-    first, second = warnings_of(scenario)
-    assert not second and len(first) == (before == "update_bn") and all("norm.running_mean" in text for text in first)
-
-
-def test_a_plain_checkpoint_that_matches_nothing_draws_a_warning():
+def test_a_plain_checkpoint_that_stock_would_pass_over_is_loaded():
     def scenario(job):
         ddp, plain = DropIn(net()), net().state_dict()
         ddp.load_state_dict({"module.0.bias": plain["0.bias"], "other": plain["0.bias"]}, strict=False)
-        with pytest.warns(instep.InstepWarning, match=r"model\.module\.load_state_dict"):
-            ddp.load_state_dict(plain, strict=False)
-        ddp.module.load_state_dict(plain)
+        ddp.load_state_dict(plain, strict=False)
         assert_same_bits(ddp.module.state_dict(), plain)
 
     run(scenario)
@@ -412,6 +363,27 @@ def test_compile_splits_the_graph_at_bucket_borders(group_transport, compiles_wr
     (graphs, weights), _, (_, expected) = run(scenario, reference=True)
     assert graphs >= 3
     torch.testing.assert_close(weights, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [DropIn, instep.replicate])
+def test_a_graph_that_dynamo_cannot_cut_is_compiled_whole(wrap, group_transport):
+    class Block(nn.Sequential):
+        def forward(self, x):
+            rows, length, width = x.shape
+            scale, hidden = width * 2, self[0](x).reshape(rows * length, 1100)
+            half = length // 2
+            return self[3](self[2](self[1](hidden).tanh()).tanh()).view(rows, length, width)[:, :half] / scale
+
+    def scenario(job):
+        block = Block(*(nn.Linear(a, b) for a, b in [(4, 1100), (1100, 1100), (1100, 1100), (1100, 4)]))
+        model = call = nn.Sequential(nn.Linear(4, 4), block)
+        if not job.is_reference:
+            call = wrap(model, bucket_cap_mb=4)
+            block.compile(dynamic=True)
+        return job.train(model, lambda rank, step: error(call(data(rank, step, 3, 6 + step, 4))), steps=2)
+
+    assert_matches_one_process(scenario, tolerance=1e-8)
 
 
 def test_patch_reaches_imported_names_and_subclasses_and_is_undone():

@@ -46,6 +46,14 @@ BYPASS = """
 """
 
 
+@pytest.mark.slow
+def test_drift_ends_the_job_unless_the_command_says_otherwise(tmp_path):
+    source = BYPASS.replace("        weight = train(", "        ddp.module.bias.data += rank\n        weight = train(")
+    command = [*on_loopback(), write(tmp_path, source.replace("torch.testing.assert_close", "print"))]
+    assert "DriftError" in finish([*INSTEP, "run", *command], status=1)
+    assert "Training goes on" in finish([*INSTEP, "run", "--on-drift=warn", *command])
+
+
 def test_a_script_for_gpus_that_bypasses_its_wrapper_trains_correctly_on_the_cpu(tmp_path):
     source = BYPASS.replace('"gloo"', '"nccl"').replace("DDP(Net(3, 2))", "DDP(Net(3, 2).cuda(rank), [rank])")
     source = source.replace("range(size)", "range(torch.cuda.device_count())")

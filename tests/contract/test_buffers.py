@@ -1,5 +1,4 @@
 import contextlib
-import warnings
 
 import pytest
 import torch
@@ -31,8 +30,8 @@ def test_persistent_buffers_follow_rank_zero_and_caches_only_start_there(transpo
 
 def test_buffers_that_are_added_rebound_and_grown(transport):
     def scenario(job):
-        warnings.filterwarnings("ignore", "the ranks have changed buffers")
-        model = job.train(job.replicate(net()))
+        (model := net()).register_buffer("first", torch.zeros(()))
+        job.train(job.replicate(model, buffers={"*": "rank0"}))
         for name in ["history", "count"][:: -1 if job.rank else 1]:
             model.register_buffer(name, torch.zeros(()) if name == "count" else torch.zeros(0))
         model.register_buffer(f"only_on_{job.rank}", torch.ones(1))
@@ -64,6 +63,45 @@ def test_a_buffer_that_a_graph_still_needs_is_copied_at_the_step(job):
         optimizer.step()
         assert job.is_reference or torch.equal(model.scale, data(0, step + 9, 3))
     return model
+
+
+class Normaliser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("running_mean", "count", "peak", "constant"):
+            self.register_buffer(name, torch.zeros(()))
+
+    def forward(self, x):
+        self.running_mean.data += x.sum()
+        self.count += len(x)
+        self.peak = self.peak.maximum(x.max())
+        return x
+
+
+def test_the_error_lists_all_that_training_changes_and_guesses_no_rule(transport):
+    results = launch(lambda job: job.train(job.replicate(nn.Sequential(Normaliser(), net(), nn.BatchNorm1d(3)))), 3)
+    assert_raised(results, instep.InstepError, "changes these: 0.count, 0.peak, 0.running_mean.\n", "{name: rule}")
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_buffer_that_parts_late_in_a_run(through_data):
+    def scenario(job):
+        (model := net()).register_buffer("count", torch.zeros(()))
+        job.replicate(model)
+        for step in range(26):
+            (model.count.data if through_data else model.count).add_(1 + job.rank * (step == 21))
+            job.train(model, steps=1)[0].bias.sum().item()
+
+    assert_raised(launch(scenario), instep.InstepError, "changes these: count")
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@like_one_process
+def test_torchs_own_layers_need_no_rule(job):
+    observers = torch.ao.quantization.MinMaxObserver(), torch.ao.quantization.PerChannelMinMaxObserver(1)
+    model = job.replicate(nn.Sequential(*observers, torch.ao.quantization.MovingAverageMinMaxObserver(), net()))
+    return job.train(model, steps=12)[:2].state_dict()
 
 
 def test_buffers_that_differ_in_shape_at_the_start():

@@ -72,6 +72,14 @@ def test_update_bn(is_replicated, transport):
     assert_matches_one_process(scenario, 3)
 
 
+@pytest.mark.devices("cpu")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@like_plain_pytorch
+def test_a_scripted_norm_layer(job):
+    model = job.replicate(torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, momentum=0.3))))
+    return fit(job, model, lambda x: error(model(x)), rows=24)
+
+
 @like_plain_pytorch
 def test_the_drop_in(job):
     model = norms()

@@ -179,15 +179,16 @@ def test_functional_call_lends_no_parameters(job):
     return job.train(nn.ModuleList([model, inner]), loss_of)
 
 
-def test_new_values_that_differ_become_rank_zeros_with_one_warning(transport):
+def test_new_values_that_differ_become_rank_zeros_and_their_gradient_is_an_error(transport):
     def scenario(job):
         model = job.replicate(net())
-        with pytest.warns(instep.InstepWarning, match=r"0\.weight.*instep\.sync\(model\)") as caught:
-            for step in range(3):
-                model[0].weight = nn.Parameter(torch.full((3, 3), step + job.rank / 10))
-                error(model(data(job.rank, step))).backward()
-                assert (model[0].weight == step).all()
-        assert len(caught) == 1 and caught[0].filename == __file__
+        model[0].weight = nn.Parameter(torch.full((3, 3), 1 + job.rank / 10))
+        with pytest.raises(instep.MismatchError, match=r"0\.weight(.|\n)*instep\.sync\(model\)"):
+            error(model(data(job.rank, 0))).backward()
+        model.unused = nn.Parameter(torch.full((3,), 2.0 + job.rank))
+        with pytest.warns(instep.InstepWarning, match="unused") as caught:
+            job.train(model, steps=2)
+        assert len(caught) == 1 and caught[0].filename.endswith("ranks.py") and (model.unused == 2).all()
         model[2].weight = nn.Parameter(torch.full((3, 3), job.rank + 7.0))
         instep.sync(model)
         instep.verify(job.train(model))

@@ -12,12 +12,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.utils.serialization
 from torch import nn
 
 import instep
 from support import stored
 from support.job import dropping_net
-from support.ranks import DIED, alone, assert_raised, assert_same_bits, launch, net, run, sgd
+from support.ranks import (
+    DIED,
+    alone,
+    assert_matches_one_process,
+    assert_raised,
+    assert_same_bits,
+    launch,
+    net,
+    run,
+    sgd,
+)
 
 SAMPLE = Path(__file__).parents[1] / "samples/checkpoint-1.pt"
 on_cpu = pytest.mark.devices("cpu")
@@ -50,7 +61,7 @@ def test_things_and_values_come_back_where_only_rank_0_has_the_file(transport):
 
     run(scenario, 3)
     content = torch.load("run.pt", map_location="cpu", weights_only=True)
-    assert list(content) == ["model", "optimizer", *values, "__instep__"] and content["__instep__"]["version"] == 1
+    assert list(content) == ["model", "optimizer", *values, "__instep__"] and content["__instep__"]["version"] == 2
     assert os.listdir() == ["run.pt"] and b"instep._" not in Path("run.pt").read_bytes()
     net().load_state_dict(content["model"])
 
@@ -179,22 +190,56 @@ def test_a_failed_save_is_raised_on_every_rank_and_keeps_the_former_file(things,
 
 
 @on_cpu
-def test_a_kill_during_save_keeps_the_former_file():
+@pytest.mark.parametrize("name", ["run-9.pt", "run-10.pt"])
+def test_a_kill_during_save_keeps_the_former_file_and_leaves_nothing_for_good(name):
     def scenario(job):
-        instep.save("run.pt", step=1)
+        instep.save("run-9.pt", step=1)
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-        instep.save("run.pt", step=2, large=torch.zeros(100_000))
+        instep.save(name, step=2, large=torch.zeros(100_000))
 
     killed, other = launch(scenario)
     assert killed is DIED and len(os.listdir()) == 2
     assert_raised([other], instep.PeerError, "rank 0")
-    assert alone(lambda job: [instep.load("run.pt"), instep.save("run.pt"), os.listdir()]) == [
-        {"step": 1},
-        None,
-        ["run.pt"],
-    ]
+    assert alone(lambda job: [instep.load("run-9.pt"), instep.save("run-11.pt")]) == [{"step": 1}, None]
+    assert sorted(os.listdir()) == ["run-11.pt", "run-9.pt"]
+
+
+@on_cpu
+def test_load_while_torch_is_told_to_map_its_files():
+    def scenario(_):
+        instep.save("run.pt", step=1)
+        with torch.utils.serialization.config.patch({"load.mmap": True}):
+            return instep.load("run.pt")
+
+    assert run(scenario) == [{"step": 1}] * 2
+
+
+@pytest.mark.parametrize("holds", [lambda inner: lambda: inner, lambda inner: [inner].copy])
+def test_any_wrapper_round_a_sharded_optimizer_is_saved(holds):
+    class Wrapper:
+        def __init__(self, inner):
+            self.held = holds(inner)
+
+        def inner(self):
+            return held[0] if isinstance(held := self.held(), list) else held
+
+        def state_dict(self):
+            return {"inner": self.inner().state_dict()}
+
+        def load_state_dict(self, state):
+            self.inner().load_state_dict(state["inner"])
+
+    def scenario(job):
+        model = job.replicate(net())
+        job.train(model, optimizer=(optimizer := sgd(model) if job.is_reference else instep.shard(sgd(model))))
+        if not job.is_reference:
+            instep.save("run.pt", optimizer=Wrapper(optimizer))
+            instep.load("run.pt", optimizer=Wrapper(optimizer := instep.shard(sgd(model))))
+        return job.train(model, optimizer=optimizer)
+
+    assert_matches_one_process(scenario, 3)
 
 
 @on_cpu
@@ -202,6 +247,7 @@ def test_a_kill_during_save_keeps_the_former_file():
     ("scenario", "kind", "phrase"),
     [
         (lambda job: instep.save(f"{__file__}/run.pt"), OSError, "Check the folder"),
+        (lambda job: instep.save("run.pt", wait=3), TypeError, "another name"),
         (lambda job: instep.save("."), ValueError, "no regular file"),
         (lambda job: instep.save({"step": 1}), TypeError, "path is a dict"),
         (lambda job: instep.save("run.pt", __instep__=1), ValueError, "reserved"),

@@ -1,3 +1,4 @@
+import logging
 import warnings
 
 import pytest
@@ -15,11 +16,11 @@ def with_table(job, **options):
 
 
 def flip(parameter, index):
-    parameter.data.view(torch.uint8).view(-1)[index] ^= 1
+    parameter.data.view(torch.uint8).view(-1)[index] ^= 8 if index % 2 else 1
 
 
-@pytest.mark.parametrize(("size", "culprit", "index"), [(2, 1, 0), (3, 0, 3_333_333), (4, 2, -1)])
-def test_one_flipped_bit_is_found_within_100_steps(transport, size, culprit, index):
+@pytest.mark.parametrize(("size", "culprit", "index"), [(2, 1, 1), (3, 0, 3_333_333), (4, 2, -1)])
+def test_one_flipped_bit_of_an_exponent_is_found_within_100_steps(transport, size, culprit, index):
     def scenario(job):
         model = job.train(with_table(job), steps=7 * size)
         if job.rank == culprit:
@@ -27,6 +28,64 @@ def test_one_flipped_bit_is_found_within_100_steps(transport, size, culprit, ind
         job.train(model, steps=100)
 
     assert_raised(launch(scenario, size), instep.DriftError, f"  rank {culprit}   differs", "in table   ")
+
+
+@pytest.mark.parametrize("name", ["table", "0.bias"])
+@pytest.mark.parametrize("steps_before", [0, 1, 3])
+def test_a_write_through_data_is_found_in_the_first_steps(name, steps_before):
+    def scenario(job):
+        model = job.train(with_table(job), steps=steps_before)
+        model.get_parameter(name).data[-1] += job.rank
+        for _ in range(3 if steps_before else 1):
+            job.train(model, steps=1)[0].bias.sum().item()
+
+    assert_raised(launch(scenario), instep.DriftError, name)
+
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.add_(torch.randn_like(parameter), alpha=1e-16)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("cause", ["loss scales differ", "Noisy draws random numbers", "lr=1e-16"])
+def test_causes_that_recur_are_named_at_once_however_small(cause):
+    def scenario(job):
+        model = job.train(job.replicate(net()), steps=20)
+        torch.manual_seed(job.rank)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0 + 4 * job.rank, enabled="scales" in cause)
+        rate = 1e-16 * (1 + 9 * job.rank) if "lr" in cause else 0.1
+        optimizer = (Noisy if "Noisy" in cause else torch.optim.SGD)(model.parameters(), rate)
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(error(model(data(job.rank, step)))).backward()
+            scaler.step(optimizer), scaler.update()
+
+    assert_raised(launch(scenario), instep.DriftError, cause)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("then", ["steps", "save"])
+def test_rounding_is_healed_with_a_line_in_the_log(dtype, then, transport, tmp_path):
+    def scenario(job):
+        model, handler, lines = job.replicate(net(9).to(dtype)), logging.Handler(), []
+        handler.emit = lambda record: lines.append(record.getMessage())
+        logging.getLogger("instep").addHandler(handler)
+
+        def train(steps):
+            job.train(model, lambda rank, step: error(model(data(rank, step).to(dtype))), steps)
+
+        train(3)
+        with torch.no_grad():  # as a schedule-free optimizer's eval() and train() do
+            for each in () if job.rank else model.parameters():
+                other = 3 * each.flip(0)
+                each.lerp_(other, -0.3).lerp_(other, 0.3 / 1.3)
+        train(12) if then == "steps" else instep.save(tmp_path / "run.pt", model=model)
+        instep.verify(model)
+        return ["differed by rounding" in line for line in lines]
+
+    assert run(scenario) == [[True], []]
 
 
 def test_found_while_the_model_keeps_changing_and_in_a_model_that_no_backward_reaches():

@@ -1,13 +1,14 @@
-"""A parameter that is trained beside a model, but is in none, draws one warning, whose advice works."""
+"""Parameters that are in no replicated model, and train apart, are an error whose advice works."""
 
-import warnings
+import copy
 
 import pytest
 import torch
 from torch import nn
 
 import instep
-from support.ranks import data, error, like_one_process, net, run
+from support.in_parts import batches_of
+from support.ranks import assert_raised, data, error, launch, like_one_process, net, run, sgd
 
 
 def train(job, model, gain, steps=10, closure=False, ranks_that_use_it=range(9)):
@@ -22,17 +23,89 @@ def train(job, model, gain, steps=10, closure=False, ranks_that_use_it=range(9))
 
 
 @pytest.mark.parametrize(("closure", "ranks"), [(False, [0, 1, 2]), (True, [0, 1, 2]), (False, [1])])
-def test_every_rank_is_warned_once(closure, ranks):
-    def scenario(job):
-        model, gain = job.replicate(net()), torch.ones(3, requires_grad=True)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                train(job, model, gain, 10, closure, ranks)
-        return [str(warning.message) for warning in caught if warning.category is instep.InstepWarning]
+def test_one_beside_a_model_raises_on_every_rank(closure, ranks):
+    results = launch(
+        lambda job: train(job, job.replicate(net()), torch.ones(3, requires_grad=True), 3, closure, ranks), 3
+    )
+    assert_raised(results, instep.DriftError, "shape [3]", "test_strays.py:", "instep.replicate(", "ignore=")
 
-    for (text,) in run(scenario, 3):
-        assert all(part in text for part in ("shape [3]", "test_strays.py:", "instep.replicate(", "ignore="))
+
+@pytest.mark.parametrize("meets", ["in batches", "for a log", "for another model"])
+def test_a_model_that_was_never_replicated(meets, transport):
+    def scenario(job):
+        whole, optimizer = instep.init(seed=0), sgd(model := net())
+        other = instep.replicate(net()) if "model" in meets else None
+        for step, batch in enumerate(batches_of(job, rows=48)):
+            optimizer.zero_grad()
+            batch.backward(lambda x: error(model(x))) if "batches" in meets else error(
+                model(data(job.rank, 0))
+            ).backward()
+            optimizer.step()
+            job.train(other, steps=1, first=step) if other else whole.barrier() if "log" in meets else None
+
+    assert_raised(launch(scenario), instep.DriftError, "4 parameters", "instep.replicate")
+
+
+def a_head_for_each_ranks_classes(job, model):
+    torch.manual_seed(job.rank)
+    nn.init.zeros_((head := nn.Linear(3, 3)).bias)
+    optimizer = sgd(head)
+    return lambda x: (error(head(x)).backward(), optimizer.step())
+
+
+def a_probe_on_one_rank(job, model):
+    optimizer = sgd(probe := net())
+    return lambda x: job.rank or (error(probe(x)).backward(), optimizer.step())
+
+
+def an_inner_loop(job, model):
+    def adapt(x):
+        optimizer = sgd(fast := nn.Sequential(copy.deepcopy(start)))
+        for _ in range(12):
+            error(fast(model(x))).backward()
+            optimizer.step()
+
+    start = net()
+    return adapt
+
+
+def local_steps(job, model):
+    optimizer = sgd(own := net())
+    return instep.no_sync()(lambda x: (error(own(x)).backward(), optimizer.step()))
+
+
+def stock_ddp(job, model):
+    optimizer = sgd(other := nn.parallel.DistributedDataParallel(net()))
+
+    def local(x):
+        with other.no_sync():
+            error(other(x)).backward()
+        optimizer.step()
+
+    return local
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize(
+    "make", [a_head_for_each_ranks_classes, a_probe_on_one_rank, an_inner_loop, local_steps, stock_ddp]
+)
+def test_what_is_no_fault(make):
+    def scenario(job):
+        beside = make(job, model := job.replicate(net()))
+        for step in range(10):
+            beside(data(job.rank, step))
+            job.train(model, steps=1)
+
+    run(scenario)
+
+
+def test_one_that_began_unequal_draws_a_warning_in_the_models_own_optimizer():
+    def scenario(job):
+        with pytest.warns(instep.InstepWarning, match="began unequal") as caught:
+            train(job, job.replicate(net()), nn.Parameter(torch.full((3,), 1.0 + job.rank)))
+        return len(caught)
+
+    assert run(scenario) == [1, 1]
 
 
 @like_one_process

@@ -9,7 +9,6 @@ import os
 import random
 import shutil
 import threading
-import warnings
 import zipfile
 
 import numpy as np
@@ -154,33 +153,28 @@ def test_the_drop_in_copies_a_counter_when_stock_does(transport, adds_up):
     def scenario(job):
         assert counting(job, instep.DistributedDataParallel, adds_up) == counting(job, Stock, adds_up)
 
-    def heard(job):
-        with pytest.warns(instep.InstepWarning) as caught:
-            scenario(job)
-        return len(caught)
-
-    assert run(heard if adds_up == "never" else scenario) == [1 if adds_up == "never" else None] * 2
-
-
-@pytest.mark.parametrize("rules", [None, {"count": "rank0"}])
-def test_a_counter_that_is_overwritten_draws_one_warning_unless_that_is_meant(rules):
-    def scenario(job):
-        with pytest.warns() as heard:
-            counts = counting(job, lambda model: instep.replicate(model, buffers=rules), "never")
-            warnings.warn("the end", stacklevel=1)
-        return counts[-1], ["count" in str(each.message) and "rank0" in str(each.message) for each in heard[:-1]]
-
-    assert run(scenario) == [(12, [] if rules else [True])] * 2
-
-
-def test_statistics_that_were_set_on_one_rank_draw_a_warning():
-    def scenario(job):
-        model = job.train(instep.replicate(nn.Sequential(net(), nn.BatchNorm1d(3))))
-        model[1].running_mean.fill_(5) if job.rank else None
-        with pytest.warns(instep.InstepWarning, match=r"1\.running_mean(.|\n)*instep.sync"):
-            job.train(model)
-
     run(scenario)
+
+
+def test_a_counter_that_would_be_overwritten_is_an_error_unless_that_is_meant():
+    def scenario(job, rules=None):
+        return counting(job, lambda model: instep.replicate(model, buffers=rules), "never")[-1]
+
+    assert_raised(launch(scenario), instep.InstepError, "count", "buffers=")
+    assert run(lambda job: scenario(job, {"count": "rank0"})) == [12, 12]
+
+
+@pytest.mark.parametrize(("setter", "trains"), [(0, True), (0, False), (1, True)])
+def test_statistics_that_were_set_on_one_rank(setter, trains):
+    def scenario(job):
+        model = job.train(instep.replicate(nn.Sequential(net(), nn.BatchNorm1d(3, momentum=0))))
+        model[1].running_mean.fill_(5) if job.rank == setter else None
+        return job.train(model.train(trains))[1].running_mean.tolist()
+
+    if (setter, trains) == (0, True):
+        assert run(scenario) == [[5] * 3] * 2
+    else:
+        assert_raised(launch(scenario), instep.InstepError, "1.running_mean", "instep.sync")
 
 
 def random_value(draw, depth=0):
@@ -213,9 +207,9 @@ def test_a_bare_parameter_is_restored_in_place_from_a_new_folder_under_home(tmp_
     def scenario(job):
         temperature = nn.Parameter(torch.ones(2))
         assert instep.load("~/new/run.pt", missing_ok=True, step=0) == {"step": 0}
-        instep.save("~/new/run.pt", temperature=temperature, wait=3)
+        instep.save("~/new/run.pt", temperature=temperature, patience=3)
         temperature.data.zero_()
-        assert instep.load("~/new/run.pt", missing_ok=True, temperature=temperature)["wait"] == 3
+        assert instep.load("~/new/run.pt", missing_ok=True, temperature=temperature)["patience"] == 3
         return temperature.tolist()
 
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -109,8 +109,8 @@ def test_a_clip_that_came_before_a_peers_edit_was_known_is_refused(size):
 
 
 @pytest.mark.parametrize("size", [2, 1024])
-def test_ranks_that_look_on_give_way_and_change_nothing(size):
-    program, look = [("backward", {(0, 0): 1}), ("step", {(0, 0)})], ("round", Header(looks_on=True))
+def test_ranks_at_an_optional_meeting_give_way_and_change_nothing(size):
+    program, look = [("backward", {(0, 0): 1}), ("step", {(0, 0)})], ("round", Header(optional=Claim.of(1)))
     ranks, disputes, _ = play([1], [[look] * (rank % 2) + program for rank in range(size)])
     assert not disputes and ranks[0].stepped_on == [{(0, 0): 1}]
     assert_in_step(ranks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -24,11 +25,15 @@ def is_a(module: nn.Module, name: str) -> bool:
     return any(kind.__name__ == name and kind.__module__.startswith("torch") for kind in type(module).__mro__)
 
 
+def is_scripted_norm(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and module.original_name.startswith(("BatchNorm", "InstanceNorm"))
+
+
 def power_iteration_buffers(module: nn.Module) -> list[str]:
     """List the vectors of a spectral norm, of either of torch's two kinds."""
     if isinstance(module, _SpectralNorm):
         return ["_u", "_v"]
-    hooks = module._forward_pre_hooks.values()
+    hooks = getattr(module, "_forward_pre_hooks", {}).values()
     return [f"{hook.name}_{vector}" for hook in hooks if isinstance(hook, SpectralNorm) for vector in "uv"]
 
 

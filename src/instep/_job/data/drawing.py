@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -72,7 +73,9 @@ class Drawing:
         goes_back = epoch < self._passes
         sampler = Twin(self._at_first).copy if goes_back else self.sampler
         for earlier in range(0 if goes_back else self._passes, epoch):
-            most = len(sampler) + 1 if isinstance(sampler, Sized) else _AT_A_TIME  # it may never end
+            most = _AT_A_TIME  # it may never end
+            with contextlib.suppress(TypeError, NotImplementedError):
+                most = len(sampler) + 1
             deque(itertools.islice(_drawn(sampler, seed, earlier), most), maxlen=0)
         self._passes = max(self._passes, epoch)
         return sampler

@@ -75,8 +75,9 @@ class Differences:
             names = sorted(set().union(_apart(sums), *overwritten, *changed))
             return (
                 f"the ranks have changed buffers of {title} differently, and no rule says how to combine them. "
-                f"Training changes these: {', '.join(names)}.\nGive each a rule, as in instep.replicate(model, buffers={{name: "
-                "rule}): 'sum', 'mean', 'min', 'max' or 'rank0'. After you set one on rank 0 alone, call "
+                f"Training changes these: {', '.join(names)}.\n"
+                "Give each a rule, as in instep.replicate(model, buffers={name: rule}): 'sum', 'mean', 'min', 'max' "
+                "or 'rank0'. After you set one on rank 0 alone, call "
                 "instep.sync(model) on every rank. Name one that is each rank's own in ignore=[...]."
             )
         set_by_some = sorted(set().union(*statistics) - set(statistics[0]).intersection(*statistics))

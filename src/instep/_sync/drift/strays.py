@@ -78,9 +78,13 @@ class Strays:
             self._watches.clear()
             raise DriftError(findings[0])
         for watch in watches:
-            if watch.is_beside_replicas and not everywhere.issuperset(watch.keys) and _unwrapped(watch):
+            unequal = {place for place, key in enumerate(watch.keys) if key not in everywhere}
+            if watch.is_beside_replicas and (trained := {n for n in unequal if watch.parameters[n].grad is not None}):
                 watch.is_beside_replicas = False  # once is enough
-                warn(f"{watch.title} holds a parameter that is in no replicated model, and began unequal. {_SHARE}")
+                if trained.intersection(_unwrapped(watch)):
+                    warn(
+                        f"{watch.title} trains a parameter that began unequal, and is in no replicated model. {_SHARE}"
+                    )
 
 
 def _sums(tensors: Sequence[Tensor]) -> list[int]:

@@ -54,7 +54,8 @@ class Parcel:
             torch.save(self._take_apart(nest), saved)
         route.carry([length := torch.tensor(saved.tell(), device="cpu")])
         route.carry([data := torch.frombuffer(bytearray(saved.getvalue().ljust(int(length))), dtype=torch.uint8)])
-        self.outline, self._blanks, self._places = torch.load(io.BytesIO(packing.to_bytes(data)), weights_only=True)
+        sent = io.BytesIO(packing.to_bytes(data))
+        self.outline, self._blanks, self._places = torch.load(sent, weights_only=True, mmap=False)
 
     def _take_apart(self, nest: Any) -> tuple[Any, list[Tensor], list[int | None]]:
         blanks: dict[object, Tensor] = {}  # tied tensors share one, and so travel once

@@ -20,7 +20,7 @@ from instep._sync.buffers.in_parts.torch_layers import Combine, TorchLayer
 from instep._sync.buffers.in_parts.unruled import Unruled
 from instep._sync.transfer.nests import gather_nests
 from instep._tensors.kinds import is_lazy
-from instep._torch.layers import NORM_BUFFERS, NormBase
+from instep._torch.layers import NORM_BUFFERS, NormBase, is_scripted_norm
 from instep._torch.tensors import module_tables
 from instep._transport.connect import Transport
 
@@ -44,22 +44,22 @@ def roles_of(replica: Replica) -> Roles:
     for name, (module, key) in places.items():
         if rule := replica.given_rule_for(name):
             roles.ruled[name] = weakref.ref(module), key, rule
-    ruled = {id(module_tables(places[name][0])[1].get(key)) for name, (_, key, _) in roles.ruled.items()} - {id(None)}
+    ruled = {id(_buffer(reference, key)) for reference, key, _ in roles.ruled.values()} - {id(None)}
     for name, (module, key) in places.items():
-        if name not in roles.ruled and id(module_tables(module)[1].get(key)) not in ruled:
+        if name not in roles.ruled and id(_buffer(weakref.ref(module), key)) not in ruled:
             free.setdefault(module, {}).setdefault(key, name)
     for module, names in free.items():
         keys, combine = torch_layers.way_of(module)
-        if isinstance(module, NormBase):
+        if is_norm := isinstance(module, NormBase) or is_scripted_norm(module):
             keys, combine = list(NORM_BUFFERS), torch_layers.latest
         if own := [key for key in keys if key in names]:
-            if own == list(NORM_BUFFERS):
+            if own == list(NORM_BUFFERS) and hasattr(module, "momentum"):
                 roles.norms.append(weakref.ref(module))
             else:
                 combine = combine if own == keys else torch_layers.latest
                 roles.layers[names[own[0]]] = weakref.ref(module), own, combine
         for key, name in names.items():
-            if key in NORM_BUFFERS[:2] and isinstance(module, NormBase):
+            if key in NORM_BUFFERS[:2] and is_norm:
                 roles.statistics[name] = weakref.ref(module)
             if key in own and (implied := torch_layers.rule_for(combine, key)):
                 roles.implied[name] = implied
@@ -93,7 +93,7 @@ class Changes:
         self._found = None if unruled is None else unruled.before_loop(self._without_a_rule())
 
     def _without_a_rule(self) -> dict[str, Tensor]:
-        named = ((name, _table(reference).get(key)) for name, (reference, key) in self._roles().unruled.items())
+        named = ((name, _buffer(*place)) for name, place in self._roles().unruled.items())
         return {name: buffer for name, buffer in named if buffer is not None}
 
     def note_part(self) -> None:
@@ -139,6 +139,11 @@ def _table(reference: Reference) -> Any:
     return {} if (module := reference()) is None else module_tables(module)[1]
 
 
+def _buffer(reference: Reference, key: str) -> Tensor | None:
+    table = _table(reference)
+    return table[key] if key in table else None  # noqa: SIM401 - a scripted module's table has no `get`
+
+
 def _made(reference: Reference, key: str) -> Tensor | None:
-    buffer = _table(reference).get(key)
+    buffer = _buffer(reference, key)
     return None if buffer is None or is_lazy(buffer) else buffer
