@@ -6,7 +6,8 @@ import re
 import signal
 
 import epoch_cases
-import mean_cases  # noqa: F401 - it adds its cases
+import evidence_cases  # noqa: F401 - it adds its cases
+import mean_cases  # noqa: F401 - likewise
 import pytest
 import surrounding_cases  # noqa: F401 - likewise
 import torch
@@ -21,6 +22,7 @@ from support.checking import check
 CODES = {"bypassed-wrapper", "untracked-parameter", "unsynced-step", "stale-optimizer", "replica-drift"}
 CODES |= {"collective-mismatch", "unused-parameter", "sampler-epoch", "same-data", "checkpoint-prefix"}
 CODES |= {"wrong-average", "clipped-before-sync", "gather-drops-gradient", "parameter-order"}
+CODES |= {"lost-samples", "same-noise", "unreduced-metric", "same-device", "shared-file"}
 
 
 def marked(case):

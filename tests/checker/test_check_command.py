@@ -165,3 +165,46 @@ def test_frameworks_use_ddp_unaided_and_leave_no_checkpoint(tmp_path, name):
     assert [finding["code"] for finding in result["findings"]] == ["bypassed-wrapper"] * bypasses
     assert result["evidence"]["reductions"]["ddp"] >= 4 and len(result["evidence"]["averaged"]) == 2
     assert not result["notes"] and sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "train.py"]
+
+
+SHARES = """
+    import os, torch, torch.distributed as dist
+    from torch.utils.data import DataLoader, DistributedSampler
+    {imports}
+    local_rank, rows = int(os.environ["LOCAL_RANK"]), torch.randn(64, 3, generator=torch.Generator().manual_seed(0))
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    {start}
+    sampler = DistributedSampler(rows, {rank})
+    model, loader = {wrap}
+    for x in loader:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+"""
+BY_HAND = {
+    "imports": "",
+    "start": "dist.init_process_group('gloo')",
+    "wrap": "torch.nn.parallel.DistributedDataParallel(model), DataLoader(rows, 4, sampler=sampler)",
+}
+PREPARED = {
+    "imports": "import accelerate",
+    "start": "accelerator = accelerate.Accelerator()",
+    "wrap": "accelerator.prepare(model, DataLoader(rows, 4, sampler=sampler))",
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "rank", "code"),
+    [
+        (BY_HAND, "rank=local_rank", "same-data"),
+        pytest.param(BY_HAND, "rank=dist.get_rank()", None, marks=pytest.mark.slow),
+        pytest.param(PREPARED, "", "lost-samples", marks=pytest.mark.slow),
+    ],
+)
+def test_shares_that_go_wrong_on_two_hosts_or_under_a_framework(way, rank, code, tmp_path):
+    script = write(tmp_path, SHARES.format(rank=rank, **way))
+    output = finish([*INSTEP, "check", "--json", "out.json", script], int(bool(code)), cwd=tmp_path)
+    findings = json.loads((tmp_path / "out.json").read_text())["findings"]
+    assert [(each["code"], each["line"]) for each in findings] == [(code, 9)] * bool(code), output
+    assert ("only when the ranks are on two hosts" in output) == (code == "same-data")

@@ -74,6 +74,13 @@ def test_ranks_that_the_script_starts_are_patched_and_its_sitecustomize_runs(tmp
 
 
 @pytest.mark.slow
+def test_a_script_that_starts_its_own_ranks_is_started_again_without_the_commands(tmp_path):
+    script = write(tmp_path, BYPASS.replace('"RANK" in os.environ', "False"))
+    output = finish([*INSTEP, "run", "-n", 2, *on_loopback(), script])
+    assert output.count("of 2 is right") == 2 and output.count("starts its own ranks") == 1 and "Error" not in output
+
+
+@pytest.mark.slow
 def test_a_failed_rank_fails_the_command_and_torch_is_not_imported_for_it(tmp_path):
     script = write(tmp_path, "import os, sys; print(os.environ['WORLD_SIZE'], 'torch' in sys.modules); sys.exit(3)")
     output = finish([*INSTEP, "run", *on_loopback(), script], status=1)

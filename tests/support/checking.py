@@ -15,7 +15,7 @@ from instep._check.journal import SETTINGS
 from instep._cli import check as command
 from instep._cli import ranks
 from instep._cli.prepare import install_probe
-from instep._cli.start import for_a_check
+from instep._cli.start import for_the_cpu
 
 
 def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=False):
@@ -28,15 +28,16 @@ def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=Fal
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def script(mark):
+    def script(mark, enter):
+        enter() if enter else None
         os.environ[SETTINGS] = mark
-        for_a_check()
+        for_the_cpu()
         install_probe()
         store = tempfile.mktemp(dir=json.loads(mark)["folder"])
         torch.multiprocessing.start_processes(rank_main, (store,), size, start_method="fork")
 
-    def start(request, mark):
-        process = multiprocessing.get_context("fork").Process(target=script, args=(mark,))
+    def start(request, mark, enter):
+        process = multiprocessing.get_context("fork").Process(target=script, args=(mark, enter))
         process.start()
         return [SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)]
 

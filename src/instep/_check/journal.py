@@ -5,7 +5,7 @@ rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`:
 
 - collective: `group`, `members`, `call`, `line`, the script's `stack`, whether it `evaluates`; written before the call
 - forward: digests of the `inputs` and `outputs`, `excerpts` of the inputs, `line`
-- backward: digests of the `loss` and of the `random` generators, the loader's `batch`, new `shares`, `line`,
+- backward: digests of the `loss` and of the `random` generators, `line`,
   `stack`, and where the generators were `seeded_at`
 - step: `optimizer`, `number`, `line`, `rates`, `world`, `joins`, the `reductions` so far, the last `loss`, a `gather`
   that lost gradients, the local gradients' `norm`, `parameters`, each a `Reading`, the names `left_out`, `buffers`
@@ -15,6 +15,9 @@ rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`:
 - schedule: `line`, `metric`
 - decision: the `values` that are `asked_at` a line, by which the script `stops_at` that line or another
 - order: the `members` of a new wrapper's group, and the `places` where its parameters were made
+- share: what a loop's loader gives in its first pass; and drawn, for each batch of that: `loop`, `rows`, `fields`
+- file: its `path`, its `use`, whether it `exists`, `line`
+- devices: by each GPU that the script has asked for, the `lines`; and which GPUs are `visible`
 - load: `what`, `digest`, `line`
 - wrapped, joined, at (`line`), parked, left (the process group), ended (`failed`), error (`text`)
 
@@ -36,6 +39,7 @@ Entry = dict[str, Any]
 Journals = Mapping[int, Sequence[Entry]]
 Line = tuple[str, int]
 SETTINGS = "INSTEP_CHECK"  # the variable that holds them, as JSON
+LAUNCHED = "INSTEP_CHECK_LAUNCHED"  # this is set if the command has started the ranks
 ON_CPU, STARTS_RANKS = "on the CPU", "starts its own ranks"  # the notices
 
 
@@ -45,8 +49,7 @@ class Settings(TypedDict):
     steps: int
     ranks: int
     cpu: bool  # even if there are enough GPUs
-    launched: bool  # the command has started the ranks
-    keep_files: bool
+    hosts: int  # on which the ranks are told that they are
     shortens: bool  # long passes over a loader
     supervisor: int
 
@@ -66,22 +69,18 @@ class Excerpt(NamedTuple):
     rows: list[list[float]]
 
 
-class Batch(NamedTuple):
-    """What a DataLoader gave."""
-
-    fields: tuple[tuple[tuple[int, ...], int], ...]  # the shape and the digest of each tensor
-    source: int | None  # a digest of the dataset's tensors, if the loader goes through all of it
-
-
 class Share(NamedTuple):
-    """The samples that a loader gives this rank in one pass."""
+    """The samples that a loader gives this rank in one pass. A stream has only the first three fields."""
 
     line: Line
-    dataset: int  # a digest of the dataset, beneath any `Subset`
-    holds_samples: bool  # so that equal digests mean equal samples
-    size: int
-    indices: bytes  # of int64
-    choices: list[tuple[str, Line, int]]  # each split and sampler behind them, with its line and its digest or seed
+    loader: Line
+    workers: int
+    dataset: int | None = None  # a digest of the dataset, beneath any `Subset`
+    holds_samples: bool = False  # so that equal digests mean equal samples
+    indices: Any = ()  # an array of its places in that dataset, in their order
+    offered: Any = ()  # those that the loader had to choose from
+    sampler: Line | None = None  # a DistributedSampler over all of those
+    choices: Sequence[tuple[str, Line, int]] = ()  # each split and sampler, with its line and its digest or seed
 
 
 class Branch(NamedTuple):

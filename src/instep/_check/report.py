@@ -13,7 +13,6 @@ from instep._base.errors import counted, name_ranks, name_some
 from instep._check.analysis.evidence import Evidence
 from instep._check.analysis.findings import Finding
 from instep._check.analysis.verdict import Result
-from instep._check.journal import Line
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -28,9 +27,9 @@ def say(text: str, stderr: bool = False) -> None:
     _show(("instep check: ", "bold"), (text, ""), stderr=stderr)
 
 
-def _place(line: Line) -> str:
-    relative = os.path.relpath(line[0])
-    return f"{line[0] if relative.startswith(os.pardir) else relative}:{line[1]}"
+def _near(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith(os.pardir) else relative
 
 
 def _show_facts(facts: dict[str, str]) -> None:
@@ -40,7 +39,7 @@ def _show_facts(facts: dict[str, str]) -> None:
 
 
 def _show_finding(finding: Finding, title: str, colour: str) -> None:
-    _show(("\n" + title, f"bold {colour}"), ("  " + _place(finding.line), "bold"))
+    _show(("\n" + title, f"bold {colour}"), ("  " + f"{_near(finding.line[0])}:{finding.line[1]}", "bold"))
     for line in (finding.line, *finding.other_lines):
         _show((f"  {line[1]:>4} | ", "dim"), (linecache.getline(*line).strip(), "cyan"))
     _show(("  " + finding.message.replace("\n", "\n  "), ""))
@@ -76,7 +75,7 @@ def _show_evidence(seen: Evidence) -> None:
     _show_facts(facts)
 
 
-def show(result: Result, obstacle: str) -> None:
+def show(result: Result, obstacle: str, writes: list[str]) -> None:
     findings, notes, seen, _ = result
     for finding in findings:
         _show_finding(finding, finding.cause.code, "red")
@@ -84,6 +83,8 @@ def show(result: Result, obstacle: str) -> None:
         _show_finding(note, f"note: {note.cause.code}?", "yellow")
     if seen.steps:
         _show_evidence(seen)
+    if names := sorted(map(_near, writes), key=os.path.isabs):
+        _show_facts({"Not written": name_some(names, 12)})
     extent = f"{counted(seen.steps, 'optimizer step')} on {counted(seen.ranks, 'rank')}"
     extent += f", with {counted(len(notes), 'note')}." if notes else "."
     _show(("", ""))

@@ -64,8 +64,9 @@ def _add_check(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     add("--json", type=Path, metavar="FILE", help="also write the findings to this file")
     add("--cpu", action="store_true", help=f"{_CPU}, even if there are enough GPUs")
     add("--no-launch", action="store_true", help=f"{_NO_LAUNCH}; the checker notices most of those by itself")
-    add("--keep-files", action="store_true", help="leave the files that the script writes, and do not put the old back")
+    add("--keep-files", action="store_true", help="let the script write to your real files")
     add("--whole-epochs", action="store_true", help="do not end long passes over a DataLoader early")
+    add("--hosts", type=_positive(int), default=1, metavar="H", help="tell the ranks that they are on H hosts")
     add("script", help="the training script")
     add("arguments", nargs=argparse.REMAINDER, metavar="args", help="the script's own arguments").required = False
     return check
@@ -77,12 +78,14 @@ def _check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     if not os.path.isfile(args.script):
         parser.error(f"there is no script at {args.script}")
+    if args.ranks % args.hosts or (args.no_launch and args.hosts > 1):
+        parser.error("--hosts must divide -n, and needs the ranks that --no-launch leaves to the script")
     if args.json is not None:
         if args.json.is_dir() or not os.access(args.json if args.json.exists() else args.json.parent, os.W_OK):
             parser.error(f"cannot write {args.json}: give --json a file in a folder that exists")
         if args.json.exists() and args.json.samefile(args.script):
             parser.error(f"--json would overwrite the script, {args.script}: name another file")
-    return check(Request(*(getattr(args, name) for name in Request._fields)), args.json)
+    return check(Request(*(getattr(args, name) for name in Request._fields if name in args)), args.json)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
+import linecache
 import os
-import shutil
+import re
 import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+from rich.console import Console
+from rich.prompt import Confirm
+
 from instep._check import journal, report
-from instep._check.analysis.ranks import mismatches
-from instep._check.analysis.verdict import analyse
-from instep._check.files.store import Store
-from instep._check.files.undo import undo
+from instep._check.analysis.ranks import files, mismatches
+from instep._check.analysis.verdict import Result, analyse, with_two_hosts
 from instep._check.journal import Journals
 from instep._check.progress import Progress
+from instep._check.sandbox import sandbox
+from instep._check.sandbox.sandbox import NoSandboxError
 from instep._cli import ranks
 from instep._cli.ranks import Process, Request
 
@@ -34,58 +40,98 @@ class _Ending(NamedTuple):
     stalled: bool = False
 
 
+class _Run(NamedTuple):
+    journals: Journals
+    ending: _Ending
+    result: Result
+    writes: list[str]
+    seconds: float
+
+
 def check(request: Request, json_path: Path | None) -> int:
-    journals, ending = _run(request)
-    if ending.obstacle == journal.STARTS_RANKS:
+    try:
+        return _check(request, json_path)
+    except NoSandboxError as error:
+        report.say(
+            f"this host allows no private view of the files ({error}), so the script would write to yours.\n"
+            "Pass --keep-files to run it with its real writes, or allow user namespaces (Docker: --security-opt "
+            "seccomp=unconfined --security-opt apparmor=unconfined; Ubuntu: sysctl "
+            "kernel.apparmor_restrict_unprivileged_userns=0).",
+            stderr=True,
+        )
+    if _has_a_terminal() and Confirm.ask("Run it with its real writes?", default=False, console=Console(stderr=True)):
+        return _check(request._replace(keep_files=True), json_path)
+    return COULD_NOT_CHECK
+
+
+def _has_a_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def _check(request: Request, json_path: Path | None) -> int:
+    run = _run(request)
+    if run.ending.obstacle == journal.STARTS_RANKS:
         report.say("the script starts its own ranks, so it is run again, as with --no-launch.")
-        request = request._replace(no_launch=True)
-        journals, ending = _run(request)
-    result = analyse(journals, ending.stalled)
-    if ending.obstacle == _FAILED and result.evidence.shortened and not result.findings:
+        run = _run(request := request._replace(no_launch=True, hosts=1))
+    if run.ending.obstacle == _FAILED and run.result.evidence.shortened and not run.result.findings:
         report.say("the script failed after a pass was ended early, so it is run again, as with --whole-epochs.")
-        journals, ending = _run(request._replace(whole_epochs=True))
-        result = analyse(journals, ending.stalled)
-    obstacle = ending.obstacle or result.lacking
+        run = _run(request := request._replace(whole_epochs=True))
+    result, obstacle = run.result, run.ending.obstacle or run.result.lacking
+    if not obstacle and not result.findings and _may_differ_on_two_hosts(request, run.journals):
+        report.say("the script reads the local rank, so it is run again, as on two hosts.", stderr=True)
+        limits = {"timeout": min(request.timeout, 2 * run.seconds + _STALL_S), "is_quiet": True}
+        apart = _run(request._replace(ranks=2, hosts=2, **limits))  # type: ignore[arg-type]
+        result = with_two_hosts(result, run.journals, apart.result)
     if json_path is not None:
         fields = {
             "version": 1,
             "findings": [finding.as_json() for finding in result.findings],
             "notes": [note.as_json() for note in result.notes],
             "evidence": dataclasses.asdict(result.evidence),
+            "writes": run.writes,
         }
         json_path.write_text(json.dumps(fields | ({"incomplete": obstacle} if obstacle else {}), indent=2) + "\n")
-    report.show(result, obstacle)
+    report.show(result, obstacle, run.writes)
     return FINDINGS if result.findings else COULD_NOT_CHECK if obstacle else CLEAN
 
 
-def _run(request: Request) -> tuple[Journals, _Ending]:
-    folder, heard = tempfile.mkdtemp(prefix="instep-check-"), []
-    reader, mark = journal.Reader(folder), ranks.mark_for(request, folder)
-    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in signals}
-    started: list[Process] = []
-    try:
-        started = ranks.start(request, mark)
-        ending = _watch(request, started, reader, heard)
-    finally:
-        statuses = [process.poll() for process in started]
-        ranks.end_all(started, mark)
+def _may_differ_on_two_hosts(request: Request, journals: Journals) -> bool:
+    """With real writes, a second run would find the first one's checkpoints."""
+    if request.hosts > 1 or request.no_launch or request.keep_files or len(journals) < 2:
+        return False
+    files = {
+        request.script,
+        *(file for _, entry in journal.of_kind(journals, "collective") for file, _ in entry["stack"]),
+    }
+    return any("local_rank" in line.lower() for file in files for line in linecache.getlines(file))
+
+
+def _run(request: Request) -> _Run:
+    with contextlib.ExitStack() as stack:
+        folder, heard = stack.enter_context(tempfile.TemporaryDirectory(prefix="instep-check-")), list[int]()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            stack.callback(signal.signal, number, signal.signal(number, lambda number, _: heard.append(number)))
+        hints = [request.script, *(each.rpartition("=")[2] for each in request.arguments), *os.environ.values()]
+        box = None if request.keep_files else stack.enter_context(sandbox.opened(folder, hints))
+        reader, mark, start = journal.Reader(folder), ranks.mark_for(request, folder), time.monotonic()
+        started: list[Process] = []
         try:
-            reader.finish()
+            started = ranks.start(request, mark, box.enter if box else None)
+            ending = _watch(request, started, reader, heard)
         finally:
-            _put_files_back(folder)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+            statuses = [process.poll() for process in started]
+            ranks.end_all(started, mark)
+        reader.finish()
+        writes = list(filter(_is_worth_naming, box.writes())) if box else []
     for rank, status in enumerate([] if request.no_launch else statuses):
         if status:  # a rank cannot see its own
             reader.ranks.setdefault(rank, []).append({"kind": "ended", "rank": rank, "failed": True})
-    return reader.ranks, ending
+    result = analyse(reader.ranks, ending.stalled, request.hosts)
+    return _Run(reader.ranks, ending, result, writes, time.monotonic() - start)
 
 
-def _put_files_back(folder: str) -> None:
-    for sentence in undo(Store(folder, os.getcwd())):
-        report.say(sentence, stderr=True)
-    shutil.rmtree(folder)
+def _is_worth_naming(path: str) -> bool:
+    return not re.search(r"/__pycache__/|/torchinductor_|/pymp-|^/dev/shm/(torch_|sem\.)", path)
 
 
 def _watch(request: Request, started: list[Process], reader: journal.Reader, heard: list[int]) -> _Ending:
@@ -101,7 +147,9 @@ def _watch(request: Request, started: list[Process], reader: journal.Reader, hea
         progress.show()
         if reader.has(journal.STARTS_RANKS):
             return _Ending(journal.STARTS_RANKS)
-        if any(statuses):
+        if any(statuses) and not (
+            None in statuses and now - moved_at < _STALL_S and files.awaits_a_writer(reader.ranks)
+        ):
             return _Ending(_FAILED)
         if None not in statuses:
             return _Ending()

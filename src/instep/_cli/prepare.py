@@ -4,15 +4,22 @@ import os
 
 from instep._check import probe
 from instep._check.frameworks import PRETENDED_GPUS
+from instep._cli import own_ranks
+from instep._cli.boot.sitecustomize import after_import
 from instep._compat.ddp import DistributedDataParallel
 from instep._compat.patching import patch_and_confirm
 from instep._nn.batch_norm import normalise
 
 
 def install_probe() -> None:
-    probe.install(normalise)
+    probe.install(normalise, after_import)
+
+
+def patch() -> None:
+    patch_and_confirm()
+    own_ranks.watch()
 
 
 def patch_on_cpu() -> None:
-    patch_and_confirm()
+    patch()
     probe.on_cpu.install(int(os.environ[PRETENDED_GPUS]), normalise, DistributedDataParallel)

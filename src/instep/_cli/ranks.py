@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import psutil
@@ -27,6 +28,8 @@ class Request(NamedTuple):
     no_launch: bool
     keep_files: bool
     whole_epochs: bool = False
+    hosts: int = 1
+    is_quiet: bool = False
 
 
 class Process(Protocol):
@@ -42,38 +45,53 @@ def mark_for(request: Request, folder: str) -> str:
         start=os.getcwd(),
         steps=request.steps,
         ranks=request.ranks,
-        cpu=request.cpu,
-        launched=not request.no_launch,
-        keep_files=request.keep_files,
+        cpu=request.cpu or request.hosts > 1,
+        hosts=request.hosts,
         shortens=not request.whole_epochs,
         supervisor=os.getpid(),
     )
     return json.dumps(settings)
 
 
-def start(request: Request, mark: str) -> list[Process]:
+def start(request: Request, mark: str, enter: Callable[[], None] | None) -> list[Process]:
     """One process for each rank, or a single one if the script starts the ranks itself."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    hooks = boot.variables("instep._cli.start:for_a_check", "instep._cli.prepare:install_probe")
+    meeting = free_meeting_point()
+    hooks = boot.variables("instep._cli.start:for_the_cpu", "instep._cli.prepare:install_probe")
     common = {"OMP_NUM_THREADS": "1", **meeting, **os.environ, **hooks}
     common |= {journal.SETTINGS: mark, "PYTHONUNBUFFERED": "1"}
-    common |= {"CUDA_VISIBLE_DEVICES": ""} if request.cpu else {}
-    own = [{}] if request.no_launch else [meeting | _as_torchrun(rank, request.ranks) for rank in range(request.ranks)]
+    common |= {"CUDA_VISIBLE_DEVICES": ""} if request.cpu or request.hosts > 1 else {}
+    own = [{}] if request.no_launch else [meeting | _as_torchrun(rank, request) for rank in range(request.ranks)]
     command = [sys.executable, request.script, *request.arguments]
     # In a session of their own, so that Ctrl-C reaches only the command, which ends them.
-    return [subprocess.Popen(command, env=common | variables, start_new_session=True) for variables in own]
+    output = subprocess.DEVNULL if request.is_quiet else None
+    return [
+        subprocess.Popen(
+            command, env=common | variables, start_new_session=True, preexec_fn=enter, stdout=output, stderr=output
+        )
+        for variables in own
+    ]
 
 
-def _as_torchrun(rank: int, size: int) -> dict[str, str]:
-    return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
-        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
-        "GROUP_WORLD_SIZE": "1",
-        "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": "none",
+def free_meeting_point() -> dict[str, str]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+
+
+def _as_torchrun(rank: int, request: Request) -> dict[str, str]:
+    host, local_rank = divmod(rank, on_a_host := request.ranks // request.hosts)
+    numbers = {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), request.ranks),
+        **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
+        **{
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": on_a_host,
+            "GROUP_RANK": host,
+            "GROUP_WORLD_SIZE": request.hosts,
+        },
     }
+    words = {"ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "none", journal.LAUNCHED: "1"}
+    return {name: str(number) for name, number in numbers.items()} | words
 
 
 def end_all(started: list[Process], mark: str) -> None:

@@ -11,9 +11,8 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from instep._check.frameworks import PRETENDED_GPUS
-from instep._cli import boot, start
-from instep._cli.prepare import patch_on_cpu
-from instep._compat.patching import patch_and_confirm
+from instep._cli import boot, own_ranks, ranks, start
+from instep._cli.prepare import patch, patch_on_cpu
 from instep._survive.host import run_host
 from instep._torch.distributed import accelerator_count
 
@@ -50,17 +49,34 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         gpus = torchrun.determine_local_world_size(args.nproc_per_node)
         os.environ.update({PRETENDED_GPUS: str(gpus), "CUDA_VISIBLE_DEVICES": ""})
     args.nproc_per_node = args.nproc_per_node or str(accelerator_count() or 2)
-    return record(_launch)(args, patch_on_cpu if args.cpu else patch_and_confirm) or 0
+    return record(_launch)(args, patch_on_cpu if args.cpu else patch) or 0
 
 
 def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
     """Do as torchrun does with `args`. With `no_launch`, become the script."""
     at_start = "instep._cli.start:for_the_cpu" if args.cpu else ""
     os.environ.update(boot.variables(at_start, f"{prepare.__module__}:{prepare.__name__}"))
+    python = [] if args.no_python else [sys.executable, *["-m"] * args.module]
+    command, variables = [*python, args.training_script, *args.training_script_args], dict(os.environ)
     if args.no_launch:
-        python = [] if args.no_python else [sys.executable, *["-m"] * args.module]
-        command = [*python, args.training_script, *args.training_script_args]
         os.execvp(command[0], command)
+    can_start_again = args.nnodes in ("1", "1:1") and not args.survive
+
+    def start_again() -> None:
+        if not can_start_again:
+            sys.stderr.write(
+                "instep: the script starts its own ranks. Pass --no-launch, and no option of torchrun's.\n"
+            )
+            os._exit(2)
+        print(
+            "instep: the script starts its own ranks, so it is run again, as with --no-launch.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os.execvpe(command[0], command, ranks.free_meeting_point() | variables)
+
+    if args.start_method == "spawn" and not args.run_path:  # otherwise the ranks are children of multiprocessing too
+        own_ranks.when_seen(start_again)
     if args.start_method == "fork":  # such ranks start no interpreter
         start.for_the_cpu()
         prepare()

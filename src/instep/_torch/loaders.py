@@ -46,10 +46,9 @@ def _counts(fields: dict[str, Any]) -> tuple[int, int]:
     return taken, fields.get("_send_idx", taken) - taken
 
 
-def read_by(iterator: Any) -> tuple[object, object]:
-    """Give the dataset and the sampler of a DataLoader's iterator."""
-    batches = iterator._index_sampler
-    return iterator._dataset, batches.sampler if type(batches) is BatchSampler else batches
+def read_by(iterator: Any) -> tuple[Any, Any, Iterator[Any], int]:
+    """Give a loader's iterator's dataset, its sampler, the indices that are still to come, and its workers."""
+    return iterator._dataset, iterator._index_sampler, iterator._sampler_iter, iterator._num_workers
 
 
 def reader_of(sampler: object) -> Reader | None:

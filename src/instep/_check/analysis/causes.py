@@ -19,6 +19,9 @@ _REWRAP = "Make the change before wrapping. Or wrap the inner module in a new Di
 _AVERAGE = "`dist.all_reduce(p.grad); p.grad /= dist.get_world_size()` for each p."
 _GATHERS = "instep.gather(x), which sends each rank its gradients, also under DDP"
 _SHARE_OUT = "Give the loader a DistributedSampler, with the same seed and the same dataset on every rank."
+_OWN_SEED = "Call torch.manual_seed(seed + rank) once the model is built and the data is split."
+_ONE_WRITER = "Write it on rank 0 alone, or put the rank in its name."
+_BARRIER = "Call dist.barrier() on every rank, after the write and before the read."
 _CLIP_LATER = "Clip once, just before the step: after the all-reduce, and after the last accumulated batch."
 
 CAUSES = {
@@ -226,6 +229,61 @@ CAUSES = {
         "DistributedSampler share out the samples.",
         _NO_CURE,
     ),
+    "one share": Cause(
+        "same-data",
+        "This sampler gives every rank the same share, so they do the work of one, and never see any other samples.",
+        "Leave out its rank and num_replicas, or pass dist.get_rank() and dist.get_world_size(), never the local ones.",
+        _NO_CURE,
+    ),
+    "never read": Cause(
+        "lost-samples",
+        "The ranks together read only {detail} in an epoch. This sampler shares them out, and so does something else.",
+        "Share them out once. Drop this sampler if accelerator.prepare, or a slice by rank, does so already.",
+        _NO_CURE,
+    ),
+    "each worker": Cause(
+        "same-data",
+        "Each worker of this loader reads the same stream, so its samples are repeated: another also gave {detail}.",
+        "In the dataset's __iter__, take only this worker's share, by torch.utils.data.get_worker_info().",
+        "instep run does not cure this, but instep.Batches does.",
+    ),
+    "one noise": Cause(
+        "same-noise",
+        "All ranks mix the same noise into different samples, where one process would draw anew for each: {detail}.",
+        _OWN_SEED,
+        "instep run does not cure this, but instep.Batches does.",
+    ),
+    "own share": Cause(
+        "unreduced-metric",
+        "Each rank evaluates only {detail} here, and nothing is exchanged afterwards. So any figure from this loop is "
+        "that of one rank's share.",
+        "Add up the totals and the counts with dist.all_reduce before you use them.",
+        "instep run does not cure this, but batch.map does.",
+    ),
+    "one device": Cause(
+        "same-device",
+        "Every rank asks for GPU {detail} here, so all of a host's ranks share that one.",
+        'Call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) first, and name no fixed GPU.',
+        "instep run does not cure this, but instep.init does.",
+    ),
+    "one file": Cause(
+        "shared-file",
+        "Several ranks write {detail} here at the same time, which can leave it damaged.",
+        _ONE_WRITER,
+        "instep run does not cure this, but instep.save does.",
+    ),
+    "early read": Cause(
+        "shared-file",
+        "This reads {detail} while another rank may still be writing it: no collective comes between the two.",
+        _BARRIER,
+        _NO_CURE,
+    ),
+    "unequal gather": Cause(
+        "collective-mismatch",
+        "The ranks bring tensors of different sizes to this gather, which needs one size on all.\n{detail}",
+        "Gather the sizes first, pad each tensor to the largest, and cut the padding off afterwards.",
+        "instep run does not cure this, but instep.gather takes unequal sizes.",
+    ),
     "one stream": Cause(
         "same-data",
         "The ranks draw the same sequence of batches, a few steps apart: another rank also trains on {detail}.",
@@ -365,6 +423,16 @@ NOTES = {
         "same-noise",
         "All ranks draw the same random numbers at each step. If those are dropout masks or noise, the ranks "
         "share them, where one process would draw anew for each sample.",
-        "Call torch.manual_seed(seed + rank) once the model is built and the data is split.",
+        _OWN_SEED,
+    ),
+    "perhaps one file": Cause(
+        "shared-file",
+        "Several ranks write {detail} here at the same time, so one's text overwrites another's.",
+        _ONE_WRITER,
+    ),
+    "perhaps early read": Cause(
+        "shared-file",
+        "This reads {detail} after another rank has written it, and only a sleep comes between.",
+        _BARRIER,
     ),
 }

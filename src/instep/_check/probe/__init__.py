@@ -6,24 +6,28 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from instep._base.wrapping import AfterImport
 from instep._check import journal
-from instep._check.probe.data import epochs, latest_batch, shares, shortening
+from instep._check.probe.data import epochs, shares, shortening
 from instep._check.probe.model import changes, loads, order, wrappers
 from instep._check.probe.recorder import recorder
-from instep._check.probe.script import on_cpu, spawning
+from instep._check.probe.script import file_uses, on_cpu, spawning
+from instep._check.probe.script.devices import asked
 from instep._check.probe.training import collectives, gathers, local, passes, schedulers, steps
 from instep._torch.distributed import accelerator_count
 from instep._torch.stock_ddp import StockDDP
 
 
-def install(sync_batch_norm: Callable[..., Tensor]) -> None:
+def install(sync_batch_norm: Callable[..., Tensor], after_import: AfterImport) -> None:
     """`sync_batch_norm` takes the place of that layer's forward pass, which torch lacks on the CPU."""
     of_the_model = (collectives, gathers, wrappers, order, changes, passes, local, steps, schedulers, loads)
-    for part in (recorder, *of_the_model, latest_batch, shares, epochs, shortening):
+    for part in (recorder, *of_the_model, shares, epochs, shortening):
         part.install()
     settings = recorder.settings
-    if settings["launched"]:
-        spawning.install()
+    file_uses.install(after_import)
+    spawning.install(lambda: journal.post(settings["folder"], journal.STARTS_RANKS), journal.LAUNCHED)
     if settings["cpu"] or accelerator_count() < settings["ranks"]:
         journal.post(settings["folder"], journal.ON_CPU)
-        on_cpu.install(settings["ranks"], sync_batch_norm, StockDDP)
+        on_cpu.install(settings["ranks"] // settings["hosts"], sync_batch_norm, StockDDP)
+        asked.install()
+        passes.on_backward.append(asked.write)

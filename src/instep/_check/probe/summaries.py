@@ -46,6 +46,13 @@ def digest_all(nest: object) -> int | None:
     return checksum.fold([*map(digest, tensors), *texts]) if (tensors := tensors_in(nest)) else None
 
 
+def row_digests(tensors: Sequence[Tensor]) -> list[int]:
+    """Give a digest of each sample of a batch, over all its fields."""
+    fields = [each.detach().cpu() for each in tensors if is_ordinary(each) and each.dim() and each.numel()]
+    rows = [packing.as_bytes(each.contiguous()).view(len(each), -1).clone().numpy() for each in fields]
+    return [zlib.crc32(b"".join(sample)) for sample in zip(*rows, strict=False)]
+
+
 def excerpts(nest: object) -> list[Excerpt]:
     """Take excerpts of the largest tensors, largest first."""
     batches = [one for one in tensors_in(nest) if is_ordinary(one) and one.dim() and one.numel()]

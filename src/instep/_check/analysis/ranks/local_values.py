@@ -61,6 +61,15 @@ def compare_counts(steps: list[Step], found: Found) -> None:
         found.add(Symptom("uneven counts", line, detail=" and ".join(counts)), steps[0].entries)
 
 
+def one_device(journals: Journals) -> Symptom | None:
+    entries = [entry for _, entry in of_kind(journals, "devices")]
+    asked = {(entry["visible"], index) for entry in entries for index in entry["lines"]}
+    if len(entries) < max(2, len(journals)) or len(asked) > 1:
+        return None
+    ((index, line),) = entries[0]["lines"].items()
+    return Symptom("one device", line, detail=str(index))
+
+
 def different_order(journals: Journals) -> Symptom | None:
     """Find a difference in the order of the parameters that DDP takes in.
 

@@ -71,7 +71,13 @@ def explain(parting: Parting, journals: Journals) -> Finding:
     stacks = {line for entry in parting.calls.values() for line in entry["stack"]}
     fork = forks.first(journals, stacks | forks.training_lines(journals))
     evaluations = [entry["line"] for entry in parting.calls.values() if entry["evaluates"] and BUFFERS in entry["call"]]
-    if evaluations and (fork is None or fork.asks_rank):
+    if (
+        parting.is_conflict
+        and all(entry["call"].startswith("all_gather") for entry in parting.calls.values())
+        and (len({(entry["line"], entry["call"].split()[-1]) for entry in parting.calls.values()}) == 1)
+    ):
+        cause, fork = "unequal gather", None
+    elif evaluations and (fork is None or fork.asks_rank):
         cause, places = "evaluates alone", evaluations + places
     elif cause != "different order" and (symptom := forks.as_symptom(fork, journals)):
         return Finding(CAUSES[symptom.cause], symptom.line, f"{symptom.detail}.\n{rank_table(rows)}", "", set(rows))

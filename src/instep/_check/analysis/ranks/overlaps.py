@@ -1,4 +1,4 @@
-"""Tells whether the ranks train on some of the same samples, though not at the same step."""
+"""Tells whether the ranks draw the same batches, though not at the same step."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from instep._check.journal import Entry, Journals, Share, Symptom
+from instep._check.journal import Entry, Journals, Symptom
 
 _SHORTEST_RUN = 4
 
@@ -16,28 +14,7 @@ _SHORTEST_RUN = 4
 def compare(journals: Journals) -> Iterator[Symptom]:
     first, *others = (journals[rank] for rank in sorted(journals))
     for other in others:
-        yield from _from_shares(_shares(first), _shares(other), len(journals))
         yield from _from_shifted_inputs(first, other)
-
-
-def _shares(entries: Sequence[Entry]) -> list[Share]:
-    return [share for entry in entries if entry["kind"] == "backward" for share in entry["shares"]]
-
-
-def _from_shares(first: list[Share], second: list[Share], ranks: int) -> Iterator[Symptom]:
-    for one, other in itertools.product(first, second):
-        if (one.line, one.dataset) != (other.line, other.dataset):
-            continue
-        own, theirs = np.frombuffer(one.indices, np.int64), np.frombuffer(other.indices, np.int64)
-        shared = len(np.intersect1d(own, theirs))
-        if shared == one.size and one.holds_samples:
-            yield Symptom("whole dataset", one.line)
-        # A sampler pads with a few samples. Ranks with all in common may share one model's work on purpose.
-        elif max(ranks, 0.02 * len(own)) <= shared < len(own):
-            pairs = zip(one.choices, other.choices, strict=False)
-            kind, line, _ = next((own for own, theirs in pairs if own != theirs), ("split", one.line, 0))
-            detail = f"{shared} of rank 0's {len(own)} samples"
-            yield Symptom(f"overlap by {kind}", line, detail=detail)
 
 
 def _places(entries: list[Entry], field: str) -> dict[int, int]:

@@ -12,8 +12,8 @@ import numpy as np
 from instep._base.errors import counted
 from instep._check.analysis.causes import CAUSES
 from instep._check.analysis.gradients.fitting import Vectors
-from instep._check.analysis.ranks import overlaps
-from instep._check.journal import Batch, Entry, Journals, Line, Symptom, of_kind
+from instep._check.analysis.ranks import overlaps, samples
+from instep._check.journal import Entry, Journals, Line, Symptom, of_kind
 
 Calls = list[tuple[Entry, ...]]  # for each, the ranks' entries
 
@@ -28,40 +28,32 @@ def _same(calls: Calls, field: str) -> bool:
     return known and all(entry[field] == call[0][field] for call in calls for entry in call)
 
 
-def compare(journals: Journals) -> Symptom | None:
+def compare(journals: Journals, loops: list[list[samples.Loop]]) -> Symptom | None:
     """Give the finding or note that the evidence bears out best."""
     if len(journals) < 2 or not any(of_kind(journals, "collective")):
         return None
     forwards, backwards = _side_by_side(journals, "forward"), _side_by_side(journals, "backward")
-    same_losses = _same(backwards, "loss")
+    same_losses, training = _same(backwards, "loss"), [each for each in loops if each[0].trains]
+    suspicions = [symptom for each in training for symptom in samples.in_training(each, journals)]
+    if suspicions and suspicions[0].cause == "one share":
+        return suspicions[0]
     # Equal outputs with different losses mean different targets. Dropout makes the outputs differ too.
     if _same(forwards, "inputs") and (same_losses or not _same(forwards, "outputs")):
         return Symptom("same data", forwards[0][0]["line"], detail=counted(len(forwards), "call"))
     if not forwards and same_losses and not any(entry["gather"] for _, entry in of_kind(journals, "step")):
         return Symptom("same data", backwards[0][0]["line"], detail=counted(len(backwards), "call"))
-    suspicions = [*_from_loader(forwards, backwards), *_from_inputs(forwards), *overlaps.compare(journals)]
-    suspicions += _from_generators(backwards)
+    of_noise = list(_from_generators(backwards))
+    for symptom in _from_inputs(forwards):
+        if of_noise or any(map(samples.are_disjoint, training)):  # so what their inputs have in common is the noise
+            cause = "one noise" if symptom.cause in CAUSES else "same noise"
+            symptom = Symptom(cause, (of_noise and backwards[0][0]["seeded_at"]) or symptom.line, detail=symptom.detail)
+        suspicions.append(symptom)
+    suspicions += [*overlaps.compare(journals), *of_noise]
     return min(suspicions, key=lambda symptom: symptom.cause not in CAUSES, default=None)
 
 
-def _from_loader(forwards: Calls, backwards: Calls) -> Iterator[Symptom]:
-    drawn: list[list[Batch]] = [[entry["batch"] for entry in call] for call in backwards]
-    drawn = [call for call in drawn if all(call)]
-    fed = {excerpt.shape for call in forwards for excerpt in call[0]["excerpts"]}
-    # A rank may load the whole batch and take its slice. Then the model gets another shape.
-    if not any(shape in fed for call in drawn for shape, _ in call[0].fields):
-        return
-    # For each field of the batch: at each call, what the ranks had in it.
-    fields = zip(*(zip(*(batch.fields for batch in call), strict=False) for call in drawn), strict=False)
-    equal = [all(len(set(call)) == 1 for call in field) for field in fields if len(set(field)) >= 3]
-    one_dataset = all(batch.source is not None and batch.source == call[0].source for call in drawn for batch in call)
-    line = forwards[0][0]["line"]
-    if equal and all(equal):
-        yield Symptom("same samples", line, detail="their loaders gave them identical batches")
-    elif any(equal) and one_dataset:
-        yield Symptom("same samples", line, detail="their loaders go through the whole dataset in one order")
-    elif any(equal):
-        yield Symptom("perhaps same samples", line, detail="a field of their batches is identical")
+def draw_alike(journals: Journals) -> bool:
+    return _same(_side_by_side(journals, "backward"), "random")
 
 
 def _from_inputs(forwards: Calls) -> Iterator[Symptom]:

@@ -77,7 +77,10 @@ def install() -> None:
     @around(nn.Parameter, "__setattr__")
     def set_attribute(original: Any, parameter: Tensor, name: str, value: Any) -> None:
         is_cast = name == "data" and isinstance(value, Tensor) and _kind(value) != _kind(parameter)
-        if is_cast or (name == "requires_grad" and value and not parameter.requires_grad):
+        trackers = [wrapper for wrapper in wrappers.newest_first() if is_cast and wrapper.tracks(parameter)]
+        for wrapper in trackers:
+            wrapper.note_cast(parameter)
+        if trackers or (name == "requires_grad" and value and not parameter.requires_grad):
             _note([parameter])
         original(parameter, name, value)
 

@@ -82,6 +82,7 @@ class Wrapper:
         self.ignored = {without_compile_prefix(name).lstrip(".") for name in ignored}
         self.broadcasts_buffers = self.is_ddp and getattr(stock, "forward_sync_buffers", stock.broadcast_buffers)
         self.marks_unused = False
+        self._cast: set[int] = set()
         self.hook: Any = None
         self.hooked_at: Line | None = None
         self.unwrapped = Unwrapping(here(), " after this line")
@@ -102,8 +103,12 @@ class Wrapper:
         return dict(found.values())
 
     def tracks(self, parameter: Tensor) -> bool:
-        """A cast gives a parameter a new node in the graph, which the reducer has not hooked."""
-        return self.tracked.get(id(parameter)) == (parameter.dtype, parameter.device)
+        """A cast gives a parameter a new node in the graph, which the reducer has not hooked. So does one back."""
+        is_alike = self.tracked.get(id(parameter)) == (parameter.dtype, parameter.device)
+        return is_alike and id(parameter) not in self._cast
+
+    def note_cast(self, parameter: Tensor) -> None:
+        self._cast.add(id(parameter))
 
     def forward_at(self, time: int) -> Forward | None:
         return next((forward for forward in reversed(self.forwards) if forward.start <= time < forward.end), None)

@@ -20,14 +20,14 @@ from instep._base.source import is_users
 from instep._base.wrapping import around
 from instep._check.frameworks import PRETENDED_GPUS
 from instep._check.probe.script import syntax
+from instep._check.probe.script.devices import asked
 from instep._torch import spying
 from instep._torch.autograd import intercept_backward
 
 _CPU = torch.device("cpu")
-_NOTHING_TO_DO = ("set_device", "synchronize", "reset_peak_memory_stats", "reset_max_memory_allocated")
+_NOTHING_TO_DO = ("synchronize", "reset_peak_memory_stats", "reset_max_memory_allocated")
 _ACCELERATOR_ZEROS = (
-    *("set_device_index", "set_device_idx", "current_device_index", "current_device_idx", "synchronize"),
-    *("empty_cache", "reset_peak_memory_stats", "memory_allocated", "memory_reserved"),
+    *("synchronize", "empty_cache", "reset_peak_memory_stats", "memory_allocated", "memory_reserved"),
     *("max_memory_allocated", "max_memory_reserved"),
 )
 
@@ -37,19 +37,37 @@ def _is_gpu(device: object) -> bool:
     return type(kind) is int or (isinstance(kind, str) and kind.startswith("cuda"))
 
 
+def _index(device: object) -> int | None:
+    """A device that has been mapped has lost its number, and is taken for the last that was named."""
+    if device == _CPU:
+        return asked.last
+    number = str(device).rpartition(":")[2]
+    return int(number) if number.isdigit() else None
+
+
+def _set_device(device: object) -> None:
+    asked.current = _index(device) or 0
+
+
 class _Devices(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is Tensor.cuda:
+            asked.note(_index(args[1] if args[1:] else (kwargs or {}).get("device")))
         if func is Tensor.cuda or func is Tensor.pin_memory:
             return args[0]
         if not (kwargs or func is Tensor.to or func is spying.parse_to or func is torch.device):
             return func(*args)  # nearly all calls
         kwargs = kwargs or {}
         if func is torch.device and _is_gpu(args[0] if args else kwargs.get("type")):
+            if is_users(sys._getframe(1)):
+                asked.note(args[1] if args[1:] else kwargs.get("index", _index(args[0]) if args else None), True)
             return _CPU
         place = 1 if func is Tensor.to else 0 if func is spying.parse_to else len(args)
         if place < len(args) and _is_gpu(args[place]):
+            asked.note(_index(args[place]))
             args = (*args[:place], _CPU, *args[place + 1 :])
         if _is_gpu(kwargs.get("device")):
+            asked.note(_index(kwargs["device"]))
             kwargs = {**kwargs, "device": _CPU}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
@@ -111,9 +129,10 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
     nn.SyncBatchNorm.forward = sync_batch_norm  # type: ignore[method-assign]
     for name in _NOTHING_TO_DO:
         around(torch.cuda, name)(lambda *args, **kwargs: None)
+    around(torch.cuda, "set_device")(lambda _, device: _set_device(device))
     answers: dict[str, Callable[..., Any]] = {
         "device_count": lambda: gpus,
-        "current_device": lambda: 0,
+        "current_device": lambda: asked.current,
         "get_device_name": lambda *_: "CPU",
         "is_bf16_supported": lambda *_: True,
         "current_stream": torch.cpu.current_stream,
@@ -127,6 +146,8 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
         "device_count": lambda: gpus,
         "current_accelerator": lambda *_, **__: _CPU,
         "current_stream": torch.cpu.current_stream,
+        **dict.fromkeys(("set_device_index", "set_device_idx"), _set_device),
+        **dict.fromkeys(("current_device_index", "current_device_idx"), lambda: asked.current),
         **dict.fromkeys(_ACCELERATOR_ZEROS, lambda *_, **__: 0),
     }
     for name in accelerator.keys() & dir(torch.accelerator):

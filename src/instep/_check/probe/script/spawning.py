@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import signal
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from instep._base.wrapping import around
-from instep._check import journal
-from instep._check.probe.recorder import recorder
 
 
-def install() -> None:
+def install(tell_the_command: Callable[[], None], variable: str) -> None:
+    """The variable is set until a process starts its own group. Any child of that is a helper, and no rank."""
+
     def start_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-        while multiprocessing.parent_process() is not None:
-            journal.post(recorder.settings["folder"], journal.STARTS_RANKS)
+        while multiprocessing.parent_process() is not None and variable in os.environ:
+            tell_the_command()
             signal.pause()  # the command starts again
+        os.environ.pop(variable, None)
         return original(*args, **kwargs)
 
     for owner in (dist, distributed_c10d):

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from instep._base.source import outward
+from instep._base.wrapping import around
 from instep._check.analysis.ranks.mismatches import REDUCTION, short
 from instep._check.journal import Line
 from instep._check.probe import summaries
-from instep._check.probe.data import latest_batch
 from instep._check.probe.model import buffers, wrappers
 from instep._check.probe.model.wrappers import Wrapper
 from instep._check.probe.recorder import here, recorder, users_stack
@@ -110,8 +110,9 @@ def _announce(uses: list[tuple[Tensor, int]], roots: Roots) -> None:
     entries = filter(None, (_entry(leaf, [time]) for leaf, time in uses if id(leaf) in _reads))
     State.loss = sum(float(root.real.sum()) for root in roots if isinstance(root, Tensor))
     line, loss = min(entries, default=(0, here()))[1], summaries.digest_all(list(roots))
-    data = {"batch": latest_batch.take_latest(), "shares": latest_batch.take_shares(), "seeded_at": recorder.seeded_at}
-    recorder.write("backward", loss=loss, random=latest_batch.random_state(), line=line, stack=users_stack(), **data)
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    place = {"line": line, "stack": users_stack(), "seeded_at": recorder.seeded_at}
+    recorder.write("backward", loss=loss, random=summaries.digest_all(states), **place)
     State.backwards += 1
     branches.follow_the_scripts_frames()
     # Backward runs the newest nodes first.
@@ -162,6 +163,11 @@ def _feed_reducer(wrapper: Wrapper, arrived: set[int], line: Line) -> None:
 def install() -> None:
     intercept_backward(_around_backward, local.follow_grad)
     original = nn.Module.__getattr__
+
+    @around(torch, "manual_seed")
+    def seed(original: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.seeded_at = here()
+        return original(*args, **kwargs)
 
     # Parameters are not in a module's `__dict__`, so every read of one comes through here.
     def read_attribute(module: nn.Module, name: str) -> Any:

@@ -1,0 +1,37 @@
+"""Lets `instep run` start again, without its ranks, a script that turns out to start its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+import psutil
+
+from instep._check.probe.script import spawning
+
+_COMMAND, _SIGNAL = "INSTEP_RUN", signal.SIGURG  # the variable has its process id. Nothing else sends that signal
+
+
+def watch() -> None:
+    """Call this in each of the script's interpreters."""
+    if command := os.environ.get(_COMMAND):
+        spawning.install(lambda: os.kill(int(command), _SIGNAL), _COMMAND)
+
+
+def when_seen(start_again: Callable[[], object]) -> None:
+    def end_the_ranks(*_: object) -> None:
+        signal.signal(_SIGNAL, signal.SIG_IGN)
+        started = psutil.Process().children(recursive=True)
+        for end in (psutil.Process.suspend, psutil.Process.kill):  # so that none reports another's end
+            for process in started:
+                with contextlib.suppress(psutil.Error):
+                    end(process)
+        psutil.wait_procs(started, timeout=1)
+        sys.stderr.flush()
+        start_again()
+
+    os.environ[_COMMAND] = str(os.getpid())
+    signal.signal(_SIGNAL, end_the_ranks)
