@@ -72,6 +72,29 @@ def test_kills_in_backward_and_in_map(transport, tmp_path):
     check(train, tmp_path, ["backward", "map"])
 
 
+@pytest.mark.devices("cpu")
+def test_kills_in_an_evaluation_with_gradients_on_and_in_a_part_that_skips(tmp_path):
+    def train():
+        run = Training(steps=7, ranks=2, parts=2)
+
+        def descend(batch):
+            run.optimizer.zero_grad()
+            for (x, y), weight in batch:
+                run.die_at(4, 0, "beside a skip")
+                instep.skip() if batch.part == 1 else run.loss(x, y, weight).backward()
+            run.optimizer.step()
+
+        def evaluate():
+            held_out = instep.Batches(Augmented(12), 6, parts=3, seed=0)
+            losses = [each.map(lambda x, y: run.die_at(2, 1, "evaluation") or run.loss(x, y, 1)) for each in held_out]
+            run.optimizer.param_groups[0]["weight_decay"] = torch.cat(losses).mean().item()
+
+        run.descend, run.after_step = descend, evaluate
+        return run.run()
+
+    check(train, tmp_path, ["evaluation", "beside a skip"], ranks=2)
+
+
 def test_two_at_once_during_a_regroup_and_during_the_copy(transport, tmp_path):
     def train():
         run = Training(steps=18, ranks=4)
@@ -175,8 +198,8 @@ def test_the_drop_in_on_the_scripts_own_group_and_an_evaluation_before_the_first
             return weight * F.cross_entropy(self.wrapper(x), y)
 
         def after_load(self):
-            rows = [row for batch in instep.Batches(range(7), 4) for part, _ in batch for row in part.tolist()]
-            assert sorted(instep.gather_objects(rows)) == list(range(7))
+            rows = [row for batch in instep.Batches(range(7), 4) for row in batch.map(torch.Tensor.tolist)]
+            assert rows == list(range(7))
             if self.step:
                 torch.rand(5)
 
@@ -342,6 +365,14 @@ class Unrepeatable(Training):
             self.loss(x, y, weight).backward()
         self.optimizer.step()
 
+    def graph_of_other_ranks(self, batch):
+        self.optimizer.zero_grad()
+        losses = batch.map(lambda x, y: self.loss(x, y, 1))
+        self.maybe_die()
+        self.job.barrier()
+        losses.square().sum().backward()
+        self.optimizer.step()
+
     def stuck_rank(self, batch):
         if self.is_at(3, rank=1) and surviving.once("stuck"):
             time.sleep(600)
@@ -366,6 +397,7 @@ class Unrepeatable(Training):
         ("assigned_gradients", "gradients that were not averaged yet"),
         ("rollouts", "what an earlier pass had made"),
         ("zipped", "left before its end"),
+        ("graph_of_other_ranks", "between batch.map and the backward pass"),
         ("stuck_rank", "a rank is stuck"),
         ("own_collective", "collective call"),
     ],
@@ -378,6 +410,7 @@ def test_what_cannot_be_done_again_restarts_all_from_the_checkpoint(body, why, t
 
     outcome = survive(train, tmp_path, ranks=2)
     assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
+    assert len(outcome.results) == 2 and "goes on from the checkpoint run.pt" in outcome.log, outcome.log
     assert why in next(line for line in outcome.log.splitlines() if "all ranks restart" in line), outcome.log
 
 
@@ -418,7 +451,7 @@ def test_the_file_is_read_when_nobody_has_survived_and_a_lost_last_line_is_run_a
 
     outcome = survive(train, tmp_path, ranks=2)
     assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
-    assert len(outcome.results) == 2 and outcome.faults == {"start", "all-0", "all-1", "last line"}
+    assert len(outcome.results) == 3 and outcome.faults == {"start", "all-0", "all-1", "last line"}
 
 
 def with_body(run, body):
@@ -441,6 +474,9 @@ REFUSED = {
     "did not get its AdamW": lambda run: run.state.pop("optimizer"),
     "did not get the Sequential": lambda run: run.state.pop("model"),
     "its own state of the global generators": lambda run: run.job.seed_each_rank(),
+    "gather_objects at test_survival.py": lambda run: instep.gather_objects([run.job.rank]),
+    "job.any at test_survival.py": lambda run: run.job.any(run.job.rank == 0),
+    "a collective call at test_survival.py": lambda run: dist.broadcast_object_list([f"folder-{os.getpid()}"]),
     "its own state of noise": lambda run: run.state.update(noise=random.Random(run.job.rank)),
     "ran inside the loop over a batch's parts": lambda run: with_body(run, run.optimizer.step),
     "runs inside one of a batch's parts": lambda run: with_body(run, lambda: instep.average_metrics({"loss": 1})),

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import random
+import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -12,9 +14,10 @@ import pytest
 import torch
 
 import instep
+from instep._runtime import runtime
 from support import platforms, scripts
 from support.job import Augmented
-from support.surviving import Training, assert_ends_like_one_process, check, die, rows, survive
+from support.surviving import Training, assert_ends_like_one_process, check, once, rows, survive
 
 pytestmark = pytest.mark.devices("cpu", "sim")
 KILLS = 6
@@ -55,6 +58,8 @@ class RandomScript(Training):
 
     def descend(self, batch):
         is_last = (self.progress.steps + 1) % self.accumulates == 0
+        if not (self.syncs or is_last):
+            Path("local").touch()
         if self.freezes:
             self.model[0].requires_grad_(self.progress.steps // 6 % 2 == 0)
         with contextlib.nullcontext() if self.syncs or is_last else instep.no_sync():
@@ -79,7 +84,7 @@ class RandomScript(Training):
     @torch.no_grad()
     def evaluate(self):
         held_out = instep.Batches(Augmented(11), 6, parts=3, seed=1)
-        return instep.global_sum(float(sum(len(x) * self.loss(x, y, 1) for batch in held_out for (x, y), _ in batch)))
+        return sum(batch.map(lambda x, y: len(x) * self.loss(x, y, 1)).sum() for batch in held_out)
 
     def run(self):
         instep.load("run.pt", missing_ok=True, **self.state)
@@ -96,6 +101,14 @@ class RandomScript(Training):
         return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
 
 
+def stage():
+    """Say whether the job cannot be expected to go on without this rank, and why."""
+    guard = runtime.guard
+    if guard.membership.is_founder and guard.seat is not None:
+        return "start"
+    return "last rank" if guard._lease.change().having("member") == [guard._lease.name] else ""
+
+
 def die_after_random_calls(seed):
     """Count the calls of instep's functions, so that rare and brief work is hit as often as any other."""
     draw = random.Random(f"{seed} {os.environ['LOCAL_RANK']} {os.environ['TORCHELASTIC_RESTART_COUNT']}")
@@ -107,7 +120,9 @@ def die_after_random_calls(seed):
             left -= 1
             if left == 0:
                 for number in range(KILLS):
-                    die(number)
+                    if once(number):
+                        Path(f"stage-{number}").write_text(stage())
+                        os.kill(rank, signal.SIGKILL)
 
     sys.setprofile(count)
 
@@ -121,8 +136,13 @@ def test_a_script_of_any_shape(seed, transport_of_a_script, tmp_path):
             die_after_random_calls(seed)
         return RandomScript(seed, ranks).run()
 
-    outcome = survive(train, tmp_path, ranks=ranks, max_restarts=2 * KILLS)
-    assert_ends_like_one_process(outcome, train, tmp_path, restarts=None)
+    outcome = survive(train, tmp_path, ranks=ranks, max_restarts=KILLS)
+    restarts = outcome.log.count("no rank has survived")
+    assert_ends_like_one_process(outcome, train, tmp_path, restarts=restarts > 0)
+    # Each restart needs a cause that the manual lists, and the script has to give that cause.
+    stages = [path.read_text() for path in tmp_path.glob("stage-*")]
+    local_gradients = len(re.findall(r"restart from .* not averaged yet", outcome.log)) * (tmp_path / "local").exists()
+    assert restarts <= sum(map(bool, stages)) + local_gradients, outcome.log
     assert outcome.faults and "ended with status 1," not in outcome.log, outcome.log  # no survivor has failed
 
 

@@ -82,3 +82,9 @@ def eventually(condition, limit=30):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def listening(process):
+    """The addresses at which TCP ports are open in a process's network namespace."""
+    lines = subprocess.check_output(["nsenter", "--net", f"--target={process}", "ss", "-Hltn"], text=True).splitlines()
+    return [line.split()[3].rpartition(":")[0].strip("[]").replace("*", "::") for line in lines]

@@ -128,7 +128,7 @@ class Training:
 
     def wait_for_newcomers(self):
         """These jobs are too short for a replacement to be in time by itself."""
-        if (lease := getattr(runtime.guard, "_lease", None)) and lease.settings.max_restarts:
+        if (lease := getattr(runtime.guard, "_lease", None)) and lease.settings.max_restarts != 0:
             deadline = time.monotonic() + 5
             while len(lease.change().having("member", "waiting")) < self.ranks and time.monotonic() < deadline:
                 time.sleep(0.02)
@@ -142,9 +142,10 @@ def _supervise(settings, local_rank, ranks, folder):
 
     logging.getLogger("instep").propagate = False  # to pytest's handlers
     os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(ranks), TORCHELASTIC_RESTART_COUNT="0")
-    if (name := Supervisor(settings).fork_ranks()) is not None:
+    os.environ["RANK"] = str(local_rank)
+    if (name := (supervisor := Supervisor(settings)).fork_ranks()) is not None:
         try:
-            run_rank(settings, name, ["main.py"])
+            run_rank(settings, name, supervisor.budget, ["main.py"])
         except SystemExit as end:
             os._exit(end.code)
         except BaseException:
@@ -162,7 +163,7 @@ class Outcome:
         self.faults = {path.name.removeprefix("once-") for path in folder.glob("once-*")}
 
 
-def survive(train, folder, ranks=3, max_restarts=9, lease_s=30, limit=80, meanwhile=None):
+def survive(train, folder, ranks=3, max_restarts=None, lease_s=30, limit=80, meanwhile=None):
     """Run `train()` in each rank, and give what has come of the job."""
     global scenario
 
@@ -205,9 +206,9 @@ def survive(train, folder, ranks=3, max_restarts=9, lease_s=30, limit=80, meanwh
 
 
 def assert_ends_like_one_process(outcome, train, folder, restarts=False):
-    """`restarts` says whether all ranks must have restarted, and None allows both. The reference meets no fault."""
+    """`restarts` says whether all ranks must have restarted. The reference meets no fault."""
     assert outcome.is_finished and outcome.results, outcome.log
-    assert restarts in (None, "all ranks restart" in outcome.log or "no rank has survived" in outcome.log), outcome.log
+    assert restarts == ("no rank has survived" in outcome.log), outcome.log
     # A restart would hide a fault of instep's own.
     assert not re.search(r"^(Assertion|Attribute|Index|Key|Type|Value|.*Mismatch)Error", outcome.log, re.M), outcome.log
 

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import signal
+import sys
 import time
 
 import namespaces
@@ -71,17 +72,67 @@ def test_the_manuals_job_loses_rank_0(tmp_path, monkeypatch):
     fault = """
 import os, signal
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-if os.environ["LOCAL_RANK"] == os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+if os.environ["RANK"] == os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     register_optimizer_step_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 """
     log = scripts.finish(
-        [*SURVIVE, "-n", 2, "--max-restarts", 1, scripts.write(tmp_path, set_up + fault + job)], cwd=tmp_path
+        [*SURVIVE, "-n", 2, "--virtual-local-rank", scripts.write(tmp_path, set_up + fault + job)],
+        cwd=tmp_path,
+        CUDA_VISIBLE_DEVICES="0,1",
     )
-    assert "instep: lost rank 0 of 2, and went on with 1 after" in log and "starts again (1 of 1)" in log
+    assert "instep: lost rank 0 of 2, and went on with 1 after" in log and log.count("starts again") == 1
     (tmp_path / "alone").mkdir()
     monkeypatch.chdir(tmp_path / "alone")
     alone(lambda _: exec(set_up + job, {}))
     assert_close(*(torch.load(folder / "run.pt")["model"] for folder in (tmp_path, tmp_path / "alone")))
+
+
+KILL = """
+import os, signal, time
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+steps = []
+def die_once(*_):
+    steps.append(time.sleep(0.05))
+    if len(steps) == 7 and os.environ.get("RANK") == os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
+register_optimizer_step_pre_hook(die_once)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["recipe", "example"])
+def test_the_checkpoint_recipe_and_the_pretraining_example_survive(program, tmp_path):
+    recipes = (scripts.ROOT / "docs/recipes.md").read_text()
+    source = manuals_job()[0] + re.search(r"## Keep the last few.*?```python\n(.*?)```", recipes, re.S)[1]
+    arguments, result = [], "checkpoints/epoch-00005.pt"
+    if program == "example":
+        source = "import torch\ntorch.set_default_dtype(torch.float64)\n"
+        source += (scripts.ROOT / "examples/pretrain.py").read_text()
+        arguments, result = ["--steps", 25], "pretrain.pt"
+    script = scripts.write(tmp_path, KILL + source)
+    log = scripts.finish([*SURVIVE, "-n", 2, script, *arguments], cwd=tmp_path)
+    assert "lost rank 0 of 2" in log and "took in 1 more" in log and "no rank has survived" not in log, log
+    (tmp_path / "alone").mkdir()
+    scripts.finish([sys.executable, script, *arguments], cwd=tmp_path / "alone")
+    ours, theirs = (torch.load(folder / result)["model"] for folder in (tmp_path, tmp_path / "alone"))
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_a_host_that_runs_something_else_is_refused(tmp_path):
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.free_port()}", "--nnodes=1:3", "-n", 1]
+    script, other = scripts.write(tmp_path, ENDLESS), scripts.write(tmp_path, ENDLESS + "    pass", "other.py")
+    with scripts.started([*SURVIVE, *meeting, script, "--data=a"], tmp_path) as host:
+        reach_size(tmp_path, 1)
+        for what, command in {
+            "script": [other, "--data=a"],
+            "arguments": [script, "--data=b"],
+            "--rdzv-id": ["--rdzv-id=second", script, "--data=a"],
+        }.items():
+            log = scripts.finish([*SURVIVE, *meeting, *command], status=2, cwd=tmp_path)
+            assert f"differs from this one in its {what}, so" in log
+        assert_all_end_like_one_process(tmp_path, [host], ranks=1)
 
 
 @pytest.mark.slow

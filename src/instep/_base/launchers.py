@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -71,13 +72,14 @@ def can_be_restarted() -> bool:
 def meeting_point(launch: Launch) -> tuple[str, int]:
     """Give the host and the port at which rank 0 listens for the others."""
     # Under mpirun, a step is that of Open MPI's helpers, which leaves out the first node.
+    is_open_mpi = launch.launcher == "mpirun"
     is_step = launch.launcher == "srun" or os.environ.get("SLURM_STEP_NUM_TASKS") == str(launch.size)
     lists = ["SLURM_JOB_NODELIST", "SLURM_NODELIST"]
-    if is_step:
+    if is_step and not is_open_mpi:
         lists.insert(0, "SLURM_STEP_NODELIST")
     nodes = next(filter(None, map(os.environ.get, lists)), "")
     host = os.environ.get("MASTER_ADDR") or _first_node(nodes)
-    port = _number("MASTER_PORT") if os.environ.get("MASTER_PORT") else _port_of_slurm_step()
+    port = _number("MASTER_PORT") if os.environ.get("MASTER_PORT") else _port_of_slurm_step(is_open_mpi)
     if not host or port is None:
         how = "mpirun -x MASTER_ADDR=node1 -x MASTER_PORT=29500" if launch.launcher == "mpirun" else "export"
         raise ArgumentError(
@@ -93,11 +95,12 @@ def _first_node(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def _port_of_slurm_step() -> int | None:
+def _port_of_slurm_step(is_open_mpi: bool) -> int | None:
     """Jobs and steps that share a node must not share a port."""
     if "SLURM_JOB_ID" not in os.environ:
         return None
-    return _PORTS[(_number("SLURM_JOB_ID") * 101 + (_step() or 0)) % len(_PORTS)]
+    run = zlib.crc32(os.fsencode(os.environ.get("PMIX_NAMESPACE", ""))) if is_open_mpi else _step() or 0
+    return _PORTS[(_number("SLURM_JOB_ID") * 101 + run) % len(_PORTS)]
 
 
 def _number(name: str) -> int:

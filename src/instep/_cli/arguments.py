@@ -46,6 +46,7 @@ def _add_run(
     lease = "with --survive, drop a rank that is silent for S seconds (default: 30)"
     own.add_argument("--lease", type=_positive(float), metavar="S", help=lease)
     run.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"))
+    run.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"))  # --survive tells none from 0
     return run
 
 

@@ -9,15 +9,18 @@ from instep._cli.boot.sitecustomize import after_import
 from instep._compat.ddp import DistributedDataParallel
 from instep._compat.patching import patch_and_confirm
 from instep._nn.batch_norm import normalise
+from instep._torch.stores import keep_the_scripts_store_on_loopback
 
 
 def install_probe() -> None:
+    keep_the_scripts_store_on_loopback(is_one_host=True)
     probe.install(normalise, after_import)
 
 
 def patch() -> None:
     patch_and_confirm()
     own_ranks.watch()
+    keep_the_scripts_store_on_loopback(is_one_host=False)
 
 
 def patch_on_cpu() -> None:

@@ -13,6 +13,7 @@ from torch.distributed.elastic.multiprocessing.errors import record
 from instep._check.frameworks import PRETENDED_GPUS
 from instep._cli import boot, own_ranks, ranks, start
 from instep._cli.prepare import patch, patch_on_cpu
+from instep._cli.torchrun import launch, launch_alone
 from instep._survive.host import run_host
 from instep._torch.distributed import accelerator_count
 
@@ -40,6 +41,8 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error("--lease has no effect without --survive. Add that, or drop it.")
     if args.survive and (args.no_python or args.run_path):
         parser.error("--survive runs the script itself, so it takes neither --no-python nor --run-path. Drop that.")
+    if args.survive and not args.module and not os.path.isfile(args.training_script):
+        parser.error(f"there is no script at {args.training_script}")
     if ":" in args.nnodes:  # with the store that torchrun's agents share, a host that comes later never gets in
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     if args.on_drift:
@@ -81,6 +84,7 @@ def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
         start.for_the_cpu()
         prepare()
     if args.survive:
-        return run_host(args)
-    torchrun.run(args)
+        return run_host(args, launch_alone)
+    args.max_restarts = args.max_restarts or 0
+    launch(args)
     return 0

@@ -111,6 +111,8 @@ def _take_own_device(group: Group) -> torch.device:
 
 def own_rank(process_group: dist.ProcessGroup | None) -> tuple[int, int]:
     """Give this rank, and the number of ranks. It starts no group, so one rank alone may ask."""
+    if (seat := runtime.guard.seat) is not None:
+        return seat.rank, seat.size
     if dist.is_initialized():
         return dist.get_rank(process_group), dist.get_world_size(process_group)
     return rank_and_size()

@@ -22,6 +22,7 @@ from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentTypeError, InstepError, PeerError
 from instep._base.orphans import end_after
 from instep._job.checkpoint import behind
+from instep._torch import stores
 
 Result = TypeVar("Result")
 # New interpreters, since CUDA does not survive a fork. Multiprocessing's would run the user's script again.
@@ -57,15 +58,16 @@ def launch(function: Callable[..., Result], n: int, *args: Any, **kwargs: Any) -
         folder = Path(name)
         (folder / "call").write_bytes(pickled((function, args, kwargs, cells), "the function or its arguments"))
         (folder / "parent").write_text(str(os.getpid()))
+        store = stores.host_on_loopback()
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
             nproc_per_node=n,
             logs_specs=DefaultLogsSpecs(name),
             run_id=folder.name,
-            rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
-            local_addr="127.0.0.1",
+            rdzv_backend="static",
+            rdzv_endpoint=f"{store.host}:{store.port}",
+            rdzv_configs={"rank": 0},
             max_restarts=0,
         )
         try:
@@ -119,6 +121,7 @@ def be_a_rank() -> None:
 
     folder, rank = Path(sys.argv[2]), int(os.environ["RANK"])
     del sys.argv[1:]
+    os.environ.update(stores.loopback_variables())
     end_after(int((folder / "parent").read_text()))  # `getppid` would miss one that is dead already
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))

@@ -35,7 +35,7 @@ from instep._sync.transfer.whole_models import (
     verify,
 )
 from instep._transport.connect import chosen_transport
-from instep._transport.default_group import Place
+from instep._transport.default_group import Place, Seat
 from instep._transport.devices import choose_devices, device_at, device_card
 from instep._transport.peers.neighbours import Verdict
 
@@ -50,6 +50,7 @@ __all__ += [
     "Parts",
     "Place",
     "RanksChangedError",
+    "Seat",
     "Verdict",
     "all_sharded",
     "choose_devices",

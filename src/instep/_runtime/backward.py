@@ -253,6 +253,7 @@ def skip(runtime: Runtime) -> None:
         replica.policy.end_backward()
     runtime.passes.note_going_along()
     if (visit := runtime.parts.first) is not None:
+        runtime.passes.note_training()
         visit.note_training()  # at the loop's end this rank goes along with whatever the others do
     else:
         run_rounds(runtime, dict.fromkeys(expecting, Occasion("instep.skip", Header(point(Kind.BACKWARD)))))

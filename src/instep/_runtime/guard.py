@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
+from instep._transport.default_group import Seat
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
@@ -19,6 +21,7 @@ class Guard:
     generation = 0  # changes whenever the ranks do
     default_parts: int | None = None
     allows_saving_behind = True
+    seat: Seat | None = None  # where this rank is, while the script is shown another rank or size
 
     def around_backward(self, backward: Function) -> Function:
         return backward
@@ -40,11 +43,11 @@ class Guard:
         batches: object,
         parts: Callable[[], Generator[Any, None, None]],
         sums: Callable[[], Any],
-        leaves_nothing_behind: bool,
+        is_owned: bool,
     ) -> Generator[Any, None, list[Any] | None]:
         """Go through a batch's parts. The result is all ranks' `sums()`, if they were exchanged on the way.
 
-        A loop `leaves_nothing_behind` if all that comes of it is known to every rank when it ends.
+        A loop `is_owned` by `backward` or `map`, so all that comes of it is known to every rank when it ends.
         """
         yield from parts()
         return None
@@ -52,7 +55,7 @@ class Guard:
     def between_batches(self, batches: object, may_be_alone: bool) -> None:
         """Let ranks join before the next batch. A rank `may_be_alone` here if it only looks at the batches."""
 
-    def load(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    def load(self, path: str, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """`read` loads the content that it is given, or the file if that is None."""
         return read(None)
 

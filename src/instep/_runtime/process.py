@@ -201,7 +201,7 @@ class Runtime:
         Making it is collective. Without any process group, it is one for this process alone.
         `device` is that of the model, if the caller has one. It decides the backend of a group that starts here.
         """
-        if given is None and not dist.is_initialized() and default_group.start(device, timeout):
+        if given is None and not dist.is_initialized() and default_group.start(device, timeout, self.guard.seat):
             self._owns_default_group = True
         if (group := self.existing_group(given)) is not None:
             if timeout is not None and group.link is not None:

@@ -12,25 +12,40 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.rendezvous import RendezvousParameters, c10d_rendezvous_backend
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
+from instep._base.waits import logged_if_long
+from instep._survive import identity
+from instep._survive.budget import RESTARTS_IN_VAIN
 from instep._survive.lease import Watch, log
 from instep._survive.roster import SETTINGS, Board, Roster, Settings
+from instep._torch import stores
 
 _DEFAULT_PORT = 29500
 _LEASE_S = 30.0
 _LAST_CALL_S = 5.0
 
 
-def run_host(args: argparse.Namespace) -> int:
+def run_host(args: argparse.Namespace, launch: Callable[[argparse.Namespace], None]) -> int:
     """Run torchrun with these arguments, and give the status of the whole job."""
     hosts, most_hosts = torchrun.parse_min_max_nnodes(args.nnodes)
     ranks = torchrun.determine_local_world_size(args.nproc_per_node)
     store = _open_store(args, is_alone=most_hosts == 1)
+    if differences := identity.differences_from_the_job(store, args):
+        where = f"{store.host}:{store.port}"
+        log.error(
+            "instep: the job at %s differs from this one in its %s, so this host does not join it. To join, run the "
+            "same on every host. For a job of its own, choose another port.",
+            where,
+            " and ".join(differences),
+        )
+        return 2
     host = f"{args.node_rank:05}-{socket.gethostname()}-{secrets.token_hex(3)}"
     settings = Settings(store.host, store.port, args.rdzv_id, host, hosts, args.lease or _LEASE_S, args.max_restarts)
 
@@ -45,8 +60,8 @@ def run_host(args: argparse.Namespace) -> int:
     os.environ[SETTINGS] = json.dumps(settings)
     args.training_script_args = [*["-m"] * args.module, args.training_script, *args.training_script_args]
     args.training_script, args.module = "instep._survive.supervisor", True
-    args.standalone, args.nnodes, args.node_rank, args.local_addr, args.rdzv_conf = True, "1", 0, "127.0.0.1", ""
-    torchrun.run(args)
+    args.max_restarts = max(RESTARTS_IN_VAIN, args.max_restarts or 0)  # of the supervisors themselves
+    launch(args)
     if not _ends_well(board, settings):
         log.error("instep: the job has failed, and this host starts no more ranks.")
         return 1
@@ -62,7 +77,24 @@ def _open_store(args: argparse.Namespace, is_alone: bool) -> dist.TCPStore:
     if args.rdzv_backend == "static":
         options["is_host"] = args.node_rank == 0
     parameters = RendezvousParameters("c10d", endpoint, args.rdzv_id, 1, 1, **options)
-    _, store = c10d_rendezvous_backend.create_backend(parameters)
+    host, port = parse_rendezvous_endpoint(endpoint, c10d_rendezvous_backend.DEFAULT_PORT)
+    is_host = parameters.get_as_bool("is_host")
+    may_host = stores.names_this_host(host) if is_host is None else is_host
+    if stores.is_loopback(host) or (is_alone and may_host):
+        os.environ.update(stores.loopback_variables())
+        host = host if stores.is_loopback(host) else stores.LOOPBACK
+        try:
+            if may_host:
+                return stores.host_on_loopback(host, port)
+        except OSError as error:  # without a word on who hosts it, that is whoever came first
+            if is_host:
+                raise SystemExit(f"instep: cannot listen on port {port} ({error.strerror}). Choose another.") from None
+        parameters.endpoint, parameters.config["is_host"] = (
+            f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+            False,
+        )
+    with logged_if_long(lambda: f"the first host to open the store at {endpoint}."):
+        _, store = c10d_rendezvous_backend.create_backend(parameters)
     assert isinstance(store, dist.TCPStore)
     return store
 
@@ -71,7 +103,12 @@ def _ends_well(board: Board, settings: Settings) -> bool:
     """Wait for the ranks on other hosts, whose store may be in this process, and say whether the job is finished."""
     watch, roster = Watch(board, settings.lease_s), Roster()
     with contextlib.suppress(dist.DistError):  # the store's host has gone
-        while not (roster := board.read()).is_finished and roster.having("member", "waiting"):
+        seen_at = time.monotonic()
+        while not (roster := board.read()).is_finished:
+            if roster.having("member", "founder"):
+                seen_at = time.monotonic()
+            elif not roster.places or time.monotonic() - seen_at > settings.lease_s:
+                break
             watch.look_if_due(roster, None)
             time.sleep(0.1)
         board.store.add("hosts", -1)

@@ -21,6 +21,7 @@ _BEATS_IN_A_LEASE = 10
 _WATCHED = 16
 _LOOKS_A_SECOND = 200  # at the roster, by all ranks together
 _SHORTEST_PAUSE_S = 0.05
+DROPPED, REFUSED = os.EX_TEMPFAIL, os.EX_CONFIG  # exit statuses: through no fault of its own; and for good
 
 
 def leave(why: str = "") -> NoReturn:
@@ -30,7 +31,7 @@ def leave(why: str = "") -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(os.EX_TEMPFAIL)
+    os._exit(DROPPED)
 
 
 class Watch:
@@ -53,7 +54,7 @@ class Watch:
         beats = zip(names, self._board.beats_of(names[:_WATCHED]), strict=False)
         self._silences = {beat: self._silences.get(beat, -1) + 1 for beat in beats}
         if silent := [name for (name, _), looks in self._silences.items() if looks >= _BEATS_IN_A_LEASE]:
-            self._board.change(lambda roster: roster.move(silent, None))
+            self._board.change(lambda roster: roster.drop_silent(silent))
 
 
 class Lease:
@@ -61,9 +62,10 @@ class Lease:
 
     def __init__(self, settings: Settings, name: str) -> None:
         self.settings, self.name, self._board = settings, name, Board(settings)
+        self.store = self._board.store
         self.on_look: Callable[[Roster], None] = lambda roster: None  # called on another thread
         self._board.beat(name)
-        self.latest = self._board.change(lambda roster: roster.enlist(name, settings.hosts))
+        self.latest = self._board.change(lambda roster: roster.enlist(name))
         self._heard_at = time.monotonic()
         self._is_exiting = threading.Event()
         self._looking = threading.Thread(target=self._keep_looking, name="instep-lease", daemon=True)

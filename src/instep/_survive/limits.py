@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch.distributed as dist
-from torch import Tensor
 from torch.optim import Optimizer
 
 from instep._base.errors import RefusalError, name_some
@@ -16,7 +15,8 @@ from instep._runtime import Group, Holdings, Parts, Visit, copier, runtime, shar
 from instep._tensors import nests
 from instep._torch.optim import parameters_of, steers_by_loss
 
-_KEEP_IN_AN_OBJECT = "Keep it in an object that has state_dict and load_state_dict, and pass that."
+_GENERATORS = "the global generators"
+_KEEP_IN_AN_OBJECT = "Count steps with batches.step. Pass anything else as an object with a state_dict."
 
 
 def refuse(fault: str, fix: str) -> NoReturn:
@@ -65,17 +65,17 @@ def check_optimizer(optimizer: Optimizer, holdings: Holdings, group: Group) -> N
         refuse("a communication hook has collectives, and perhaps a state, of its own", "Use reduce_dtype instead.")
 
 
-def check_state(given: dict[str, Any], group: Group) -> None:
-    """Refuse models and optimizers that are trained, and that `load` did not get."""
+def lacking_in(given: dict[str, Any]) -> Callable[[Any], bool]:
+    """Give a test for whether a value is a tensor that is in the state of none of these things."""
     tensors: list[Any] = []
     nests.mapped(tensors.append, [things.own_state(things.adapted(thing)) for thing in given.values()])
     held = {tensor.data_ptr() for tensor in tensors if copier.is_dense(tensor)}
+    return lambda value: copier.is_dense(value) and value.numel() > 0 and value.data_ptr() not in held
 
-    def is_lacking(value: Any) -> bool:
-        return (
-            isinstance(value, Tensor) and copier.is_dense(value) and value.numel() > 0 and value.data_ptr() not in held
-        )
 
+def check_state(given: dict[str, Any], group: Group) -> None:
+    """Refuse models and optimizers that are trained, and that `load` did not get."""
+    is_lacking = lacking_in(given)
     fix = "Pass it to instep.load, which is where a newcomer gets its state."
     for optimizer in group.optimizers():
         stepped = set(map(id, parameters_of(optimizer)))
@@ -95,15 +95,22 @@ def what_differs(content: dict[str, Any], with_generators: bool) -> list[str]:
     """Name the things of a checkpoint's content that are not equal on all ranks."""
     about = content[RESERVED]
     names = {name for own in about.get("others", {}).values() for name, entry in own.items() if not entry["is_a_copy"]}
-    return sorted(names) + ["the global generators"] * (with_generators and len(about["generators"]) > 1)
+    return sorted(names) + [_GENERATORS] * (with_generators and len(about["generators"]) > 1)
+
+
+def refuse_differing(names: list[str]) -> NoReturn:
+    fix = "Change it only outside the parts, alike on all ranks, as from what batch.backward or batch.map returns."
+    if names == [_GENERATORS]:
+        fix = "Draw alike on all ranks, without seed_each_rank. Batches gives each part its own random numbers."
+    refuse(f"each rank has its own state of {name_some(names)}, which would die with it", fix)
 
 
 class WatchedParts(Parts[Visit]):
     """Tells of each collective call of the script."""
 
-    def __init__(self, before_collective: Callable[[], None]) -> None:
+    def __init__(self, before_collective: Callable[[str], None]) -> None:
         super().__init__()
         self._before_collective = before_collective
 
-    def note_collective(self) -> None:
-        self._before_collective()
+    def note_collective(self, doing: str) -> None:
+        self._before_collective(doing)

@@ -8,7 +8,6 @@ import gc
 import os
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -18,10 +17,11 @@ from instep._api import group_of
 from instep._base.background import ends_within, in_background
 from instep._base.errors import InstepError, PeerError, StallError, name_ranks
 from instep._base.source import main_frame, user_line
-from instep._runtime import Group, Kind, Place, Replica, Verdict, copier, follow, runtime
+from instep._runtime import Group, Kind, Place, Replica, Seat, Verdict, copier, follow, runtime
 from instep._survive.lease import Lease, leave, log
 from instep._survive.limits import refuse
-from instep._survive.roster import Roster
+from instep._survive.roster import Roster, place_of
+from instep._survive.top import Top
 
 _TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
 _NEWS_WITHIN_S = 1.0  # a supervisor reports a death in this time
@@ -41,10 +41,15 @@ class Membership:
     def __init__(self, lease: Lease, roster: Roster) -> None:
         self.lease, self.generation = lease, roster.generation
         self._is_attached = False
-        self.jobs: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._names = roster.having("member") if roster.states[lease.name] == "member" else [lease.name]
+        self.is_founder = lease.name in roster.founders
+        self._names = roster.founders if self.is_founder else [lease.name]
         self._timeout = dist.default_pg_timeout.total_seconds()
         self._store = lease.settings.connect()
+        store = dist.PrefixStore(f"start-{roster.starts}", self._store) if self.is_founder else dist.HashStore()
+        seat = Seat(store, self._names.index(lease.name), len(self._names))
+        # A rank that the script may take for its own: that of its place, but never the one that does the job's chores.
+        rank = max(1, min(sum(place < place_of(lease.name) for place in roster.places), roster.size - 1))
+        self.top = Top(seat, roster.size, None if self.is_founder else rank, is_first_start=roster.starts == 1)
         self._is_forming = False
         self._stuck_since: float | None = None
         self._received: Any = None  # the offer that this process got as a guest
@@ -134,6 +139,11 @@ class Membership:
 
         self.change_if_current(drop)
 
+    @property
+    def first(self) -> str:
+        """Name rank 0's process."""
+        return self._names[0]
+
     def regroup(self, report: Any, offer: Any = None) -> list[Any]:
         """Make a group of the members, with this rank's models in it, and give all ranks' reports.
 
@@ -149,7 +159,7 @@ class Membership:
                 self._add_models(replicas)
                 reports = self.group.control.gather(report)
                 break
-        self.change_if_current(lambda roster: setattr(roster, "has_gap", False))
+        self.change_if_current(lambda roster: vars(roster).update(has_gap=False, is_refused=False))
         if self._names[0] == self.lease.name:
             self._log_change(before, time.monotonic() - start)
         return reports
@@ -162,10 +172,10 @@ class Membership:
             log.warning("instep: %s, and went on with %d after %.2f s.", " and ".join(news), len(self._names), seconds)
 
     def wait_for_state(self) -> Any:
-        """As a newcomer, get a member's offer, or None if nobody has survived. The process is then alone again."""
+        """As a newcomer, get a member's offer, and be alone again. If nobody survives, this process ends."""
         replicas, name = self._replicas(), self.lease.name
         self.lease.change(lambda roster: roster.move([name], "waiting"))
-        while (roster := self.lease.change(lambda roster: roster.restart_from_file(name))).states[name] != "member":
+        while (roster := self.lease.change()).states[name] != "member":
             self._received = None
             if roster.states[name] == "waiting":
                 time.sleep(0.05)
@@ -212,13 +222,12 @@ class Membership:
         self._is_forming = False
 
     def _replace(self, place: Place, check: Callable[[], None]) -> None:
-        runtime.replace_ranks(self.group, place, check)
+        with self.top.lifted():
+            runtime.replace_ranks(self.group, place, check)
         if self.group.link is not None:
             self.group.link.wait_on_the_host()
-        hosts = len({name.split("/")[0] for name in self._names})
-        os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size), GROUP_WORLD_SIZE=str(hosts))
-        for job in self.jobs:
-            job.rank, job.size = place.rank, place.size
+        os.environ["GROUP_WORLD_SIZE"] = str(len({name.split("/")[0] for name in self._names}))
+        self.top.move_to(place.rank, place.size)
 
     def _add_models(self, replicas: list[Replica]) -> None:
         """No weight is copied or compared. One rank may have made a step that another is about to make."""

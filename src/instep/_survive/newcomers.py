@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from instep._base.errors import DriftError, name_some
+from instep._base.errors import DriftError
 from instep._job.checkpoint import saving, together
-from instep._job.checkpoint.checkpoint_file import RESERVED
 from instep._runtime import Group
 from instep._survive import limits
 from instep._survive.membership import Membership
 from instep._survive.operations import Operations
 from instep._survive.roster import Roster
-from instep._torch import generators
 
-# What rank 0 sends: a checkpoint's `content`, the models' `gradients`, and the name of the `batches` it has paused in.
+# What rank 0 sends: a checkpoint's `content`, the name of the `batches` that it has paused in, and of the replicated
+# models their `gradients` and the `weights` that the content lacks.
 Offer = dict[str, Any]
 _PARTED = (
     "their weights have come to differ. A newcomer's do so if its steps depend on something that instep.load did not "
@@ -64,11 +66,12 @@ def _prepare(
         if content is not None:
             # They may be adding up over several batches, and a newcomer's zeros would thin out the mean.
             offer.update(content=content, gradients=[parameter.grad for parameter in _parameters(meeting.group)])
+            is_lacking = limits.lacking_in(things)  # a frozen model may have got its weights from rank 0
+            offer["weights"] = {name: each.data for name, each in _tensors(meeting.group).items() if is_lacking(each)}
             news = [limits.what_differs(content, is_first_check), membership.lease.change().having("waiting")]
         differing, waiting = meeting.group.control.announce(news, 0)
     if differing:
-        fix = "Keep it equal on all ranks. Batches gives each part its own random numbers, without seed_each_rank."
-        limits.refuse(f"each rank has its own state of {name_some(differing)}, which would die with it", fix)
+        limits.refuse_differing(differing)
     return bool(waiting) and is_ready
 
 
@@ -77,20 +80,39 @@ def _parameters(group: Group) -> list[Tensor]:
     return [parameter for model in models if model is not None for parameter in model.parameters()]
 
 
-def arrive(group: Group, offer: Offer) -> None:
-    """Take what `load` has not set, or what the newcomer's way to its first batch may have changed."""
-    generators.set_state(offer["generators"])
-    parameters, gradients = _parameters(group), offer["gradients"]
-    if len(parameters) != len(gradients):
-        fault = (
-            f"the job's replicated models have {len(gradients)} parameters by now, and a newcomer's {len(parameters)}"
-        )
-        limits.refuse(fault, "Build them from the loaded state, as a run that resumes must.")
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = None if gradient is None else gradient.to(parameter.device)
+def _tensors(group: Group) -> dict[str, Tensor]:
+    return {
+        f"{number}.{name}": tensor
+        for number, replica in enumerate(group.replicas)
+        for name, tensor in (replica.named_parameters() | replica.scan.buffers()).items()
+    }
 
 
-def kept_for_arrival(offer: Offer) -> Offer:
-    """Give the offer without its content, which is large, and which `load` has taken."""
-    first = offer["content"][RESERVED]["generators"][0]
-    return {"batches": offer["batches"], "gradients": offer["gradients"], "generators": first}
+class Arrival:
+    """A newcomer's state. It is loaded again at the first batch, since the way there may reset a meter or the like."""
+
+    def __init__(self, offer: Offer, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> None:
+        self.batches: str = offer["batches"]
+        self._offer, self._things, self._read = offer, things, read
+
+    def load(self, group: Group) -> dict[str, Any]:
+        # Other things may keep the very lists and tensors that they are given.
+        large = {name for name, thing in self._things.items() if isinstance(thing, nn.Module | Optimizer)}
+        content = self._offer["content"].items()
+        values = self._read({name: state if name in large else copy.deepcopy(state) for name, state in content})
+        for name, own in _tensors(group).items():
+            if (sent := self._offer["weights"].get(name)) is not None and sent.shape == own.shape:
+                own.data.copy_(sent)
+        return values
+
+    def finish(self, group: Group) -> None:
+        self.load(group)
+        parameters, gradients = _parameters(group), self._offer["gradients"]
+        if len(parameters) != len(gradients):
+            limits.refuse(
+                f"the job's replicated models have {len(gradients)} parameters by now, and a newcomer's "
+                f"{len(parameters)}",
+                "Build them from the loaded state, as a run that resumes must.",
+            )
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)

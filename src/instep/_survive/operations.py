@@ -11,9 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep._base.errors import PeerError
+from instep._base.source import user_line
 from instep._runtime import RanksChangedError, runtime
+from instep._survive.lease import log
 from instep._survive.membership import Membership, lost_in
 from instep._survive.own_work import OwnWork
+
+_LOST_CHORES = (
+    "instep: rank 0 was lost after %s and before the end of %s. If it was doing something alone there, such as "
+    "writing a file, that is unfinished, and is not done again."
+)
 
 
 class Operations:
@@ -23,6 +30,7 @@ class Operations:
         self.is_inside = False  # of an operation, to which any other then belongs
         self.done, self._result, self._steps = 0, None, runtime.steps
         self._why_not = ""
+        self._lines = ("the start", user_line())  # of the operation before the latest, and of that
 
     def give_up_at_next(self, why: str) -> None:
         self._why_not = why
@@ -31,7 +39,7 @@ class Operations:
     def inside(self) -> Iterator[None]:
         if self._why_not:
             self._membership.give_up(self._why_not)
-        self.is_inside, self._steps = True, runtime.steps
+        self.is_inside, self._steps, self._lines = True, runtime.steps, (self._lines[1], user_line())
         try:
             yield
         finally:
@@ -68,9 +76,11 @@ class Operations:
             self._membership.give_up(f"{lost_in(error)} was lost in {doing}, with {unshared}")
         self.own_work.note_loss()
         self._membership.note_loss(error)
-        done = self.done
+        done, first = self.done, self._membership.first
         self.regroup()
         if self.done == done:
+            if first != self._membership.first == self._membership.lease.name:
+                log.warning(_LOST_CHORES, *self._lines)
             raise RanksChangedError
         return self._result
 

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any
 
+import torch
+
 from instep._base.errors import PeerError
 from instep._runtime import Kind, RanksChangedError, runtime
 from instep._survive.membership import Membership
@@ -24,12 +26,20 @@ class PartsLoop:
         # The generation at a batch's first loop, and at its first that did not train.
         self._first_loops: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._rollouts: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._graphs_from: int | None = None  # the generation at the first `map` since the last step that may have one
+
+    def note_step(self) -> None:
+        self._graphs_from = None
 
     def note_inner_loop(self) -> None:
         self._has_inner_loop = True
 
     def run_backward(self, backward: Callable[[], Any]) -> Any:
         """A lost rank is not raised here. The loop's last meeting finds it again, when the body has ended."""
+        if not self.is_running:
+            if self._graphs_from not in (None, self._membership.generation):
+                self._membership.give_up("the ranks changed between batch.map and the backward pass through its result")
+            return backward()
         try:
             return backward()
         except PeerError:
@@ -42,14 +52,14 @@ class PartsLoop:
         batch: object,
         parts: Callable[[], Generator[Any, None, None]],
         news: Callable[[], list[Any]],
-        leaves_nothing_behind: bool,
+        is_owned: bool,
     ) -> Generator[Any, None, Any]:
         """Give the parts, and at the end all ranks' `news`, unless none has any."""
         operations, activity = self._operations, runtime.passes.activity
         before, unshared = [Before(replica) for replica in self._group.replicas], operations.own_work.unshared()
         self._first_loops.setdefault(batch, self._membership.generation)
         self._has_inner_loop = has_given = False
-        with operations.inside(), self._running(batch, activity, leaves_nothing_behind):
+        with operations.inside(), self._running(batch, activity, is_owned):
             while True:
                 if self._rollouts.get(batch, self._membership.generation) != self._membership.generation:
                     self._membership.give_up("a rank was lost with what an earlier pass had made of its parts")
@@ -63,7 +73,7 @@ class PartsLoop:
                 except PeerError as error:
                     if not self._membership.has_loss:
                         raise
-                    if has_given and runtime.passes.activity == activity and not leaves_nothing_behind:
+                    if has_given and runtime.passes.activity == activity and not is_owned:
                         unshared = "its share of a pass that does not train"
                     if self._has_inner_loop:
                         unshared = "its parts of another batch"
@@ -74,7 +84,7 @@ class PartsLoop:
                 self._membership.start_sums_afresh()
 
     @contextlib.contextmanager
-    def _running(self, batch: object, activity: int, leaves_nothing_behind: bool) -> Generator[None, None, None]:
+    def _running(self, batch: object, activity: int, is_owned: bool) -> Generator[None, None, None]:
         self.is_running = True
         try:
             yield
@@ -84,15 +94,17 @@ class PartsLoop:
                 # An error may be leaving the loop, and would go unheard if the process ended here.
                 self._operations.give_up_at_next("a rank was lost, and the loop over the parts was left before its end")
             else:
-                self._note_end(batch, activity, leaves_nothing_behind)
+                self._note_end(batch, activity, is_owned)
             raise
         finally:
             self.is_running = False
-        self._note_end(batch, activity, leaves_nothing_behind)
+        self._note_end(batch, activity, is_owned)
 
-    def _note_end(self, batch: object, activity: int, leaves_nothing_behind: bool) -> None:
+    def _note_end(self, batch: object, activity: int, is_owned: bool) -> None:
         has_trained = runtime.passes.activity != activity
-        if leaves_nothing_behind and not has_trained:
+        if is_owned and not has_trained:
+            if torch.is_grad_enabled() and self._graphs_from is None:
+                self._graphs_from = self._membership.generation
             self._operations.own_work.note_buffers_combined()
             return
         if not has_trained:

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 import torch.distributed as dist
 
-# A founder waits for the others to start the job. Any later process is alone until its `load`, then waits, is a guest
-# while it gets the state, and is a member from then on. One that has failed is not listed.
+# A process that finds no member is a founder, and waits for the others to start the job. Any other is alone until its
+# `load`, then waits, is a guest while it gets the state, and is a member from then on. One that has failed is unlisted.
 State = Literal["founder", "alone", "waiting", "guest", "member", "ended"]
 SETTINGS = "INSTEP_SURVIVE"
 
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     host: str  # a name that sorts by --node-rank
     hosts: int  # that the job starts with
     lease_s: float
-    max_restarts: int
+    max_restarts: int | None
 
     def connect(self) -> dist.Store:
         """Open a connection of its own, since one serves a single call at a time."""
@@ -33,18 +33,29 @@ class Settings(NamedTuple):
         return dist.PrefixStore(f"instep-survive/{self.run_id}", store)
 
 
+def place_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
 @dataclasses.dataclass
 class Roster:
-    """A process is named `host/local rank/start`. Members are listed in the order of their ranks."""
+    """A process is named `host/local rank/start`, and its supervisor's place is `host/local rank`.
+
+    Members are listed in the order of their ranks.
+    """
 
     states: dict[str, State] = dataclasses.field(default_factory=dict)
     generation: int = 0  # rises whenever the members must make a new group
     founding_hosts: dict[str, int] = dataclasses.field(default_factory=dict)  # with their numbers of ranks
-    founders: int = 0  # once all have come
+    places: list[str] = dataclasses.field(default_factory=list)  # that would start a rank if all restarted
+    founders: list[str] = dataclasses.field(default_factory=list)  # of the latest start
+    starts: int = 0
+    size: int = 0  # at the first start
     seed: int = 0
     backend: str = ""
     leavers: list[str] = dataclasses.field(default_factory=list)  # have come to the end of the script
     has_gap: bool = False  # a member has failed, and nobody has taken over its work
+    is_refused: bool = False  # that member would fail again
 
     def having(self, *states: State) -> list[str]:
         return [name for name, state in self.states.items() if state in states]
@@ -53,13 +64,33 @@ class Roster:
     def is_finished(self) -> bool:
         return bool(self.having("ended")) and not self.having("member") and not self.has_gap
 
-    def enlist(self, name: str, hosts: int) -> None:
-        is_founder = not self.founders and name.split("/")[0] in self.founding_hosts
-        self.states[name] = "founder" if is_founder else "alone"
-        founders = self.having("founder")
-        if is_founder and len(self.founding_hosts) == hosts and len(founders) == sum(self.founding_hosts.values()):
-            self.founders = len(founders)
-            self.move(sorted(founders), "member")
+    @property
+    def must_restart(self) -> bool:
+        return self.has_gap and not self.having("member") and not self.is_refused
+
+    def enlist(self, name: str) -> None:
+        may_found = self.must_restart if self.starts else name.split("/")[0] in self.founding_hosts
+        self.states[name] = "founder" if may_found else "alone"
+
+    def start_if_ready(self, hosts: int, is_overdue: bool) -> None:
+        """The first start waits for all its hosts. A later one waits for the places, until they are overdue."""
+        founders = sorted(self.having("founder"))
+        if self.starts:
+            is_ready = is_overdue or len(founders) >= min(self.size, len(self.places))
+        else:
+            is_ready = len(self.founding_hosts) == hosts and len(founders) == sum(self.founding_hosts.values())
+        if founders and is_ready:
+            self.size, self.starts = self.size or len(founders), self.starts + 1
+            self.founders, self.has_gap = founders[: self.size], False
+            self.move(self.founders, "member")
+            self.move(founders[self.size :], "alone")
+            self.move(self.having("ended"), None)
+
+    def refuse(self, name: str) -> None:
+        self.is_refused |= name in self.having("member")
+
+    def keep_place(self, place: str, is_kept: bool) -> None:
+        self.places = sorted({*self.places, place} if is_kept else set(self.places) - {place})
 
     def move(self, names: Iterable[str], state: State | None) -> None:
         """Give those that are still listed a new state, and the last places. None takes them off the roster."""
@@ -68,15 +99,15 @@ class Roster:
             self.has_gap |= self.states.pop(name) == "member" and state is None
             if state is not None:
                 self.states[name] = state
-        if not self.having("member"):  # so nobody is left to give the guests a state
-            self.states |= dict.fromkeys(self.having("guest"), "waiting")
+        if self.has_gap and not self.having("member"):  # the newcomers have run the script's top as other ranks
+            self.states = {name: state for name, state in self.states.items() if state in ("founder", "ended")}
         self.generation += before != (self.having("member"), self.having("guest"))
 
-    def restart_from_file(self, name: str) -> None:
-        """Make this process the only member, if there is none and the job is not finished."""
-        if not self.having("member") and not self.is_finished:
-            self.move(self.having("ended"), None)
-            self.move([name], "member")
+    def drop_silent(self, names: list[str]) -> None:
+        """Their supervisors may be gone too. One that is not takes its place again."""
+        self.move(names, None)
+        for name in names:
+            self.keep_place(place_of(name), False)
 
 
 class Board:

@@ -11,24 +11,26 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from instep._base.errors import RefusalError, StallError
+from instep._base.errors import PeerError, RefusalError, StallError
 from instep._base.orphans import end_after
+from instep._base.waits import logged_if_long
 from instep._runtime import runtime
-from instep._survive.lease import Lease
+from instep._survive.budget import Budget
+from instep._survive.lease import DROPPED, REFUSED, Lease, log
 from instep._survive.limits import WatchedParts
 from instep._survive.roster import Roster, Settings
 from instep._survive.survivor import Survivor
 
-REFUSED = os.EX_CONFIG
 
-
-def run_rank(settings: Settings, name: str, command: list[str]) -> None:
+def run_rank(settings: Settings, name: str, budget: Budget, command: list[str]) -> None:
     end_after(os.getppid())
     lease = Lease(settings, name)
     roster = _wait_for_founders(lease)
-    _set_variables(settings, roster, name)
+    os.environ.update(MASTER_ADDR=settings.store_host, MASTER_PORT=str(settings.store_port))
+    if roster.starts > 1 and roster.founders[0] == name:
+        log.warning("instep: no rank has survived, so the job starts again on %d.", len(roster.founders))
     torch.manual_seed(roster.seed)  # `init` may take this seed, and a newcomer must get the founders'
-    runtime.guard = survivor = Survivor(lease, roster)
+    runtime.guard = survivor = Survivor(lease, roster, budget)
     runtime.parts = WatchedParts(survivor.before_collective)
     try:
         try:
@@ -38,7 +40,11 @@ def run_rank(settings: Settings, name: str, command: list[str]) -> None:
             raise
     except RefusalError:
         traceback.print_exc()
+        lease.change(lambda roster: roster.refuse(name))
         sys.exit(REFUSED)
+    except PeerError:  # the rank whose error it was pays for the restart
+        traceback.print_exc()
+        sys.exit(DROPPED)
     except SystemExit as end:
         if end.code:
             raise
@@ -46,25 +52,23 @@ def run_rank(settings: Settings, name: str, command: list[str]) -> None:
 
 
 def _wait_for_founders(lease: Lease) -> Roster:
-    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
-    while not (roster := lease.change()).founders:
-        if time.monotonic() >= deadline:
-            raise StallError(
-                f"only {len(roster.founding_hosts)} of {lease.settings.hosts} hosts have come, with "
-                f"{len(roster.having('founder'))} ranks.\nStart the others, or pass a lower --nnodes."
-            )
-        time.sleep(0.02)
+    settings, start = lease.settings, time.monotonic()
+
+    def start_if_ready(roster: Roster) -> None:
+        roster.start_if_ready(settings.hosts, is_overdue=time.monotonic() - start > settings.lease_s)
+
+    def absent() -> str:
+        roster = lease.latest
+        hosts = f"{len(roster.founding_hosts)} of {settings.hosts} hosts have come, with " * (not roster.starts)
+        ranks = f"{len(roster.having('founder'))} ranks" + " have come" * bool(roster.starts)
+        return f"the other ranks at {settings.store_host}:{settings.store_port}: {hosts}{ranks}."
+
+    with logged_if_long(absent):
+        while (roster := lease.change(start_if_ready)).states[lease.name] == "founder" or not roster.starts:
+            if time.monotonic() - start >= dist.default_pg_timeout.total_seconds():
+                raise StallError(f"gave up waiting for {absent()}\nStart the others, or pass a lower --nnodes.")
+            time.sleep(0.02)
     return roster
-
-
-def _set_variables(settings: Settings, roster: Roster, name: str) -> None:
-    """The founders meet at the job's store. A newcomer is a job of one rank, with a store of its own."""
-    members = roster.having("member")
-    place: tuple[object, ...] = (0, 1, "127.0.0.1", 0, False)
-    if name in members:
-        place = (members.index(name), len(members), settings.store_host, settings.store_port, True)
-    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
-    os.environ.update(zip(names, map(str, place), strict=True))
 
 
 def _run(command: list[str]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import itertools
 import json
 import os
 import secrets
@@ -19,9 +20,10 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from instep._survive.lease import log
-from instep._survive.roster import SETTINGS, Board, Roster, Settings
-from instep._survive.script import REFUSED, run_rank
+from instep._survive.budget import Budget
+from instep._survive.lease import DROPPED, REFUSED, Watch, log
+from instep._survive.roster import SETTINGS, Board, Roster, Settings, place_of
+from instep._survive.script import run_rank
 from instep._torch.optim import import_what_optimizers_need
 
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -31,7 +33,8 @@ _POLL_S, _LOOK_EVERY_S = 0.02, 1.0
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._board = settings, Board(settings)
-        self._place = f"{settings.host}/{int(os.environ['LOCAL_RANK']):04}/"
+        self._local_rank = int(os.environ["RANK"])  # of this host's torchrun. LOCAL_RANK may be 0 in all
+        self._place, self.budget = f"{settings.host}/{self._local_rank:04}", Budget(settings.max_restarts)
         self._is_stopping = False
         # Torchrun and schedulers signal the rank too, and this process must outlive it.
         self._handlers = {number: signal.signal(number, self._note_stop) for number in _STOPS}
@@ -42,55 +45,77 @@ class Supervisor:
 
     def fork_ranks(self) -> str | None:
         """Give a rank's name, in that rank's process. In the supervisor, give None once it starts no more."""
-        for restarts in range(self._settings.max_restarts + 1):
-            roster = self._change(self._drop_own)  # torchrun may have restarted this very process
-            if roster is None or roster.is_finished or self._is_stopping:
+        for restarts in itertools.count(int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
+            if not self._is_wanted(self._change(self._take_place)):
                 break
-            name = self._place + secrets.token_hex(3)
+            name = f"{self._place}/{secrets.token_hex(3)}"
             if (child := os.fork()) == 0:
                 for number, handler in self._handlers.items():
                     signal.signal(number, handler)
-                earlier = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-                os.environ["TORCHELASTIC_RESTART_COUNT"] = str(earlier + restarts)
+                os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
                 return name
-            status = self._wait_for(child, name)
-            # A script that has saved and left on a signal has not finished the job.
-            if status == 0 and not self._is_stopping:
-                self._change(functools.partial(Roster.move, names=[name], state="ended"))
+            if not self._starts_again(name, self._wait_for(child, name)):
                 break
-            roster = self._change(self._drop_own)
-            if roster is None or roster.is_finished or self._is_stopping or status == REFUSED:
-                break
-            self._report(status, restarts)
             self._let_survivors_regroup()
+        self._change(lambda roster: roster.keep_place(self._place, False))
         return None
 
-    def _drop_own(self, roster: Roster) -> None:
-        own = [name for name, state in roster.states.items() if name.startswith(self._place) and state != "ended"]
+    def _is_wanted(self, roster: Roster | None) -> bool:
+        if roster is None or self._is_stopping:
+            return False
+        return not roster.starts or roster.must_restart or bool(roster.having("member"))
+
+    def _take_place(self, roster: Roster) -> None:
+        """Torchrun may have restarted this very process, whose former rank is then still listed."""
+        own = [name for name, state in roster.states.items() if place_of(name) == self._place and state != "ended"]
         roster.move(own, None)
+        roster.keep_place(self._place, True)
+
+    def _starts_again(self, name: str, status: int) -> bool:
+        # A script that has saved and left on a signal has not finished the job.
+        if status == 0 and not self._is_stopping:
+            self._change(functools.partial(Roster.move, names=[name], state="ended"))
+            return self._wait_for_the_others(name)
+
+        if not self._is_wanted(self._change(lambda roster: roster.move([name], None))) or status == REFUSED:
+            return False
+        starts_again, plan = self.budget.spend(has_failed=status != DROPPED)
+        if status != DROPPED or not starts_again:
+            fate = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            log.warning("instep: local rank %d of %s %s, and %s.", self._local_rank, socket.gethostname(), fate, plan)
+        return starts_again
+
+    def _wait_for_the_others(self, name: str) -> bool:
+        """Say whether all restart, since one has failed in the script's last lines."""
+        watch = Watch(self._board, self._settings.lease_s)  # the last member has no other to watch it
+        while self._is_wanted(roster := self._change()):
+            assert roster is not None
+            if roster.must_restart or name not in roster.states:
+                return self.budget.spend(has_failed=False)[0]
+            with contextlib.suppress(dist.DistError):
+                watch.look_if_due(roster, None)
+            time.sleep(5 * _POLL_S)
+        return False
 
     def _wait_for(self, child: int, name: str) -> int:
         """Give the rank's status. One that the others have dropped, or no longer need, is ended here."""
-        was_listed, next_look = False, 0.0
+        listed_in, is_in_restart, next_look = None, False, 0.0
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            time.sleep(_POLL_S)
             if time.monotonic() >= next_look and (roster := self._change()) is not None:
-                if roster.is_finished or (was_listed and name not in roster.states):
+                if roster.starts and name in roster.states:
+                    listed_in = roster.starts
+                if roster.is_finished or (listed_in is not None and name not in roster.states):
+                    is_in_restart = roster.must_restart or roster.starts != listed_in
                     os.kill(child, signal.SIGKILL)
-                was_listed, next_look = name in roster.states, time.monotonic() + _LOOK_EVERY_S
-        return os.waitstatus_to_exitcode(ended[1])
+                next_look = time.monotonic() + _LOOK_EVERY_S
+            time.sleep(_POLL_S)
+        return DROPPED if is_in_restart else os.waitstatus_to_exitcode(ended[1])
 
     def _let_survivors_regroup(self) -> None:
         """A rank that starts would take cores and the store's time from them."""
         deadline = time.monotonic() + _LOOK_EVERY_S
         while time.monotonic() < deadline and (roster := self._change()) and roster.has_gap and roster.having("member"):
             time.sleep(_POLL_S)
-
-    def _report(self, status: int, restarts: int) -> None:
-        fate = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-        most, who = self._settings.max_restarts, f"local rank {os.environ['LOCAL_RANK']} of {socket.gethostname()}"
-        plan = f"starts again ({restarts + 1} of {most})" if restarts < most else "has no restart left"
-        log.warning("instep: %s %s, and %s.", who, fate, plan)
 
     def _change(self, edit: Callable[[Roster], object] = lambda roster: None) -> Roster | None:
         """Read the roster, perhaps with an edit. Wait out a cut network, and give None if the store is gone."""
@@ -113,8 +138,9 @@ def main() -> None:
     settings = Settings(*json.loads(os.environ.pop(SETTINGS)))
     import_what_optimizers_need()
     gc.freeze()  # or each rank's collector would walk, and so copy, all of torch
-    if (name := Supervisor(settings).fork_ranks()) is not None:
-        run_rank(settings, name, sys.argv[1:])
+    supervisor = Supervisor(settings)
+    if (name := supervisor.fork_ranks()) is not None:
+        run_rank(settings, name, supervisor.budget, sys.argv[1:])
 
 
 if __name__ == "__main__":

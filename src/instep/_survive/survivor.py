@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import json
+import os
+import time
 import weakref
 from collections.abc import Callable, Generator
 from typing import Any
@@ -10,25 +13,28 @@ from typing import Any
 from torch.optim import Optimizer
 
 from instep._job.data.batches import Batches
-from instep._runtime import Guard, Holdings, Kind, runtime
-from instep._survive import limits, newcomers
+from instep._runtime import Guard, Holdings, Kind, Seat, runtime
+from instep._survive import identity, limits, newcomers
+from instep._survive.budget import Budget
 from instep._survive.lease import Lease, log
 from instep._survive.membership import Membership
 from instep._survive.operations import Operations
 from instep._survive.parts_loop import PartsLoop
 from instep._survive.roster import Roster
 
+_BRING_NO_VALUE = ("job.barrier", "job.stop_requested", "instep.save")
+
 
 class Survivor(Guard):
     allows_saving_behind = False  # a file that rank 0 still writes would be lost with it, and nobody would know
 
-    def __init__(self, lease: Lease, roster: Roster) -> None:
-        self.membership, self._lease, self.default_parts = Membership(lease, roster), lease, roster.founders
-        self._is_founder = roster.states[lease.name] == "member"
+    def __init__(self, lease: Lease, roster: Roster, budget: Budget) -> None:
+        self.membership, self._lease, self.default_parts = Membership(lease, roster), lease, roster.size
+        self._budget, self._top = budget, self.membership.top
         self._things: dict[str, Any] = {}  # that `load` got
         self._operations: Operations | None = None  # from the moment that this rank works with the others
         self._parts_loop: PartsLoop | None = None
-        self._offer: newcomers.Offer | None = None  # of a newcomer that has its state, and has not joined yet
+        self._arrival: newcomers.Arrival | None = None  # of a newcomer that has its state, and has not joined yet
         self._pauses_in: str | None = None  # the Batches before whose next batch all ranks will pause
         self._looped_over: str | None = None  # the latest of the Batches among the things
         self._trained_on: set[str | None] = set()  # those that a step has followed
@@ -40,20 +46,26 @@ class Survivor(Guard):
     def generation(self) -> int:  # type: ignore[override]
         return self.membership.generation
 
+    @property
+    def seat(self) -> Seat | None:  # type: ignore[override]
+        return self._top.seat
+
     def _outermost(self) -> Operations | None:
         """Give the operations, unless the coming one is part of another, or this rank is still alone."""
         operations = self._operations
         return None if operations is None or operations.is_inside or operations.group.closed else operations
 
     def keep_up_to_date(self, job: Any) -> None:
-        self.membership.jobs.add(job)
+        self._top.keep_up_to_date(job)
 
     def confirm_membership(self) -> None:
         if not self._things:
             limits.refuse_without_load("instep.save")
         self._lease.change()
 
-    def before_collective(self) -> None:
+    def before_collective(self, doing: str) -> None:
+        if doing not in _BRING_NO_VALUE:
+            self._top.note_collective(doing)
         if (operations := self._outermost()) is not None:
             operations.own_work.before_collective()
 
@@ -67,7 +79,7 @@ class Survivor(Guard):
 
     def around_backward(self, backward: Any) -> Any:
         def guarded(*arguments: Any) -> Any:
-            if self._parts_loop is None or not self._parts_loop.is_running:
+            if self._parts_loop is None or runtime.guard is not self:
                 return backward(*arguments)
             return self._parts_loop.run_backward(functools.partial(backward, *arguments))
 
@@ -93,6 +105,9 @@ class Survivor(Guard):
         operations.repeat("optimizer.step()", meet, operations.own_work.half_overwritten)
         operations.own_work.note_step()
         self._trained_on.add(self._looped_over)
+        assert self._parts_loop is not None
+        self._parts_loop.note_step()
+        self._budget.note_step(runtime.steps)
 
     def loop(
         self,
@@ -100,7 +115,7 @@ class Survivor(Guard):
         batches: object,
         parts: Callable[[], Generator[Any, None, None]],
         sums: Callable[[], Any],
-        leaves_nothing_behind: bool,
+        is_owned: bool,
     ) -> Generator[Any, None, list[Any] | None]:
         if self._parts_loop is None or self._outermost() is None:
             if self._parts_loop is not None:
@@ -116,7 +131,7 @@ class Survivor(Guard):
             is_pause_due = is_check_due or "waiting" in self._lease.latest.states.values()
             return [sums(), is_pause_due and name is not None and name in self._trained_on]
 
-        reports = yield from self._parts_loop.go_through(batch, parts, news, leaves_nothing_behind)
+        reports = yield from self._parts_loop.go_through(batch, parts, news, is_owned)
         if any(wants_pause for _, wants_pause in reports):
             self._pauses_in = name
         return [own for own, _ in reports]
@@ -126,10 +141,14 @@ class Survivor(Guard):
         return self._joined_at is not None and runtime.steps > self._joined_at
 
     def between_batches(self, batches: object, may_be_alone: bool) -> None:
-        if self._offer is not None and batches is self._things[self._offer["batches"]]:
-            newcomers.arrive(self.membership.group, self._offer)
-            self._trained_on.add(self._offer["batches"])
-            self._offer, self._has_checked = None, True
+        if (arrival := self._arrival) is None:
+            if self.seat is not None and any(thing is batches for thing in self._things.values()):
+                self._top.end()
+        elif batches is self._things[arrival.batches]:
+            arrival.finish(self.membership.group)
+            self._trained_on.add(arrival.batches)
+            self._arrival, self._has_checked = None, True
+            self._top.end()
             self._begin()
             self._joined_at = runtime.steps
         name, operations = self._pauses_in, self._outermost()
@@ -143,23 +162,32 @@ class Survivor(Guard):
             self._joined_at = None
         newcomers.pause(self.membership, operations, self._things, name, is_first_check)
 
-    def load(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        names = [name for name, thing in things.items() if isinstance(thing, Batches)]
-        if self._things or not names:
+    def load(self, path: str, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        if self._things or not any(isinstance(thing, Batches) for thing in things.values()):
             return read(None)
         limits.check_start(things)
         self.membership.attach()
-        offer = None if self._is_founder else self.membership.wait_for_state()
-        if offer is None and not self._is_founder:
-            log.warning("instep: no rank has survived, so the job goes on from its checkpoint, if it has one.")
-            self._pauses_in = names[0] if len(names) == 1 else None  # so that it need not do a whole batch alone
-        values = read(None if offer is None else offer["content"])
+        values = self._load_as_founder(path, read) if self.membership.is_founder else self._load_live(things, read)
         self._things = things
-        if offer is None:
-            self._begin()
-        else:
-            self._offer = newcomers.kept_for_arrival(offer)
         return limits.NoPlainValues({name: value for name, value in values.items() if name in things})
+
+    def _load_as_founder(self, path: str, read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        if is_first := self.membership.first == self._lease.name:
+            self._lease.store.set(f"code-{self._lease.latest.starts}", json.dumps(identity.own_code()))
+        values = read(None)
+        if is_first and os.path.exists(path):
+            log.warning("instep: the job goes on from the checkpoint %s, after %d steps.", path, runtime.steps)
+        elif is_first:
+            log.warning("instep: there is no checkpoint at %s, so the job starts afresh.", path)
+        self._begin()
+        return values
+
+    def _load_live(self, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        while not self._lease.store.check([key := f"code-{self._lease.latest.starts}"]):  # until the founders' `load`
+            time.sleep(0.05)
+        identity.refuse_other_code(json.loads(self._lease.store.get(key)))
+        self._arrival = newcomers.Arrival(self.membership.wait_for_state(), things, read)
+        return self._arrival.load(self.membership.group)
 
     def _begin(self) -> None:
         """Join the members. The founders do so too, which shows at the start that they can make a new group."""

@@ -56,7 +56,7 @@ class Parts(Generic[AnyLoop]):
     def expect_backward_of(self, batch: str) -> None:
         self._finished = batch
 
-    def note_collective(self) -> None:
+    def note_collective(self, doing: str) -> None:
         """The script's own code is about to make one. Only `--survive` cares."""
 
     def admit(self, group: object, doing: str) -> None:

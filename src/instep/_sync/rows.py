@@ -75,7 +75,7 @@ def _ask_for_row(group: Group, verb: str, doing: str, row: Tensor) -> None:
 
 
 def _ask(group: Group, question: list[Any]) -> None:
-    group.parts.note_collective()
+    group.parts.note_collective(question[1])
     group.parts.admit(group, question[1])
     if group.parts.has_ranks_without_a_part(group):
         _hear_question(group, question)

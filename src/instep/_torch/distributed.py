@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
+import sys
 import weakref
 from collections.abc import Iterable
 from datetime import timedelta
@@ -17,7 +19,26 @@ from instep._base.errors import InstepError
 
 # For the making of a private backend. After an error, NCCL's watchdog and its monitor would end the process, perhaps
 # while a handler saves. Or they would abort in silence, and let garbage through. instep's own watch does their job.
-WITHOUT_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+# The watchdog's thread still runs. For each failed collective it sleeps four times the dump's timeout, and the
+# backend's destructor waits for it.
+QUIET_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+}
+WHERE_GROUPS_START = (dist, distributed_c10d)
+
+
+def methods_that_bring_values() -> list[str]:
+    """Name the methods of a process group that the functions of `torch.distributed` call to get other ranks' data."""
+    verbs = ("all", "broadcast", "gather", "recv", "reduce", "scatter")
+    return [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(verbs)]
+
+
+def stop_prefixing_tracebacks() -> None:
+    """Take off the hook that `init_process_group` has set. The next call would put its rank before this one's."""
+    if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
+        sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
 
 
 def default_group() -> dist.ProcessGroup:

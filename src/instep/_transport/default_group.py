@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import weakref
@@ -16,7 +17,9 @@ from instep._base.background import ends_within, in_background
 from instep._base.errors import InstepError, StallError, first_line, warn
 from instep._base.launchers import Launch, meeting_point, this_launch, variables_set
 from instep._base.source import user_line
-from instep._torch.distributed import default_group, default_library
+from instep._base.waits import logged_if_long
+from instep._torch import stores
+from instep._torch.distributed import default_group, default_library, stop_prefixing_tracebacks
 from instep._transport.devices import choose_devices, device_at, device_card, name_for_nccl
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
@@ -24,20 +27,27 @@ from instep._transport.peers.rendezvous import Rendezvous
 _started_for_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
-def start(device: torch.device | None, timeout: float | None) -> bool:
+class Seat(NamedTuple):
+    """Where a rank meets the others."""
+
+    store: dist.Store
+    rank: int
+    size: int
+
+
+def start(device: torch.device | None, timeout: float | None, seat: Seat | None) -> bool:
     """Start it if this process has a launcher, and say whether it has. Without a `device`, plan for `init`'s choice."""
-    launch = this_launch()
-    if launch is None or (launch.size == 1 and (launch.launcher != "torchrun" or "MASTER_ADDR" not in os.environ)):
-        return False
     seconds = timeout or dist.default_pg_timeout.total_seconds()
-    meeting = Rendezvous(_open_store(launch, seconds), launch.rank, list(range(launch.size)), seconds)
+    if (seat := seat or _seat_from_launcher(seconds)) is None:
+        return False
+    meeting = Rendezvous(seat.store, seat.rank, list(range(seat.size)), seconds)
     card = device_card(ask_device=device is None)  # on this thread, since each has its own current device
 
     def agree_and_start() -> bool:
         index = meeting.ask("devices", card, choose_devices)
         own = device or device_at(index)
         is_shared: bool = meeting.ask("gpus", name_for_nccl(own), _any_is_shared)
-        _start(meeting, launch, torch.device("cpu") if is_shared else own)
+        _start(meeting, seat, torch.device("cpu") if is_shared else own)
         return is_shared
 
     if meeting.attend(agree_and_start):
@@ -57,18 +67,34 @@ def warn_if_started_for_cpu(group: dist.ProcessGroup | None, device: torch.devic
         )
 
 
+def _seat_from_launcher(seconds: float) -> Seat | None:
+    launch = this_launch()
+    if launch is None or (launch.size == 1 and (launch.launcher != "torchrun" or "MASTER_ADDR" not in os.environ)):
+        return None
+    return Seat(_open_store(launch, seconds), launch.rank, launch.size)
+
+
 def _open_store(launch: Launch, seconds: float) -> dist.Store:
     host, port = meeting_point(launch)
-    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-    dialling = in_background(lambda: next(dist.rendezvous(url, launch.rank, launch.size)))
-    if not ends_within(dialling, seconds):
-        raise StallError(
-            f"gave up after {seconds:g} s at {user_line()}: the store at MASTER_ADDR gives no answer, or still "
-            f"waits for a rank. This is rank {launch.rank} of {launch.size}, and the address is {host}:{port}.\n"
-            "Check that all ranks have started, and can reach that address."
-        )
+    is_host = launch.rank == 0 and not stores.is_hosted_by_torchrun()
+
+    def open_it() -> dist.Store:
+        if is_host and stores.is_loopback(host):
+            with contextlib.suppress(OSError):  # torch then shares this process's earlier server, or says what is wrong
+                return stores.host_on_loopback(host, port)
+        timeout = timedelta(seconds=seconds + 1)
+        return dist.TCPStore(host, port, None, is_host, timeout, wait_for_workers=False, multi_tenant=True)
+
+    dialling = in_background(open_it)
+    with logged_if_long(lambda: f"rank 0 to open the store at {host}:{port}. This is rank {launch.rank}."):
+        if not ends_within(dialling, seconds):
+            raise StallError(
+                f"gave up after {seconds:g} s at {user_line()}: the store at MASTER_ADDR gives no answer. This is "
+                f"rank {launch.rank} of {launch.size}, and the address is {host}:{port}.\n"
+                "Check that rank 0 has started, and that this rank can reach that address."
+            )
     try:
-        store: dist.Store = dialling.result()[0]
+        store = dialling.result()
     except dist.DistNetworkError as error:
         raise InstepError(
             f"rank {launch.rank} cannot use {host}:{port} to meet the others ({first_line(error)}).\n"
@@ -83,7 +109,7 @@ def _any_is_shared(gpus: list[str]) -> list[bool]:
     return [len(set(named)) < len(named)] * len(gpus)
 
 
-def _start(meeting: Rendezvous, launch: Launch, device: torch.device) -> None:
+def _start(meeting: Rendezvous, seat: Seat, device: torch.device) -> None:
     library = default_library(device.type)
     interface = address.interface_of(address.choose(meeting, only_gloo=library == "gloo"))
     backend, variables = "gloo", {}
@@ -92,7 +118,7 @@ def _start(meeting: Rendezvous, launch: Launch, device: torch.device) -> None:
         # Beside an accelerator, Gloo may never be used, so it connects on demand.
         variables["TORCH_GLOO_LAZY_INIT"] = os.environ.get("TORCH_GLOO_LAZY_INIT", "1")
         variables["LOCAL_RANK"] = str(device.index)  # from torch 2.16 on, NCCL binds itself to this device
-    _init_group(meeting, backend, interface, variables, rank=launch.rank, world_size=launch.size)
+    _init_group(meeting, backend, interface, variables, rank=seat.rank, world_size=seat.size)
 
 
 def _init_group(
@@ -121,6 +147,7 @@ def start_again(place: Place, check: Callable[[], None]) -> None:
     only_gloo = all(entry.endswith("gloo") for entry in place.backend.split(","))
     interface = meeting.attend(lambda: address.interface_of(address.choose(meeting, only_gloo)), check)
     stop(broken=True)
+    stop_prefixing_tracebacks()
     # A Gloo that connects on demand waits for nobody here. A call that failed halfway would leave torch's
     # count of groups raised, and so part this rank's keys from the others' for good.
     variables, timeout = {"TORCH_GLOO_LAZY_INIT": "1"}, timedelta(seconds=place.timeout)

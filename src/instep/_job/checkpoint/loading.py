@@ -29,7 +29,8 @@ def load(path: str | os.PathLike[str], *, missing_ok: bool = False, **things: An
 
     A plain value among the things is what comes back if there is no file. After a failed check nothing has changed.
     """
-    return runtime.guard.load(things, functools.partial(_load, together.checked_path(path, things), missing_ok, things))
+    path = together.checked_path(path, things)
+    return runtime.guard.load(path, things, functools.partial(_load, path, missing_ok, things))
 
 
 def _load(path: str, missing_ok: bool, given: dict[str, Any], content: dict[str, Any] | None) -> dict[str, Any]:

@@ -23,8 +23,12 @@ def gather_objects(items: Sequence[Any], *, process_group: dist.ProcessGroup | N
     """
     if not isinstance(items, list | tuple):
         raise ArgumentTypeError(f"instep.gather_objects got a {type(items).__name__}.\nPass a list, such as [value].")
+    return gathered(items, process_group, "instep.gather_objects")
+
+
+def gathered(items: Sequence[Any], process_group: dist.ProcessGroup | None, doing: str) -> list[Any]:
     tensors: list[Tensor] = []
-    form = outlines.outline(list(items), tensors, "instep.gather_objects")
+    form = outlines.outline(list(items), tensors, doing)
     own = outlines.filled(form, [tensor.detach().cpu() for tensor in tensors])
-    everyones = gather_values(group_of(process_group), own, "instep.gather_objects")
+    everyones = gather_values(group_of(process_group), own, doing)
     return [item for theirs in everyones.values() for item in theirs]

@@ -131,8 +131,7 @@ class Batch:
         runtime.end_owed_loop()
         watch_steps(runtime)  # a model that nobody has replicated shows there
         parts = functools.partial(self._parts, collector)
-        leaves_nothing_behind = collector is not None and collector.leaves_nothing_behind
-        sums = yield from runtime.guard.loop(self, self._source.owner, parts, self._sums.own, leaves_nothing_behind)
+        sums = yield from runtime.guard.loop(self, self._source.owner, parts, self._sums.own, collector is not None)
         self._finish()
         if sums is not None:
             self._sums.take(sums)

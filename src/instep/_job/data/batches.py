@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 from instep._api import check_group, group_of
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, ArgumentTypeError, RefusalError
-from instep._job.collectives.objects import gather_objects
+from instep._job.collectives.objects import gathered
 from instep._job.data import digests, drawing
 from instep._job.data.batch import Batch, Source
 from instep._job.data.cursor import Cursor, Walk, known
@@ -209,7 +209,7 @@ class Batches:
             raise
         runtime.guard.between_batches(self, may_be_alone=True)
         if cursor.owes_end:
-            ends_epoch()
+            cursor.end_epoch()
             return
         while True:
             with contextlib.closing(Walk(cursor, self._known_length)) as walk:
@@ -347,7 +347,7 @@ class Batches:
         """Give every rank the places of all shares, so that `instep.save` can store them. Collective."""
         if self._kind == "stream":
             own = self._streams.places_at(self.epoch, self._cursor.batch)
-            for places in gather_objects([as_plain(own)], process_group=self._process_group):
+            for places in gathered([as_plain(own)], self._process_group, "instep.save"):
                 self._streams.learn_places(self.epoch, self._cursor.batch, from_plain(places))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ _FORMS = [(dtype, is_cpu) for dtype in _DTYPES for is_cpu in (True, False)]  # a
 
 
 class Backward:
-    name, leaves_nothing_behind = "batch.backward", True
+    name = "batch.backward"
     result: Any = None
 
     def __init__(self, reduction: str, inputs: Any, scaler: Any, device: torch.device | None) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from instep._job.data import joining, shared_graphs
@@ -17,7 +16,6 @@ class Collector(Protocol):
 
     name: str
     result: Any
-    leaves_nothing_behind: bool
 
     def begin(self, label: str) -> None:
         """Start afresh. The label names this loop, in the same words on all ranks."""
@@ -59,9 +57,6 @@ class Results:
 class Map:
     name = "batch.map"
     result: Any = None
-
-    def __init__(self) -> None:
-        self.leaves_nothing_behind = not torch.is_grad_enabled()
 
     def begin(self, label: str) -> None:
         self._results = Results(self.name, label)

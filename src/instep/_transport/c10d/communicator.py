@@ -194,6 +194,10 @@ class Communicator:
         self._uninformed = None
         self._abort()
 
+    def free_backend(self) -> None:
+        """Call this after `abort`. Left to the garbage collector, the destructor would run in some later step."""
+        self._backend = None
+
     def _abort(self) -> None:
         with self._aborting:
             if self._aborted.is_set():

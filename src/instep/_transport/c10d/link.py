@@ -22,7 +22,7 @@ from torch import Tensor
 from instep._base.background import ends_within, in_background
 from instep._base.errors import InstepError, first_line
 from instep._base.launchers import variables_set
-from instep._torch.distributed import WITHOUT_WATCHDOG, Library, collectives_so_far, libraries_of
+from instep._torch.distributed import QUIET_WATCHDOG, Library, collectives_so_far, libraries_of
 from instep._transport.c10d.communicator import Communicator, UsersGroup
 from instep._transport.c10d.gloo import Gloo
 from instep._transport.default_group import warn_if_started_for_cpu
@@ -87,7 +87,7 @@ class Link:
             return backend  # the first collective has made its connections
 
         self.waiter.check()
-        with variables_set(WITHOUT_WATCHDOG):
+        with variables_set(QUIET_WATCHDOG):
             connecting = in_background(connect)
             self.waiter.wait_uncounted(functools.partial(ends_within, connecting))
         return self.waiter.call_library("waits", connecting.result)
@@ -158,6 +158,7 @@ class Link:
             while not (neighbours.verdict or neighbours.all_said_farewell()) and time.monotonic() < deadline:
                 time.sleep(0.005)
             communicator.abort()
+            communicator.free_backend()
         neighbours.close()
         self.gloo.close()
 

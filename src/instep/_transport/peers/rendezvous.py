@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from instep._base import waits
 from instep._base.background import ends_within, in_background
 from instep._base.errors import MismatchError, PeerError, StallError, name_ranks
 from instep._base.source import user_line
@@ -39,11 +40,15 @@ class Rendezvous:
         self.session = os.urandom(12).hex() if rank == 0 else ""
 
     @property
-    def store_host(self) -> str | None:
+    def _server(self) -> dist.TCPStore | None:
         store = self._store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
-        return store.host if isinstance(store, dist.TCPStore) else None
+        return store if isinstance(store, dist.TCPStore) else None
+
+    @property
+    def store_host(self) -> str | None:
+        return None if (server := self._server) is None else server.host
 
     def store_for(self, purpose: str) -> dist.Store:
         return dist.PrefixStore(f"instep/{self.session}/{purpose}", self._store)
@@ -141,9 +146,12 @@ class Rendezvous:
                     "Every rank of the process group must call instep.replicate. If that rank is only "
                     "slow, pass a longer timeout=."
                 )
-            if waited >= patience.LOG_AFTER_S and not logged:
+            if waited >= waits.LOG_START_AFTER_S and not logged:
                 logged = True
-                patience.log.warning("instep: waiting at %s: %s", user_line(), self._describe_absent(topic))
+                where = "" if (server := self._server) is None else f" The ranks meet at {server.host}:{server.port}."
+                alone = " To train alone, set RANK=0 and WORLD_SIZE=1." * (topic == "devices" and self._rank == 0)
+                text = self._describe_absent(topic) + where + alone
+                patience.log.warning("instep: waiting at %s: %s", user_line(), text)
             time.sleep(min(0.001 + waited / 10, patience.SLICE_S))
 
     def _describe_absent(self, topic: str) -> str:

@@ -1,0 +1,51 @@
+"""Calls torchrun. A job on one host stays on loopback, and SIGUSR1 goes on to the ranks."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import uuid
+
+import psutil
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+from instep._base.waits import logged_if_long
+from instep._torch import stores
+
+
+def launch(args: argparse.Namespace) -> None:
+    if args.standalone or torchrun.parse_min_max_nnodes(args.nnodes)[1] == 1:
+        os.environ.update(stores.loopback_variables())
+        port = 0 if args.standalone else parse_rendezvous_endpoint(args.rdzv_endpoint, args.master_port or 0)[1]
+        launch_alone(args, port)
+        return
+    where = args.rdzv_endpoint or f"{args.master_addr}:{args.master_port or 29500}"
+    hosts = f"the other hosts of --nnodes {args.nnodes}, at {where}."
+    with logged_if_long(lambda: "" if psutil.Process().children() else hosts):
+        _run(args)
+
+
+def launch_alone(args: argparse.Namespace, port: int = 0) -> None:
+    """Run a torchrun that knows no other host. Only its static rendezvous takes our store, and opens no other."""
+    try:
+        store = stores.host_on_loopback(port=port)
+    except OSError as error:
+        raise SystemExit(f"instep: cannot listen on port {port} ({error.strerror}). Choose another, or none.") from None
+    args.rdzv_id = str(uuid.uuid4()) if not port and args.rdzv_id == "none" else args.rdzv_id
+    args.standalone, args.nnodes, args.node_rank, args.rdzv_conf = False, "1", 0, ""
+    args.rdzv_backend, args.rdzv_endpoint = "static", f"{store.host}:{store.port}"
+    _run(args)
+
+
+def _run(args: argparse.Namespace) -> None:
+    signal.signal(signal.SIGUSR1, _pass_on)  # it would end this process, and the store with it
+    torchrun.run(args)
+
+
+def _pass_on(number: int, _: object) -> None:
+    for worker in psutil.Process().children():
+        with contextlib.suppress(ProcessLookupError):
+            (os.killpg if os.getpgid(worker.pid) == worker.pid else os.kill)(worker.pid, number)

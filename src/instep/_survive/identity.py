@@ -1,0 +1,54 @@
+"""Keeps out of the job a host that runs something else, and a newcomer whose code has been edited since."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from instep._base.errors import RefusalError, name_some
+from instep._base.source import is_users_file
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _digest_of_file(path: str) -> str:
+    return _digest(b"\n".join(Path(path).read_bytes().splitlines()))
+
+
+def differences_from_the_job(store: dist.Store, args: argparse.Namespace) -> list[str]:
+    """The first host to ask sets what the job is. Arguments may hold secrets, so the store gets only digests."""
+    own = {
+        "script": _digest(os.fsencode(args.training_script)) if args.module else _digest_of_file(args.training_script),
+        "arguments": _digest(json.dumps(args.training_script_args).encode()),
+        "--rdzv-id": _digest(os.fsencode(args.rdzv_id)),
+    }
+    jobs = json.loads(store.compare_set("instep-survive/job", "", json.dumps(own)))
+    return [name for name in own if own[name] != jobs[name]]
+
+
+def own_code() -> dict[str, str]:
+    """Give a digest of each of the user's modules that is imported."""
+    code = {}
+    for name, module in list(sys.modules.items()):
+        with contextlib.suppress(AttributeError, KeyError, OSError):
+            path = object.__getattribute__(module, "__dict__")["__file__"]  # `getattr` would load a lazy module
+            if path.endswith(".py") and is_users_file(path):
+                code[os.path.basename(path) if name == "__main__" else name] = _digest_of_file(path)
+    return code
+
+
+def refuse_other_code(founders: dict[str, str]) -> None:
+    if edited := [name for name, digest in own_code().items() if founders.get(name, digest) != digest]:
+        raise RefusalError(
+            f"this rank cannot join the job, whose ranks run another version of {name_some(edited)}.\n"
+            "The job goes on without it. Run a copy of the code that you do not edit."
+        )
