@@ -72,6 +72,22 @@ def test_the_users_address_comes_first_and_each_step_has_its_own_port(given):
     assert point(**OPEN_MPI, SLURM_STEP_NODELIST="gpu08")[0] == "gpu07"
 
 
+def test_a_heterogeneous_step_meets_on_the_first_node_of_its_first_component(given):
+    components = {"SLURM_JOB_NODELIST_HET_GROUP_0": "n[09-11]", "SLURM_JOB_NODELIST_HET_GROUP_1": "a,n[01-02]"}
+    for nodes, first in (("a,n[01-02,09-11]", "n09"), ("n[02,10-11]", "n10"), ("n[01-02]", "n01")):
+        given({**STEP, **components, "SLURM_HET_SIZE": "2", "SLURM_STEP_NODELIST": nodes})
+        assert meeting_point(this_launch())[0] == first
+
+
+def test_all_ranks_of_one_mpirun_have_one_port_whatever_step_their_helpers_are_in(given):
+    def point(**variables):
+        given({**BATCH_SCRIPT, **OPEN_MPI, **variables})
+        return meeting_point(this_launch())
+
+    helpers = {"SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "6", "SLURM_STEP_NODELIST": "gpu08"}
+    assert point(PMIX_NAMESPACE="12") == point(PMIX_NAMESPACE="12", **helpers) != point(PMIX_NAMESPACE="13")
+
+
 def test_lent_variables_are_taken_back(given):
     given({"A": "1"})
     with pytest.raises(KeyError), variables_set({"A": "2", "B": "3"}):

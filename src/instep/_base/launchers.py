@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import zlib
@@ -90,9 +91,26 @@ def meeting_point(launch: Launch) -> tuple[str, int]:
     return host, port
 
 
-def _first_node(nodes: str) -> str:
-    """Give the first node of a list such as `rack[3-4]-gpu[07,09-12],spare`, whose first is `rack3-gpu07`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+def _first_node(listed: str) -> str:
+    """The components of a heterogeneous job get their ranks in turn, but its list of nodes is sorted as a whole."""
+    nodes, size = _nodes(listed), int(os.environ.get("SLURM_HET_SIZE") or 0)
+    components = [set(_nodes(os.environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{number}", ""))) for number in range(size)]
+    return next((node for component in (*components, nodes) for node in nodes if node in component), "")
+
+
+def _nodes(listed: str) -> list[str]:
+    """Spell out a list such as `rack[3-4]-gpu[07,09-12],spare`."""
+    nodes: list[str] = []
+    for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", listed):
+        pieces = re.split(r"\[(.*?)\]", entry)  # text and numbers in turn
+        choices = [_numbers(piece) if place % 2 else [piece] for place, piece in enumerate(pieces)]
+        nodes += map("".join, itertools.product(*choices))
+    return nodes
+
+
+def _numbers(ranges: str) -> list[str]:
+    bounds = [each.split("-") for each in ranges.split(",")]
+    return [str(number).zfill(len(ends[0])) for ends in bounds for number in range(int(ends[0]), int(ends[-1]) + 1)]
 
 
 def _port_of_slurm_step(is_open_mpi: bool) -> int | None:

@@ -61,10 +61,10 @@ def of_whole(tensor: Tensor) -> int:
     return int(of_bytes([piece.cpu() for piece in (*sums, data[length:])]))
 
 
-def of_bytes(pieces: list[Tensor]) -> Tensor | int:
+def of_bytes(pieces: list[Tensor], block_bytes: int = _BLOCK_BYTES) -> Tensor | int:
     """Compute a checksum. On the CPU, CRC-32 takes half the time of torch's kernels."""
     if not pieces[0].is_cpu:
-        return weighted_sum(pieces)
+        return weighted_sum(pieces, min(block_bytes, _BLOCK_BYTES))
     value = 0
     for piece in pieces:
         if address := piece.data_ptr():  # an empty tensor has none

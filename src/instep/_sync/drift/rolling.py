@@ -54,7 +54,7 @@ class Samples:
         self._healings = 0
         self._sums: deque[_Sum] = deque()
         self._specs: Sequence[Spec] = ()
-        self._turns = schedule(())
+        self._turns, self._block_bytes = schedule(()), _PIECE_BYTES
 
     def due(self) -> Claim | None:
         """The oldest sum, or None while the device is still behind it."""
@@ -110,6 +110,8 @@ class Samples:
     ) -> None:
         if specs is not self._specs:
             self._specs, self._turns = specs, schedule(specs)
+            # A device needs three times a block to sum it, which must not raise a step's peak.
+            self._block_bytes = max(_PIECE_BYTES, sum(spec.nbytes for spec in specs) // 16)
         pieces: dict[str, list[Tensor]] = {}
         whole = wanted if self.turns in _WHOLE_TURNS else whole
         due = self._turns[self.turns % PERIOD] + [(position, 0, 1) for position in whole.positions()]
@@ -130,11 +132,11 @@ class Samples:
                 if count > 1:
                     data = data[data.numel() * piece // count : data.numel() * (piece + 1) // count]
                 pieces.setdefault(spec.place, []).append(data)
-        self._sums.append(_Sum(list(map(_start_sum, pieces.values())), whole))
+        self._sums.append(_Sum([_start_sum(own, self._block_bytes) for own in pieces.values()], whole))
 
 
-def _start_sum(pieces: list[Tensor]) -> tuple[Tensor | int, Moment | None]:
-    value = checksum.of_bytes(pieces)
+def _start_sum(pieces: list[Tensor], block_bytes: int) -> tuple[Tensor | int, Moment | None]:
+    value = checksum.of_bytes(pieces, block_bytes)
     if isinstance(value, int):
         return value, None
     copy = value.to("cpu", non_blocking=True)
