@@ -7,7 +7,7 @@ import enum
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ class Record(NamedTuple):
     steps: int
     sent_bytes: int
     overlapped_bytes: int
+    dealt: int = 0  # the parts of a batch that `balance` gives this rank
 
 
 class _Mark(NamedTuple):
@@ -47,6 +48,7 @@ class _Mark(NamedTuple):
     host_time: float
     on_device: Moment | None
     ends_turn: bool
+    tell: Callable[[float], None] | None  # gets the seconds of own work so far, once they are known
 
 
 class Clock:
@@ -56,6 +58,7 @@ class Clock:
         self._device: torch.device | None = None
         self._activity = Activity.FORWARD
         self._marks: deque[_Mark] = deque()
+        self._worked_s, self._dealt = 0.0, 0
         self._lock = threading.Lock()  # backward has a thread for each device
         self._reset()
 
@@ -71,18 +74,23 @@ class Clock:
     def count_steps(self, steps: int) -> None:
         self._steps += steps
 
+    def note_dealt(self, parts: int) -> None:
+        self._dealt = parts
+
     def count_bytes(self, count: int, overlapped: bool = False) -> None:
         self._sent_bytes += count
         self._overlapped_bytes += count * overlapped
 
-    def switch(self, activity: Activity, ends_turn: bool = False) -> Activity:
+    def switch(
+        self, activity: Activity, ends_turn: bool = False, tell: Callable[[float], None] | None = None
+    ) -> Activity:
         """Returns the activity that ends."""
         with self._lock:
             before, self._activity = self._activity, activity
             is_capturing = self._device is not None and is_capturing_a_graph(self._device)
             moment = None if self._device is None or is_capturing else Moment(self._device, timed=True)
-            self._marks.append(_Mark(activity, time.perf_counter(), moment, ends_turn))
-            if (ends_turn or len(self._marks) > MOST_TURNS) and not is_capturing:
+            self._marks.append(_Mark(activity, time.perf_counter(), moment, ends_turn, tell))
+            if (ends_turn or tell or len(self._marks) > MOST_TURNS) and not is_capturing:
                 self._add_up()
         return before
 
@@ -95,6 +103,14 @@ class Clock:
         finally:
             self.switch(before, ends_turn)
 
+    @contextlib.contextmanager
+    def timing_own_work(self, report: Callable[[float], None]) -> Iterator[None]:
+        """Report the seconds of forward and backward passes in here, which leaves out all waits for other ranks."""
+        before = [self._worked_s]
+        self.switch(self._activity, tell=before.append)
+        yield
+        self.switch(self._activity, tell=lambda worked: report(worked - before[-1]))
+
     def take(self) -> Record:
         """Give all that was recorded since the last call. This alone waits for the device."""
         self.switch(self._activity)
@@ -103,7 +119,7 @@ class Clock:
                 if mark.on_device is not None:
                     mark.on_device.event.synchronize()
             self._add_up()
-            record = Record(self._turns, self._steps, self._sent_bytes, self._overlapped_bytes)
+            record = Record(self._turns, self._steps, self._sent_bytes, self._overlapped_bytes, self._dealt)
             self._reset()
         return record
 
@@ -123,6 +139,9 @@ class Clock:
                 except RuntimeError:  # torch lets an accelerator leave the timing of events out
                     self._device = None
             self._turns[-1][marks.popleft().activity] += seconds
+            self._worked_s += seconds * (start.activity <= Activity.BACKWARD)
+            if end.tell is not None:
+                end.tell(self._worked_s)
             if end.ends_turn:
                 self._end_turn()
 

@@ -93,6 +93,7 @@ def init(seed: int | None = None) -> Job:
         seed = first_seed if seed is None else seed
         stopping = runtime.run.begin(seed)
         runtime.set_steps(0)
+        runtime.parts.expect_bitwise(False)
         if control.size > 1:
             runtime.same_seed.start()
         generators.start(seed)

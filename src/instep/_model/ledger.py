@@ -113,6 +113,18 @@ class Ledger:
         self.worked_locally |= is_local
         return written
 
+    def note_put(self, now: Reading) -> None:
+        """These gradients are what backward passes have written, and no mean."""
+        self.observe(now)
+        self.pending = now.present
+
+    def note_added_to(self, earlier: Ledger, held: ModelMask, now: Reading) -> None:
+        """The gradients that were `held` under an earlier ledger are back, with any mean added to them."""
+        self._equal = (self._equal - held) | (earlier._equal & held)
+        self.pending, self.fresh = self.pending - held, self.fresh | earlier.fresh & held
+        self.assigned = (self.assigned - held) | earlier.assigned
+        self.stamp(now)
+
     def note_local_work(self) -> None:
         self.worked_locally = True
 

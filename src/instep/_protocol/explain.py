@@ -68,7 +68,8 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
             f"the ranks are in different batches, so samples would be lost.\n{table}\n"
             "Give instep.Batches the same arguments on every rank. Go through a batch's parts, set the epoch\n"
             "or load a state on all ranks or on none. If only the digests differ, each rank has its own order or\n"
-            "noise: give every shuffle a seed, or let it draw from the global generators, which instep seeds."
+            "noise: give every shuffle a seed, or let it draw from the global generators, which instep seeds.\n"
+            "With bitwise=True, the ranks must also have the same hardware, threads and torch."
         )
     after = counted(steps, "optimizer step")
     table = rank_table({rank: [f"{report['doing']} after {after}", report["line"]] for rank, report in reports.items()})

@@ -16,12 +16,15 @@ from instep._runtime.installing import install, split_compiled_graphs, watch_loa
 from instep._runtime.process import Runtime
 from instep._runtime.visit import Terms, Visit
 from instep._runtime.weight import Weighing, Weight
+from instep._sync.bitwise import conditions as bitwise_conditions
+from instep._sync.bitwise.loop import Bitwise
 from instep._sync.group import Group, Meeting
 from instep._sync.member import Reducer
 from instep._sync.parts import Parts
 from instep._sync.rows import any_flag, gather_numbers, gather_rows, gather_values, sum_rows
 from instep._sync.sharding import trial
 from instep._sync.sharding.shard import Shard, all_sharded, shard_of
+from instep._sync.summing import Summing
 from instep._sync.transfer import copier
 from instep._sync.transfer.nests import gather_outlined
 from instep._sync.transfer.whole_models import (
@@ -44,6 +47,7 @@ __all__ += ["balance", "cannot_replicate", "chosen_transport", "end_join", "foll
 __all__ += ["matches", "shadow", "shard_of", "skip", "split_compiled_graphs", "sum_rows", "sync", "verify"]
 __all__ += ["Ended", "Offer", "Terms", "Weighing", "Weight", "any_flag", "end", "gather_outlined", "gather_values"]
 __all__ += [
+    "Bitwise",
     "Guard",
     "Holdings",
     "Meeting",
@@ -51,8 +55,10 @@ __all__ += [
     "Place",
     "RanksChangedError",
     "Seat",
+    "Summing",
     "Verdict",
     "all_sharded",
+    "bitwise_conditions",
     "choose_devices",
     "combine_buffers",
     "copier",

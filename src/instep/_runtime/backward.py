@@ -18,6 +18,7 @@ from instep._protocol.header import IN_PARTS, Header, Kind, point
 from instep._protocol.masks import ModelMask
 from instep._runtime.nesting import Reached
 from instep._runtime.process import Phase, Runtime
+from instep._sync.bitwise.conditions import OTHER_BACKWARD
 from instep._sync.group import Group
 from instep._sync.rounds.ballot import Occasion
 from instep._sync.rounds.round import Round
@@ -68,10 +69,19 @@ def _look_at_loss(runtime: Runtime, roots: Roots, reach: Phase) -> None:
         autograd.refuse_compiled_autograd()
         for group in runtime.groups:
             group.refuse_capture("backward")
+        if runtime.parts.are_bitwise:
+            _refuse_unless_in_batch_backward(runtime)
     if (visit := runtime.parts.first) is not None:
         visit.begin_backward(roots)
     elif reach == Phase.CERTAIN and not runtime.parts.batch:
         runtime.same_seed.note_backward(roots)
+
+
+def _refuse_unless_in_batch_backward(runtime: Runtime) -> None:
+    if (visit := runtime.parts.first) is None:
+        raise RefusalError(OTHER_BACKWARD)
+    if visit.terms.may_be_a_look:
+        visit.refuse(OTHER_BACKWARD)
 
 
 def _point(runtime: Runtime) -> Header:
@@ -195,7 +205,7 @@ class _GroupInBackward:
             self._parameters[replica] = parameters = replica.scan.parameters()
             if replica.begin_backward(parameters):
                 self._accumulating.append(replica)
-            if runtime.backward_is_local(replica):
+            if runtime.backward_is_local(replica) and not runtime.parts.are_bitwise:  # whose sums are never put off
                 self._local_ids |= replica.scan.ids
             elif self._visit is not None and self._visit.defers(group):
                 self._local_ids |= replica.scan.ids

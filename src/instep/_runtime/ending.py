@@ -19,6 +19,7 @@ from instep._runtime.visit import Visit
 from instep._sync import rows
 from instep._sync.group import Group, Meeting
 from instep._sync.rounds.ballot import Occasion
+from instep._sync.summing import Summing
 
 _DOING = "the end of the loop over a batch's parts"
 _NUMBER = struct.Struct("<d")
@@ -40,11 +41,13 @@ class Ended(NamedTuple):
     has_more: bool
     has_trained: bool
     zipped: list[str]  # the other batches that were gone through side by side with this one
+    summing: Summing
 
 
 def end(runtime: Runtime, visit: Visit, offer: Offer) -> Ended:
     group, companions = visit.group(), _companions(runtime, visit)
-    remarks = _remarks(visit, group, companions)
+    remarks, summing = _remarks(visit, group, companions), visit.terms.summing
+    summing.end_parts()
     meeting = _wait_for_all(runtime, visit, group, offer, bool(remarks))
     tally = meeting.decision.tally
     votes = dict(zip(group.members, tally.votes, strict=True))  # a round may yet drop a model that nobody needs
@@ -56,12 +59,14 @@ def end(runtime: Runtime, visit: Visit, offer: Offer) -> Ended:
     runtime.passes.note_loop()
     if tally.ending & Ending.TRAINED:
         _finish_training(runtime, visit, group, tally, reports)
+    summing.close(is_done=True)
     _refuse_unruled(reports)
     visit.combine_buffers(group, meeting, votes)
     awaits_backward = torch.is_grad_enabled() and not tally.ending & Ending.TRAINED
     runtime.parts.expect_backward_of(visit.batch if awaits_backward else "")
     total = sum(number for (number,) in _NUMBER.iter_unpack(numbers))
-    return Ended(group, meeting, total, tally.loss, tally.flag, bool(tally.ending & Ending.TRAINED), _zipped(reports))
+    has_trained = bool(tally.ending & Ending.TRAINED)
+    return Ended(group, meeting, total, tally.loss, tally.flag, has_trained, _zipped(reports), summing)
 
 
 def _companions(runtime: Runtime, visit: Visit) -> list[Visit]:
@@ -126,7 +131,9 @@ def _finish_training(runtime: Runtime, visit: Visit, home: Group, tally: Header,
 
 def _owed(visit: Visit, group: Group, is_home: bool) -> Occasion:
     fired = {replica: replica.ledger.pending for replica in group.replicas if replica in visit.deferred}
-    return Occasion("backward", Header(IN_PARTS if is_home else point(Kind.BACKWARD)), fired)
+    return Occasion(
+        "backward", Header(IN_PARTS if is_home else point(Kind.BACKWARD)), fired, summing=visit.terms.summing
+    )
 
 
 def _refuse_unruled(reports: dict[int, Any]) -> None:

@@ -17,6 +17,7 @@ from instep._runtime.weight import Weighing
 from instep._sync.buffers.in_parts.loop import LoopBuffers
 from instep._sync.group import Group, Meeting
 from instep._sync.member import Member
+from instep._sync.summing import Summing
 from instep._torch import generators
 from instep._torch.autograd import Roots
 
@@ -40,6 +41,7 @@ class Terms(NamedTuple):
     leaves_ranks_out: bool
     has_fixed_parts: bool  # so a rank may have any number of them
     may_be_a_look: bool
+    summing: Summing
 
 
 class Visit:
@@ -79,8 +81,16 @@ class Visit:
         if runtime.parts.first is None:
             runtime.refresh()
             group = self.known_group()
-            self.buffers = LoopBuffers(group.members if group else [], self.terms.has_fixed_parts)
+            members = group.members if group else []
+            self.terms.summing.begin(members, [m for each in runtime.groups if each is not group for m in each.members])
+            self.buffers = LoopBuffers(members, self.terms.has_fixed_parts, self.terms.summing)
+        runtime.parts.expect_bitwise(any(each.terms.summing.is_exact for each in (self, *runtime.parts.open)))
         runtime.parts.enter(self, generators.keep())
+
+    @property
+    def divisor(self) -> int:
+        """By which the sum of the ranks' gradients will be divided, and which each part's weight makes up for."""
+        return 1 if self.terms.summing.is_exact else len(self.terms.ranks)
 
     @property
     def is_open(self) -> bool:
@@ -98,6 +108,10 @@ class Visit:
             self.refuse_inner_loop()
         self._note_cleared()
         self._present = {}
+        try:
+            self.terms.summing.end_part()
+        except RefusalError as refusal:
+            self.refuse(str(refusal))
         if self.buffers is not None:
             self.buffers.note_part()
 
@@ -122,6 +136,7 @@ class Visit:
     def abandon(self, keeps_buffers: bool) -> None:
         """Leave a loop that the ranks do not end together. The buffers keep this rank's parts' changes, or none."""
         self.leave()
+        self.terms.summing.close(is_done=False)
         buffers, self.buffers = self.buffers, None
         if buffers is not None:
             buffers.note_part()
@@ -135,7 +150,7 @@ class Visit:
 
     def defers(self, group: Group) -> bool:
         """Say whether a backward pass stays local for now. Only the last part's may be averaged as it runs."""
-        return not self.is_at_last_part or group is not self.known_group()
+        return self.terms.summing.is_exact or not self.is_at_last_part or group is not self.known_group()
 
     def begin_backward(self, roots: Roots) -> None:
         if not any(each.weighing.is_done for each in self._runtime.parts.open):

@@ -26,6 +26,7 @@ class Parts(Generic[AnyLoop]):
     def __init__(self) -> None:
         self._open: dict[AnyLoop, Callable[[], None]] = {}  # each with the call that puts back the generators
         self._finished = ""
+        self.are_bitwise = False  # those of the batch that the script is at
 
     @property
     def open(self) -> list[AnyLoop]:
@@ -52,6 +53,9 @@ class Parts(Generic[AnyLoop]):
             self._open[later[0]] = put_back
         else:
             put_back()
+
+    def expect_bitwise(self, are_bitwise: bool) -> None:
+        self.are_bitwise = are_bitwise
 
     def expect_backward_of(self, batch: str) -> None:
         self._finished = batch

@@ -20,7 +20,7 @@ def derive(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
 
 
-def _accelerator() -> Any:
+def started_accelerator() -> Any:
     """Its module, once it is in use. A forked worker cannot use it, and not every backend has generators."""
     device = torch.accelerator.current_accelerator()
     module = None if device is None else torch.get_device_module(device)
@@ -40,7 +40,7 @@ def seed_from(*key: object) -> None:
     torch.default_generator.manual_seed(derive("torch", *key))
     np.random.seed(derive("numpy", *key) % 2**32)
     random.seed(derive("python", *key))
-    if accelerator := _accelerator():
+    if accelerator := started_accelerator():
         accelerator.manual_seed_all(derive("accelerator", *key))
 
 
@@ -49,7 +49,7 @@ def keep() -> Callable[[], None]:
     of_torch, of_python = torch.get_rng_state(), random.getstate()
     name, key, *numpy_rest = np.random.get_state()
     of_numpy: Any = (name, np.asarray(key).tolist(), *numpy_rest)  # it reads a list twenty times as fast as an array
-    accelerator = _accelerator()
+    accelerator = started_accelerator()
     of_devices = [accelerator.get_rng_state(index) for index in range(accelerator.device_count() if accelerator else 0)]
 
     def put_back() -> None:
@@ -75,7 +75,7 @@ def fingerprint() -> int:
     """Give a number that changes with any draw, and is the same wherever the states are."""
     _, key, place, *_ = np.random.get_state()
     tensors = [torch.get_rng_state()]
-    if accelerator := _accelerator():
+    if accelerator := started_accelerator():
         tensors.append(accelerator.get_rng_state(accelerator.current_device()))
     words = hash((random.getstate()[1], int(key[0]), place))
     return zlib.crc32(b"".join(each.numpy().tobytes() for each in tensors), words % 2**32)
@@ -90,7 +90,7 @@ def state() -> dict[str, Any]:
         "numpy": [np.asarray(key, "<u4").tobytes().hex(), *numpy_rest],
         "python": [version, np.asarray(words, "<u4").tobytes().hex(), next_gauss],
     }
-    if accelerator := _accelerator():
+    if accelerator := started_accelerator():
         own[accelerator.__name__] = _hex(accelerator.get_rng_state(accelerator.current_device()))
     return own
 
@@ -101,7 +101,7 @@ def set_state(saved: dict[str, Any]) -> None:
     torch.set_rng_state(_bytes(saved["torch"]))
     np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(key), "<u4"), place, has_gauss, gauss))
     random.setstate((version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), next_gauss))
-    if (accelerator := _accelerator()) and accelerator.__name__ in saved:
+    if (accelerator := started_accelerator()) and accelerator.__name__ in saved:
         accelerator.set_rng_state(_bytes(saved[accelerator.__name__]), accelerator.current_device())
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -24,6 +26,11 @@ def gradients(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
         return list(map(_gradient, parameters))  # this is a third quicker than the line below
     except AttributeError:
         return [None if parameter is None else parameter.grad for parameter in parameters]
+
+
+def set_gradients(parameters: Iterable[Tensor], values: Iterable[Tensor | None]) -> None:
+    """Do so without a loop in Python."""
+    collections.deque(map(setattr, parameters, itertools.repeat("grad"), values), maxlen=0)
 
 
 def versions(tensors: Sequence[Tensor | None]) -> list[object]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,16 @@ Averager = Callable[[Sequence[Tensor]], None]
 Finish = Callable[[Sequence[Tensor | None]], None]
 # Overwrites each contiguous tensor with that of the rank that owns it.
 Publisher = Callable[[Sequence[Tensor]], None]
+# Adds up all ranks' terms, which come in the order of the ranks. It may write to them.
+Add = Callable[[Sequence[Tensor]], Tensor]
+
+
+class Vector(NamedTuple):
+    """A sum to be made."""
+
+    terms: list[Tensor]  # this rank's
+    total: Tensor  # which may be one of them
+    when_done: Callable[[], None]
 
 
 class Data(ABC):
@@ -31,6 +42,10 @@ class Data(ABC):
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
     ) -> Publisher:
         """Do as `averager`, for tensors of which one rank each has the new value."""
+
+    @abstractmethod
+    def add_in_order(self, vectors: Iterable[Vector], counts: Sequence[int], add: Add) -> None:
+        """Make sums in an order of the caller's, all on one device. `counts` has each rank's number of terms."""
 
     @abstractmethod
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
@@ -55,6 +70,11 @@ class Alone(Data):
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
     ) -> Publisher:
         return lambda tensors: None
+
+    def add_in_order(self, vectors: Iterable[Vector], counts: Sequence[int], add: Add) -> None:
+        for terms, total, when_done in vectors:
+            total.copy_(add(terms))
+            when_done()
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         pass

@@ -77,6 +77,11 @@ struct Wire {
     for (size_t rank = 0; rank < rows.size(); rank++)
       rows[rank].copy_(all.narrow(0, rank * sent.numel(), sent.numel()).view_as(rows[rank]));
   }
+
+  void all_to_all(Tensor output, Tensor input, std::vector<int64_t> coming, std::vector<int64_t> going) {
+    Tensor sent = input.clone(), received = at::empty_like(output);
+    if (finish(gloo->alltoall_base(received, sent, coming, going))) output.copy_(received);
+  }
 };
 
 class Communicator : public c10d::Backend {
@@ -127,11 +132,20 @@ class Communicator : public c10d::Backend {
     });
   }
 
+  Handle alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& coming, std::vector<int64_t>& going,
+                       const c10d::AllToAllOptions&) override {
+    auto kernel = [into = as_host(output), sent = as_host(input), coming, going](Wire& wire) {
+      wire.all_to_all(into, sent, coming, going);
+    };
+    return launch("all-to-all", {output}, input, kernel, /*has_one_size=*/false);
+  }
+
  private:
-  Handle launch(const char* kind, std::vector<Tensor> outputs, Tensor input, std::function<void(Wire&)> kernel) {
+  Handle launch(const char* kind, std::vector<Tensor> outputs, Tensor input, std::function<void(Wire&)> kernel,
+                bool has_one_size = true) {
     TORCH_CHECK(!wire_->aborted, "simccl communicator was aborted");
     TORCH_CHECK(input.is_non_overlapping_and_dense(), "Tensors must be non-overlapping and dense");
-    std::string what = c10::str(kind, " of ", input.nbytes(), " bytes");
+    std::string what = has_one_size ? c10::str(kind, " of ", input.nbytes(), " bytes") : kind;
     {
       std::lock_guard lock(launches_mutex);
       launches.emplace_back(number_, what);

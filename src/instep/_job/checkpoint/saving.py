@@ -92,9 +92,7 @@ def content_of(ranks: Ranks, things: dict[str, Any], failure: str) -> dict[str, 
 def _gather(ranks: Ranks, thing: Any, name: str, failure: str) -> bool:
     """Bring together a state that is spread over the ranks. Say whether only the first rank then has it."""
     if isinstance(thing, Batches):
-        thing._gather_places(
-            lambda places: plain.encode(places, name), lambda sent: plain.decode(sent[0], sent[1], None)
-        )
+        thing._gather_places(name)
     if not is_spread(thing):
         return False
     if not (optimizers := sharded_state.optimizers_in(thing)):  # torch's ZeroRedundancyOptimizer

@@ -16,11 +16,12 @@ from torch import Tensor
 from instep._api import group_of
 from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, PeerError
 from instep._job.data import failures
+from instep._job.data.balance import Balance
 from instep._job.data.cutting import Part, Pass, Portion
 from instep._job.data.loss import Backward
 from instep._job.data.results import Collector, Map
 from instep._job.data.sums import Sums
-from instep._runtime import Offer, Terms, Visit, Weight, end, gather_numbers, runtime, watch_steps
+from instep._runtime import Bitwise, Offer, Summing, Terms, Visit, Weight, end, gather_numbers, runtime, watch_steps
 from instep._tensors.nests import moved
 from instep._torch import generators
 from instep._torch.autograd import untraced
@@ -45,6 +46,9 @@ class Source(NamedTuple):
     read_again: Callable[[int], tuple[Portion, list[Any], Source]]  # a batch, for the ranks that there are now
     count_in: Callable[[Any], Any] | None  # a part's data
     has_indices: bool
+    is_bitwise: bool
+    balance: Balance | None
+    can_move: Callable[[], bool]  # to another rank, cheaply
 
 
 class Batch:
@@ -140,20 +144,22 @@ class Batch:
         """Go through this rank's parts. After a rank is lost, this may be called again for the same loop."""
         self._follow_the_ranks()
         total, passes = self.count, runtime.passes  # this may be closed at exit, when the module's names are gone
-        visit = Visit(runtime, self._terms(may_be_a_look=collector is None))
+        visit = Visit(runtime, self._terms(collector))
         visit.begin()
         self._visit, failures_before = visit, passes.failures
         self._sums.begin_loop()
         if collector is not None:
             collector.begin(f"{self._title}, pass {self._visits}")
         try:
-            for part, data, count in zip(self._portion.parts, self._data, self._own_counts, strict=True):
-                visit.begin_part()
-                generators.seed_from("running", *part.key, self._visits)
-                self._share = count / total if total else 0.0
-                weight = self._source.cutting.ranks * count / total if total else 0.0
-                yield moved(data, self._source.device), Weight(weight, visit.weighing)
-                visit.end_part()
+            balance, parts = self._source.balance, self._portion.parts
+            with contextlib.nullcontext() if balance is None else balance.timing(len(parts)):
+                for part, data, count in zip(parts, self._data, self._own_counts, strict=True):
+                    visit.begin_part()
+                    generators.seed_from("running", *part.key, self._visits)
+                    self._share = count / total if total else 0.0
+                    weight = visit.divisor * count / total if total else 0.0
+                    yield moved(data, self._source.device), Weight(weight, visit.weighing)
+                    visit.end_part()
             if not visit.is_over:
                 self._end(visit, collector)
         except GeneratorExit:
@@ -168,8 +174,11 @@ class Batch:
             visit.abandon(keeps_buffers=False)
             raise
 
-    def _terms(self, may_be_a_look: bool) -> Terms:
-        source, portion = self._source, self._portion
+    def _terms(self, collector: Collector | None) -> Terms:
+        source, portion, summing = self._source, self._portion, Summing()
+        if source.is_bitwise:
+            numbers = [part.key[-1] for part in portion.parts]
+            summing = Bitwise(portion.deal, source.cutting.rank, numbers, trains=isinstance(collector, Backward))
         return Terms(
             batch=self._title,
             source=source.owner,
@@ -178,7 +187,8 @@ class Batch:
             own_parts=len(portion.parts),
             leaves_ranks_out=portion.leaves_ranks_out,
             has_fixed_parts=source.has_fixed_parts,
-            may_be_a_look=may_be_a_look,
+            may_be_a_look=collector is None,
+            summing=summing,
         )
 
     @property
@@ -192,6 +202,8 @@ class Batch:
             self._source.note_trained()
         if collector is not None:
             collector.join(ended)
+        if (balance := self._source.balance) is not None and not ended.zipped:  # which needs equal shares
+            balance.reconsider(ended.group, self._source.cutting.epoch, self._source.can_move())
         for other in list(_alive) if ended.zipped else ():
             if other._source.owner is not self._source.owner and other._title in ended.zipped:
                 other._finish()
@@ -262,7 +274,11 @@ class Batch:
         self._own_counts = [float(self._source.count_in(data)) for data in self._data]
         own = sum(self._own_counts) if all(0 <= each < math.inf for each in self._own_counts) else math.nan
         group = group_of(self._source.process_group)
-        return sum(each for (each,) in gather_numbers(group, [own], f"the count of batch {self.index}"))
+        total = sum(each for (each,) in gather_numbers(group, [own], f"the count of batch {self.index}"))
+        if self._source.is_bitwise and not math.isnan(total):  # counts need not be whole numbers
+            with group.operation():
+                return math.fsum(count for counts in group.control.gather(self._own_counts) for count in counts)
+        return total
 
     def add(self, **values: Tensor | float) -> None:
         """Note numbers of the present part, such as its mean loss, for `sum` and `mean`. It waits for nothing."""

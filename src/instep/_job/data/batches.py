@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import weakref
+import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -17,8 +18,10 @@ from torch.utils.data import IterableDataset
 from instep._api import check_group, group_of
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, ArgumentTypeError, RefusalError
+from instep._job.checkpoint import plain
 from instep._job.collectives.objects import gathered
 from instep._job.data import digests, drawing
+from instep._job.data.balance import Balance
 from instep._job.data.batch import Batch, Source
 from instep._job.data.cursor import Cursor, Walk, known
 from instep._job.data.cutting import Pass, Portion, Sizes
@@ -26,7 +29,7 @@ from instep._job.data.part_loader import Loaders
 from instep._job.data.stream_reader import is_read_whole
 from instep._job.data.streams import Loaded, Streams
 from instep._job.job import own_rank
-from instep._runtime import RanksChangedError, runtime
+from instep._runtime import RanksChangedError, bitwise_conditions, runtime
 from instep._torch import generators
 
 _SETTINGS = ("dataset_size", "batch_size", "shuffle", "drop_last", "seed")
@@ -48,6 +51,8 @@ class Batches:
         batch_sampler: Gives the samples of one part after another, in place of `batch_size`.
         count: Counts the tokens in a part's data. Weights then go by them, and not by samples.
         device: To which each part is moved, without blocking, when its turn comes.
+        bitwise: Whether `batch.backward` gives the same bits on any number of ranks. It needs `parts`.
+        balance: Whether faster ranks take more of the parts. It needs `parts`.
         options: The DataLoader's, for workers, collating and pinning.
     """
 
@@ -65,12 +70,21 @@ class Batches:
         batch_sampler: Any = None,
         count: Callable[[Any], Any] | None = None,
         device: torch.device | str | int | None = None,
+        bitwise: bool = False,
+        balance: bool = False,
         **options: Any,
     ) -> None:
         self._dataset, self._sampler, self._batch_sampler, self._count = dataset, sampler, batch_sampler, count
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._kind = self._checked_kind(batch_size)
         self._parts = None if parts is None else whole_number("parts", parts, least=1)
+        self._is_bitwise, self._is_balanced = (
+            self._needing_parts("bitwise", bitwise),
+            self._needing_parts("balance", balance),
+        )
+        self._balance: Balance | None = None
+        if bitwise:
+            bitwise_conditions.check_threads()
         self._process_group = check_group(process_group)
         self._batch_size = 0 if batch_sampler is not None else self._checked_size(batch_size)
         self._ramp: tuple[int, Sizes] | None = None  # the last epoch in which the batch size was set, with its sizes
@@ -110,6 +124,13 @@ class Batches:
             drawing.refuse_unfit(name, sampler)
         return "stream" if is_stream else next(iter(samplers), "dataset")
 
+    def _needing_parts(self, name: str, is_on: object) -> bool:
+        if not isinstance(is_on, bool):
+            raise ArgumentTypeError(f"{name} is a {type(is_on).__name__}.\nPass True or False.")
+        if is_on and self._parts is None:
+            raise ArgumentError(f"{name}=True needs parts, or each rank has just one.\nPass parts, such as parts=8.")
+        return is_on
+
     def _checked_size(self, batch_size: Any) -> int:
         size = whole_number("batch_size", batch_size, least=1)
         if self._parts is not None and self._parts > size:
@@ -126,7 +147,11 @@ class Batches:
         sizes = self._ramp[1] if self._ramp and self._ramp[0] == epoch else Sizes(((0, self._batch_size),))
         rank, ranks = own_rank(self._process_group)
         parts = self._parts or runtime.guard.default_parts or ranks
-        return Pass(self._seed, epoch, sizes, self._drop_last, parts, rank, ranks, runtime.guard.generation)
+        generation, balance = runtime.guard.generation, self._balance
+        if self._is_balanced and (balance is None or balance.serves != (ranks, generation)):
+            balance = self._balance = Balance(parts, ranks, generation) if 1 < ranks < parts else None
+        deal = () if balance is None else balance.deal_in(epoch)
+        return Pass(self._seed, epoch, sizes, self._drop_last, parts, rank, ranks, generation, deal)
 
     def _known_length(self, epoch: int) -> float:
         """Count the epoch's batches. That is infinite where only going through it can tell."""
@@ -226,7 +251,7 @@ class Batches:
             source = self._source(self._cutting(walk.epoch), walk)
             loaded = self._loaded(source.cutting, following, walk)
             with contextlib.closing(loaded), contextlib.suppress(RanksChangedError):
-                for portion, data in loaded:
+                for portion, data in loaded if source.balance is None else source.balance.timed(loaded):
                     following = portion.index + 1
                     self._note_digest(walk.epoch, portion)
                     yield from self._give(Batch(portion, data, source), walk)
@@ -234,6 +259,7 @@ class Batches:
                         return
                     runtime.guard.between_batches(self, may_be_alone=not walk.has_used(portion.index))
                     if self._is_cut_otherwise(source.cutting):
+                        self._hand_over_shares(source.cutting)
                         break
                 else:
                     walk.note_exhausted(following)
@@ -242,10 +268,13 @@ class Batches:
     def _give(self, batch: Batch, walk: Walk) -> Iterator[Batch]:
         activity, failures = runtime.passes.activity, runtime.passes.failures
         self._given, self._updates_at_training = (walk.epoch, batch.index), None
+        parts = runtime.parts  # this may be closed at exit, when the module's names are gone
+        parts.expect_bitwise(self._is_bitwise or parts.are_bitwise)
         try:
             yield batch
         finally:
             self._given = None
+            parts.expect_bitwise(parts.are_bitwise and not self._is_bitwise)
         runtime.end_owed_loop()
         self._updates_at_training = None
         if not walk.is_outdated:
@@ -261,11 +290,23 @@ class Batches:
         return self._updates_at_training == runtime.passes.updates
 
     def _is_cut_otherwise(self, cutting: Pass) -> bool:
-        may_be = self._ramp is not None or cutting.generation != runtime.guard.generation
+        may_be = self._ramp is not None or self._is_balanced or cutting.generation != runtime.guard.generation
         return may_be and cutting != self._cutting(cutting.epoch)
 
+    def _hand_over_shares(self, former: Pass) -> None:
+        """After a new deal, a share goes on from the state that its former rank has."""
+        now = self._cutting(former.epoch)
+        if self._kind == "stream" and now.generation == former.generation and now.deal != former.deal:
+            runtime.guard.repeat("the move of a stream's shares", lambda: self._gather_places("the stream"))
+
     def _source(self, cutting: Pass, walk: Walk) -> Source:
-        settings = ", ".join(f"{name}={value}" for name, value in (self._settings() | {"parts": cutting.parts}).items())
+        facts = self._settings() | {"parts": cutting.parts}
+        if cutting.deal:
+            facts["balance"] = f"{zlib.crc32(repr(cutting.deal).encode()):08x}"
+            runtime.clock.note_dealt(len(cutting.own_of(cutting.parts)))
+        settings = ", ".join(f"{name}={value}" for name, value in facts.items())
+        if self._is_bitwise:
+            settings += f", bitwise with {bitwise_conditions.describe()}"
         return Source(
             owner=self,
             title=f"epoch {walk.epoch} ({settings})",
@@ -280,6 +321,9 @@ class Batches:
             read_again=functools.partial(self._read_again, cutting.sizes, walk),
             count_in=self._count,
             has_indices=self._kind != "stream",
+            is_bitwise=self._is_bitwise,
+            balance=self._balance,
+            can_move=lambda: self._kind != "stream" or self._streams.can_move(cutting),
         )
 
     def _read_again(self, sizes: Sizes, walk: Walk, index: int) -> tuple[Portion, list[Any], Source]:
@@ -337,24 +381,28 @@ class Batches:
             state["step"] = self._cursor.step
         if (digest := self._digests.get((self.epoch, self._cursor.batch - 1))) is not None:
             state["digest"] = digest
+        if self._is_bitwise:
+            state["threads"] = torch.get_num_threads()
         if self._ramp is not None:
             state["sizes"] = [list(change) for change in self._cutting(self.epoch).sizes.changes]
         if self._kind == "stream":
             state["places"] = dict(sorted(self._streams.places_at(self.epoch, self._cursor.batch).items()))
         return state
 
-    def _gather_places(self, as_plain: Callable[[Any], Any], from_plain: Callable[[Any], Any]) -> None:
-        """Give every rank the places of all shares, so that `instep.save` can store them. Collective."""
+    def _gather_places(self, name: str) -> None:
+        """Give every rank the places of all shares, as `instep.save` needs them. Collective."""
         if self._kind == "stream":
-            own = self._streams.places_at(self.epoch, self._cursor.batch)
-            for places in gathered([as_plain(own)], self._process_group, "instep.save"):
-                self._streams.learn_places(self.epoch, self._cursor.batch, from_plain(places))
+            own = plain.encode(self._streams.places_at(self.epoch, self._cursor.batch), name)
+            for places, recipe in gathered([own], self._process_group, "instep.save"):
+                self._streams.learn_places(self.epoch, self._cursor.batch, plain.decode(places, recipe, None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"version", "epoch", "batch", *_SETTINGS} <= state.keys():
             raise ArgumentError("this is no state of instep.Batches.\nPass what its state_dict() returned.")
         if state["version"] not in (1, 2):
             raise ArgumentError(f"this state of instep.Batches has version {state['version']}.\nUse a newer instep.")
+        if self._is_bitwise and (threads := state.get("threads")) not in (None, torch.get_num_threads()):
+            bitwise_conditions.refuse(f"the run began with {threads} CPU threads", f"Set OMP_NUM_THREADS={threads}.")
         epoch = state["epoch"]
         own: dict[str, Any] = {"source": "dataset", **self._settings()}
         own |= {} if self._chose_seed else {"seed": state["seed"]}

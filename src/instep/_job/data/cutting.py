@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,12 +12,27 @@ import numpy as np
 from instep._job.data import digests
 from instep._torch.generators import derive
 
+Deal = tuple[int, ...]  # the number of each rank's first part, and then the count of the parts
+
 
 def share(count: int, takers: int, index: int) -> range:
     """Return one of so many runs that differ in length by one at most. The longer ones come first."""
     length, longer = divmod(count, takers)
     start = index * length + min(index, longer)
     return range(start, start + length + (index < longer))
+
+
+def running_totals(counts: Iterable[int]) -> Deal:
+    return tuple(itertools.accumulate(counts, initial=0))
+
+
+def lengths_of(deal: Deal) -> list[int]:
+    return [end - start for start, end in itertools.pairwise(deal)]
+
+
+@functools.lru_cache(16)
+def even_deal(parts: int, ranks: int) -> Deal:
+    return running_totals(len(share(parts, ranks, rank)) for rank in range(ranks))
 
 
 class Part(NamedTuple):
@@ -32,6 +48,7 @@ class Portion(NamedTuple):
     parts: list[Part]
     start: int  # the samples of the ranks before this one
     leaves_ranks_out: bool
+    deal: Deal
     digest: int = 0  # of all its samples, where each rank has found them for itself
 
 
@@ -69,16 +86,25 @@ class Pass(NamedTuple):
     rank: int
     ranks: int
     generation: int = 0  # of those ranks
+    deal: Deal = ()  # of a batch that has all its parts, if that goes by the ranks' speeds
+
+    def deal_of(self, parts: int) -> Deal:
+        return self.deal if self.deal and parts == self.parts else even_deal(parts, self.ranks)
+
+    def own_of(self, parts: int) -> range:
+        return range(*self.deal_of(parts)[self.rank : self.rank + 2])
 
     def part(self, batch: int, number: int, samples: Sequence[Any]) -> Part:
         return Part((self.seed, self.epoch, batch, number), samples)
 
     def portion(self, index: int, parts: Sequence[Sequence[Any]]) -> Portion:
         """Give this rank's portion of a batch that has been cut into these parts."""
-        own = share(len(parts), self.ranks, self.rank)
+        own = self.own_of(len(parts))
         taken = [self.part(index, number, _as_list(parts[number])) for number in own]
         sizes = list(map(len, parts))
-        return Portion(index, sum(sizes), taken, sum(sizes[: own.start]), len(parts) < self.ranks)
+        return Portion(
+            index, sum(sizes), taken, sum(sizes[: own.start]), len(parts) < self.ranks, self.deal_of(len(parts))
+        )
 
     def cut(self, index: int, batch: Any) -> Portion:
         count = min(self.parts, len(batch))

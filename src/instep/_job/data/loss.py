@@ -34,7 +34,7 @@ class Backward:
 
     def begin(self, label: str) -> None:
         self._outputs, self._form = Results(self.name, label), 0
-        self._total: Tensor | None = None
+        self._shares: list[Tensor | None] = []  # of the batch's loss, for each part
 
     def add(self, result: Any, weight: float, share: float, visit: Visit) -> None:
         has_outputs = isinstance(result, tuple) and len(result) == 2
@@ -42,17 +42,17 @@ class Backward:
         if has_outputs:
             with torch.no_grad():
                 self._outputs.add(result[1])
+        self._shares.append(None)
         if loss is None:
             return
         self._form = 1 + _FORMS.index((_checked(loss).dtype, loss.is_cpu))
         if not self._is_mean:
-            weight, share = Weight(len(visit.terms.ranks), visit.weighing), 1.0
+            weight, share = Weight(visit.divisor, visit.weighing), 1.0
         # A part with no tokens has no share, and its mean may be NaN. The ranks may still need its backward pass.
         if share or visit.has_called_collectives:
             self._differentiate(weight * loss)
         if share:
-            own = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
-            self._total = own if self._total is None else self._total + own
+            self._shares[-1] = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
 
     def _differentiate(self, loss: Tensor) -> None:
         kind = loss.device.type
@@ -61,7 +61,7 @@ class Backward:
             (loss if self._scaler is None else self._scaler.scale(loss)).backward(inputs=self._inputs)
 
     def offer(self) -> Offer:
-        number = self._total.item() if self._total is not None and self._total.is_cpu else 0.0
+        number = sum(share.item() for share in self._shares if share is not None and share.is_cpu)
         return Offer(number, self._form, has_more=bool(self._outputs))
 
     def join(self, ended: Ended) -> None:
@@ -78,14 +78,14 @@ class Backward:
         if not ended.form:
             return torch.zeros((), device=self._device or "cpu")
         dtype, is_cpu = _FORMS[ended.form.value - 1]
-        if is_cpu:
+        if is_cpu and not ended.summing.is_exact:
             return torch.tensor(ended.total, dtype=torch.float64, device="cpu").to(dtype)
-        group, wide = ended.group, torch.promote_types(dtype, torch.float32)
-        accelerator = torch.accelerator.current_accelerator()
-        assert accelerator is not None
-        own = torch.zeros((), device=group.device_of(accelerator.type)) if self._total is None else self._total
-        with group.operation():
-            return ended.meeting.transport.data.all_gather(own.to(wide)).sum().to(dtype)
+        accelerator = None if is_cpu else torch.accelerator.current_accelerator()
+        device = ended.group.device_of("cpu" if accelerator is None else accelerator.type)
+        device = next((share.device for share in self._shares if share is not None), device)
+        zero = torch.zeros((), dtype=torch.promote_types(dtype, torch.float32), device=device)
+        with ended.group.operation():
+            return ended.summing.add_up(ended.meeting.transport, self._shares, zero).to(dtype)
 
 
 def _checked(loss: Any) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from instep._base.errors import RefusalError
-from instep._job.data.cutting import Pass, Portion, share
+from instep._job.data.cutting import Pass, Portion
 from instep._job.data.part_loader import Loaders
 from instep._job.data.stream_reader import Place, Read, Reader, is_read_whole
 from instep._runtime import Group, gather_numbers, gather_values, runtime
@@ -49,6 +49,11 @@ class Streams:
             epoch, {n: place for n, place in places.items() if n not in own or own[n]["batch"] < place["batch"]}
         )
 
+    def can_move(self, cutting: Pass) -> bool:
+        """Say whether this rank's shares have states, from which they go on without being read again."""
+        numbers = range(1) if is_read_whole(self._dataset) else cutting.own_of(cutting.parts)
+        return all("state" in self._places.get(number, [{}])[-1] for number in numbers)
+
     def forget(self) -> None:
         self._places, self._left = {}, None
 
@@ -78,7 +83,7 @@ class Streams:
 
     def _read_all(self, cutting: Pass, first: int) -> Generator[Loaded, None, None]:
         is_whole = is_read_whole(self._dataset)
-        numbers = range(1) if is_whole else share(cutting.parts, cutting.ranks, cutting.rank)
+        numbers = range(1) if is_whole else cutting.own_of(cutting.parts)
         places = self.places_at(cutting.epoch, first)
         reader = Reader(self._dataset, self._loaders.collate, cutting, numbers, first, places)
         take = self._loaders.streaming(reader, most_workers=len(numbers))
@@ -107,7 +112,9 @@ class Streams:
         if not any(totals):
             return None
         parts = [cutting.part(index, read.number, range(read.size)) for read in reads if read.size]
-        return Portion(index, sum(totals), parts, sum(totals[: cutting.rank]), 0 in totals)
+        return Portion(
+            index, sum(totals), parts, sum(totals[: cutting.rank]), 0 in totals, cutting.deal_of(cutting.parts)
+        )
 
 
 def _refuse_to_drop_more(short: Portion, rest: Iterator[Loaded], batch_size: int) -> None:

@@ -42,21 +42,13 @@ class Sums:
             raise ArgumentError(f"this batch has sums of {known}, and none of {name!r}.\nPass it to batch.add first.")
         return self._totals[name]
 
-    def own(self) -> Totals:
+    def own(self) -> list[tuple[str, float, float]]:
         """Give what this rank has added since the last exchange. This waits for the device."""
-        own: Totals = {}
-        for name, value, share in self._own:
-            # A part without tokens has no share, and its mean may be NaN.
-            _add(own, name, float(value), share * float(value) if share else 0.0)
-        return own
+        return [(name, float(value), share) for name, value, share in self._own]
 
     def take(self, of_all_ranks: list[Any]) -> None:
-        for totals in of_all_ranks:
-            for name, (total, mean) in totals.items():
-                _add(self._totals, name, total, mean)
+        for name, value, share in (each for own in of_all_ranks for each in own):
+            total, mean = self._totals.get(name, [0.0, 0.0])
+            # A part without tokens has no share, and its mean may be NaN.
+            self._totals[name] = [total + value, mean + (share * value if share else 0.0)]
         self._own, self._of_ended_loops, self._needs_exchange = [], 0, False
-
-
-def _add(totals: Totals, name: str, total: float, mean: float) -> None:
-    before = totals.get(name, [0.0, 0.0])
-    totals[name] = [before[0] + total, before[1] + mean]

@@ -30,6 +30,7 @@ class RankStats:
     optimizer: float
     bytes_sent: int
     overlapped: float  # the share of those bytes that left during backward
+    parts: int | None = None  # that `balance` has dealt it
 
     def _seconds(self) -> tuple[float, ...]:
         return self.forward, self.backward, self.waiting, self.transfer, self.optimizer
@@ -46,10 +47,19 @@ class Stats:
 
     def __str__(self) -> str:
         steps = max(1, self.steps)
-        rows: list[tuple[str, ...]] = [("rank", *_HEADINGS, "MB sent", "overlapped")]
+        rows: list[tuple[str, ...]] = [("rank", *_HEADINGS, "MB sent", "overlapped", "parts")]
         for each in self._shown():
             times = (f"{seconds / steps * 1e3:.1f}" for seconds in each._seconds())
-            rows.append((str(each.rank), *times, f"{each.bytes_sent / steps / 2**20:.1f}", f"{each.overlapped:.0%}"))
+            rows.append(
+                (
+                    str(each.rank),
+                    *times,
+                    f"{each.bytes_sent / steps / 2**20:.1f}",
+                    f"{each.overlapped:.0%}",
+                    str(each.parts),
+                )
+            )
+        rows = rows if any(each.parts for each in self.ranks) else [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
         title = f"{counted(self.steps, 'step')} on {counted(len(self.ranks), 'rank')}. Transport: {self.transport}."
@@ -81,7 +91,7 @@ def _gather(group: Group, own: Record) -> list[Record]:
     """Gather the ranks' records as bytes, which at hundreds of ranks are far fewer than JSON's."""
     control, turns = group.control, np.zeros((MOST_TURNS, len(Activity)), np.float32)
     turns[: len(own.turns)] = own.turns
-    counts = control.gather([len(own.turns), own.steps, own.sent_bytes, own.overlapped_bytes])
+    counts = control.gather([len(own.turns), own.steps, own.sent_bytes, own.overlapped_bytes, own.dealt])
     longest = max(length for length, *_ in counts)
     joined = np.frombuffer(control.gather_bytes(turns[:longest].tobytes()), np.float32)
     pairs = zip(joined.reshape(control.size, longest, -1), counts, strict=True)
@@ -107,7 +117,7 @@ def summarise(records: list[Record], names: list[int], transport: str) -> Stats:
         by_activity = {activity.name.lower(): totals[activity] for activity in Activity}
         share = record.overlapped_bytes / max(1, record.sent_bytes)
         sent = record.sent_bytes if len(records) > 1 else 0
-        ranks.append(RankStats(name, **by_activity, bytes_sent=sent, overlapped=share))
+        ranks.append(RankStats(name, **by_activity, bytes_sent=sent, overlapped=share, parts=record.dealt or None))
     steps = max(record.steps for record in records)
     if (late := straggler.find(seconds)) is None:
         return Stats(steps, transport, tuple(ranks), None, None, 0.0)

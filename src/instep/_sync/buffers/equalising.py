@@ -74,9 +74,9 @@ class Buffers:
         """Say whether a graph may still read one."""
         return any(retains_graph or (not is_lazy(each) and is_held_by_torch(each)) for each in self._shared().values())
 
-    def in_parts(self, needs_rules: bool, taken: set[nn.Module]) -> Changes:
+    def in_parts(self, needs_rules: bool, taken: set[nn.Module], is_exact: bool) -> Changes:
         """Begin to note what the parts of a batch do to them."""
-        return Changes(self._present_roles, self._combiner, self._unruled if needs_rules else None, taken)
+        return Changes(self._present_roles, self._combiner, self._unruled if needs_rules else None, taken, is_exact)
 
     def _present_roles(self) -> Roles:
         if self._roles is None or self._roles[0] != self._scan.walks:

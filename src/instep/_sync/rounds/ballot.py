@@ -14,6 +14,7 @@ from instep._protocol.header import IN_PARTS, Claim, Header, Kind, Vote
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._sync.group import Group
 from instep._sync.rounds.dense import Forms
+from instep._sync.summing import Summing
 from instep._transport.connect import Transport
 
 
@@ -29,6 +30,7 @@ class Occasion(NamedTuple):
     needs_fresh: bool = False  # so a gradient that has been stepped on before is in doubt
     retains_graph: bool = False
     failure: str = ""
+    summing: Summing = Summing()
     before_commit: Callable[[Header, Transport], None] | None = None  # the tally's votes still match the members
 
 
@@ -59,7 +61,7 @@ class Ballot:
         if self._hasty and any(vote.reached for vote in votes):
             self.scan()  # which saves all ranks a second exchange
             return self.cast()
-        if own.kind == Kind.BACKWARD:
+        if own.kind == Kind.BACKWARD and not self._occasion.summing.is_exact:
             ready = {index: votes[index].fired - forms.irregular for index, forms in self.forms.items()}
             group.queue.launch_rest(self.readings, {} if self._occasion.failure else ready)
         return own._replace(

@@ -56,7 +56,7 @@ class Reductions:
         self.sent_bytes = functools.lru_cache(1024)(self._count_bytes)
         self.reordered = ModelMask.of(spec.order is not None for spec in specs)  # such as channels_last
         self._seen: Callable[[ModelMask], list[Any]] = functools.lru_cache(256)(lambda mask: [])
-        self._averagers = functools.lru_cache(8)(self._prepare)
+        self._averagers, self.by_kind = functools.lru_cache(8)(self._prepare), functools.lru_cache(8)(self._by_kind)
 
     def forms(self, chosen: Sequence[Tensor], mask: ModelMask) -> Forms:
         seen: list[tuple[Snapshot, Forms] | None] = self._seen(mask)
@@ -117,7 +117,11 @@ class Reductions:
             averager(self.oriented(part.select(gradients), part))
 
     def _prepare(self, mask: ModelMask) -> list[tuple[ModelMask, Averager]]:
+        return [(part, self._data.averager(*self.layout(part))) for part in self.by_kind(mask)]
+
+    def _by_kind(self, mask: ModelMask) -> list[ModelMask]:
+        """Split a mask into those of one device and dtype."""
         kinds: dict[tuple[str, str], list[int]] = {}
         for position in mask.positions():
             kinds.setdefault((self.specs[position].place, self.specs[position].dtype), []).append(position)
-        return [(part, self._data.averager(*self.layout(part))) for part in map(ModelMask.at, kinds.values())]
+        return list(map(ModelMask.at, kinds.values()))

@@ -122,6 +122,10 @@ class Round:
         member, now = self._group.members[index], self._ballot.readings[index]
         vote, wanted = decision.tally.votes[index], decision.works[index].wanted
         queue, specs, regular = self._group.queue, member.reductions.specs, wanted - vote.irregular
+        if self._occasion.summing.is_exact:
+            self._occasion.summing.add_gradients(self._transport, member, now, wanted)
+            self._group.clock.count_bytes(member.reductions.sent_bytes(wanted))
+            return
         if member.reducer is not None and decision.kind == Kind.BACKWARD:
             queue.launch_for_reducer(index, now.gradients, regular)
         # The rest leaves first, so that it travels while the buckets are still on their way.

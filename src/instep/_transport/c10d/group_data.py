@@ -13,9 +13,10 @@ from torch import Tensor
 from instep._tensors import packing
 from instep._torch.distributed import allgather_options
 from instep._transport.c10d.bucket import mean_in_background
+from instep._transport.c10d.in_order import InOrder
 from instep._transport.c10d.link import Link
 from instep._transport.control import Control
-from instep._transport.data import Averager, Data, Publisher
+from instep._transport.data import Add, Averager, Data, Publisher, Vector
 
 _PACK_BYTES = 32 << 20
 _CPU_PACK_BYTES = 4 << 20
@@ -102,6 +103,9 @@ class GroupData(Data):
             return finish
 
         return lambda tensors: _finish_in_turn((start(tensors, run) for run in runs), _PACKS_IN_FLIGHT)
+
+    def add_in_order(self, vectors: Iterable[Vector], counts: Sequence[int], add: Add) -> None:
+        InOrder(self._link, self._control.rank, counts, add, self.all_gather).run(vectors)
 
     def _start_broadcast(self, data: Tensor, source: int) -> Callable[[], None]:
         options = dist.BroadcastOptions()

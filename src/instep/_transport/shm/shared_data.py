@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from instep._tensors import packing
-from instep._transport.data import Averager, Data, Publisher
+from instep._transport.data import Add, Averager, Data, Publisher, Vector
 from instep._transport.shm.parcels import Packed, Parcel, Piece
 from instep._transport.shm.window import Window
 
@@ -83,6 +83,15 @@ class SharedMemoryData(Data):
                         parcel.take(tensors, outbox)
 
         return publish
+
+    def add_in_order(self, vectors: Iterable[Vector], counts: Sequence[int], add: Add) -> None:
+        rest = iter(vectors)
+        for vector in rest:
+            if vector.total.is_cpu:
+                self._window.add_in_order(vector.terms, vector.total, counts, add)
+                vector.when_done()
+            else:
+                self._group.add_in_order(itertools.chain([vector], rest), counts, add)
 
     def _parcels(self, indices: list[int], shapes: Sequence[torch.Size], dtype: torch.dtype) -> list[Parcel]:
         """Group one rank's tensors, in lots that fit its outbox."""

@@ -8,11 +8,12 @@ same bits.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from instep._transport.data import Add
 from instep._transport.peers.waiting import Waiter
 from instep._transport.shm.segment import Segment
 
@@ -77,6 +78,21 @@ class Window:
         else:
             for part in parts:
                 self._average_slices(part)
+
+    def add_in_order(self, terms: Sequence[Tensor], total: Tensor, counts: Sequence[int], add: Add) -> None:
+        """Each rank adds one slice of all terms. A rank's terms lie side by side in its outbox."""
+        most = self.box_bytes // total.itemsize // max(counts)
+        for start in range(0, len(total), most):
+            length = len(target := total[start : start + most])
+            outboxes, result = self.outboxes(total.dtype, length * max(counts)), self._boxes(total.dtype, length)[-1]
+            for place, term in enumerate(terms):
+                outboxes[self.rank][place * length : (place + 1) * length] = term[start : start + most]
+            self.barrier()
+            first, end = length * self.rank // self.size, length * (self.rank + 1) // self.size
+            places = ((box, n * length) for box, count in zip(outboxes, counts, strict=True) for n in range(count))
+            result[first:end] = add([box[offset + first : offset + end] for box, offset in places])
+            self.barrier()
+            target.copy_(result)
 
     def _average_halves(self, own: Tensor, other: Tensor) -> None:
         """Two ranks: each adds its own half into the other's outbox, and so touches the least memory."""

@@ -18,6 +18,7 @@ from instep._sync.buffers.in_parts.rules import RuledBuffer
 from instep._sync.buffers.in_parts.slot import Place, Slot
 from instep._sync.buffers.in_parts.torch_layers import Combine, TorchLayer
 from instep._sync.buffers.in_parts.unruled import Unruled
+from instep._sync.summing import Summing
 from instep._sync.transfer.nests import gather_nests
 from instep._tensors.kinds import is_lazy
 from instep._torch.layers import NORM_BUFFERS, NormBase, is_scripted_norm
@@ -72,7 +73,12 @@ class Changes:
     """`taken` has the modules that an earlier model looks after, and gains this one's."""
 
     def __init__(
-        self, roles: Callable[[], Roles], combiner: Combiner, unruled: Unruled | None, taken: set[nn.Module]
+        self,
+        roles: Callable[[], Roles],
+        combiner: Combiner,
+        unruled: Unruled | None,
+        taken: set[nn.Module],
+        is_exact: bool,
     ) -> None:
         self._roles, self._unruled, now = roles, unruled, roles()
         norms = [layer for reference in now.norms if (layer := reference()) is not None and layer not in taken]
@@ -83,7 +89,7 @@ class Changes:
             if (buffer := _made(reference, key)) is not None:
                 tied.setdefault(id(buffer), (name, []))[1].append((_table(reference), key))
         for name, places in tied.values():
-            self._units[name] = RuledBuffer(name, Slot(places), now.ruled[name][2], combiner)
+            self._units[name] = RuledBuffer(name, Slot(places), now.ruled[name][2], combiner, is_exact)
         for name, (reference, keys, combine) in now.layers.items():
             slots = {key: Slot([(_table(reference), key)]) for key in keys if _made(reference, key) is not None}
             if slots and (layer := reference()) is not None and layer not in taken:
@@ -123,9 +129,9 @@ class Changes:
             return []
         return self._unruled.changed_since(self._found, self._without_a_rule())
 
-    def apply_statistics(self, transport: Transport) -> None:
+    def apply_statistics(self, transport: Transport, summing: Summing) -> None:
         for each in self._statistics:
-            each.apply(transport)
+            each.apply(transport, summing)
 
     def apply_notes(self, transport: Transport, device_of: Callable[[str], torch.device]) -> None:
         own = {name: unit.notes for name, unit in self._units.items()}

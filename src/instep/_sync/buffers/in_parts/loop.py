@@ -15,6 +15,7 @@ from instep._sync.buffers.in_parts.changes import Changes
 from instep._sync.buffers.in_parts.norms import Statistics, statistics_of
 from instep._sync.group import Group, Meeting
 from instep._sync.member import Member
+from instep._sync.summing import Summing
 from instep._torch.layers import layers_under_update_bn
 from instep._transport.connect import alone
 
@@ -26,11 +27,12 @@ def _unrecorded() -> Iterator[None]:
 
 
 class LoopBuffers:
-    def __init__(self, members: Sequence[Member], needs_rules: bool) -> None:
+    def __init__(self, members: Sequence[Member], needs_rules: bool, summing: Summing) -> None:
+        self._summing = summing
         taken: set[nn.Module] = set()
         with _unrecorded():
             self._changes = {
-                member: member.buffers.in_parts(needs_rules, taken)
+                member: member.buffers.in_parts(needs_rules, taken, summing.is_exact)
                 for member in members
                 if member.replica.options.syncs_buffers and member.replica.scan.has_buffers
             }
@@ -75,13 +77,13 @@ class LoopBuffers:
                 if vote.reached or (has_trained and vote.has_notes):
                     faults.append(member.buffers.exchange_after_parts(vote.buffers_changed, has_trained))
                 if vote.norms_ran or vote.has_notes:
-                    changes = self._changes.get(member) or member.buffers.in_parts(False, set())  # if it is released
+                    changes = self._changes.get(member) or member.buffers.in_parts(False, set(), False)  # released
                     if vote.norms_ran:
-                        changes.apply_statistics(transport)
+                        changes.apply_statistics(transport, self._summing)
                     if vote.has_notes:
                         changes.apply_notes(transport, group.device_of)
             for each in self._strays:
-                each.apply(transport)
+                each.apply(transport, self._summing)
         for fault in filter(None, faults):
             raise RefusalError(fault)
 
@@ -89,9 +91,9 @@ class LoopBuffers:
         with _unrecorded():
             for changes in self._changes.values():
                 if changes.has_run_norms:
-                    changes.apply_statistics(alone())
+                    changes.apply_statistics(alone(), Summing())
                 if changes.was_written:
                     changes.apply_notes(alone(), torch.device)
             for each in self._strays:
                 if each.have_run:
-                    each.apply(alone())
+                    each.apply(alone(), Summing())

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from instep._model.ledger import Stamps
-from instep._sync.transfer.sums import added_up
+from instep._sync.summing import Summing
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy
 from instep._torch.layers import InstanceNormBase
@@ -35,11 +35,11 @@ class Statistics:
         self._stamps = Stamps.of(self._counters())
         self._counts = torch.stack(self._counters())
         self._found = None if self._are_lazy() else joined(self._values())
-        self._noted: tuple[Tensor, Tensor, Tensor] | None = None  # the change; and by layer, the decay and the calls
+        self._notes: list[tuple[Tensor, Tensor] | None] = []  # for each part: its change, and its calls of each layer
 
     @property
     def have_run(self) -> bool:
-        return self._noted is not None
+        return any(self._notes)
 
     def _counters(self) -> list[Tensor]:
         return [table["num_batches_tracked"] for table in self._tables]
@@ -61,6 +61,7 @@ class Statistics:
     def note_part(self) -> None:
         counters = self._counters()
         if self._stamps.matches(Stamps.of(counters)) or self._are_lazy():
+            self._notes.append(None)
             return
         values = self._values()
         if self._found is None:  # the part has made them
@@ -68,31 +69,27 @@ class Statistics:
         kept, is_even, _, _, layer_of = self._constants(values)
         counts = torch.stack(counters)
         calls = (counts - self._counts).to(kept.dtype)
-        decay, gain = kept.pow(calls), counts.to(kept.dtype).where(is_even, 1)
-        change = (joined(values).to(kept.dtype) - self._found) * gain.index_select(0, layer_of)
-        if self._noted is not None:
-            change, decay, calls = (
-                self._noted[0] * decay.index_select(0, layer_of) + change,
-                self._noted[1] * decay,
-                self._noted[2] + calls,
-            )
-        self._noted = change, decay, calls
+        gain = counts.to(kept.dtype).where(is_even, 1).index_select(0, layer_of)
+        self._notes.append(((joined(values).to(kept.dtype) - self._found) * gain, calls))
         self._write(values, self._found, self._counts)
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def apply(self, transport: Transport) -> None:
+    def apply(self, transport: Transport, summing: Summing) -> None:
         """The ranks hold runs of parts, in order."""
         if self._are_lazy():
             return
         values = self._values()
         kept, is_even, is_synced, is_counted, layer_of = self._constants(values)
         found = joined(values).to(kept.dtype)
-        change, decay, calls = self._noted or (torch.zeros_like(found), torch.ones_like(kept), torch.zeros_like(kept))
-        decays, calls = transport.data.all_gather(torch.stack([decay, calls])).unbind(1)
-        total = added_up(transport, change * decays[transport.control.rank + 1 :].prod(0).index_select(0, layer_of))
+        calls = transport.data.all_gather(sum((note[1] for note in self._notes if note), torch.zeros_like(kept)))
+        later, worths = calls[transport.control.rank + 1 :].sum(0), list[Tensor | None]()
+        for note in reversed(self._notes):
+            worths.append(None if note is None else note[0] * kept.pow(later).index_select(0, layer_of))
+            later = later if note is None else later + note[1]
+        total = summing.add_up(transport, worths[::-1], torch.zeros_like(found))
         counts = torch.stack(self._counters()) + calls.amax(0).where(is_synced, calls.sum(0)).long() * is_counted
         self._write(values, found + total / counts.clamp(min=1).where(is_even, 1).index_select(0, layer_of), counts)
 

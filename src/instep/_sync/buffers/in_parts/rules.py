@@ -24,9 +24,10 @@ _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class RuledBuffer:
-    """A rank merges its own parts as it goes, so it holds and sends one copy."""
+    """A rank merges its own parts as it goes, so it holds and sends one copy. That is not `is_exact`."""
 
-    def __init__(self, name: str, slot: Slot, rule: Rule, combiner: Combiner) -> None:
+    def __init__(self, name: str, slot: Slot, rule: Rule, combiner: Combiner, is_exact: bool) -> None:
+        self._is_exact = is_exact and rule in ("sum", "mean")
         self._name, self._slot, self._rule, self._combiner = name, slot, rule, combiner
         self.notes: list[Note] = []
 
@@ -38,7 +39,8 @@ class RuledBuffer:
         value = self._slot.take()
         if self._rule in ("sum", "mean"):
             value = change_of(widened(value), self._slot.found) if self._rule == "sum" else widened(value)
-        self.notes = self._merged([*self.notes, (value, 1)])
+        self.notes.append((value, 1))
+        self.notes = self.notes if self._is_exact else self._merged(self.notes)
 
     def _merged(self, notes: Sequence[Note]) -> list[Note]:
         """Give one note, unless their shapes do not fit."""

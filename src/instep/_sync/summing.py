@@ -1,0 +1,44 @@
+"""How the parts of one loop are added up. The engine knows `bitwise` only through this."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from instep._model.ledger import Reading
+from instep._protocol.masks import ModelMask
+from instep._sync.transfer.sums import added_up
+from instep._transport.connect import Transport
+
+if TYPE_CHECKING:
+    from instep._sync.member import Member
+
+
+class Summing:
+    """This one lets autograd add up a rank's parts, and the engine average the ranks, in any order."""
+
+    is_exact = False
+
+    def begin(self, members: Sequence[Member], others: Sequence[Member]) -> None:
+        """`others` are the models of other process groups."""
+
+    def end_part(self) -> None:
+        pass
+
+    def end_parts(self) -> None:
+        """This rank has run its last part, and is about to meet the others."""
+
+    def add_gradients(self, transport: Transport, member: Member, now: Reading, wanted: ModelMask) -> None:
+        """Take the place of the mean, in a loop that `is_exact`."""
+
+    def close(self, is_done: bool) -> None:
+        pass
+
+    def add_up(self, transport: Transport, rows: Sequence[Tensor | None], zeros: Tensor) -> Tensor:
+        """Add up a tensor like `zeros` for each part of the batch, given this rank's. The ranks have met."""
+        own = [row for row in rows if row is not None]
+        return added_up(transport, functools.reduce(torch.add, own) if own else zeros)
