@@ -55,17 +55,30 @@ def pytest_ignore_collect(collection_path, config):
         return (folder in ("accelerator", "gpu") if device == "cpu" else folder not in FOLDERS[device]) or None
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     device, cases = config.getoption("device"), {}
     for item in items:
         if (allowed := item.get_closest_marker("devices")) is None or device in allowed.args:
             cases.setdefault((item.path, item.originalname), []).append(item)
     chosen = [item for (path, name), alike in cases.items() for item in _thinned(alike, path, name, device)]
+    kept = set(chosen)
+    for (path, name), alike in cases.items():
+        _leave_to_the_slow_run([item for item in alike if item in kept], path, name, device)
     if device in FOLDERS:
         chosen.sort(key=lambda item: FOLDERS[device].index(item.path.parent.name))
-    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = chosen
+
+
+def _leave_to_the_slow_run(cases, path, name, device):
+    """Of a test that is marked `quick(n)`, the quick run takes n cases. On the simulator it takes one."""
+    cases = [case for case in cases if not case.get_closest_marker("slow")]
+    if cases and device != "cuda":
+        marker = cases[0].get_closest_marker("quick")
+        most = 1 if device == "sim" and path.parent.name == "contract" else marker.args[0] if marker else len(cases)
+        for case in random.Random(name).sample(cases, len(cases))[most:]:
+            case.add_marker(pytest.mark.slow)
 
 
 def _thinned(cases, path, name, device):
@@ -73,11 +86,13 @@ def _thinned(cases, path, name, device):
     if device == "cpu" or path.parent.name != "contract" or len(cases) == 1:
         return cases
     if device == "cuda":
+        cases = [case for case in cases if not case.get_closest_marker("slow")] or cases
         return [min(cases, key=lambda case: case.callspec.params.get("size", 2))]
-    draw = random.Random(name)
+    draw, slow = random.Random(name), [case for case in cases if case.get_closest_marker("slow")]
+    cases = [case for case in cases if case not in slow]
     transport = draw.choice(["shm", "group"])
     cases = [case for case in cases if case.callspec.params.get("transport", transport) == transport]
-    return draw.sample(cases, min(len(cases), 3 if "random" in name else 2))
+    return draw.sample(cases, min(len(cases), 3 if "random" in name else 2)) + slow[:3]
 
 
 def pytest_collection_finish():

@@ -128,6 +128,7 @@ def test_a_rank_that_ends_by_an_exception_waits_for_nobody(tmp_path):
 
 @pytest.mark.parametrize("group_of_loss", [lambda: None, dist.new_group], ids=["default", "another"])
 @pytest.mark.parametrize("after_the_header", [False, True])
+@pytest.mark.quick(2)
 def test_a_peer_that_dies_in_the_scripts_own_collective_ends_the_wait_for_the_loss(group_of_loss, after_the_header):
     def scenario(job):
         group, total = group_of_loss(), torch.ones(())

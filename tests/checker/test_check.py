@@ -65,11 +65,13 @@ def test_a_fault_is_found_once_on_its_line(name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.quick(20)
 def test_following_the_fix_makes_it_clean(name):
     assert_clean(*check(lambda: FAULTS[name].case(False), **FAULTS[name].options))
 
 
 @pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.quick(16)
 def test_correct_code_is_clean(name):
     assert_clean(*check(CORRECT[name]))
 
@@ -150,6 +152,7 @@ def test_clean_shows_its_evidence(capfd):
         (signal.pause, "timed out"),
     ],
 )
+@pytest.mark.quick(1)
 def test_a_run_cut_short_is_never_clean_and_keeps_its_findings(then, reason):
     case = FAULTS["prefix"].case
     status, result = check(lambda: (case(False), then()), timeout=4)

@@ -6,6 +6,7 @@ import io
 import pickle
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -130,6 +131,7 @@ def test_rank_zero_evaluates_copies_and_explains_alone(job):
 
 
 @like_one_process
+@pytest.mark.quick(1)
 def test_compiled_model_and_compiled_step(job):
     model = job.replicate(net())
     job.train(torch.compile(model, backend="aot_eager", fullgraph=True))

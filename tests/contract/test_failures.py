@@ -83,6 +83,7 @@ def test_skip_keeps_optimizer_clipping_and_scheduler_aligned(job):
 
 
 @pytest.mark.parametrize(("size", "victim", "inside"), [(2, 0, False), (3, 1, True), (4, 3, False)])
+@pytest.mark.quick(3)
 def test_a_dead_rank_is_named_long_before_the_timeout(transport, size, victim, inside):
     def scenario(job):
         model = job.train(job.replicate(net(), bucket_cap_mb=1e-5))
@@ -153,6 +154,7 @@ def frozen(seconds):
     ("stall", "phrase"),
     [(saving_a_checkpoint, "saving_a_checkpoint"), (in_another_collective, "in_another"), (frozen, "gives no answer")],
 )
+@pytest.mark.quick(3)
 def test_a_stuck_rank_is_named_with_its_stack(transport, stall, phrase):
     def scenario(job):
         model = job.train(job.replicate(net()))

@@ -107,6 +107,7 @@ class Job:
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 26), marks=pytest.mark.slow)], ids=["few", "many"])
 @pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.quick(2)
 def test_random_jobs_match_plain_pytorch(transport, size, seeds, tmp_path):
     first = 100 * size + 50 * (transport == "shm")
     assert_matches_one_process(lambda job: [Job(job, first + seed).run(tmp_path / "run.pt") for seed in seeds], size)

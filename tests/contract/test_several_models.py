@@ -168,6 +168,7 @@ def test_replicating_again(job):
 
 
 @pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.quick(1)
 def test_a_dropped_model_may_be_collected_at_any_call_within_a_step(transport, skips):
     def collect_at(count):
         calls = itertools.count()

@@ -36,6 +36,7 @@ SCRIPT = """
     ("launcher", "choice"),
     [("python", ""), ("torchrun", "group"), pytest.param("spawn", "auto", marks=pytest.mark.slow)],
 )
+@pytest.mark.quick(1)
 def test_one_script_under_each_launcher_exits_cleanly(launcher, choice, tmp_path):
     script = scripts.write(tmp_path, SCRIPT)
     command = [*scripts.torchrun(), script] if launcher == "torchrun" else [sys.executable, script]

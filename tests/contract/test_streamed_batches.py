@@ -102,6 +102,7 @@ def assert_resumes_alike(make, folder, samples):
 
 
 @pytest.mark.parametrize(("name", "samples"), list(zip(SOURCES, [36, 60, 47, 47, 60, 60], strict=True)))
+@pytest.mark.quick(7)
 def test_a_ramp_and_a_resume_on_other_ranks_and_workers_change_nothing(name, samples, transport, tmp_path):
     assert_resumes_alike(SOURCES[name], tmp_path, samples)
 

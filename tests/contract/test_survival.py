@@ -95,6 +95,7 @@ def test_kills_in_an_evaluation_with_gradients_on_and_in_a_part_that_skips(tmp_p
     check(train, tmp_path, ["evaluation", "beside a skip"], ranks=2)
 
 
+@pytest.mark.quick(1)
 def test_two_at_once_during_a_regroup_and_during_the_copy(transport, tmp_path):
     def train():
         run = Training(steps=18, ranks=4)
@@ -402,6 +403,7 @@ class Unrepeatable(Training):
         ("own_collective", "collective call"),
     ],
 )
+@pytest.mark.quick(5)
 def test_what_cannot_be_done_again_restarts_all_from_the_checkpoint(body, why, tmp_path):
     def train():
         run = Unrepeatable(steps=6, ranks=2, drop_last=True)

@@ -23,6 +23,7 @@ def die(*_, **__):
 
 
 @pytest.mark.parametrize(("stage", "victim"), [("waiting", 1), ("shm", 0), ("teams", 2), ("data", 1)])
+@pytest.mark.quick(1)
 def test_a_killed_rank_is_named_long_before_the_timeout(stage, victim, monkeypatch, tmp_path):
     monkeypatch.setenv("INSTEP_TRANSPORT", "shm" if stage == "shm" else "group")
 

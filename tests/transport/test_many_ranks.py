@@ -60,6 +60,7 @@ def test_five_ranks_in_three_levels_train_as_one_process(pairs):
     ],
     ids=["dead", "stuck"],
 )
+@pytest.mark.quick(2)
 def test_a_rank_in_another_team_is_named(pairs, victim, fate, kind, phrase):
     def scenario(job):
         model = job.train(job.replicate(net()))
