@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-checkpoints bench-survive
+.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-parts bench-checkpoints bench-survive
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -81,6 +81,10 @@ bench-link: $(VENV)/has-examples
 
 bench-batches: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/batches.py
+
+bench-parts: $(VENV)/has-examples
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise balance loop
+	INSTEP_TRANSPORT=group $(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise loop
 
 bench-check: $(VENV)/has-examples
 	$(BIN)/python benchmarks/checker.py

@@ -12,6 +12,7 @@ import instep
 from instep._base import timings
 from instep._job.data.balance import better_deal
 from instep._job.data.cutting import even_deal, lengths_of
+from support import platforms
 from support.job import Augmented, dropping_net
 from support.ranks import alone, assert_same_bits, run
 
@@ -123,3 +124,18 @@ def test_a_deal_gives_every_rank_a_part_and_is_close_to_the_best():
 def test_it_needs_parts():
     with pytest.raises(instep.InstepError, match="balance=True needs parts"):
         instep.Batches(range(4), 4, balance=True)
+
+
+@pytest.mark.devices("sim")
+@pytest.mark.slow
+def test_a_slow_device_counts_though_its_host_never_waits_for_it():
+    def scenario(job):
+        model, counts = instep.replicate(dropping_net()), []
+        for batch in instep.Batches(Augmented(4 * 24), 4, parts=4, balance=True, device=torch.get_default_device()):
+            batch.backward(lambda x, y: platforms.dawdle(60 * job.rank) or F.cross_entropy(model(x), y))
+            counts.append(len(batch._portion.parts))
+            platforms.synchronise()
+        return counts
+
+    fast, slow = run(scenario)
+    assert (fast[0], slow[0], fast[-1], slow[-1]) == (2, 2, 3, 1)

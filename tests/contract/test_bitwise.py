@@ -149,6 +149,17 @@ def test_a_random_script_on_any_ranks_and_across_a_resume(seed, tmp_path, monkey
     assert all(each.isfinite().all() for each in saved(tmp_path / "one.pt")[0].values())
 
 
+def test_a_mean_of_buffers_that_are_equal_changes_no_bit(tmp_path):
+    def scenario(_):
+        start()
+        model = net()
+        model.register_buffer("usual", data(0, 0, 100))
+        instep.save(tmp_path / "run.pt", model=instep.replicate(model, buffers={"usual": "mean"}))
+        assert_same_bits(model.usual.cpu(), data(0, 0, 100).cpu())
+
+    run(scenario, 3)
+
+
 def test_without_it_the_bits_differ():
     def scenario(_):
         return Script(0, bitwise=False).run(6).model.state_dict()
@@ -189,7 +200,7 @@ def test_kills_change_no_bit(tmp_path):
     class Exact(surviving.Training):
         def __init__(self):
             start()
-            super().__init__(steps=9, bitwise=True)
+            super().__init__(steps=9, bitwise=True, balance=True)
 
         def descend(self, batch):
             batch.backward(lambda x, y: self.die_at(2, 0, "part") or self.loss(x, y, 1))

@@ -42,9 +42,10 @@ def test_in_float64_an_example_prints_the_same_alone_and_on_five_ranks(name, tmp
 
 
 @pytest.mark.slow
-def test_the_curves_lie_on_one_another(tmp_path):
+def test_the_curves_lie_on_one_another_only_with_bitwise(tmp_path):
     output = finish([sys.executable, ROOT / "examples/curves.py"], cwd=tmp_path)
-    assert float(re.search(r"largest difference: (\S+);", output)[1]) < 1e-9 and (tmp_path / "curves.png").exists()
+    by_default, bitwise = map(float, re.findall(r"largest difference: (\S+)", output))
+    assert by_default > 0.01 and bitwise == 0 and (tmp_path / "curves.png").exists()
 
 
 @pytest.mark.slow

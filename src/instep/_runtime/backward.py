@@ -227,8 +227,9 @@ class _GroupInBackward:
             written = replica.end_backward(now, is_local=replica not in self._syncing)
             if self._visit is not None:
                 is_deferred = replica in self._deferred
-                is_local = not is_deferred and replica not in self._syncing
-                self._visit.note_training(replica if written else None, is_deferred, is_local)
+                self._visit.note_training(is_local=not is_deferred and replica not in self._syncing)
+                if written:
+                    self._visit.note_reached(replica, now.present, is_deferred)
             if replica in self._syncing:
                 fired[replica] = written - replica.holding(self._local_ids)
                 restarted |= bool(fired[replica] & replica.owned) and replica not in self._accumulating

@@ -218,8 +218,9 @@ def _mean_loss(group: Group, loss: Any) -> Any:
     is_number = isinstance(loss, int | float) or (isinstance(loss, Tensor) and loss.numel() == 1)
     value = loss.item() if is_number and isinstance(loss, Tensor) else loss
     row = torch.tensor([value if is_number else 0, is_number], dtype=torch.float64, device="cpu")
-    total, given = gather_rows(group, row, "the end of a closure").sum(0).tolist()
-    if not given:
+    rows = gather_rows(group, row, "the end of a closure")
+    total, given = rows.sum(0).tolist()
+    if not given or (rows == row).all():
         return loss
     mean = total / group.control.size
     return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean

@@ -166,14 +166,15 @@ class Visit:
             )
         self._note_cleared()
 
-    def note_training(self, reached: Replica | None = None, is_deferred: bool = False, is_local: bool = False) -> None:
+    def note_training(self, is_local: bool = False) -> None:
         """Note a backward pass, or a `skip`. One that `is_local` was under `no_sync`."""
         self.has_trained = self.has_trained_in_part = True
         self.has_worked_locally |= is_local
-        if reached is not None:
-            self.reached.add(reached)
-            self._present[reached] = Reading(reached.scan.parameters()).present
-            self.deferred.update([reached] * is_deferred)
+
+    def note_reached(self, replica: Replica, present: ModelMask, is_deferred: bool) -> None:
+        self.reached.add(replica)
+        self._present[replica] = present
+        self.deferred.update([replica] * is_deferred)
 
     def has_ranks_without_a_part(self, group: object) -> bool:
         return self.terms.leaves_ranks_out and group is self.known_group()

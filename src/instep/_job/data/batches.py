@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
 
 from instep._api import check_group, group_of
 from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, ArgumentTypeError, RefusalError
 from instep._job.checkpoint import plain
 from instep._job.collectives.objects import gathered
-from instep._job.data import digests, drawing
+from instep._job.data import arguments, digests, drawing
 from instep._job.data.balance import Balance
 from instep._job.data.batch import Batch, Source
 from instep._job.data.cursor import Cursor, Walk, known
@@ -74,14 +73,15 @@ class Batches:
         balance: bool = False,
         **options: Any,
     ) -> None:
-        self._dataset, self._sampler, self._batch_sampler, self._count = dataset, sampler, batch_sampler, count
+        self._dataset, self._sampler, self._batch_sampler = dataset, sampler, batch_sampler
+        self._count = arguments.checked_count(count)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._kind = self._checked_kind(batch_size)
-        self._parts = None if parts is None else whole_number("parts", parts, least=1)
-        self._is_bitwise, self._is_balanced = (
-            self._needing_parts("bitwise", bitwise),
-            self._needing_parts("balance", balance),
+        self._kind = arguments.kind_of_source(
+            dataset, batch_size, shuffle, sampler=sampler, batch_sampler=batch_sampler
         )
+        self._parts = None if parts is None else whole_number("parts", parts, least=1)
+        self._is_bitwise = arguments.needing_parts("bitwise", bitwise, parts)
+        self._is_balanced = arguments.needing_parts("balance", balance, parts)
         self._balance: Balance | None = None
         if bitwise:
             bitwise_conditions.check_threads()
@@ -98,38 +98,8 @@ class Batches:
         self._streams = Streams(dataset, self._loaders, functools.partial(group_of, self._process_group))
         weakref.finalize(self, self._streams.forget)  # this ends the workers of a pass that was broken off
         self._given: tuple[int, int] | None = None  # the epoch and the batch that a loop is at
-        self._device = _checked_device(device)
+        self._device = arguments.checked_device(device)
         self._refuse_empty_epochs()
-
-    def _checked_kind(self, batch_size: int | None) -> str:
-        dataset = self._dataset
-        is_stream = isinstance(dataset, IterableDataset) or not (
-            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        )
-        if is_stream and (isinstance(dataset, Iterator) or not (callable(dataset) or hasattr(dataset, "__iter__"))):
-            raise ArgumentTypeError(
-                f"instep.Batches got a {type(dataset).__name__}, which cannot be read from its start again.\nPass a "
-                "map-style dataset, an IterableDataset, or a function (index, count) that opens a share of a stream."
-            )
-        samplers = {"sampler": self._sampler, "batch_sampler": self._batch_sampler}
-        samplers = {name: sampler for name, sampler in samplers.items() if sampler is not None}
-        orders = [*samplers, *(["shuffle"] if self._shuffle else []), *(["a stream"] if is_stream else [])]
-        if len(orders) > 1:
-            raise ArgumentError(f"{orders[0]} and {orders[1]} each decide the order of the samples.\nPass only one.")
-        if self._batch_sampler is not None and batch_size is not None:
-            raise ArgumentError("batch_sampler decides the size of each part.\nLeave out batch_size, and pass parts.")
-        if self._count is not None and not callable(self._count):
-            raise ArgumentTypeError(f"count is a {type(self._count).__name__}.\nPass a function of a part's data.")
-        for name, sampler in samplers.items():
-            drawing.refuse_unfit(name, sampler)
-        return "stream" if is_stream else next(iter(samplers), "dataset")
-
-    def _needing_parts(self, name: str, is_on: object) -> bool:
-        if not isinstance(is_on, bool):
-            raise ArgumentTypeError(f"{name} is a {type(is_on).__name__}.\nPass True or False.")
-        if is_on and self._parts is None:
-            raise ArgumentError(f"{name}=True needs parts, or each rank has just one.\nPass parts, such as parts=8.")
-        return is_on
 
     def _checked_size(self, batch_size: Any) -> int:
         size = whole_number("batch_size", batch_size, least=1)
@@ -442,15 +412,6 @@ def _step_at(state: Mapping[str, Any], sizes: Sizes) -> int | None:
     if "source" in state or "sizes" in state:
         return None
     return int(state["epoch"] * sizes.batches_for(state["dataset_size"], state["drop_last"]) + state["batch"])
-
-
-def _checked_device(device: Any) -> torch.device | None:
-    try:
-        return None if device is None else torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ArgumentError(
-            f"device is {device!r}, which names no device.\nPass job.device, or leave it out."
-        ) from error
 
 
 def _default_seed() -> int:

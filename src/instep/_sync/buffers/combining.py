@@ -87,4 +87,5 @@ def _reduced(rows: Tensor, rule: Rule, active: Iterable[int]) -> Tensor:
     total = sum(wide[1:], wide[0])  # `Tensor.sum` may choose its order by the number of threads
     if rule == "mean":
         total = total / len(chosen) if total.is_floating_point() else total // len(chosen)
+        total = wide[0].where((wide == wide[0]).all(0), total)  # the mean of three equal numbers may be another
     return total.to(rows.dtype)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -20,7 +21,10 @@ class Mean(Protocol):
 
 
 def mean_in_background(link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Mean:
-    return _HostMean(link, shapes, dtype) if device.type == "cpu" else _DeviceMean(link, shapes, dtype, device)
+    if device.type != "cpu":
+        return _DeviceMean(link, shapes, dtype, device)
+    is_one = len(shapes) == 1 and not dtype.is_complex
+    return _HostMeanOfOne(link, shapes[0], dtype) if is_one else _HostMean(link, shapes, dtype)
 
 
 class _HostMean:
@@ -30,28 +34,39 @@ class _HostMean:
         self._link, self._pack = link, packing.Pack.new(shapes, dtype, torch.device("cpu"))
 
     def start(self, tensors: Sequence[Tensor | None]) -> Finish:
-        flat, first = self._pack.flat, tensors[0]
-        if len(tensors) == 1 and first is not None and first.dtype == flat.dtype and not first.is_complex():
-            torch.mul(first, self._link.share, out=flat.view(first.shape))  # one pass through a large tensor
-        else:
-            self._pack.load(tensors)
-            packing.as_real(flat).mul_(self._link.share)
-        wait = self._link.start_sum(packing.as_real(flat))
+        self._pack.load(tensors)
+        wait = self._link.start_sum(packing.as_real(self._pack.flat).mul_(self._link.share))
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             wait()
-            self._store(targets)
+            self._pack.store(targets)
 
         return finish
 
-    def _store(self, tensors: Sequence[Tensor | None]) -> None:
-        flat, first = self._pack.flat, tensors[0]
-        is_alike = len(tensors) == 1 and first is not None and first.dtype == flat.dtype and first.is_contiguous()
-        if is_alike and first is not None and owns_memory_alone(first):
-            # Nothing else could notice, so they trade memory. That saves 2% of a dense step over Gloo.
-            self._pack, first.data = packing.Pack(first.data.view(-1), [first.shape]), flat.view(first.shape)
+
+class _HostMeanOfOne:
+    """A large tensor is copied and scaled in one pass, and mostly needs no copy back."""
+
+    def __init__(self, link: Link, shape: torch.Size, dtype: torch.dtype) -> None:
+        self._link, self._memory = link, torch.empty(shape, dtype=dtype, device="cpu")
+
+    def start(self, tensors: Sequence[Tensor | None]) -> Finish:
+        (tensor,), memory = tensors, self._memory
+        if tensor is None:
+            memory.zero_()
         else:
-            self._pack.store(tensors)
+            torch.mul(tensor.to(memory.dtype), self._link.share, out=memory)
+        return functools.partial(self._finish, self._link.start_sum(memory.view(-1)))
+
+    def _finish(self, wait: Callable[[], None], targets: Sequence[Tensor | None]) -> None:
+        wait()
+        if (target := targets[0]) is None:
+            return
+        if target.dtype == self._memory.dtype and target.is_contiguous() and owns_memory_alone(target):
+            # Nothing else could notice, so they trade memory. That saves 2% of a dense step over Gloo.
+            self._memory, target.data = target.data, self._memory
+        else:
+            target.copy_(self._memory)
 
 
 class _DeviceMean:
