@@ -22,6 +22,7 @@ def main():
     parser.add_argument("--steps", type=int, default=30)
     args, job = parser.parse_args(), instep.init(seed=0)
     model = instep.replicate(nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)).to(job.device))
+    job.seed_each_rank()
     optimizer, noise, delays = torch.optim.SGD(model.parameters(), 1e-4), random.Random(job.rank), {}
 
     def work(phase):
