@@ -180,7 +180,7 @@ def test_a_newcomer_whose_code_was_edited_stays_out(tmp_path, monkeypatch):
 
         def edit_and_die():
             if run.is_at(2, rank=1) and surviving.once("edit"):
-                (tmp_path / "settings.py").write_text("WEIGHT = 100\n")
+                (tmp_path / "settings.py").write_text("WEIGHT = 100\n")  # a new size, or Python keeps its .pyc
                 die("there")
 
         def wait_for_the_refusal():
@@ -191,6 +191,6 @@ def test_a_newcomer_whose_code_was_edited_stays_out(tmp_path, monkeypatch):
         return run.run()
 
     outcome = survive(train, tmp_path, ranks=2)
-    (tmp_path / "settings.py").write_text("WEIGHT = 1.0\n")
+    (tmp_path / "settings.py").write_text("WEIGHT = 1\n")
     assert_ends_like_one_process(outcome, train, tmp_path)
     assert len(outcome.results) == 1
