@@ -106,7 +106,9 @@ def stage():
     guard = runtime.guard
     if guard.membership.is_founder and guard.seat is not None:
         return "start"
-    return "last rank" if guard._lease.change().having("member") == [guard._lease.name] else ""
+    with open("killed", "a") as killed:  # of ranks that die at once, the roster still has all
+        print(guard._lease.name, file=killed)
+    return "" if set(guard._lease.change().having("member")) - set(Path("killed").read_text().split()) else "last rank"
 
 
 def die_after_random_calls(seed):

@@ -6,10 +6,12 @@ A deep copy would double the data, and fail on an open file. This one has what g
 from __future__ import annotations
 
 import copy
+import gc
 import io
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,12 +21,16 @@ from torch.utils.data import IterableDataset, Sampler
 _LARGEST_ARRAY_BYTES = 256 << 20
 _DEEPEST_NEST = 2  # a list of buckets, each a list of samples
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_TELLING = ("set_epoch", "load_state_dict")
+_MOST_SEARCHED, _LONGEST_SEARCHED = 10_000, 100  # objects in all, and in one container
 _SIMPLE = frozenset([int, float, str, bytes, bool, type(None), torch.Tensor])
 
 
 class Twin:
     def __init__(self, original: Any) -> None:
-        self._original, self.copy = original, _copied(original, {}, 0)
+        self._original, self.copy = original, (copier := _Copier()).copied(original)
+        if copier.is_tied():
+            self.copy = original  # if that matters, the digest of its samples shows it
         self._found = dict(getattr(original, "__dict__", {}))
 
     def follow(self) -> None:
@@ -32,39 +38,75 @@ class Twin:
         if self.copy is not self._original:
             for name, value in getattr(self._original, "__dict__", {}).items():
                 if self._found.get(name, self) is not value:
-                    self._found[name], vars(self.copy)[name] = value, _copied(value, {}, 0)
+                    self._found[name], vars(self.copy)[name] = value, _Copier().copied(value)
 
 
-def _copied(value: Any, made: dict[int, Any], depth: int) -> Any:
-    if id(value) in made:
-        return made[id(value)]
-    if isinstance(value, list | dict | set | deque):
-        return _copied_nest(value, made, depth) if depth < _DEEPEST_NEST else value
-    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-        return made.setdefault(id(value), copy.deepcopy(value))
-    if isinstance(value, torch.Generator) and value is not torch.default_generator:
-        return made.setdefault(id(value), value.clone_state())
-    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _LARGEST_ARRAY_BYTES:
-        return made.setdefault(id(value), value.copy())
-    if not _is_gone_through(value):
-        return value
-    try:
-        twin = made[id(value)] = copy.copy(value)
-    except TypeError:  # a generator has no copy; if that matters, the digest of its samples shows it
-        return value
-    if hasattr(twin, "__dict__"):
-        vars(twin).update({name: _copied(each, made, 0) for name, each in vars(twin).items()})
-    return twin
+class _Copier:
+    def __init__(self) -> None:
+        self._made: dict[int, tuple[Any, Any]] = {}  # by id: the original, which keeps that id its own, and its copy
+
+    def _note(self, value: Any, twin: Any) -> Any:
+        self._made[id(value)] = value, twin
+        return twin
+
+    def copied(self, value: Any, depth: int = 0) -> Any:
+        if id(value) in self._made:
+            return self._made[id(value)][1]
+        if isinstance(value, list | dict | set | deque):
+            return self._copied_nest(value, depth) if depth < _DEEPEST_NEST else value
+        if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+            return self._note(value, copy.deepcopy(value))
+        if isinstance(value, torch.Generator) and value is not torch.default_generator:
+            return self._note(value, value.clone_state())
+        if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _LARGEST_ARRAY_BYTES:
+            return self._note(value, value.copy())
+        if isinstance(value, MethodType) and _is_gone_through(value.__self__):
+            return MethodType(value.__func__, self.copied(value.__self__))
+        if not _is_gone_through(value):
+            return value
+        try:
+            twin = self._note(value, copy.copy(value))
+        except TypeError:  # a generator has no copy
+            return value
+        if hasattr(twin, "__dict__"):
+            if vars(twin) is vars(value):  # its `__setstate__` took the original's, as Hugging Face's does
+                twin.__dict__ = dict(vars(value))
+            vars(twin).update({name: self.copied(each) for name, each in vars(twin).items()})
+        return twin
+
+    def _copied_nest(self, nest: Any, depth: int) -> Any:
+        twin = self._note(nest, copy.copy(nest))
+        if isinstance(nest, list | dict) and not _SIMPLE.issuperset(
+            map(type, nest.values() if isinstance(nest, dict) else nest)
+        ):
+            for key, each in nest.items() if isinstance(nest, dict) else enumerate(nest):
+                twin[key] = self.copied(each, depth + 1)
+        return twin
+
+    def is_tied(self) -> bool:
+        """Say whether a copy that is told its epoch or place may still be read from the original.
+
+        A closure, a running generator or a helper that refers back to its owner does that.
+        """
+        told = [twin for _, twin in self._made.values() if any(hasattr(twin, name) for name in _TELLING)]
+        found, seen = deque(told), set(map(id, told))
+        while found and len(seen) < _MOST_SEARCHED:
+            holder = found.popleft()
+            for each in _held_by(holder):
+                # Data that the dataset holds too is no tie.
+                if id(each) in self._made and (_is_gone_through(each) or isinstance(holder, CellType | Iterator)):
+                    return True
+                if id(each) not in seen:
+                    seen.add(id(each))
+                    found.append(each)
+        return False
 
 
-def _copied_nest(nest: Any, made: dict[int, Any], depth: int) -> Any:
-    twin = made[id(nest)] = copy.copy(nest)
-    if isinstance(nest, list | dict) and not _SIMPLE.issuperset(
-        map(type, nest.values() if isinstance(nest, dict) else nest)
-    ):
-        for key, each in nest.items() if isinstance(nest, dict) else enumerate(nest):
-            twin[key] = _copied(each, made, depth + 1)
-    return twin
+def _held_by(value: Any) -> Sequence[Any]:
+    if isinstance(value, FunctionType):
+        return value.__closure__ or ()  # and not its globals
+    is_data = isinstance(value, list | tuple | dict | set | deque) and len(value) > _LONGEST_SEARCHED
+    return () if is_data or isinstance(value, type | ModuleType) else gc.get_referents(value)
 
 
 def _is_gone_through(value: Any) -> bool:
