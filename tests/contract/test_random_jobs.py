@@ -105,9 +105,9 @@ class Job:
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 26), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.slow) for start in (6, 12, 18))])
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.quick(2)
-def test_random_jobs_match_plain_pytorch(transport, size, seeds, tmp_path):
-    first = 100 * size + 50 * (transport == "shm")
-    assert_matches_one_process(lambda job: [Job(job, first + seed).run(tmp_path / "run.pt") for seed in seeds], size)
+def test_random_jobs_match_plain_pytorch(transport, size, start, tmp_path):
+    first = 100 * size + 50 * (transport == "shm") + start
+    assert_matches_one_process(lambda job: [Job(job, first + seed).run(tmp_path / "run.pt") for seed in range(6)], size)
