@@ -11,7 +11,7 @@ import io
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,9 @@ _SIMPLE = frozenset([int, float, str, bytes, bool, type(None), torch.Tensor])
 class Twin:
     def __init__(self, original: Any) -> None:
         self._original, self.copy = original, (copier := _Copier()).copied(original)
-        if copier.is_tied():
-            self.copy = original  # if that matters, the digest of its samples shows it
+        if tied := copier.tied():
+            # They stay shared. If a pass then changes what a later one finds, the digest of its samples shows it.
+            self.copy = _Copier(shared=tied).copied(original)
         self._found = dict(getattr(original, "__dict__", {}))
 
     def follow(self) -> None:
@@ -42,8 +43,9 @@ class Twin:
 
 
 class _Copier:
-    def __init__(self) -> None:
-        self._made: dict[int, tuple[Any, Any]] = {}  # by id: the original, which keeps that id its own, and its copy
+    def __init__(self, shared: Iterable[Any] = ()) -> None:
+        # By id: the original, which keeps that id its own, and its copy.
+        self._made = {id(each): (each, each) for each in shared}
 
     def _note(self, value: Any, twin: Any) -> Any:
         self._made[id(value)] = value, twin
@@ -83,23 +85,18 @@ class _Copier:
                 twin[key] = self.copied(each, depth + 1)
         return twin
 
-    def is_tied(self) -> bool:
-        """Say whether a copy that is told its epoch or place may still be read from the original.
+    def tied(self) -> list[Any]:
+        """List the originals that the copy still reaches, by a closure, a running generator or a helper.
 
-        A closure, a running generator or a helper that refers back to its owner does that.
+        The copy would be told its epoch or its place, and would read from those, which were not.
         """
         told = [twin for _, twin in self._made.values() if any(hasattr(twin, name) for name in _TELLING)]
-        found, seen = deque(told), set(map(id, told))
+        found, seen = deque(told), {id(each): each for each in told}
         while found and len(seen) < _MOST_SEARCHED:
-            holder = found.popleft()
-            for each in _held_by(holder):
-                # Data that the dataset holds too is no tie.
-                if id(each) in self._made and (_is_gone_through(each) or isinstance(holder, CellType | Iterator)):
-                    return True
-                if id(each) not in seen:
-                    seen.add(id(each))
-                    found.append(each)
-        return False
+            new = {id(each): each for each in _held_by(found.popleft()) if id(each) not in seen}
+            seen.update(new)
+            found.extend(new.values())
+        return [each for key, each in seen.items() if key in self._made]
 
 
 def _held_by(value: Any) -> Sequence[Any]:
