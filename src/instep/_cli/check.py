@@ -99,11 +99,8 @@ def _may_differ_on_two_hosts(request: Request, journals: Journals) -> bool:
     """With real writes, a second run would find the first one's checkpoints."""
     if request.hosts > 1 or request.no_launch or request.keep_files or len(journals) < 2:
         return False
-    files = {
-        request.script,
-        *(file for _, entry in journal.of_kind(journals, "collective") for file, _ in entry["stack"]),
-    }
-    return any("local_rank" in line.lower() for file in files for line in linecache.getlines(file))
+    callers = {file for _, entry in journal.of_kind(journals, "collective") for file, _ in entry["stack"]}
+    return any("local_rank" in line.lower() for file in {request.script, *callers} for line in linecache.getlines(file))
 
 
 def _run(request: Request) -> _Run:

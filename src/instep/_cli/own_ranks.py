@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Callable
 import psutil
 
 from instep._check.probe.script import spawning
+from instep._cli.ranks import kill_together
 
 _COMMAND, _SIGNAL = "INSTEP_RUN", signal.SIGURG  # the variable has its process id. Nothing else sends that signal
 
@@ -25,10 +25,7 @@ def when_seen(start_again: Callable[[], object]) -> None:
     def end_the_ranks(*_: object) -> None:
         signal.signal(_SIGNAL, signal.SIG_IGN)
         started = psutil.Process().children(recursive=True)
-        for end in (psutil.Process.suspend, psutil.Process.kill):  # so that none reports another's end
-            for process in started:
-                with contextlib.suppress(psutil.Error):
-                    end(process)
+        kill_together(started)
         psutil.wait_procs(started, timeout=1)
         sys.stderr.flush()
         start_again()

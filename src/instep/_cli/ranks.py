@@ -83,15 +83,21 @@ def _as_torchrun(rank: int, request: Request) -> dict[str, str]:
         **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), request.ranks),
         **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
-        **{
-            "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": on_a_host,
-            "GROUP_RANK": host,
-            "GROUP_WORLD_SIZE": request.hosts,
-        },
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": on_a_host,
+        "GROUP_RANK": host,
+        "GROUP_WORLD_SIZE": request.hosts,
     }
     words = {"ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "none", journal.LAUNCHED: "1"}
     return {name: str(number) for name, number in numbers.items()} | words
+
+
+def kill_together(processes: list[psutil.Process]) -> None:
+    """All stop before any dies, or the others would report the loss as an error of their own."""
+    for end in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                end(process)
 
 
 def end_all(started: list[Process], mark: str) -> None:
@@ -102,11 +108,7 @@ def end_all(started: list[Process], mark: str) -> None:
             if process.poll() is None:
                 ours += [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
     ours += [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(journal.SETTINGS) == mark]
-    # All stop before any dies, or the others would report the loss as an error of their own.
-    for end in (psutil.Process.suspend, psutil.Process.kill):
-        for member in ours:
-            with contextlib.suppress(psutil.Error):
-                end(member)
+    kill_together(ours)
     deadline = time.monotonic() + 5
     for member in ours:
         with contextlib.suppress(psutil.Error):

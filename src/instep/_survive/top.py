@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from instep._base.errors import InstepError
 from instep._base.source import user_line
+from instep._base.wrapping import around
 from instep._runtime import Seat
 from instep._survive.limits import refuse
 from instep._torch.distributed import WHERE_GROUPS_START, methods_that_bring_values
@@ -43,14 +44,13 @@ class Top:
         self._show()
 
     def _patch(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        original, process = getattr(owner, name), os.getpid()
+        process = os.getpid()
+        self._patches.callback(setattr, owner, name, vars(owner)[name])
 
-        def replacement(*args: Any, **kwargs: Any) -> Any:
+        @around(owner, name)
+        def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             is_off = self._is_lifted or self.seat is None or os.getpid() != process
             return original(*args, **kwargs) if is_off else function(original, *args, **kwargs)
-
-        self._patches.callback(setattr, owner, name, vars(owner)[name])
-        setattr(owner, name, replacement)
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:

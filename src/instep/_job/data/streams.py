@@ -51,8 +51,10 @@ class Streams:
 
     def can_move(self, cutting: Pass) -> bool:
         """Say whether this rank's shares have states, from which they go on without being read again."""
-        numbers = range(1) if is_read_whole(self._dataset) else cutting.own_of(cutting.parts)
-        return all("state" in self._places.get(number, [{}])[-1] for number in numbers)
+        return all("state" in self._places.get(number, [{}])[-1] for number in self._own_shares(cutting))
+
+    def _own_shares(self, cutting: Pass) -> range:
+        return range(1) if is_read_whole(self._dataset) else cutting.own_of(cutting.parts)
 
     def forget(self) -> None:
         self._places, self._left = {}, None
@@ -82,8 +84,7 @@ class Streams:
                 yield loaded
 
     def _read_all(self, cutting: Pass, first: int) -> Generator[Loaded, None, None]:
-        is_whole = is_read_whole(self._dataset)
-        numbers = range(1) if is_whole else cutting.own_of(cutting.parts)
+        is_whole, numbers = is_read_whole(self._dataset), self._own_shares(cutting)
         places = self.places_at(cutting.epoch, first)
         reader = Reader(self._dataset, self._loaders.collate, cutting, numbers, first, places)
         take = self._loaders.streaming(reader, most_workers=len(numbers))

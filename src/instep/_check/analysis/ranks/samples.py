@@ -26,9 +26,12 @@ class Loop(NamedTuple):
 def _loops(entries: Sequence[Entry]) -> dict[Line, Loop]:
     trained, pending = set[Line](), set[Line]()
     for entry in entries:
-        pending.update([entry["loop"]] if entry["kind"] == "drawn" and entry["builds_graph"] else [])
-        trained |= pending if entry["kind"] == "backward" else set()
-        pending -= {entry["line"]} if entry["kind"] == "pass" else set()
+        if entry["kind"] == "drawn" and entry["builds_graph"]:
+            pending.add(entry["loop"])
+        elif entry["kind"] == "backward":
+            trained |= pending
+        elif entry["kind"] == "pass":
+            pending.discard(entry["line"])
     loops = {}
     for place, entry in enumerate(entries):
         if share := entry.get("share"):
@@ -79,11 +82,10 @@ def in_training(loops: Sequence[Loop], journals: Journals) -> Iterator[Symptom]:
 
 def _by_indices(shares: Sequence[Share]) -> Iterator[Symptom]:
     first, own = shares[0], np.unique(shares[0].indices)
-    for other in shares[1:]:
+    draws_with_replacement = len(own) < len(first.indices) - len(shares)
+    for other in () if draws_with_replacement else shares[1:]:
         shared = len(np.intersect1d(own, other.indices))
-        if len(own) < len(first.indices) - len(shares):
-            pass  # it draws with replacement
-        elif shared == len(first.offered) and first.holds_samples:
+        if shared == len(first.offered) and first.holds_samples:
             yield Symptom("whole dataset", first.line)
         # Ranks with all in common may share one model's work on purpose.
         elif max(len(shares), 0.02 * len(own)) <= shared < len(own):
@@ -91,9 +93,8 @@ def _by_indices(shares: Sequence[Share]) -> Iterator[Symptom]:
             kind, line, _ = next((mine for mine, theirs in pairs if mine != theirs), ("", first.line, 0))
             if kind:
                 yield Symptom(f"overlap by {kind}", line, detail=f"{shared} of rank 0's {len(own)} samples")
-    reached, offered = (
-        len(np.unique(np.concatenate(each))) for each in zip(*((s.indices, s.offered) for s in shares), strict=True)
-    )
+    reached = len(np.unique(np.concatenate([share.indices for share in shares])))
+    offered = len(np.unique(np.concatenate([share.offered for share in shares])))
     if first.sampler and reached <= 0.75 * offered:
         yield Symptom("never read", first.sampler, detail=f"{reached} of the {offered} samples")
 

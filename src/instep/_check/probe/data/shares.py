@@ -26,7 +26,8 @@ _MOST_SAMPLES, _LONGEST_DRAW_S = 5_000_000, 10
 _made_at: weakref.WeakKeyDictionary[object, Line] = weakref.WeakKeyDictionary()
 _epoch_set_at: weakref.WeakKeyDictionary[object, Line] = weakref.WeakKeyDictionary()
 _issued: weakref.WeakKeyDictionary[object, list[Any]] = weakref.WeakKeyDictionary()  # indices, by a loader's iterator
-_loops: dict[Line, weakref.ref[object]] = {}  # each with the iterator of its first pass
+_loops: set[Line] = set()
+_first_passes: weakref.WeakValueDictionary[Line, object] = weakref.WeakValueDictionary()  # their iterators
 
 
 def _all_indices(issued: list[Any], rest: Any) -> bytes:
@@ -92,10 +93,11 @@ def _share(iterator: Any, line: Line) -> Share:
 
 def _note_batch(iterator: object, batch: object, builds_graph: bool) -> None:
     if (line := here()) not in _loops:
-        _loops[line] = weakref.ref(iterator)
+        _loops.add(line)
+        _first_passes[line] = iterator
         recorder.write("share", share=_share(iterator, line))
     _issued.pop(iterator, None)
-    if _loops[line]() is iterator:
+    if _first_passes.get(line) is iterator:
         tensors = summaries.tensors_in(batch)
         fields = [(tuple(each.shape), summaries.digest(each)) for each in tensors]
         recorder.write(
@@ -131,7 +133,8 @@ def install() -> None:
         try:
             batch, builds_graph = original(iterator), torch.is_grad_enabled()
         except StopIteration:  # persistent workers keep their iterator for the next pass
-            _loops.update({line: weakref.ref(install) for line, first in _loops.items() if first() is iterator})
+            for line in [line for line, first in _first_passes.items() if first is iterator]:
+                del _first_passes[line]
             raise
         with recorder.aside():
             _note_batch(iterator, batch, builds_graph)

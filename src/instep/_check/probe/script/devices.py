@@ -6,13 +6,11 @@ import os
 import sys
 from typing import Any
 
-import torch.distributed as dist
-from torch.distributed import distributed_c10d
-
 from instep._base.source import is_users
 from instep._base.wrapping import around
 from instep._check.journal import Line
 from instep._check.probe.recorder import here, recorder
+from instep._torch.distributed import WHERE_GROUPS_START
 
 
 class Asked:
@@ -39,7 +37,7 @@ class Asked:
             self._is_own_choice |= is_users(caller)
             return original(*args, **kwargs)
 
-        for owner in (dist, distributed_c10d):
+        for owner in WHERE_GROUPS_START:
             around(owner, "init_process_group")(start_group)
 
 

@@ -8,10 +8,8 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-from torch.distributed import distributed_c10d
-
 from instep._base.wrapping import around
+from instep._torch.distributed import WHERE_GROUPS_START
 
 
 def install(tell_the_command: Callable[[], None], variable: str) -> None:
@@ -24,5 +22,5 @@ def install(tell_the_command: Callable[[], None], variable: str) -> None:
         os.environ.pop(variable, None)
         return original(*args, **kwargs)
 
-    for owner in (dist, distributed_c10d):
+    for owner in WHERE_GROUPS_START:
         around(owner, "init_process_group")(start_group)
