@@ -19,7 +19,7 @@ from instep._base.argument_checks import whole_number
 from instep._base.errors import ArgumentError, ArgumentTypeError, RefusalError
 from instep._job.checkpoint import plain
 from instep._job.collectives.objects import gathered
-from instep._job.data import arguments, digests, drawing
+from instep._job.data import arguments, digests, drawing, saved_state
 from instep._job.data.balance import Balance
 from instep._job.data.batch import Batch, Source
 from instep._job.data.cursor import Cursor, Walk, known
@@ -30,8 +30,6 @@ from instep._job.data.streams import Loaded, Streams
 from instep._job.job import own_rank
 from instep._runtime import RanksChangedError, bitwise_conditions, runtime
 from instep._torch import generators
-
-_SETTINGS = ("dataset_size", "batch_size", "shuffle", "drop_last", "seed")
 
 
 class Batches:
@@ -336,7 +334,7 @@ class Batches:
         """Give all that a place in an epoch depends on."""
         size = None if self._kind == "stream" else len(self._dataset)
         settings: dict[str, Any] = dict(
-            zip(_SETTINGS, (size, self._batch_size, self._shuffle, self._drop_last, self._seed), strict=True)
+            zip(saved_state.SETTINGS, (size, self._batch_size, self._shuffle, self._drop_last, self._seed), strict=True)
         )
         if self._kind != "dataset":
             settings["source"] = self._kind
@@ -367,10 +365,7 @@ class Batches:
                 self._streams.learn_places(self.epoch, self._cursor.batch, plain.decode(places, recipe, None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or not {"version", "epoch", "batch", *_SETTINGS} <= state.keys():
-            raise ArgumentError("this is no state of instep.Batches.\nPass what its state_dict() returned.")
-        if state["version"] not in (1, 2):
-            raise ArgumentError(f"this state of instep.Batches has version {state['version']}.\nUse a newer instep.")
+        saved_state.check_form(state)
         if self._is_bitwise and (threads := state.get("threads")) not in (None, torch.get_num_threads()):
             bitwise_conditions.refuse(f"the run began with {threads} CPU threads", f"Set OMP_NUM_THREADS={threads}.")
         epoch = state["epoch"]
@@ -378,24 +373,14 @@ class Batches:
         own |= {} if self._chose_seed else {"seed": state["seed"]}
         own |= {"drop_last": state["drop_last"]} if self._kind == "stream" else {}  # which moves no share's place
         own |= {"batch_size": state["batch_size"]} if "sizes" in state else {}
-        sizes = Sizes(tuple(map(tuple, state.get("sizes", [(0, state["batch_size"])]))))
-        is_at_end = "source" not in state and state["batch"] >= sizes.batches_for(
-            state["dataset_size"], state["drop_last"]
-        )
-        for name, now in own.items():
-            was = state.get(name, "dataset" if name == "source" else None)
-            if was != now and state["batch"] and not is_at_end:
-                raise ArgumentError(
-                    f"the batches' state was saved in mid-epoch with {name}={was}, but it is {now} now.\n"
-                    f"Restore that, or leave the state out and set batches.epoch = {epoch}."
-                )
+        saved_state.refuse_other_settings(state, own)
+        step, is_at_end = saved_state.step(state), saved_state.is_at_end(state)
         self._seed, self._batch_size, self._given = own["seed"], own["batch_size"], None
-        self._ramp = (epoch, sizes) if "sizes" in state else None
+        self._ramp = (epoch, saved_state.sizes(state)) if "sizes" in state else None
         self._digests = {(epoch, state["batch"] - 1): state["digest"]} if "digest" in state else {}
         self._loaded_digest, self._updates_at_training = dict(self._digests), None
         self._streams.forget()
         self._streams.add_places(epoch, state.get("places", {}))
-        step = state["step"] if "step" in state else _step_at(state, sizes)
         if is_at_end and self._kind != "dataset":
             self._cursor.jump(epoch + 1, 0, step)
         else:
@@ -403,15 +388,6 @@ class Batches:
 
 
 Batches.__module__ = "instep"
-
-
-def _step_at(state: Mapping[str, Any], sizes: Sizes) -> int | None:
-    """Work out the step of a state that has none. That needs the lengths of its earlier epochs."""
-    if not state["epoch"]:
-        return int(state["batch"])
-    if "source" in state or "sizes" in state:
-        return None
-    return int(state["epoch"] * sizes.batches_for(state["dataset_size"], state["drop_last"]) + state["batch"])
 
 
 def _default_seed() -> int:
