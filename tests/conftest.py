@@ -111,6 +111,11 @@ def transport_of_a_script(request, monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", request.param)
 
 
+@pytest.fixture(params=["shm", pytest.param("group", marks=pytest.mark.slow)])
+def each_transport_in_the_slow_run(request, monkeypatch):
+    monkeypatch.setenv("INSTEP_TRANSPORT", request.param)
+
+
 @pytest.fixture
 def group_transport(monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", "group")

@@ -86,6 +86,7 @@ def test_it_follows_a_rank_that_slows_down_and_recovers(transport, bitwise):
 
 
 @pytest.mark.parametrize("kind", [Share, ShareWithState])
+@pytest.mark.usefixtures("each_transport_in_the_slow_run")
 def test_a_streams_shares_move_at_once_if_they_have_states_and_otherwise_with_the_epoch(kind):
     def scenario(_):
         return train(lambda rank, _: 1 + rank, lambda *place: kind(*place), 50, bitwise=True)

@@ -168,6 +168,7 @@ def test_without_it_the_bits_differ():
         assert_same_bits(run(scenario, 1)[0], run(scenario, 3)[0])
 
 
+@pytest.mark.usefixtures("each_transport_in_the_slow_run")
 def test_two_models_shared_memory_a_new_layer_and_a_part_that_fails():
     def scenario(_):
         device = start().device
@@ -196,6 +197,7 @@ def test_two_models_shared_memory_a_new_layer_and_a_part_that_fails():
 
 
 @pytest.mark.devices("cpu", "sim")
+@pytest.mark.usefixtures("each_transport_in_the_slow_run")
 def test_kills_change_no_bit(tmp_path):
     class Exact(surviving.Training):
         def __init__(self):
@@ -274,6 +276,7 @@ NAMED = ("sparse", "communication hook", "reduce_dtype", "is ignored", "2 CPU th
 @pytest.mark.parametrize(
     "case", [*OTHER, *NAMED, pytest.param("use_deterministic_algorithms", marks=pytest.mark.devices("sim", "cuda"))]
 )
+@pytest.mark.usefixtures("each_transport_in_the_slow_run")
 def test_what_would_break_it_is_refused_at_any_size(case):
     for size in (1, 2):
         phrase = "another backward pass" if case in OTHER else case

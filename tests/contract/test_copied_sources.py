@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 import instep
 from support.ranks import run
 
-pytestmark = pytest.mark.devices("cpu")
+pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("each_transport_in_the_slow_run")]
 
 
 class SharesItsAttributes(Resumable):

@@ -14,7 +14,7 @@ import instep
 from support import scripts, surviving
 from support.surviving import Training, assert_ends_like_one_process, check, die, survive
 
-pytestmark = pytest.mark.devices("cpu")
+pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("each_transport_in_the_slow_run")]
 
 
 def note_place(job):
