@@ -49,7 +49,12 @@ def test_every_cause_has_a_script():
     assert {cause for _, cause in NOTED.values()} == set(NOTES)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+ONE_FOR_EACH_CAUSE = {fault.cause: name for name, fault in reversed(FAULTS.items())}.values()
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in ONE_FOR_EACH_CAUSE else pytest.param(name, marks=pytest.mark.slow) for name in FAULTS]
+)
 def test_a_fault_is_found_once_on_its_line(name):
     case, cause, parameters, options = FAULTS[name]
     status, result = check(lambda: case(True), timeout=6 if name == "rank_that_sleeps" else 60, **options)
@@ -65,18 +70,19 @@ def test_a_fault_is_found_once_on_its_line(name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-@pytest.mark.quick(20)
+@pytest.mark.quick(12)
 def test_following_the_fix_makes_it_clean(name):
     assert_clean(*check(lambda: FAULTS[name].case(False), **FAULTS[name].options))
 
 
 @pytest.mark.parametrize("name", CORRECT)
-@pytest.mark.quick(16)
+@pytest.mark.quick(8)
 def test_correct_code_is_clean(name):
     assert_clean(*check(CORRECT[name]))
 
 
 @pytest.mark.parametrize("name", NOTED)
+@pytest.mark.quick(8)
 def test_two_readings_give_a_note_and_leave_the_status(name):
     case, cause = NOTED[name]
     status, result = check(case)

@@ -47,6 +47,7 @@ DOES_NOT = [
 
 
 @pytest.mark.parametrize("loop", REPEATS + DOES_NOT)
+@pytest.mark.quick(5)
 def test_a_check_that_ends_within_the_first_epoch(tmp_path, loop):
     script = write(tmp_path, f"{START}\n    {loop.replace(': ', ':' + chr(10) + ' ' * 8)}\n")
     status, result = check(lambda: runpy.run_path(str(script)), steps=3)

@@ -41,6 +41,7 @@ def script(seed, size, fault):
 
 @pytest.mark.parametrize("fault", [0, 1, -1], ids=["right", "summed", "divided twice"])
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))])
+@pytest.mark.quick(6)
 def test_a_random_script(seed, fault):
     size = 2 + (seed % 3 == 0)
     status, result = check(lambda: script(seed, size, fault), size=size)

@@ -343,6 +343,7 @@ def test_checkpoints_pass_both_ways(kinds, distributed, tmp_path):
 
 
 @pytest.mark.parametrize("compiles_wrapper", [True, False])
+@pytest.mark.quick(1)
 def test_compile_splits_the_graph_at_bucket_borders(group_transport, compiles_wrapper):
     def scenario(job):
         graphs = []

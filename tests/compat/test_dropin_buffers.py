@@ -54,7 +54,7 @@ def random_script(job, kind, seed):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_random_scripts_get_what_stock_gives(size, transport):
     ours, stock = (run(lambda job: [random_script(job, kind, n) for n in range(6)], size) for kind in (DropIn, Stock))
     torch.testing.assert_close(ours, stock, rtol=1e-10, atol=1e-10)

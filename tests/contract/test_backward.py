@@ -72,6 +72,7 @@ def test_gradient_penalty(job):
     return job.train(model, penalty)
 
 
+@pytest.mark.quick(1)
 @like_one_process
 def test_checkpoints_nested_and_with_a_shared_block(job):
     blocks = job.replicate(nn.ModuleList([net(), net()]), **TINY_BUCKETS)
@@ -289,6 +290,7 @@ def test_a_rank_whose_gradients_are_all_undefined(job):
     return {"gradient": model[0].grad}
 
 
+@pytest.mark.quick(1)
 def test_a_kept_gradient_is_not_overwritten(transport):
     def scenario(job):
         model, kept = job.replicate(net(400_000)), []
@@ -374,6 +376,7 @@ def test_buckets_leave_during_backward(group_transport):
     assert run(scenario) == [[4, 6], [4, 6]]  # the maker's first layer has nothing to hide behind
 
 
+@pytest.mark.quick(1)
 def test_local_training_inside_no_sync(transport):
     def scenario(job):
         model = job.replicate(net())

@@ -73,6 +73,7 @@ def slow_for_a_while(rank, step):
 
 
 @pytest.mark.parametrize(("transport", "bitwise"), [("shm", True), ("group", False)], indirect=["transport"])
+@pytest.mark.quick(1)
 def test_it_follows_a_rank_that_slows_down_and_recovers(transport, bitwise):
     def scenario(_):
         options = {"num_workers": int(bitwise), "shuffle": True, "bitwise": bitwise}

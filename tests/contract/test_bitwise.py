@@ -126,7 +126,7 @@ def saved(path):
 
 
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 def test_a_random_script_on_any_ranks_and_across_a_resume(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", ["shm", "group"][seed % 2])
 

@@ -79,6 +79,7 @@ CHANGES = [append, insert, delete, replace, write_the_table, write_a_plain_tenso
 CHANGES += [freeze, assign, swap, parametrize, prune_half, tie, transpose_memory]
 
 
+@pytest.mark.quick(1)
 @like_one_process
 def test_each_kind_of_change_is_averaged_at_the_next_backward(job):
     results = {}

@@ -141,6 +141,7 @@ HUGGING_FACE = {
 
 @pytest.mark.parametrize("is_whole", [False, True])
 @pytest.mark.parametrize("stage", HUGGING_FACE)
+@pytest.mark.quick(6)
 def test_a_hugging_face_stream_gives_each_row_once_through_a_look_a_resume_and_a_ramp(stage, is_whole):
     datasets = pytest.importorskip("datasets")
     stream = datasets.Dataset.from_dict({"x": list(range(60))}).to_iterable_dataset(num_shards=3)

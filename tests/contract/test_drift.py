@@ -20,6 +20,7 @@ def flip(parameter, index):
 
 
 @pytest.mark.parametrize(("size", "culprit", "index"), [(2, 1, 1), (3, 0, 3_333_333), (4, 2, -1)])
+@pytest.mark.quick(2)
 def test_one_flipped_bit_of_an_exponent_is_found_within_100_steps(transport, size, culprit, index):
     def scenario(job):
         model = job.train(with_table(job), steps=7 * size)
@@ -123,6 +124,7 @@ def test_warn_and_ignore_let_training_go_on(on_drift, warnings_given):
 
 
 @pytest.mark.devices("cpu", "cuda")  # the simulator has no sparse tensors
+@pytest.mark.quick(1)
 def test_heal_copies_weights_and_optimizer_state(transport):
     def scenario(job):
         model = job.replicate(nn.Sequential(nn.Embedding(4, 3, sparse=True), net()), on_drift="heal")

@@ -130,8 +130,8 @@ def test_rank_zero_evaluates_copies_and_explains_alone(job):
     return job.train(model, first=4)
 
 
-@like_one_process
 @pytest.mark.quick(1)
+@like_one_process
 def test_compiled_model_and_compiled_step(job):
     model = job.replicate(net())
     job.train(torch.compile(model, backend="aot_eager", fullgraph=True))
@@ -149,6 +149,7 @@ def test_compiled_model_and_compiled_step(job):
     return model
 
 
+@pytest.mark.quick(1)
 @like_one_process
 def test_compiled_or_scripted_before_replicate(job):
     inner = net()

@@ -38,6 +38,7 @@ def tie(model):
         (tie, ["tied to 2.weight"]),
     ],
 )
+@pytest.mark.quick(10)
 def test_models_that_differ(transport, change, phrases, at_step):
     def scenario(job):
         model = net()

@@ -107,7 +107,7 @@ class Job:
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.slow) for start in (6, 12, 18))])
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 def test_random_jobs_match_plain_pytorch(transport, size, start, tmp_path):
     first = 100 * size + 50 * (transport == "shm") + start
     assert_matches_one_process(lambda job: [Job(job, first + seed).run(tmp_path / "run.pt") for seed in range(6)], size)

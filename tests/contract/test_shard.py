@@ -91,6 +91,7 @@ def on_paths(model):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.quick(9)
 def test_each_optimizer_with_a_path_for_each_rank(transport, name):
     def scenario(job):
         model = job.replicate(nn.ModuleList(net(width) for width in range(2, 7)))

@@ -162,6 +162,7 @@ def test_a_mismatch_in_one_group_stops_the_step_in_the_other():
 
 
 @pytest.mark.parametrize("source", ["backward", "no_sync", "clipped shares"])
+@pytest.mark.quick(3)
 def test_ranks_step_their_own_shares_and_broadcast_them(transport, source):
     def scenario(job):
         model = job.replicate(net())

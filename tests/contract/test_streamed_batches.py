@@ -102,7 +102,7 @@ def assert_resumes_alike(make, folder, samples):
 
 
 @pytest.mark.parametrize(("name", "samples"), list(zip(SOURCES, [36, 60, 47, 47, 60, 60], strict=True)))
-@pytest.mark.quick(7)
+@pytest.mark.quick(4)
 def test_a_ramp_and_a_resume_on_other_ranks_and_workers_change_nothing(name, samples, transport, tmp_path):
     assert_resumes_alike(SOURCES[name], tmp_path, samples)
 
@@ -164,6 +164,7 @@ def test_a_look_before_the_batch_size_is_set_leaves_no_wrong_place():
 
 
 @pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.quick(1)
 def test_hugging_face_streams_that_are_mixed(shuffles, tmp_path):
     datasets = pytest.importorskip("datasets")
     for number, rows in enumerate(ROWS.split(10)):

@@ -30,6 +30,7 @@ from support.surviving import Training, assert_ends_like_one_process, check, die
 pytestmark = pytest.mark.devices("cpu", "sim")
 
 
+@pytest.mark.quick(1)
 def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
     def train():
         run = Training(steps=16)
@@ -50,6 +51,7 @@ def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
     assert outcome.log.count("instep: lost rank") == 5 and "lost rank 0 of 3, and went on with 2 after" in outcome.log
 
 
+@pytest.mark.quick(1)
 def test_kills_in_backward_and_in_map(transport, tmp_path):
     def train():
         run = Training(steps=8)
@@ -169,6 +171,7 @@ def test_a_newcomer_keeps_its_state_when_only_the_others_pass_the_end_of_the_cop
 
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("syncs", [True, False])
+@pytest.mark.quick(1)
 def test_gradients_that_add_up_over_batches_meet_a_loss_and_a_newcomer(syncs, tmp_path):
     def train():
         run = Training(steps=10)
@@ -265,6 +268,7 @@ class Gan(Training):
 @pytest.mark.parametrize(
     "source", [{"dataset": rows}, pytest.param({"num_workers": 1, "parts": None}, marks=pytest.mark.devices("cpu"))]
 )
+@pytest.mark.quick(1)
 def test_a_gan_with_buffers_and_sums(source, tmp_path):
     def train():
         parts = {} if "RANK" in os.environ else {"parts": source.get("parts", 5) or 3}
@@ -403,7 +407,7 @@ class Unrepeatable(Training):
         ("own_collective", "collective call"),
     ],
 )
-@pytest.mark.quick(5)
+@pytest.mark.quick(3)
 def test_what_cannot_be_done_again_restarts_all_from_the_checkpoint(body, why, tmp_path):
     def train():
         run = Unrepeatable(steps=6, ranks=2, drop_last=True)
