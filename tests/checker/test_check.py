@@ -82,7 +82,6 @@ def test_correct_code_is_clean(name):
 
 
 @pytest.mark.parametrize("name", NOTED)
-@pytest.mark.quick(8)
 def test_two_readings_give_a_note_and_leave_the_status(name):
     case, cause = NOTED[name]
     status, result = check(case)
