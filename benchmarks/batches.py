@@ -34,12 +34,12 @@ class Rows(IterableDataset):
         return (torch.tensor([hash(str(token)) % 50_000 for token in range(512)]) for _ in itertools.count())
 
 
-def batches_a_second(loader):
+def batches_a_second(loader, use):
     batches = iter(loader)
     list(itertools.islice(batches, 5))
     start = time.perf_counter()
     for batch in itertools.islice(batches, 60):
-        list(batch)
+        use(batch)
     return 60 / (time.perf_counter() - start)
 
 
@@ -48,9 +48,12 @@ def stream_over_loader(job, rows, workers):
     ratios = []
     for _ in range(7):
         size, parts = rows * job.size, 2 * job.size
-        ours = batches_a_second(instep.Batches(lambda *_: Rows(), size, parts=parts, num_workers=workers))
+        ours = batches_a_second(
+            instep.Batches(lambda *_: Rows(), size, parts=parts, num_workers=workers),
+            lambda batch: batch.map(lambda _: None),
+        )
         pieces = iter(DataLoader(Rows(), rows // 2, num_workers=workers))
-        plain = batches_a_second(zip(pieces, pieces, strict=False))
+        plain = batches_a_second(zip(pieces, pieces, strict=False), list)
         del pieces
         ratios.append(ours / plain)
     return statistics.median(ratios)
@@ -65,17 +68,12 @@ def main():
     def loss_of(x):
         return model(x).square().mean()
 
-    def by_loop(batch):
-        for (x,), weight in batch:
-            (weight * loss_of(x)).backward()
-
     def cut(parts):
         return iter(instep.Batches(dataset, size, parts=parts * job.size, shuffle=True))
 
     loader = DataLoader(dataset, SAMPLES_FOR_A_RANK, sampler=instep.DistributedSampler(dataset))
     ways = {
         "A DataLoader": (iter(loader), lambda data: loss_of(*data).backward()),
-        "The loop with `weight`": (cut(1), by_loop),
         "`batch.backward`": (cut(1), lambda batch: batch.backward(loss_of)),
         "`batch.backward`, 4 parts for each rank": (cut(4), lambda batch: batch.backward(loss_of)),
     }

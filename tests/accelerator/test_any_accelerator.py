@@ -98,7 +98,7 @@ def test_the_devices_generator_follows_the_parts_and_a_checkpoint(tmp_path):
             return hash(tuple(module.get_rng_state().tolist()))
 
         outside = state()
-        in_parts = [state() for batch in instep.Batches(range(4), 2, parts=2) for _ in batch]
+        in_parts = [each for batch in instep.Batches(range(4), 2, parts=2) for each in batch.map(lambda _: state())]
         assert state() == outside
         instep.save(tmp_path / "run.pt")
         module.manual_seed_all(1)
@@ -107,7 +107,7 @@ def test_the_devices_generator_follows_the_parts_and_a_checkpoint(tmp_path):
         return in_parts
 
     (one,), (first, second) = run(scenario, 1), run(scenario, 2)
-    assert len(set(one)) == 4 and (one[::2], one[1::2]) == (first, second)
+    assert len(set(one)) == 4 and one == first == second
 
 
 @pytest.mark.timeout(300)

@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 
 import instep
+from support.in_parts import own_parts
 from support.ranks import alone, assert_raised, data, error, launch, net, run, sgd
 
 pytestmark = pytest.mark.devices("cpu")
 
 
 def samples(batch):
-    return [index for part, _ in batch for index in part.tolist()]
+    return [index for part in own_parts(batch) for index in part.tolist()]
 
 
 def place(batches):
@@ -45,7 +46,7 @@ def test_each_part_has_random_numbers_of_its_own():
     def scenario(job):
         batches, drawn = instep.Batches(Draws(range(8)), 4, parts=4, collate_fn=lambda items: items[0] + draws()), []
         for batch in itertools.chain(batches, batches):
-            drawn += [number for loaded, _ in batch for number in loaded + draws()]
+            batch.map(lambda *loaded: drawn.extend([*loaded, *draws()]))
         return drawn
 
     drawn = [*itertools.chain(*run(scenario))]
@@ -59,7 +60,7 @@ def test_a_look_changes_nothing():
         before, seen = torch.get_rng_state(), []
         for batch in batches:
             if job.rank == 1:
-                next(iter(next(iter(batches))))
+                next(iter(batches))
                 assert len(list(batches)) == 3 - batch.index
             seen += samples(batch)
         assert torch.equal(before, torch.get_rng_state())
@@ -126,7 +127,7 @@ def test_a_loop_that_uses_no_batch_is_told_so():
         while batches.epoch < 1:
             list(batches)
 
-    assert_raised(launch(scenario, 1), instep.InstepError, "have used no batch", "for data, weight in batch")
+    assert_raised(launch(scenario, 1), instep.InstepError, "have used no batch", "its backward or map")
 
 
 def test_the_loaders_options():
@@ -139,7 +140,7 @@ def test_the_loaders_options():
 
     def scenario(job):
         options = {"num_workers": 2, "worker_init_fn": tag, "collate_fn": dict, "prefetch_factor": 1}
-        return [part for batch in instep.Batches(Tagged(range(4)), 2, **options) for part, _ in batch]
+        return [part for batch in instep.Batches(Tagged(range(4)), 2, **options) for part in own_parts(batch)]
 
     assert alone(scenario) == [{0: "worker 0", 1: "worker 0"}, {2: "worker 1", 3: "worker 1"}]
 
@@ -188,8 +189,7 @@ def training(job, options=lambda rank: {}):
     model = instep.replicate(net())
     optimizer = sgd(model)
     for batch in instep.Batches(data(0, 0, 16, 3), **{"batch_size": 8, "parts": 4} | options(job.rank)):
-        for x, weight in batch:
-            (weight * error(model(x))).backward()
+        batch.backward(lambda x: error(model(x)))
         optimizer.step()
 
 

@@ -98,7 +98,6 @@ class Script:
             self.model.seen += features.detach().mean(0)
             self.model.usual.lerp_(features.detach().mean(0).to(self.model.usual), 0.3)
             output = random.choice(self.model.heads)(features * torch.rand(16, device="cpu").to(features))
-        self.batch.add(size=output.abs().mean())
         return F.cross_entropy(output.float(), y)
 
     def run(self, steps):
@@ -108,7 +107,7 @@ class Script:
                 is_last = self.batch.step % self.accumulates == self.accumulates - 1
                 with contextlib.nullcontext() if is_last or self.syncs else instep.no_sync():
                     loss = self.batch.backward(self.loss_of, self.reduction, scaler=self.scaler)
-                self.log.append([loss, torch.tensor(self.batch.mean("size") if loss else 0.0, dtype=torch.float64)])
+                self.log.append(loss)
                 if is_last:
                     self.scaler.unscale_(self.optimizer)
                     nn.utils.clip_grad_norm_(self.model.parameters(), 1)
@@ -205,7 +204,7 @@ def test_kills_change_no_bit(tmp_path):
             super().__init__(steps=9, bitwise=True, balance=True)
 
         def descend(self, batch):
-            batch.backward(lambda x, y: self.die_at(2, 0, "part") or self.loss(x, y, 1))
+            batch.backward(lambda x, y: self.die_at(2, 0, "part") or self.loss(x, y))
             if self.step % 2:
                 self.optimizer.step()
                 self.optimizer.zero_grad()
@@ -261,15 +260,12 @@ def refused(case):
         return model(x).sum()
 
     for batch in instep.Batches([0, 1, 2, 0], 4, parts=parts, bitwise=True, device=device):
-        if case == "loop":
-            for x, weight in batch:
-                (weight * loss_of(x)).backward()
         batch.map(loss_of).sum().backward() if case == "map" else batch.backward(loss_of)
         if case == "penalty":
             model[0].weight.square().sum().backward()
 
 
-OTHER = ("loop", "map", "penalty")
+OTHER = ("map", "penalty")
 NAMED = ("sparse", "communication hook", "reduce_dtype", "is ignored", "2 CPU threads", "needs parts")
 
 

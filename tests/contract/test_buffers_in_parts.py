@@ -66,7 +66,13 @@ def test_update_bn(is_replicated, transport):
         model = job.replicate(norms())
         fit(job, model, lambda x: error(model(x)))
         model = model if is_replicated else AveragedModel(model)
-        update_bn((x for batch in batches_of(job, rows=37) for x, _ in batch), model)
+
+        def run_the_batches():
+            for batch in batches_of(job, rows=37):
+                batch.map(model)
+            yield from ()
+
+        update_bn(run_the_batches(), model)
         return model.state_dict()
 
     assert_matches_one_process(scenario, 3)
@@ -155,6 +161,24 @@ def test_a_mean_the_first_parts_value_and_a_buffer_that_a_graph_has_saved(transp
     assert run(scenario, 3) == [pytest.approx((2.5, 6, 10))] * 3
 
 
+@pytest.mark.parametrize("count", [None, lambda x: (x[:, 0] > 1).sum()])
+def test_a_moving_average_with_the_mean_rule_is_the_whole_batchs(count):
+    def scenario(job):
+        model = net()
+        model.register_buffer("centre", torch.zeros(3))
+        model.register_buffer("level", torch.tensor(7))
+        job.replicate(model, buffers={"centre": "mean", "level": "mean"})
+
+        def centred(x):
+            x = x if count is None else x[x[:, 0] > 1]
+            model.centre = 0.5 * model.centre + 0.5 * x.mean(0)
+            return error(model(x))
+
+        return fit(job, model, centred, rows=31, size=11, parts=1 if job.is_reference else 8, count=count)
+
+    assert_matches_one_process(scenario, 3)
+
+
 def test_counts_of_each_ranks_own_are_still_added_up_beside_an_evaluation(transport):
     def scenario(job):
         model = net()
@@ -195,7 +219,13 @@ def test_buffers_that_a_part_changes_without_a_rule_are_all_named(how, size):
 
         fit(job, instep.replicate(model, ignore="local"), loss_of, parts=2)
 
-    assert_raised(launch(scenario, size), instep.InstepError, ": large, small of Sequential.", "buffers=")
+    assert_raised(
+        results := launch(scenario, size),
+        instep.InstepError,
+        "large, small of Sequential, at test_buffers_in_parts.py",
+        "buffers=",
+    )
+    assert ("cache" in results[0].text) == (how != "resized") and "constant" not in results[0].text
 
 
 def test_a_late_write_through_data_in_one_part_is_found_and_one_outside_the_parts_is_none():
@@ -206,9 +236,9 @@ def test_a_late_write_through_data_in_one_part_is_found_and_one_outside_the_part
         instep.replicate(model)
         for batch in batches_of(job, rows=400, size=4):
             model.rare.data += 1
-            batch.map(lambda x: model.rare.data.add_(batch.index == 20 and batch.part == 3)).sum().item()
+            batch.map(lambda x: model.rare.data.add_(batch.index >= 20 and batch.part == 3)).sum().item()
 
-    assert_raised(launch(scenario), instep.InstepError, ": rare of Sequential.")
+    assert_raised(launch(scenario), instep.InstepError, ": rare of Sequential,")
 
 
 OBSERVERS = {

@@ -117,7 +117,7 @@ def test_the_sample_of_version_1_loads_for_good():
         assert_same_bits(model.state_dict(), stored["model"])
         assert_same_bits(optimizer.state_dict()["state"], stored["optimizer"]["state"])
         drawn = [torch.randint(1000, ()).item(), np.random.randint(1000), random.randrange(1000)]
-        return drawn, batches.epoch, [instep.gather([part for part, _ in batch])[:3].tolist() for batch in batches]
+        return drawn, batches.epoch, [batch.map(torch.clone)[:3].tolist() for batch in batches]
 
     assert run(scenario, 3) == [([249, 9, 523], 1, [[21, 29, 1], [38, 37, 30]])] * 3
 

@@ -50,9 +50,11 @@ def test_an_evaluation_after_join_sees_each_sample_once():
         model = instep.DistributedDataParallel(net())
         with model.join():
             job.train(model, steps=2 + 3 * job.rank)
-        return [int(sample) for batch in instep.Batches(range(20), 4, shuffle=True) for x, _ in batch for sample in x]
+        return sorted(
+            int(each) for batch in instep.Batches(range(20), 4, shuffle=True) for each in batch.map(torch.clone)
+        )
 
-    assert sorted(sample for own in run(scenario) for sample in own) == list(range(20))
+    assert run(scenario) == [list(range(20))] * 2
 
 
 @pytest.mark.parametrize("skips", [False, True])
@@ -65,9 +67,9 @@ def test_a_hook_runs_once_in_a_backward_while_a_rank_has_no_part(skips):
             batches = list(instep.Batches(data(0, 0, 13, 3).cpu(), 4))
         for batch in batches:
             optimizer.zero_grad()
-            for x, weight in batch:
-                loss = weight * error(model(x.to(torch.get_default_device())))
-                instep.skip() if skips and batch.size == 1 and job.rank == 0 else loss.backward()
+            batch.backward(
+                lambda x: None if skips and batch.size == 1 else error(model(x.to(torch.get_default_device())))
+            )
             optimizer.step()
             counts.append(len(calls))
         dist.barrier()

@@ -1,8 +1,7 @@
 """A rank runs only its own parts. What a part does is right on any number of ranks, or is refused on all."""
 
-import itertools
+import functools
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -17,8 +16,7 @@ def training(job, body, **options):
     optimizer = sgd(model)
     for batch in batches_of(job, **options):
         optimizer.zero_grad()
-        for x, weight in batch:
-            body(model, optimizer, x, weight)
+        batch.backward(functools.partial(body, model, optimizer))
         optimizer.step()
     return model
 
@@ -39,7 +37,7 @@ COLLECTIVES = {
 @pytest.mark.parametrize("name", COLLECTIVES)
 @pytest.mark.parametrize("size", [1, 3])
 def test_with_parts_a_collective_is_refused_also_where_a_rank_has_no_part(name, size):
-    results = launch(lambda job: training(job, lambda _, __, x, ___: COLLECTIVES[name](x), parts=2), size)
+    results = launch(lambda job: training(job, lambda _, __, x: COLLECTIVES[name](x), parts=2), size)
     assert_raised(results, instep.InstepError, name, "parts")
     assert "batch.map" in results[0].text
 
@@ -49,115 +47,75 @@ def test_with_parts_a_collective_is_refused_also_where_a_rank_has_no_part(name, 
 @pytest.mark.parametrize(
     ("inside", "phrase"),
     [
-        (lambda model, optimizer: optimizer.step(), "Step after that loop"),
-        (lambda model, optimizer: instep.no_sync()(optimizer.step)(), "Step after that loop"),
+        (lambda model, optimizer: optimizer.step(), "Step after batch.backward"),
+        (lambda model, optimizer: instep.no_sync()(optimizer.step)(), "Step after batch.backward"),
         (lambda model, optimizer: nn.utils.clip_grad_norm_(model.parameters(), 1), "clip there too"),
         (lambda model, optimizer: instep.save("run.pt"), "cannot resume"),
+        (lambda model, optimizer: error(model[0].bias).backward(), "Return the loss to batch.backward"),
     ],
 )
 def test_what_needs_the_whole_gradient_is_refused_with_one_part_for_each_rank_too(inside, phrase, size):
-    def body(model, optimizer, x, weight):
-        (weight * error(model(x))).backward()
-        inside(model, optimizer)
-
-    assert_raised(launch(lambda job: training(job, body, parts=None), size), instep.InstepError, phrase)
+    results = launch(lambda job: training(job, lambda *state: inside(*state[:2]), parts=None), size)
+    assert_raised(results, instep.InstepError, phrase)
 
 
 @pytest.mark.devices("cpu")
-def test_gradients_that_a_part_drops_are_not_stepped_on():
-    def body(model, optimizer, x, weight):
-        optimizer.zero_grad()
-        (weight * error(model(x))).backward()
+@pytest.mark.parametrize("options", [{"parts": 3, "check_purity": False}, {"parts": None}])
+def test_gradients_that_a_part_drops_are_not_stepped_on_even_with_no_purity_check(options):
+    def scenario(job):
+        model = job.replicate(net())
+        for batch in batches_of(job, **options):
+            batch.backward(lambda x: model.zero_grad() or error(model(x)))
 
-    assert_raised(launch(lambda job: training(job, body, parts=3)), instep.InstepError, "zero_grad() ran inside a part")
-
-
-@pytest.mark.devices("cpu")
-@pytest.mark.parametrize("size", [1, 3])
-def test_a_loss_without_its_weight_is_refused(size):
-    def body(model, _, x, weight):
-        x.requires_grad_()
-        error(model(x)).backward(inputs=[x])  # it trains nothing
-        torch.autograd.grad(error(model(x)), x)
-        error(model(x)).backward()
-
-    results = launch(lambda job: training(job, body, parts=2), size)
-    assert_raised(results, instep.InstepError, "weight")
-    assert "error(model(x)).backward()\n" in results[0].trace
+    assert_raised(launch(scenario), instep.InstepError, "wrote to .grad of 0.bias", "zero_grad()")
 
 
 @like_plain_pytorch
-def test_every_way_to_use_the_weight(job):
-    ways = itertools.cycle(
-        [
-            lambda loss, weight: weight * loss,
-            lambda loss, weight: loss * weight,
-            lambda loss, weight: loss.mul_(weight),
-            lambda loss, weight: torch.mul(loss, other=weight),
-            lambda loss, weight: loss / (1 / weight),
-            lambda loss, weight: -weight * -loss,
-            lambda loss, weight: loss * (weight / 2) * 2,
-            lambda loss, weight: loss * (np.float64(1) * weight),
-            lambda loss, weight: loss * torch.tensor(float(weight)),
-        ]
-    )
-    model = job.replicate(net())
-    for batch, way in zip(batches_of(job, rows=36, size=4), ways, strict=False):
-        for x, weight in batch:
-            way(error(model(x)), weight).backward()
-    return [each.grad for each in model.parameters()]
+def test_gradients_that_train_nothing_and_a_norm_for_the_log(job):
+    def body(model, _, x):
+        x = x.clone().requires_grad_()
+        error(model(x)).backward(inputs=[x])
+        nn.utils.get_total_norm([each.grad for each in model.parameters() if each.grad is not None])
+        return error(model(x.detach() + x.grad + torch.autograd.grad(error(model(x)), x)[0]))
+
+    return training(job, body)
 
 
 def test_without_parts_a_rank_that_has_no_sample_answers_with_nothing(transport):
     def scenario(job):
         whole, seen = instep.init(seed=0), []
-        for x, _ in next(iter(batches_of(job, rows=2, parts=None))):
-            seen += [
-                instep.gather(x).shape[0],
-                instep.global_sum(1).item(),
-                instep.global_sum(len(x) + x[0, 0] * 0).item(),
-            ]
-            seen += [instep.global_mean(1.0, 1).item(), instep.average_metrics({"one": 1})["one"]]
-            seen += [instep.gather_objects([job.rank]), whole.any(job.rank == 1), whole.any(job.rank == 2)]
-            seen += [instep.global_sum(torch.ones(50_000)).mean().item(), instep.gather(x[: job.rank]).shape[0]]
+
+        def ask(x):
+            seen.extend([len(instep.gather(x)), instep.global_sum(1).item()])
+            seen.append(instep.global_sum(len(x) + x[0, 0] * 0).item())
+            seen.extend([instep.global_mean(1.0, 1).item(), instep.average_metrics({"one": 1})["one"]])
+            seen.extend([instep.gather_objects([job.rank]), whole.any(job.rank == 1), whole.any(job.rank == 2)])
+            seen.extend([instep.global_sum(torch.ones(50_000)).mean().item(), len(instep.gather(x[: job.rank]))])
+
+        next(iter(batches_of(job, rows=2, parts=None))).map(ask)
         return seen
 
     assert run(scenario, 3) == [[2, 2, 2, 1, 1, [0, 1], True, False, 2, 1]] * 2 + [[]]
 
 
 LOSSES = {
-    "a mean": lambda mean, own, weight: mean.square(),
-    "a mean with the weight": lambda mean, own, weight: weight * mean.square(),
-    "both": lambda mean, own, weight: weight * own + mean.square(),
-    "each rank's own use": lambda mean, own, weight: weight * own * mean,
-    "terms of both kinds": lambda mean, own, weight: (torch.stack([own * weight, mean.exp()]).sum() - mean) / 2,
+    "a mean": lambda mean, own: mean.square(),
+    "both": lambda mean, own: own + mean.square(),
+    "each rank's own use": lambda mean, own: own * mean,
 }
 
 
 @pytest.mark.parametrize("kind", LOSSES)
 def test_without_parts_a_global_mean_trains_though_parts_are_unequal_or_missing(kind, transport):
-    def body(model, _, x, weight):
-        values = model(x)[:, 0]
-        mean = values.mean() if is_reference else instep.global_mean(values.sum(), len(x))
-        LOSSES[kind](mean, values.mean(), weight).backward()
-
     def scenario(job):
-        nonlocal is_reference
-        is_reference = job.is_reference
+        def body(model, _, x):
+            values = model(x)[:, 0]
+            mean = values.mean() if job.is_reference else instep.global_mean(values.sum(), len(x))
+            return LOSSES[kind](mean, values.mean())
+
         return training(job, body, rows=16, size=7, parts=None)
 
-    is_reference = None
     assert_matches_one_process(scenario, 3)
-
-
-@pytest.mark.devices("cpu")
-@pytest.mark.parametrize("loss", [lambda m, w: w * m + m.square(), lambda m, w: (w / 2) * m.detach().exp() + m])
-def test_a_mean_that_may_or_may_not_be_weighted_is_refused_where_that_matters(loss):
-    def body(model, _, x, weight):
-        loss(instep.global_mean(model(x).sum(), len(x)), weight).backward()
-
-    results = launch(lambda job: training(job, body, rows=1, parts=None))
-    assert_raised(results, instep.InstepError, "not clear whether the loss weighs")
 
 
 @like_plain_pytorch
@@ -174,7 +132,7 @@ def test_without_parts_sync_batch_norm_and_gather_live_through_a_short_last_batc
 
 @pytest.mark.devices("cpu")
 def test_a_collective_that_one_rank_with_a_part_leaves_out_is_a_mismatch():
-    results = launch(lambda job: training(job, lambda *_: job.rank or instep.global_sum(1), parts=None))
+    results = launch(lambda job: training(job, lambda *_: None if job.rank else instep.global_sum(1.0), parts=None))
     assert_raised(results, instep.MismatchError, "instep.global_sum", "the same collective calls")
 
 
@@ -186,7 +144,7 @@ def test_a_pass_that_only_one_rank_makes_is_a_mismatch(others, by_map):
         model, whole = job.replicate(net()), instep.init(seed=0)
         if job.rank == 0:
             for batch in batches_of(job, rows=12):
-                batch.map(len) if by_map else list(batch)
+                batch.map(len) if by_map else batch.backward(lambda x: error(model(x)))
         if others == "training":
             next(iter(batches_of(job))).backward(lambda x: error(model(x)))
         whole.barrier() if others == "barrier" else job.train(model)
@@ -194,48 +152,13 @@ def test_a_pass_that_only_one_rank_makes_is_a_mismatch(others, by_map):
     assert_raised(launch(scenario), instep.MismatchError, "batch")
 
 
-@like_plain_pytorch
-def test_a_look_whose_iterator_one_rank_keeps(job):
-    model, batches = job.replicate(net()), batches_of(job)
-    if job.rank == 0:
-        next(kept := iter(next(iter(batches))))
-    for batch in batches:
-        batch.backward(lambda x: error(model(x)))
-        sgd(model).step()
-    assert job.rank != 0 or kept
-    return model
-
-
-@like_plain_pytorch
-def test_a_loop_that_zip_never_asks_for_its_end(job):
-    model = job.replicate(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
-    optimizer = sgd(model)
-    for batch in batches_of(job, rows=24):
-        optimizer.zero_grad()
-        for twice, (x, weight) in zip([2 * x for x, _ in batch], batch, strict=False):
-            (weight * error(model(x + twice))).backward()
-        optimizer.step()
-    return model.state_dict()
-
-
-@like_plain_pytorch
-def test_two_batches_side_by_side_while_a_rank_has_no_part(job):
-    optimizer = sgd(model := job.replicate(net()))
-    for first, second in zip(batches_of(job, rows=24, parts=2), batches_of(job, size=8, parts=2), strict=False):
-        optimizer.zero_grad()
-        for (x, weight), (other, _) in zip(first, second, strict=False):
-            (weight * error(model(x) + other.mean())).backward()
-        optimizer.step()
-    return model
-
-
 @pytest.mark.devices("cpu")
-def test_a_loop_inside_another_batchs_part_is_refused():
+def test_one_rank_that_maps_while_another_trains_is_a_mismatch():
     def scenario(job):
-        for _ in next(iter(batches_of(job))):
-            list(next(iter(batches_of(job, rows=30))))
+        model, batch = job.replicate(net()), next(iter(batches_of(job)))
+        (batch.map if job.rank else batch.backward)(lambda x: error(model(x)))
 
-    assert_raised(launch(scenario), instep.InstepError, "inside one of another batch's parts")
+    assert_raised(launch(scenario), instep.MismatchError, "batch.map of batch 0", "batch.backward of batch 0")
 
 
 def test_a_share_that_has_ended_leaves_its_head_alone(transport):

@@ -90,7 +90,7 @@ def test_a_script_that_always_fails_at_one_place_ends(where, tmp_path):
         1 / (where != "top")
 
         def descend(batch):
-            batch.backward(lambda x, y: run.loss(x, y, 1 / ((where, run.step, batch.part) != ("part", 3, 4))))
+            batch.backward(lambda x, y: run.loss(x, y) * (1 / ((where, run.step, batch.part) != ("part", 3, 4))))
             run.optimizer.step()
 
         run.descend = descend
@@ -133,7 +133,7 @@ def test_a_newcomer_gets_a_meter_that_it_has_reset_and_a_teacher_that_rank_0_has
             meter.losses.clear()
             for batch in run.batches:
                 run.optimizer.zero_grad()
-                meter.losses.append(batch.backward(lambda x, y: run.loss(teacher(x), y, 1)).item())
+                meter.losses.append(batch.backward(lambda x, y: run.loss(teacher(x), y)).item())
                 run.optimizer.step()
                 run.schedule.step()
                 run.die_at(4, 1, "there")
@@ -176,7 +176,7 @@ def test_a_newcomer_whose_code_was_edited_stays_out(tmp_path, monkeypatch):
 
         run = Training(steps=5, ranks=2)
         loss = run.loss
-        run.loss = lambda x, y, weight: loss(x, y, weight * settings.WEIGHT)
+        run.loss = lambda x, y: loss(x, y) * settings.WEIGHT
 
         def edit_and_die():
             if run.is_at(2, rank=1) and surviving.once("edit"):

@@ -31,7 +31,7 @@ SIGNATURES = {
     "load": "(path, *, missing_ok=False, **things)",
     "Batches": "(dataset, batch_size=None, *, parts=None, shuffle=False, seed=None, drop_last=False, "
     "process_group=None, sampler=None, batch_sampler=None, count=None, device=None, bitwise=False, "
-    "balance=False, **options)",
+    "balance=False, check_purity=True, **options)",
     "Batches.state_dict": "(self)",
     "Batches.load_state_dict": "(self, state)",
     "DistributedDataParallel": "(module, device_ids=None, output_device=None, dim=0, broadcast_buffers=None, "

@@ -62,13 +62,12 @@ class Job:
     def differentiate(self, batch, way):
         if way == "map":
             error(self.mapped(batch).cumsum(0)).backward()
-        elif way == "backward" and not self.job.is_reference:
+        elif not self.job.is_reference:
             batch.backward(self.loss_of)
         else:
-            weighted = [(x, len(x) / sum(map(len, batch))) for x in batch] if self.job.is_reference else batch
-            for x, weight in weighted:
+            for x in batch:
                 if (loss := self.loss_of(x)) is not None:
-                    (weight * loss).backward()
+                    (len(x) / sum(map(len, batch)) * loss).backward()
 
     def mapped(self, batch):
         return torch.cat(list(map(self.model, batch))) if self.job.is_reference else batch.map(self.model)
@@ -76,7 +75,7 @@ class Job:
     def step(self, batch):
         self.optimizer.zero_grad()
         for _ in range(self.random.randint(1, 2)):
-            self.differentiate(batch, self.random.choice(["backward", "loop", "map"]))
+            self.differentiate(batch, self.random.choice(["backward", "backward", "map"]))
         self.optimizer.step()
         self.model.eval()
         with torch.no_grad():

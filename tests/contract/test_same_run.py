@@ -58,17 +58,7 @@ def test_a_resume_on_another_number_of_ranks(first, second, stop, tmp_path):
 @pytest.mark.parametrize(("size", "parts"), [(1, 4), (2, None), (3, 4), (3, 2), (4, 10)])
 def test_the_weights_give_the_mean_over_samples(size, parts):
     def step(model, batch):
-        for x, weight in batch:
-            (weight * error(model(x))).backward()
-
-    assert_like_plain_batches(lambda model, x: error(model(x)), step, size, parts=parts)
-
-
-@pytest.mark.parametrize(("size", "parts"), [(3, 4), (3, 2)])
-def test_one_backward_after_the_parts(size, parts):
-    def step(model, batch):
-        loss = sum(weight * error(model(x)) for x, weight in batch)
-        loss.backward() if torch.is_tensor(loss) else instep.skip()
+        batch.backward(lambda x: error(model(x)))
 
     assert_like_plain_batches(lambda model, x: error(model(x)), step, size, parts=parts)
 
@@ -78,16 +68,9 @@ def by_a_sum(model, batch):
     batch.backward(lambda x: model(x)[x > 0].square().sum() / tokens, reduction="sum")
 
 
-def by_global_sum(model, batch):
-    tokens = instep.global_sum(sum((x > 0).sum() for x, _ in batch))
-    for x, weight in batch:
-        (weight * batch.size / len(x) * model(x)[x > 0].square().sum() / tokens).backward()
-
-
-@pytest.mark.parametrize("step", [by_a_sum, by_global_sum])
 @pytest.mark.parametrize(("size", "parts"), [(3, 4), (4, 2)])
-def test_a_mean_over_tokens(size, parts, step):
-    assert_like_plain_batches(lambda model, x: model(x)[x > 0].square().mean(), step, size, parts=parts)
+def test_a_mean_over_tokens(size, parts):
+    assert_like_plain_batches(lambda model, x: model(x)[x > 0].square().mean(), by_a_sum, size, parts=parts)
 
 
 @pytest.mark.parametrize(("size", "parts"), [(2, 4), (3, 4), (4, 2)])
@@ -99,7 +82,7 @@ def test_a_contrastive_loss_over_the_whole_batch(size, parts):
         return F.cross_entropy(features @ features.flip(1).T * model["scale"].bias, torch.arange(len(features)))
 
     def step(model, batch):
-        contrast(model, instep.gather([model["encoder"](x) for x, _ in batch])).backward()
+        contrast(model, batch.map(model["encoder"])).backward()
 
     assert_like_plain_batches(lambda model, x: contrast(model, model["encoder"](x)), step, size, make, parts=parts)
 
@@ -107,8 +90,7 @@ def test_a_contrastive_loss_over_the_whole_batch(size, parts):
 @pytest.mark.parametrize("size", [2, 4])
 def test_sync_batch_norm_with_a_part_for_each_rank_sees_the_whole_batch(size):
     def step(model, batch):
-        for x, weight in batch:
-            (weight * error(model(x))).backward()
+        batch.backward(lambda x: error(model(x)))
 
     def make():
         return nn.Sequential(nn.Linear(3, 3, bias=False), instep.SyncBatchNorm(3))
@@ -125,9 +107,12 @@ def test_a_gan_goes_through_a_batch_twice(job):
         seen = []
         for optimizer, sign in zip(optimizers, (1, -1), strict=True):
             optimizer.zero_grad()
-            for real, weight in batch:
+
+            def judged(real):
                 seen.append((real, noise := torch.randn_like(real)))
-                (sign * weight * (error(critic(real)) - error(critic(maker(noise))))).backward()
+                return sign * (error(critic(real)) - error(critic(maker(noise))))
+
+            batch.backward(judged)
             optimizer.step()
         for (real, noise), (again, fresh) in zip(seen[: len(seen) // 2], seen[len(seen) // 2 :], strict=True):
             assert torch.equal(real, again) and not torch.equal(noise, fresh)
@@ -139,11 +124,14 @@ def test_a_buffer_with_a_rule_counts_each_sample_once(job):
     model = net()
     model.register_buffer("seen", torch.tensor(0))
     optimizer = sgd(instep.replicate(model, buffers={"seen": "sum"}))
+
+    def counting(x):
+        model.seen += len(x)
+        return error(model(x))
+
     for batch in numbers(size=21):
         optimizer.zero_grad()
-        for x, weight in batch:
-            model.seen += len(x)
-            (weight * error(model(x))).backward()
+        batch.backward(counting)
         optimizer.step()
     assert model.seen == 21
     return model
@@ -158,7 +146,7 @@ def test_batches_that_are_made_anew_for_each_rollout(job):
         rollout = TensorDataset(torch.randn(12, 3), torch.arange(12) % 3)
         for batch in instep.Batches(rollout, 12, parts=3, shuffle=True):
             descend(model, optimizer, batch)
-            orders.append(instep.gather([y for (_, y), _ in batch]).tolist())
+            orders.append(batch.map(lambda _, y: y).tolist())
     assert orders[0] != orders[1]
     return model
 
@@ -172,8 +160,7 @@ def test_two_datasets_side_by_side(job):
     for one, other in zip(first, second, strict=False):
         optimizer.zero_grad()
         for batch in (one, other):
-            for (x, _), weight in batch:
-                (weight * error(model(x.to(device)))).backward()
+            batch.backward(lambda x, _: error(model(x.to(device))))
         optimizer.step()
     assert (first.epoch, second.epoch) == (1, 0)
     return model
@@ -186,8 +173,7 @@ def test_the_parts_of_two_batches_zipped(job):
     optimizer = sgd(model)
     for one, other in zip(first, second, strict=False):
         optimizer.zero_grad()
-        for (x, weight), (y, _) in zip(one, other, strict=False):
-            (weight * error(model(x) - model(y))).backward()
+        one.zip(other).backward(lambda x, y: error(model(x) - model(y)))
         optimizer.step()
     assert (first.epoch, second.epoch) == (1, 1)
     return [*model.parameters(), torch.rand(1)]
@@ -199,8 +185,7 @@ def test_parts_that_are_skipped(job):
     optimizer = sgd(model)
     for batch in batches:
         optimizer.zero_grad()
-        for x, weight in batch:
-            (weight * error(model(x))).backward() if x[0, 0] > 0 else instep.skip()
+        batch.backward(lambda x: error(model(x)) if x[0, 0] > 0 else instep.skip())
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
     return model
@@ -214,11 +199,7 @@ def test_the_parts_inside_a_closure(job):
 
         def closure():
             optimizer.zero_grad()
-            loss = 0
-            for x, weight in batch:
-                (own := weight * error(model(x))).backward()
-                loss += own.item()
-            return loss
+            return batch.backward(lambda x: error(model(x)))
 
         optimizer.step(closure)
     return model
@@ -239,10 +220,9 @@ def test_an_evaluation_and_a_look_on_one_rank_change_nothing(job):
     def disturb(epoch, index):
         if not job.is_reference:
             for batch in instep.Batches(Augmented(7), 3, parts=2):
-                for _ in batch:
-                    torch.rand(5)
+                batch.map(lambda *_: torch.rand(5))
         if job.rank == 0:
-            next(iter(next(iter(instep.Batches(Augmented(), 6)))))
+            next(iter(instep.Batches(Augmented(), 6)))
 
     return train(epochs=1, after_step=disturb)
 

@@ -60,10 +60,8 @@ def test_iterators_that_a_script_keeps_are_closed_quietly_at_exit(tmp_path):
         model, kept = instep.replicate(torch.nn.Linear(2, 2)), []
         for rows in (lambda *_: itertools.repeat(torch.ones(2)), torch.ones(40, 2)):
             batches = iter(instep.Batches(rows, 8))
-            parts = iter(next(batches))
-            x, weight = next(parts)
-            (weight * model(x).sum()).backward()
-            kept += [batches, parts]
+            (batch := next(batches)).backward(lambda x: model(x).sum())
+            kept += [batches, batch]
     """
     assert scripts.finish([sys.executable, scripts.write(tmp_path, source)]) == ""
 
@@ -77,9 +75,9 @@ def test_a_forked_worker_leaves_a_discarded_process_group_to_its_rank():
         del garbage
         batches = instep.Batches(range(4), 4, num_workers=1, worker_init_fn=lambda _: gc.collect(), timeout=10)
         assert job.train(model) is model
-        return [part.tolist() for batch in batches for part, _ in batch]
+        return [batch.map(lambda part: [part.tolist()]) for batch in batches]
 
-    assert run(scenario) == [[[0, 1]], [[2, 3]]]
+    assert run(scenario) == [[[[0, 1], [2, 3]]]] * 2
 
 
 def on_meta():

@@ -1,6 +1,5 @@
 """Streams, samplers and counts give the run of one process, on any number of ranks and across a resume."""
 
-import contextlib
 import itertools
 import json
 import random
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import instep
 from instep._job.data.cutting import Sizes
+from support.in_parts import own_parts
 from support.ranks import alone, assert_raised, data, error, launch, net, run, sgd
 
 pytestmark = pytest.mark.devices("cpu")
@@ -80,8 +80,7 @@ def training(make, path, stop_after=None, **options):
         while batches.epoch < 2:
             for batch in batches:
                 optimizer.zero_grad()
-                for x, weight in batch:
-                    (weight * error(model(F.dropout(x, 0.2)))).backward()
+                batch.backward(lambda x: error(model(F.dropout(x, 0.2))))
                 optimizer.step()
                 sizes.append(batch.size)
                 if len(sizes) == 2 and batches.batch_size:
@@ -121,7 +120,7 @@ def test_a_share_with_a_state_is_not_read_again(tmp_path):
 
     def scenario(_):
         instep.load(tmp_path / "run.pt", batches=(batches := instep.Batches(opened, 10, parts=4)))
-        return sum(len(x) for batch in batches for x, _ in batch)
+        return sum(len(x) for batch in batches for x in own_parts(batch))
 
     run(training(SOURCES["with a state"], tmp_path / "run.pt", stop_after=1), 2)
     assert sum(run(scenario, 3)) == 50
@@ -131,7 +130,7 @@ def test_each_save_has_the_latest_places_of_all_ranks(tmp_path):
     def scenario(_):
         batches, saved = instep.Batches(Resumable, 4, parts=4), []
         for batch in itertools.islice(batches, 3):
-            list(batch)
+            batch.map(len)
             instep.save(tmp_path / "run.pt", batches=batches)
             saved.append([place["batch"] for place in batches.state_dict()["places"].values()])
         return saved
@@ -145,7 +144,7 @@ def test_a_long_way_to_the_place_shows_progress(monkeypatch, capfd):
     def scenario(_):
         batches = instep.Batches(lambda index, count: iter(ROWS[index::count]), 4, parts=2)
         batches.load_state_dict(batches.state_dict() | {"batch": 10})
-        return sum(len(x) for batch in batches for x, _ in batch)
+        return sum(len(x) for batch in batches for x in own_parts(batch))
 
     assert sum(run(scenario)) == 20
     assert capfd.readouterr().err.count("reading the stream up to its place") == 1
@@ -156,9 +155,9 @@ def test_a_look_before_the_batch_size_is_set_leaves_no_wrong_place():
         batches, resumed = instep.Batches(Resumable, 4, parts=2), instep.Batches(Resumable, 4, parts=2)
         next(iter(batches))
         batches.batch_size = 10
-        taken = sum(len(x) for x, _ in next(iter(batches)))
+        taken = sum(len(x) for x in own_parts(next(iter(batches))))
         resumed.load_state_dict(batches.state_dict())
-        return taken, sum(len(x) for batch in resumed for x, _ in batch)
+        return taken, sum(len(x) for batch in resumed for x in own_parts(batch))
 
     assert alone(scenario) == (10, 50)
 
@@ -207,7 +206,9 @@ def test_loops_that_are_broken_off_go_on_in_an_endless_stream_without_opening_it
         opened = []
         batches = instep.Batches(lambda index, count: opened.append(index) or itertools.count(index, count), 4, parts=2)
         next(iter(batches))
-        return [x.tolist() for _ in range(3) for batch in itertools.islice(batches, 1) for x, _ in batch], opened
+        return [
+            x.tolist() for _ in range(3) for batch in itertools.islice(batches, 1) for x in own_parts(batch)
+        ], opened
 
     assert run(scenario) == [([[0, 2], [4, 6], [8, 10]], [0]), ([[1, 3], [5, 7], [9, 11]], [1])]
 
@@ -229,9 +230,8 @@ def test_no_sync_and_a_clip_with_a_short_last_batch(transport):
         optimizer = sgd(model := instep.replicate(net()))
         for batch in instep.Batches(ROWS[:17], 8, parts=8):
             optimizer.zero_grad()
-            for x, weight in batch:
-                with instep.no_sync():
-                    (weight * error(model(x))).backward()
+            with instep.no_sync():
+                batch.backward(lambda x: error(model(x)))
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
         return model.state_dict()
@@ -247,11 +247,11 @@ def test_rollouts_pair_with_their_parts_in_a_batch_with_fewer_parts_than_ranks(b
         optimizer = sgd(model)
         for batch in instep.Batches(ROWS[:26], 8, parts=8):
             with torch.no_grad():
-                rollouts = {batch.part: model(x) + torch.randn(3) for x, _ in batch}  # noqa: B035
+                rollouts = {}
+                batch.map(lambda x: rollouts.update({batch.part: model(x) + torch.randn(3)}))
             optimizer.zero_grad(set_to_none=backwards == 1)
-            for x, weight in batch:
-                for power in range(1, backwards + 1):
-                    (weight * error(model(x**power) - rollouts[batch.part])).backward()
+            for power in range(1, backwards + 1):
+                batch.backward(lambda x: error(model(x**power) - rollouts[batch.part]))
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
         return model.state_dict()
@@ -262,37 +262,19 @@ def test_rollouts_pair_with_their_parts_in_a_batch_with_fewer_parts_than_ranks(b
 def test_a_batch_whose_backward_failed_is_done_again_with_the_same_numbers():
     def scenario(job):
         model, batches, seen = instep.replicate(net()), instep.Batches(ROWS, 8), []
+
+        def failing(x):
+            seen.append((batch.index, torch.rand(()).item()))
+            (loss := error(model(x))).register_hook(lambda gradient: gradient * (1 / job.rank))
+            return loss
+
         for _ in range(2):
-            with pytest.raises((ZeroDivisionError, instep.PeerError)):
+            with pytest.raises(ZeroDivisionError):
                 for batch in batches:
-                    for x, weight in batch:
-                        seen.append((batch.index, torch.rand(()).item()))
-                        (loss := weight * error(model(x))).register_hook(lambda gradient: gradient * (1 / job.rank))
-                        loss.backward()
+                    batch.backward(failing)
         return seen
 
     assert all(first == again for first, again in run(scenario))
-
-
-def test_a_batchs_sums_count_each_part_once(transport):
-    def scenario(_):
-        found = []
-        for batch in instep.Batches(ROWS[:12], 10, parts=4):
-            with contextlib.suppress(KeyError):
-                for _ in batch if batch.size > 2 else ():  # a rank with no part could not leave with the others
-                    batch.add(rows=100)
-                    raise KeyError
-            for x, _ in batch:
-                batch.add(rows=len(x), mean=x.mean())
-            found.append((batch.sum("rows"), batch.mean("mean")))
-        with pytest.raises(instep.InstepError, match="sums of mean, rows, and none of 'loss'"):
-            batch.sum("loss")
-        with pytest.raises(instep.InstepError, match="outside the loop"):
-            batch.add(loss=1)
-        return found
-
-    expected = [(10.0, ROWS[:10].mean().item()), (2.0, ROWS[10:12].mean().item())]
-    torch.testing.assert_close(run(scenario, 3), [expected] * 3, rtol=0, atol=1e-12)
 
 
 def test_a_stop_iteration_in_a_dataset_is_an_error():

@@ -58,12 +58,12 @@ def test_kills_in_backward_and_in_map(transport, tmp_path):
 
         def loss_of(x, y):
             run.die_at(2, 0, "backward")
-            return run.loss(x, y, 1)
+            return run.loss(x, y)
 
         def descend(batch):
             run.optimizer.zero_grad()
             with torch.no_grad():
-                scores = batch.map(lambda x, y: run.die_at(5, 1, "map") or run.loss(x, y, 1))
+                scores = batch.map(lambda x, y: run.die_at(5, 1, "map") or run.loss(x, y))
             loss = batch.backward(loss_of)
             run.optimizer.param_groups[0]["weight_decay"] = (loss + scores.std(correction=0)).item()
             run.optimizer.step()
@@ -81,20 +81,40 @@ def test_kills_in_an_evaluation_with_gradients_on_and_in_a_part_that_skips(tmp_p
 
         def descend(batch):
             run.optimizer.zero_grad()
-            for (x, y), weight in batch:
-                run.die_at(4, 0, "beside a skip")
-                instep.skip() if batch.part == 1 else run.loss(x, y, weight).backward()
+            batch.backward(lambda x, y: run.die_at(4, 0, "beside a skip") or (None if batch.part else run.loss(x, y)))
             run.optimizer.step()
 
         def evaluate():
             held_out = instep.Batches(Augmented(12), 6, parts=3, seed=0)
-            losses = [each.map(lambda x, y: run.die_at(2, 1, "evaluation") or run.loss(x, y, 1)) for each in held_out]
+            losses = [each.map(lambda x, y: run.die_at(2, 1, "evaluation") or run.loss(x, y)) for each in held_out]
             run.optimizer.param_groups[0]["weight_decay"] = torch.cat(losses).mean().item()
 
         run.descend, run.after_step = descend, evaluate
         return run.run()
 
     check(train, tmp_path, ["evaluation", "beside a skip"], ranks=2)
+
+
+@pytest.mark.devices("cpu")
+def test_a_kill_in_zipped_batches_whose_gradient_goes_to_a_loose_input_too(tmp_path):
+    def train():
+        run, shift = Training(steps=6, ranks=2, drop_last=True), torch.zeros(3, requires_grad=True)
+        die_in(PartsLoop, "_close", "closing", lambda *_: run.is_at(4, rank=1))
+
+        def descend(batch):
+            run.optimizer.zero_grad()
+            shift.grad = None
+            batch.zip(batch).backward(
+                lambda a, b: run.die_at(2, 0, "zipped") or run.loss(a[0] + shift, b[1]),
+                inputs=[shift, *run.model.parameters()],
+            )
+            run.optimizer.param_groups[0]["weight_decay"] = shift.grad.norm().item()
+            run.optimizer.step()
+
+        run.descend = descend
+        return run.run()
+
+    check(train, tmp_path, ["zipped", "closing"], ranks=2)
 
 
 @pytest.mark.quick(1)
@@ -131,7 +151,7 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
             die("halfway")
 
         def meeting_halfway(group, vote, doing, *others, **options):
-            doing = "the parts" if "batch" in options else doing  # the engine's own meeting, before the guard's
+            doing = "the parts" if doing == "the end of a batch's parts" else doing  # the engine's, before the guard's
             is_due = run.step == 2 and doing.startswith(meeting) and run.job.size == 3
             Segment.arrive = reach_one_peer_and_die if is_due and run.job.rank == 0 else arrive
             result = meet(group, vote, doing, *others, **options)
@@ -197,9 +217,9 @@ def test_the_drop_in_on_the_scripts_own_group_and_an_evaluation_before_the_first
             self.wrapper = instep.DistributedDataParallel(model) if dist.is_initialized() else model
             return model
 
-        def loss(self, x, y, weight):
+        def loss(self, x, y):
             self.die_at(2, 0, "forward")
-            return weight * F.cross_entropy(self.wrapper(x), y)
+            return F.cross_entropy(self.wrapper(x), y)
 
         def after_load(self):
             rows = [row for batch in instep.Batches(range(7), 4) for row in batch.map(torch.Tensor.tolist)]
@@ -220,8 +240,8 @@ def test_the_drop_in_on_the_scripts_own_group_and_an_evaluation_before_the_first
 @pytest.mark.devices("sim")
 def test_the_garbage_of_an_aborted_collective_reaches_no_weight(tmp_path):
     class Late(Training):
-        def loss(self, x, y, weight):
-            loss = super().loss(x, y, weight)
+        def loss(self, x, y):
+            loss = super().loss(x, y)
             if self.is_at(2, rank=1) and surviving.once("late"):  # its host goes on, and its device never comes
                 loss.register_hook(lambda _: platforms.dawdle(20_000))
                 threading.Timer(0.5, die, ["killed"]).start()
@@ -244,22 +264,26 @@ class Gan(Training):
 
     def descend(self, batch):
         device = self.model.seen.device
-        self.critics.zero_grad(set_to_none=False)
-        for (x, _), weight in batch:
+
+        def judged(x, _):
             fake = self.model(torch.randn(x.shape, device="cpu").to(device)).detach()
-            (weight * (self.critic(fake) - self.critic(x.to(device))).tanh().mean()).backward()
             self.die_at(1, 0, "critic")
-        self.critics.step()
-        self.optimizer.zero_grad()
-        for (x, _), weight in batch:
+            return (self.critic(fake) - self.critic(x.to(device))).tanh().mean()
+
+        def forged(x, _):
             self.model.seen += len(x)
             loss = -self.critic(self.model(torch.randn(x.shape, device="cpu").to(device))).mean()
             self.die_at(6, 1, "generator")
-            (weight * loss).backward()
             loss.item()
-            batch.add(loss=loss, rows=len(x))
+            return loss, len(x)
+
+        self.critics.zero_grad(set_to_none=False)
+        batch.backward(judged)
+        self.critics.step()
+        self.optimizer.zero_grad()
+        loss, rows = batch.backward(forged)
         self.optimizer.step()
-        self.log.sums += torch.tensor([batch.mean("loss"), batch.sum("rows")])
+        self.log.sums += torch.tensor([loss.item(), sum(rows)])
 
     def after_step(self):
         self.die_at(10, 2, "between batches")
@@ -319,19 +343,9 @@ class Unrepeatable(Training):
     def maybe_die(self):
         self.die_at(3, 1, "there")
 
-    def evaluation(self, batch):
-        descend(self.model, self.optimizer, batch)
-        losses = []
-        for unseen in instep.Batches(Augmented(12), 6, parts=3):
-            losses += [self.loss(x, y, 1).item() for (x, y), _ in unseen]
-            if unseen.index == 0:
-                self.maybe_die()
-            self.job.barrier()
-        self.optimizer.param_groups[0]["lr"] = sum(instep.gather_objects(losses)) / 1000
-
     def backward_outside_the_parts(self, batch):
         self.optimizer.zero_grad()
-        loss = sum(self.loss(x, y, weight) for (x, y), weight in batch)
+        loss = batch.map(self.loss).sum()
         self.maybe_die()
         loss.backward()
         self.optimizer.step()
@@ -339,40 +353,13 @@ class Unrepeatable(Training):
     def local_gradients(self, batch):
         self.optimizer.zero_grad()
         with instep.no_sync():
-            for (x, y), weight in batch:
-                self.loss(x, y, weight).backward()
+            batch.backward(self.loss)
         self.maybe_die()
-        self.optimizer.step()
-
-    def assigned_gradients(self, batch):
-        self.optimizer.zero_grad()
-        bias, extra = self.model[0].bias, 0
-        for (x, y), weight in batch:
-            extra += weight * x.mean().to(bias.device)
-            self.loss(x, y, weight).backward()
-            if batch.part == batch._portion.parts[-1].key[-1]:
-                bias.grad += extra
-        self.maybe_die()
-        self.optimizer.step()
-
-    def rollouts(self, batch):
-        self.optimizer.zero_grad()
-        scales = [torch.rand((), device="cpu").item() for _ in batch]
-        self.maybe_die()
-        for ((x, y), weight), scale in zip(batch, scales, strict=False):
-            self.loss(x, y, scale * weight).backward()
-        self.optimizer.step()
-
-    def zipped(self, batch):
-        self.optimizer.zero_grad()
-        self.maybe_die()
-        for _, ((x, y), weight) in zip(batch._portion.parts, batch, strict=False):
-            self.loss(x, y, weight).backward()
         self.optimizer.step()
 
     def graph_of_other_ranks(self, batch):
         self.optimizer.zero_grad()
-        losses = batch.map(lambda x, y: self.loss(x, y, 1))
+        losses = batch.map(lambda x, y: self.loss(x, y))
         self.maybe_die()
         self.job.barrier()
         losses.square().sum().backward()
@@ -396,12 +383,8 @@ class Unrepeatable(Training):
 @pytest.mark.parametrize(
     ("body", "why"),
     [
-        ("evaluation", "its share of"),
         ("backward_outside_the_parts", "a collective call that cannot be made again"),
         ("local_gradients", "gradients that were not averaged yet"),
-        ("assigned_gradients", "gradients that were not averaged yet"),
-        ("rollouts", "what an earlier pass had made"),
-        ("zipped", "left before its end"),
         ("graph_of_other_ranks", "between batch.map and the backward pass"),
         ("stuck_rank", "a rank is stuck"),
         ("own_collective", "collective call"),
@@ -460,11 +443,17 @@ def test_the_file_is_read_when_nobody_has_survived_and_a_lost_last_line_is_run_a
     assert len(outcome.results) == 3 and outcome.faults == {"start", "all-0", "all-1", "last line"}
 
 
+def keeping_a_value_for_the_next_pass(run):
+    def descend(batch, kept={}):  # noqa: B006
+        batch.map(lambda x, _: kept.update({batch.part: 2 * x}))
+        batch.backward(lambda _, y: run.loss(kept[batch.part], y))
+
+    run.descend = descend
+
+
 def with_body(run, body):
     def descend(batch):
-        for (x, _), weight in batch:
-            (weight * run.model(x).sum()).backward()
-            body()
+        batch.backward(lambda x, _: (body(), run.model(x).sum())[1])
         run.optimizer.step()
 
     run.descend = descend
@@ -484,9 +473,10 @@ REFUSED = {
     "job.any at test_survival.py": lambda run: run.job.any(run.job.rank == 0),
     "a collective call at test_survival.py": lambda run: dist.broadcast_object_list([f"folder-{os.getpid()}"]),
     "its own state of noise": lambda run: run.state.update(noise=random.Random(run.job.rank)),
-    "ran inside the loop over a batch's parts": lambda run: with_body(run, run.optimizer.step),
+    "ran inside one of a batch's parts": lambda run: with_body(run, run.optimizer.step),
     "runs inside one of a batch's parts": lambda run: with_body(run, lambda: instep.average_metrics({"loss": 1})),
-    "zero_grad() ran inside a part": lambda run: with_body(run, run.optimizer.zero_grad),
+    "another part wrote": keeping_a_value_for_the_next_pass,
+    "wrote to .grad": lambda run: with_body(run, run.optimizer.zero_grad),
 }
 
 
@@ -501,4 +491,4 @@ def test_what_a_loss_would_make_wrong_is_refused_at_the_start(text, tmp_path):
     outcome = survive(train, tmp_path, ranks=2)
     assert "starts again" not in outcome.log, outcome.log
     assert not outcome.is_finished and text in outcome.log, outcome.log
-    assert "cannot run under --survive" in outcome.log or "inside" in text
+    assert "cannot run under --survive" in outcome.log or "inside" in text or "wrote" in text

@@ -63,10 +63,7 @@ class RandomScript(Training):
         if self.freezes:
             self.model[0].requires_grad_(self.progress.steps // 6 % 2 == 0)
         with contextlib.nullcontext() if self.syncs or is_last else instep.no_sync():
-            for (x, y), weight in batch:
-                loss = self.loss(x, y, 1)
-                self.scaler.scale(weight * loss).backward()
-                batch.add(loss=loss)
+            loss = batch.backward(self.loss, scaler=self.scaler)
         if is_last:
             self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
@@ -75,7 +72,7 @@ class RandomScript(Training):
             self.optimizer.zero_grad()
             self.average.update_parameters(self.model)
         self.progress.steps += 1
-        self.progress.losses.append(batch.mean("loss"))
+        self.progress.losses.append(loss.item())
         if self.ramps and self.progress.steps == 5:
             self.batches.batch_size = 9
         if is_last and self.saves_every and self.progress.steps % self.saves_every == 0:
@@ -84,7 +81,7 @@ class RandomScript(Training):
     @torch.no_grad()
     def evaluate(self):
         held_out = instep.Batches(Augmented(11), 6, parts=3, seed=1)
-        return sum(batch.map(lambda x, y: len(x) * self.loss(x, y, 1)).sum() for batch in held_out)
+        return sum(batch.map(lambda x, y: len(x) * self.loss(x, y)).sum() for batch in held_out)
 
     def run(self):
         instep.load("run.pt", missing_ok=True, **self.state)

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import errno
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import instep
+from instep._runtime import Group
 from support import platforms
 from support.in_parts import batches_of, like_plain_pytorch, on_both_transports
 from support.ranks import alone, assert_matches_one_process, assert_raised, data, error, grads, launch, net, run, sgd
@@ -131,7 +134,7 @@ def test_accumulation_over_batches_under_a_sharded_optimizer(syncs, transport):
 
 
 @pytest.mark.devices("cpu")
-def test_a_compiled_function_and_a_compiled_use_of_the_weight(group_transport):
+def test_a_compiled_function(group_transport):
     def scenario(job):
         model, graphs = job.replicate(nn.Sequential(nn.Conv1d(1, 2, 1), nn.BatchNorm1d(2))), []
 
@@ -139,16 +142,11 @@ def test_a_compiled_function_and_a_compiled_use_of_the_weight(group_transport):
             backend = torch._dynamo.lookup_backend("aot_eager")
             return torch.compile(function, backend=lambda *graph: graphs.append(None) or backend(*graph))
 
-        loss_of, weighted = (
-            compiled(lambda x: error(model(x[:, None]))),
-            compiled(lambda x, w: w * error(model(x[:, None]))),
-        )
+        loss_of = compiled(lambda x: error(model(x[:, None])))
 
         def step(_, batch):
             batch.backward(loss_of)
             assert graphs or not job.rank
-            for x, weight in batch:
-                weighted(x, weight).backward()
 
         trained(job, step, model)
         return model.state_dict()
@@ -335,6 +333,75 @@ def test_an_exception_in_one_part_is_raised_on_all_and_they_go_on(where, part, t
 
 
 @pytest.mark.devices("cpu")
+def test_errors_with_constructors_of_their_own_and_an_error_in_count_have_their_class_on_all_ranks(tmp_path):
+    def scenario(job):
+        batch = next(iter(batches_of(job)))
+        with pytest.raises(FileNotFoundError) as missing:
+            batch.map(lambda _: (tmp_path / "none").read_text() if batch.part == 3 else 0)
+        assert (missing.value.errno, missing.value.filename) == (errno.ENOENT, str(tmp_path / "none"))
+        with pytest.raises(UnicodeDecodeError, match="invalid start byte"):
+            batch.map(lambda _: (b"\xff" if batch.part == 3 else b"").decode())
+        if sys.version_info >= (3, 11):
+
+            def fail_twice(_):
+                if batch.part == 3:
+                    raise ExceptionGroup("both", [KeyError("key"), ExceptionGroup("inner", [OSError(5, "disk")])])  # noqa: F821
+
+            with pytest.raises(ExceptionGroup, match="both") as group:  # noqa: F821
+                batch.map(fail_twice)
+            assert (
+                group.value.subgroup(KeyError) and group.value.subgroup(OSError) and not group.value.subgroup(TypeError)
+            )
+        counted = next(iter(batches_of(job, count=lambda x: len(x) / job.rank)))
+        for use in (lambda: counted.count, lambda: counted.map(len)):
+            with pytest.raises(ZeroDivisionError):
+                use()
+        return batch.map(len)
+
+    assert run(scenario, 3) == [[3] * 4] * 3
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_only_columns_are_unpacked_into_arguments(is_stream):
+    pairs = [("ab", 1), ("cd", 2)]
+    cases = [
+        (["ab", "cd"], None, [(["ab"],), (["cd"],)]),
+        ([b"ab", b"cd"], None, [([b"ab"],), ([b"cd"],)]),
+        (["ab", "cd"], lambda texts: [text.upper() for text in texts], [(["AB"],), (["CD"],)]),
+        (["ab", "cd"], lambda texts: (texts, len(texts)), [(["ab"], 1), (["cd"], 1)]),
+        ([{"x": 1}, {"x": 2}], lambda rows: [rows[0]["x"], 0], [(1, 0), (2, 0)]),
+        (pairs, list, [([pair],) for pair in pairs]),
+        ([("ab", "x"), ("cd", "y")], None, [(("ab",), ("x",)), (("cd",), ("y",))]),
+    ]
+
+    def scenario(_):
+        for samples, collate, expected in cases:
+            source = (lambda index, count: iter(samples[index::count])) if is_stream else samples
+            (batch,) = instep.Batches(source, 2, parts=2, collate_fn=collate)
+            assert batch.map(lambda *arguments: [arguments]) == expected
+
+    run(scenario)
+
+
+@pytest.mark.devices("cpu")
+def test_a_steady_step_exchanges_headers_twice(transport):
+    def scenario(job):
+        model, exchange, calls = job.replicate(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))), Group._exchange, []
+        Group._exchange = lambda *arguments: calls.append(1) or exchange(*arguments)
+
+        def step(_, batch):
+            count = len(calls)
+            calls.clear()
+            batch.backward(lambda x: error(model(x)))
+            return count
+
+        return trained(job, step, model, rows=72, parts=job.size + 1)[1][2:]
+
+    assert run(scenario, 3) == [[2] * 4] * 3
+
+
+@pytest.mark.devices("cpu")
 def test_the_first_part_that_fails_decides_the_class_on_all_ranks():
     def scenario(job):
         with pytest.raises(ZeroDivisionError):
@@ -355,7 +422,10 @@ def test_the_first_part_that_fails_decides_the_class_on_all_ranks():
         (lambda batch: batch.map(lambda x: {"y": x[:, : 1 + batch.part]}), "at ['y']: their rows have the shapes [1]"),
         (lambda batch: batch.map(lambda x: x if batch.part else [x]), "one is a list, and another a tensor"),
         (lambda batch: batch.map(lambda x: batch.map(len)), "runs inside one of another batch's parts"),
-        (lambda batch: batch.rows, "outside the loop"),
+        (list, "loss = batch.backward(lambda x, y:"),
+        (lambda batch: batch.zip([1]), "batch.zip got a list"),
+        (lambda batch: instep.Batches(range(4), 2, check_purity="no"), "check_purity is a str"),
+        (lambda batch: batch.rows, "outside the batch's parts"),
         (lambda batch: instep.Batches(range(4), 2, device="nowhere"), "names no device"),
     ],
 )
@@ -364,10 +434,13 @@ def test_bad_functions_and_arguments(call, phrase):
 
 
 @pytest.mark.devices("cpu")
-def test_the_methods_draw_the_numbers_that_the_loop_draws():
+def test_both_methods_draw_the_same_numbers():
     def drawn(by):
         instep.init(seed=0)
         return [by(batch) for batch in instep.Batches(data(0, 0, 8, 3), 4, parts=4) for _ in range(2)]
 
-    by_loop = alone(lambda _: drawn(lambda batch: [torch.rand(()).item() for _ in batch]))
-    assert run(lambda _: drawn(lambda batch: batch.map(lambda x: torch.rand(()).item())), 3) == [by_loop] * 3
+    def with_backward(batch):
+        return batch.backward(lambda x: (None, torch.rand(()).item()))[1]
+
+    by_backward = alone(lambda _: drawn(with_backward))
+    assert run(lambda _: drawn(lambda batch: batch.map(lambda x: torch.rand(()).item())), 3) == [by_backward] * 3

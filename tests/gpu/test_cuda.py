@@ -10,6 +10,7 @@ from torch import nn
 
 import instep
 from support import platforms
+from support.in_parts import batches_of
 from support.ranks import assert_matches_one_process, assert_raised, data, error, launch, net, run, sgd
 
 SMALL_BUCKETS = {"bucket_cap_mb": 1e-4}
@@ -117,6 +118,63 @@ def test_a_captured_model_trains():
         return model
 
     assert_matches_one_process(scenario)
+
+
+def with_norm():
+    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 3))
+
+
+def captured(model, how):
+    """Capturing runs the model, which must not count."""
+    if how == "reduce-overhead":
+        torch._inductor.config.compile_threads = 1
+        return torch.compile(model, mode=how)
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    torch.cuda.make_graphed_callables(model, (data(0, 0, 3, 3),))
+    model.load_state_dict(state)
+    return model
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("how", ["make_graphed_callables", "reduce-overhead"])
+def test_a_captured_model_trains_on_several_parts_and_batches_for_a_step(how):
+    def scenario(job):
+        model = with_norm()
+        call, optimizer = model if job.is_reference else captured(model, how), sgd(model)
+        if not job.is_reference:
+            instep.replicate(model, **SMALL_BUCKETS)
+        for index, batch in enumerate(batches_of(job, rows=12 * 14)):
+            batch.backward(lambda x: error(call(x)))
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.state_dict()
+
+    assert_matches_one_process(scenario, tolerance=1e-8)
+
+
+@pytest.mark.devices("cuda")
+def test_a_captured_model_is_refused_in_a_map_that_needs_gradients():
+    def scenario(job):
+        next(iter(batches_of(job))).map(instep.replicate(captured(with_norm(), "make_graphed_callables")))
+
+    assert_raised(launch(scenario), instep.InstepError, "each replay overwrites")
+
+
+@pytest.mark.devices("cuda")
+def test_inductor_gives_the_same_dropout_masks_on_any_number_of_ranks_and_with_no_purity_check():
+    def scenario(job, check_purity):
+        torch._inductor.config.compile_threads = 1
+        layers = [each for _ in range(2) for each in (nn.Linear(400, 400), nn.Dropout(0.3))]
+        model = job.replicate(nn.Sequential(nn.Linear(3, 400), *layers), bucket_cap_mb=1)
+        optimizer, loss_of = sgd(model), torch.compile(lambda x: error(model(x)))
+        for batch in batches_of(job, rows=36, check_purity=check_purity):
+            optimizer.zero_grad()
+            batch.backward(loss_of)
+            optimizer.step()
+        return model
+
+    torch.testing.assert_close(run(lambda job: scenario(job, True))[0], run(lambda job: scenario(job, False), 1)[0])
 
 
 @pytest.mark.devices("cuda")

@@ -16,13 +16,11 @@ class PlainBatch:
         self.whole, self.size = whole, len(whole)
         self.parts = [part for part in whole.tensor_split(parts) if len(part)]
 
-    def __iter__(self):
-        return ((part, len(part) / self.size) for part in self.parts)
-
     def backward(self, function, inputs=None):
         total = torch.zeros(())
-        for part, share in self:
+        for part in self.parts:
             if (loss := function(part)) is not None:
+                share = len(part) / self.size
                 (share * loss).backward(inputs=inputs)
                 total += share * loss.detach()
         return total
@@ -37,6 +35,13 @@ def batches_of(job, rows=25, size=12, parts=4, **options):
     if job.is_reference:
         return [PlainBatch(whole, parts or 1) for whole in everything.split(size)]
     return instep.Batches(everything.cpu(), size, parts=parts, device=everything.device, **options)
+
+
+def own_parts(batch):
+    """List the data of this rank's parts."""
+    seen = []
+    batch.map(lambda *data: seen.append(data if len(data) > 1 else data[0]))
+    return seen
 
 
 def like_plain_pytorch(scenario):

@@ -30,8 +30,7 @@ def dropping_net():
 def descend(model, optimizer, batch):
     device = next(model.parameters()).device
     optimizer.zero_grad()
-    for (x, y), weight in batch:
-        (weight * F.cross_entropy(model(x.to(device)), y.to(device))).backward()
+    batch.backward(lambda x, y: F.cross_entropy(model(x.to(device)), y.to(device)))
     optimizer.step()
 
 

@@ -54,8 +54,8 @@ def all_batches():
 
 def drawn(batches, count=None):
     """Each part's samples, and a random number."""
-    own = ([(x.tolist(), random.random()) for x, _ in batch] for batch in itertools.islice(batches, count))
-    return json.loads(json.dumps([instep.gather_objects(parts) for parts in own]))
+    parts = [batch.map(lambda x: [(x.tolist(), random.random())]) for batch in itertools.islice(batches, count)]
+    return json.loads(json.dumps(parts))
 
 
 def the_rest(everything):

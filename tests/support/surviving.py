@@ -95,15 +95,14 @@ class Training:
 
     def descend(self, batch):
         self.model[2].p = (random.random() + torch.rand((), device="cpu").item()) / 4
-        for (x, y), weight in batch:
-            self.loss(x, y, weight).backward()
+        batch.backward(self.loss)
         if self.step % self.accumulates == 0:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
             self.optimizer.step()
             self.optimizer.zero_grad()
 
-    def loss(self, x, y, weight):
-        return weight * F.cross_entropy(self.model(x.to(self.job.device)), y.to(self.job.device))
+    def loss(self, x, y):
+        return F.cross_entropy(self.model(x.to(self.job.device)), y.to(self.job.device))
 
     def after_load(self):
         pass

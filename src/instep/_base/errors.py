@@ -2,11 +2,37 @@
 
 from __future__ import annotations
 
+import builtins
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
 
+from instep._base.classes import name_of
 from instep._base.source import user_frame
+
+_QUOTED_LENGTH = 2000
+EXCEPTION_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # Python 3.10 has none
+
+
+class Description(TypedDict):
+    """An exception in a form that fits in JSON, from which another rank can make one like it."""
+
+    text: str
+    classes: list[str]  # its own first, and then its bases
+    attributes: dict[str, Any]
+    members: list[Description]  # of an ExceptionGroup
+
+
+def describe(error: BaseException) -> Description:
+    names = ("errno", "strerror", "filename") if isinstance(error, OSError) else ()
+    attributes = {name: value for name in names if (value := getattr(error, name)) is not None}
+    return Description(
+        text=str(error)[:_QUOTED_LENGTH],
+        classes=list(map(name_of, type(error).__mro__)),
+        attributes={name: value if isinstance(value, int) else str(value) for name, value in attributes.items()},
+        members=list(map(describe, error.exceptions)) if isinstance(error, EXCEPTION_GROUP) else [],
+    )
 
 
 class InstepError(RuntimeError):
@@ -30,9 +56,9 @@ class PeerError(InstepError):
     """
 
     def __init__(
-        self, *args: object, ranks: Iterable[int] = (), recoverable: bool = False, original: Sequence[str] = ()
+        self, *args: object, ranks: Iterable[int] = (), recoverable: bool = False, original: Description | None = None
     ) -> None:
-        """`original` has the text of the first such rank's exception, and then the names of its classes."""
+        """`original` is the first such rank's exception."""
         super().__init__(*args)
         self.ranks, self.recoverable, self.original = tuple(sorted(ranks)), recoverable, original
 

@@ -43,8 +43,13 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 def user_frame(start: FrameType | None = None) -> FrameType:
     """The innermost frame of the user's code; failing that, of a library that is not torch."""
-    frames = outward(start or sys._getframe(1))
-    return min(frames, key=lambda frame: _distance(frame.f_code.co_filename))
+    frame: FrameType | None = start or sys._getframe(1)
+    nearest, least = sys._getframe(), _INTERNAL + 1
+    while frame is not None and least != _USER:
+        if (distance := _distance(frame.f_code.co_filename)) < least:
+            nearest, least = frame, distance
+        frame = frame.f_back
+    return nearest
 
 
 def _line(frame: FrameType) -> str:

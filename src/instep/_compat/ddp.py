@@ -22,7 +22,14 @@ from instep._runtime import Copies, Group, OnDrift, Options, Replica, copy_buffe
 from instep._torch.autograd import in_backward, untraced
 from instep._torch.distributed import default_group
 from instep._torch.requirements import require_supported_torch
-from instep._torch.stock_ddp import StockDDP, device_index, keeps_replicas_equal, never_compile_frame, split_graphs_for
+from instep._torch.stock_ddp import (
+    LEAST_CUT_BYTES,
+    StockDDP,
+    device_index,
+    keeps_replicas_equal,
+    never_compile_frame,
+    split_graphs_for,
+)
 from instep._torch.tensors import uncompiled, without_compile_prefix
 
 _MB = 1 << 20
@@ -216,7 +223,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         group, replica = self._group, self._replica
         if group is None or group.link is None or group.closed or replica.released:
             return
-        if in_backward() or runtime.parts.first is not None:
+        if in_backward() or runtime.parts.loop is not None:
             return
         if torch.is_grad_enabled() and not self._join_config.enable:
             with runtime.between_backwards("DistributedDataParallel.forward"):
@@ -234,10 +241,10 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
 
     @untraced
     def _split_graphs(self, wrapper: Any) -> Any:
-        overlaps = self._group is not None and self._group.overlaps(self.device.type)
-        return (
-            split_graphs_for(wrapper, DistributedDataParallel) if overlaps and self._replica.options.overlap else None
-        )
+        # With `Batches`, graphs are cut alike whatever the ranks and the transport.
+        overlaps = self._group is not None and (runtime.parts.may_come or self._group.overlaps(self.device.type))
+        cuts = overlaps and self._replica.options.overlap and self.bucket_bytes_cap >= LEAST_CUT_BYTES
+        return split_graphs_for(wrapper, DistributedDataParallel) if cuts else None
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         result = nn.Module.load_state_dict(self, state_dict, strict, assign)

@@ -73,6 +73,7 @@ class Ledger:
         self.fresh = NOTHING  # averaged since the last step on them
         self.clipped = NOTHING  # by the calls in `trail`
         self.trail = 0
+        self.maybe_borrowed = NOTHING  # made by a batch's last part, perhaps in a CUDA graph's own memory
         self.worked_locally = False  # under no_sync, since the ranks last met
         self._equal = NOTHING  # on all ranks, if all have made the same calls to clip
         self._stamped = NOTHING
@@ -124,6 +125,9 @@ class Ledger:
         self.pending, self.fresh = self.pending - held, self.fresh | earlier.fresh & held
         self.assigned = (self.assigned - held) | earlier.assigned
         self.stamp(now)
+
+    def note_maybe_borrowed(self, mask: ModelMask) -> None:
+        self.maybe_borrowed = mask
 
     def note_local_work(self) -> None:
         self.worked_locally = True

@@ -88,11 +88,6 @@ class Replica:
         self.observe()
         return bool(self.ledger.assigned & self.owned) and not self.options.replicas_may_differ
 
-    def has_written_gradients(self) -> bool:
-        """Say whether any gradient has been written since the ranks last averaged, or the last backward began."""
-        now = Reading(self.scan.parameters())
-        return bool(self.ledger.observe(now) & now.present)
-
     def has_written_weights(self) -> bool:
         return bool(self.write_watch.observe(self.scan.parameters()) | self.write_watch.written)
 

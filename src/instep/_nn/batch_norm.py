@@ -80,7 +80,7 @@ def normalise(layer: Any, input: Tensor) -> Tensor:
     """Run the forward pass of instep's layer, or of torch's."""
     if layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1:
         return _normalise_together(layer, input)
-    if layer.training and not torch.compiler.is_compiling() and runtime.parts.first is not None:
+    if layer.training and not torch.compiler.is_compiling() and runtime.parts.loop is not None:
         runtime.parts.admit(group_of(layer.process_group), "SyncBatchNorm")  # so that one rank refuses as many do
     return BatchNormBase.forward(layer, input)
 

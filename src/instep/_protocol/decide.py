@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from instep._protocol import plan
 from instep._protocol.agreed import Agreed, Model
-from instep._protocol.header import IN_PARTS, Header, Kind, Vote
+from instep._protocol.header import AFTER_PARTS, Header, Kind, Vote
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.memory import remember_by_equality
 
@@ -105,15 +105,20 @@ def _is_at_odds(tally: Header) -> bool:
 
     To average there and then would be wrong: a peer that is further on may have scaled its gradients since.
     """
-    aims = bool(tally.point) + tally.clips + bool(tally.measures) + bool(tally.ending) + bool(tally.optional)
+    aims = is_beside_the_parts(tally) + tally.clips + bool(tally.measures) + bool(tally.ending) + bool(tally.optional)
     return tally.optional.disputed or tally.measures.disputed or aims > 1 or (tally.idle and bool(tally.optional))
+
+
+def is_beside_the_parts(tally: Header) -> bool:
+    """Say whether some rank is at a point of training that is not the end of a batch's parts."""
+    return bool(tally.point) and tally.point != AFTER_PARTS
 
 
 def gives_way(own: Header, tally: Header) -> bool:
     if tally.optional:
         return bool(own.optional) or own.idle
     if own.ending:
-        return bool(tally.point)
+        return is_beside_the_parts(tally)
     return own.idle or bool(own.measures) or (own.clips and bool(tally.point or tally.ending))
 
 
@@ -129,7 +134,7 @@ def _works(models: Sequence[Model], tally: Header) -> tuple[Work, ...]:
         else:
             is_due = model.owes_buffers or bool(mask) or (combines and any(wanted))
             may_copy = bool(tally.point) and (combines or bool(vote.held))
-        is_due &= model.options.syncs_buffers and tally.point != IN_PARTS  # the loop's end sees to those
+        is_due &= model.options.syncs_buffers and not tally.ending  # the loop over the parts sees to those
         copies = is_due and may_copy
         # An idle rank's weights fall behind on purpose.
         differs_on_purpose = tally.idle or vote.may_drift or model.options.replicas_may_differ

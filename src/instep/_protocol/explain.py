@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from instep._base.errors import InstepError, MismatchError, PeerError, counted, name_ranks, name_some, rank_table
+from instep._base.errors import (
+    Description,
+    InstepError,
+    MismatchError,
+    PeerError,
+    counted,
+    name_ranks,
+    name_some,
+    rank_table,
+)
 from instep._protocol.decide import Dispute
 from instep._protocol.header import Kind
 
@@ -20,7 +29,7 @@ class Report(TypedDict):
     doing: str
     line: str
     failure: str
-    original: list[str]  # as `PeerError` has it
+    original: Description | None  # of the exception behind the failure
     idle: bool
     batch: str
 
@@ -83,7 +92,7 @@ def _advice(reports: Mapping[int, Report]) -> str:
     if Kind.END_OF_PARTS in kinds or Kind.BATCH in kinds:
         return (
             "Every rank must go through each batch, also to evaluate, and make the same collective calls in its part.\n"
-            "Put no loop over the batches under a test of the rank. For a look, take next(iter(batch))."
+            "Put no loop over the batches under a test of the rank."
         )
     if Kind.ROWS in kinds:
         return (

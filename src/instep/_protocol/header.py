@@ -74,9 +74,9 @@ class Ending(enum.IntFlag):
 
     HERE = 1
     TRAINED = 2
-    OWES_MEAN = 4  # of gradients that only its earlier parts have written
+    REACHED_OTHER_GROUPS = 4  # models of another process group have gradients to average
     WORKED_LOCALLY = 8  # under no_sync
-    REMARKS = 16  # rare matters that take an exchange of their own
+    HAS_DENOMINATORS = 16  # of its parts' losses, which the ranks then compare
 
 
 def point(kind: Kind, subject: str = "") -> Claim:
@@ -84,7 +84,7 @@ def point(kind: Kind, subject: str = "") -> Claim:
     return Claim.of(digest(subject) << 4 | kind)
 
 
-IN_PARTS = point(Kind.BACKWARD, "in a part")
+AFTER_PARTS = point(Kind.BACKWARD, "after the parts")  # of a rank that ends a batch with gradients to add up
 QUESTION = point(Kind.ROWS, "to the ranks without a part")
 
 
@@ -98,7 +98,8 @@ class Vote(NamedTuple):
     buffers_changed: bool = False
     buffers_busy: bool = False
     uses_wrapper: bool = False  # the drop-in's forward pass
-    norms_ran: bool = False  # in its parts of a batch
+    used_in_parts: bool = False  # this rank's parts of a batch have trained it, or written its buffers
+    norms_ran: bool = False  # in those parts
     has_notes: bool = False  # of what those parts did to other buffers
     wrote_in_backward: bool = False  # to weights
     sample_late: bool = False  # the device has not finished the checksum that is due

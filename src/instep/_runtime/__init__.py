@@ -12,10 +12,10 @@ from instep._runtime.backward import shadow, skip
 from instep._runtime.ending import Ended, Offer, end
 from instep._runtime.guard import Guard, RanksChangedError
 from instep._runtime.holdings import Holdings
-from instep._runtime.installing import install, split_compiled_graphs, watch_loading, watch_steps
+from instep._runtime.installing import install, split_compiled_graphs, watch_batches, watch_loading, watch_steps
+from instep._runtime.loop import Loop, Terms
+from instep._runtime.part_gradients import write_refusal
 from instep._runtime.process import Runtime
-from instep._runtime.visit import Terms, Visit
-from instep._runtime.weight import Weighing, Weight
 from instep._sync.bitwise import conditions as bitwise_conditions
 from instep._sync.bitwise.loop import Bitwise
 from instep._sync.group import Group, Meeting
@@ -42,10 +42,10 @@ from instep._transport.default_group import Place, Seat
 from instep._transport.devices import choose_devices, device_at, device_card
 from instep._transport.peers.neighbours import Verdict
 
-__all__ = ["Copies", "Group", "Kind", "OnDrift", "Options", "Reducer", "Replica", "Rule", "Shard", "Visit", "runtime"]
+__all__ = ["Copies", "Group", "Kind", "Loop", "OnDrift", "Options", "Reducer", "Replica", "Rule", "Shard", "runtime"]
 __all__ += ["balance", "cannot_replicate", "chosen_transport", "end_join", "follow", "gather_rows", "install"]
 __all__ += ["matches", "shadow", "shard_of", "skip", "split_compiled_graphs", "sum_rows", "sync", "verify"]
-__all__ += ["Ended", "Offer", "Terms", "Weighing", "Weight", "any_flag", "end", "gather_outlined", "gather_values"]
+__all__ += ["Ended", "Offer", "Terms", "any_flag", "end", "gather_outlined", "gather_values"]
 __all__ += [
     "Bitwise",
     "Guard",
@@ -68,8 +68,10 @@ __all__ += [
     "gather_numbers",
     "heal_rounding",
     "trial",
+    "watch_batches",
     "watch_loading",
     "watch_steps",
+    "write_refusal",
 ]
 
 runtime = Runtime()

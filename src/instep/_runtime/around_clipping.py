@@ -16,6 +16,7 @@ from instep._model.replica import Replica
 from instep._protocol.header import Claim, Header, digest
 from instep._protocol.masks import ModelMask
 from instep._runtime.holdings import Holdings
+from instep._runtime.loop import refuse_in_part
 from instep._runtime.process import Runtime
 from instep._sync.group import Group
 from instep._sync.rounds.ballot import Occasion
@@ -50,13 +51,12 @@ class Clipping:
     def around_clipping(self, call: Call) -> Any:
         if not self._runtime.groups or in_backward():
             return call.run()
-        self._runtime.end_owed_loop()
         norm, measure, measured = call.given_norm, None, {}
         if (last := self._norm) and isinstance(norm, Tensor) and last.stamps.matches(_stamps(norm, last.measured)):
             measure, measured = last.measure, last.measured
         holdings = Holdings(self._runtime, call.parameters)
-        if call.words and holdings.shared and (visit := self._runtime.parts.first) is not None:
-            visit.refuse_in_part("clipping or unscaling")
+        if self._runtime.parts.loop is not None:
+            return refuse_in_part("clipping or unscaling") if call.words and holdings.shared else call.run()
         if call.scaler is not None and holdings.shared:
             self._runtime.remember_scaler(call.scaler)
         needed = Holdings(self._runtime, call.parameters + _parameters(measured)) if measured else holdings
@@ -85,7 +85,7 @@ class Clipping:
 
         After edits in place this does not meet, since a rank that only logs must not wait for the others.
         """
-        if not self._runtime.groups or in_backward():
+        if not self._runtime.groups or in_backward() or self._runtime.parts.loop is not None:
             return measure(tensors)
         measured: Held = {}
         for group in (group for group in self._runtime.groups if not group.closed):

@@ -14,7 +14,7 @@ from instep._base.errors import InstepError, RefusalError, first_line, warn
 from instep._base.timings import Activity
 from instep._model.ledger import Reading
 from instep._model.replica import Replica
-from instep._protocol.header import IN_PARTS, Header, Kind, point
+from instep._protocol.header import Header, Kind, point
 from instep._protocol.masks import ModelMask
 from instep._runtime.nesting import Reached
 from instep._runtime.process import Phase, Runtime
@@ -26,6 +26,11 @@ from instep._torch import autograd
 from instep._torch.autograd import Roots
 
 Leaves = Callable[[], Iterable[Tensor | None]]
+_BACKWARD_IN_A_PART = (
+    "the function of a part called backward() through a replicated model, so .grad would depend on which parts a rank "
+    "has.\nReturn the loss to batch.backward, which weighs it and runs the backward pass. For a gradient that does "
+    "not train, use torch.autograd.grad."
+)
 
 
 def around_backward(runtime: Runtime, run: Callable[..., Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
@@ -38,6 +43,10 @@ def around_backward(runtime: Runtime, run: Callable[..., Any], roots: Roots, inp
             return autograd.graph_leaves(roots)
         return (one if isinstance(one, Tensor) else getattr(one.node, "variable", None) for one in inputs)
 
+    if (loop := runtime.parts.loop) is not None and not loop.is_in_backward:
+        if _reach(runtime, leaves) == Phase.CERTAIN:
+            raise RefusalError(_BACKWARD_IN_A_PART)
+        return run()
     if not runtime.lock.acquire(blocking=False):
         if _reach(runtime, leaves) != Phase.CERTAIN:
             return run()
@@ -69,23 +78,11 @@ def _look_at_loss(runtime: Runtime, roots: Roots, reach: Phase) -> None:
         autograd.refuse_compiled_autograd()
         for group in runtime.groups:
             group.refuse_capture("backward")
+    if reach == Phase.CERTAIN and runtime.parts.loop is None:
         if runtime.parts.are_bitwise:
-            _refuse_unless_in_batch_backward(runtime)
-    if (visit := runtime.parts.first) is not None:
-        visit.begin_backward(roots)
-    elif reach == Phase.CERTAIN and not runtime.parts.batch:
-        runtime.same_seed.note_backward(roots)
-
-
-def _refuse_unless_in_batch_backward(runtime: Runtime) -> None:
-    if (visit := runtime.parts.first) is None:
-        raise RefusalError(OTHER_BACKWARD)
-    if visit.terms.may_be_a_look:
-        visit.refuse(OTHER_BACKWARD)
-
-
-def _point(runtime: Runtime) -> Header:
-    return Header(point(Kind.BACKWARD) if runtime.parts.first is None else IN_PARTS)
+            raise RefusalError(OTHER_BACKWARD)
+        if not runtime.parts.batch:
+            runtime.same_seed.note_backward(roots)
 
 
 def _run_as_outer(runtime: Runtime, run: Callable[[], Any], retains_graph: bool) -> Any:
@@ -93,7 +90,7 @@ def _run_as_outer(runtime: Runtime, run: Callable[[], Any], retains_graph: bool)
 
     def close(failure: str) -> None:
         with runtime.lock:
-            header = _point(runtime)._replace(restarted=True)
+            header = Header(point(Kind.BACKWARD), restarted=True)
             fired = {
                 group: {r: r.ledger.pending for r in reached[group]} for group in runtime.groups if group in reached
             }
@@ -195,8 +192,8 @@ class _GroupInBackward:
 
     def __init__(self, runtime: Runtime, group: Group, leaves: Leaves, retains_graph: bool) -> None:
         self.group, self._leaves, self._retains_graph = group, leaves, retains_graph
-        self._disputes, self._header, self._visit = group.disputes, _point(runtime), runtime.parts.first
-        self._deferred: list[Replica] = []  # whose gradients are averaged with a later part's
+        self._disputes, self._loop = group.disputes, runtime.parts.loop
+        self._under_no_sync: list[Replica] = []
         self._parameters: dict[Replica, Sequence[Tensor | None]] = {}
         self._accumulating: list[Replica] = []  # whose gradients nothing has cleared or edited
         self._syncing: list[Replica] = []
@@ -207,9 +204,9 @@ class _GroupInBackward:
                 self._accumulating.append(replica)
             if runtime.backward_is_local(replica) and not runtime.parts.are_bitwise:  # whose sums are never put off
                 self._local_ids |= replica.scan.ids
-            elif self._visit is not None and self._visit.defers(group):
+                self._under_no_sync.append(replica)
+            elif self._loop is not None and not self._loop.lets_buckets_leave(group):
                 self._local_ids |= replica.scan.ids
-                self._deferred.append(replica)
             else:
                 self._syncing.append(replica)
 
@@ -225,14 +222,14 @@ class _GroupInBackward:
         for replica, parameters in self._parameters.items():
             readings[replica] = now = Reading(parameters)
             written = replica.end_backward(now, is_local=replica not in self._syncing)
-            if self._visit is not None:
-                is_deferred = replica in self._deferred
-                self._visit.note_training(is_local=not is_deferred and replica not in self._syncing)
-                if written:
-                    self._visit.note_reached(replica, now.present, is_deferred)
-            if replica in self._syncing:
+            if self._loop is not None:
+                restarts = bool(written & replica.owned) and replica not in self._accumulating
+                self._loop.note_backward(replica, bool(written), replica in self._under_no_sync, restarts)
+            elif replica in self._syncing:
                 fired[replica] = written - replica.holding(self._local_ids)
                 restarted |= bool(fired[replica] & replica.owned) and replica not in self._accumulating
+        if self._loop is not None:  # the ranks meet when it ends
+            return None
         # After a dispute inside this backward, all ranks know already that it is void.
         if not self._syncing or self.group.disputes != self._disputes:
             return None
@@ -241,7 +238,7 @@ class _GroupInBackward:
             reached = set(map(id, self._leaves())) - self._local_ids
             if id(self.group.stand_in) not in reached and not any(reached & r.scan.ids for r in self._syncing):
                 return None
-        header = self._header._replace(restarted=restarted)
+        header = Header(point(Kind.BACKWARD), restarted=restarted)
         return Occasion("backward", header, fired, readings, retains_graph=self._retains_graph)
 
     def report(self, error: BaseException) -> None:
@@ -263,17 +260,8 @@ def skip(runtime: Runtime) -> None:
     for replica in runtime.replicas():
         replica.policy.end_backward()
     runtime.passes.note_going_along()
-    if (visit := runtime.parts.first) is not None:
-        runtime.passes.note_training()
-        visit.note_training()  # at the loop's end this rank goes along with whatever the others do
-    else:
+    if runtime.parts.loop is None:  # at a loop's end the ranks meet anyway
         run_rounds(runtime, dict.fromkeys(expecting, Occasion("instep.skip", Header(point(Kind.BACKWARD)))))
-
-
-def go_along(runtime: Runtime, group: Group) -> None:
-    """Take part in the backward pass of another rank's part, and add nothing to it."""
-    with runtime.between_backwards("Batches"):
-        run_rounds(runtime, {group: Occasion("the end of the loop over a batch's parts", Header(IN_PARTS))})
 
 
 def shadow(group: Group) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from instep._transport.default_group import Seat
@@ -21,6 +21,7 @@ class Guard:
     generation = 0  # changes whenever the ranks do
     default_parts: int | None = None
     allows_saving_behind = True
+    may_move_parts = False  # to another rank, between two passes over one batch
     seat: Seat | None = None  # where this rank is, while the script is shown another rank or size
 
     def around_backward(self, backward: Function) -> Function:
@@ -37,20 +38,9 @@ class Guard:
         """Do as `repeat`, but raise `RanksChangedError` in place of a second try."""
         return operation()
 
-    def loop(
-        self,
-        batch: object,
-        batches: object,
-        parts: Callable[[], Generator[Any, None, None]],
-        sums: Callable[[], Any],
-        is_owned: bool,
-    ) -> Generator[Any, None, list[Any] | None]:
-        """Go through a batch's parts. The result is all ranks' `sums()`, if they were exchanged on the way.
-
-        A loop `is_owned` by `backward` or `map`, so all that comes of it is known to every rank when it ends.
-        """
-        yield from parts()
-        return None
+    def run_parts(self, batches: object, attempt: Callable[[], object]) -> None:
+        """Run the loop over a batch's parts. After a rank is lost, `attempt` may be called again."""
+        attempt()
 
     def between_batches(self, batches: object, may_be_alone: bool) -> None:
         """Let ranks join before the next batch. A rank `may_be_alone` here if it only looks at the batches."""

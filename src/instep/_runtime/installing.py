@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import UntypedStorage, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from instep._protocol import plan
+from instep._protocol.agreed import Model, Spec
 from instep._runtime import backward
 from instep._runtime.around_clipping import Clipping
 from instep._runtime.optimizer_hooks import OptimizerHooks
 from instep._runtime.process import Runtime
-from instep._torch import autograd, clipping, probes
+from instep._torch import autograd, clipping, graphs, probes
 from instep._torch.optim import in_step
 from instep._torch.state_dict_loads import intercept_loading
 from instep._torch.stock_ddp import compile_whole_what_cannot_be_cut, split_graphs_at
@@ -32,6 +34,11 @@ def watch_steps(runtime: Runtime) -> None:
         register_optimizer_step_post_hook(hooks.after_step)
 
     runtime.hook_once("steps", register)
+
+
+def watch_batches(runtime: Runtime) -> None:
+    runtime.parts.expect_batches()
+    runtime.hook_once("replays", graphs.count_replays)
 
 
 def watch_loading(runtime: Runtime) -> None:
@@ -60,9 +67,13 @@ def split_compiled_graphs(runtime: Runtime) -> None:
         caps = (
             plan.cap_bytes(model.options.bucket_cap_mb, on_cpu=place == "cpu")
             for model in models
-            for place in {spec.place for spec in model.plannable.select(model.specs)}
+            for place in {spec.place for spec in cut_for(model)}
         )
         return max(caps, default=None)
+
+    def cut_for(model: Model) -> Sequence[Spec]:
+        # Cuts change bits and dropout masks. So with `Batches` they depend neither on the ranks nor on the transport.
+        return model.specs if runtime.parts.may_come and model.options.overlap else model.plannable.select(model.specs)
 
     runtime.hook_once("compiling", lambda: split_graphs_at(bucket_bytes))
 

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from instep._base.errors import InstepError, RefusalError, first_line, name_some, warn
+from instep._base.errors import InstepError, first_line, name_some, warn
 from instep._base.timings import Activity
 from instep._protocol.header import Claim, Header, Kind, point
 from instep._runtime.holdings import Holdings
+from instep._runtime.loop import refuse_in_part
 from instep._runtime.process import Runtime
 from instep._sync.drift import draws
 from instep._sync.group import Group
@@ -57,11 +58,11 @@ class OptimizerHooks:
         shard = shard_of(optimizer)
         if in_own_step(optimizer) if shard else not self._runtime.groups:
             return None
-        self._runtime.end_owed_loop()
         self._runtime.passes.note_update()
         parameters = parameters_of(optimizer)
         holdings = Holdings(self._runtime, parameters)
-        self._refuse_partial_gradients(optimizer, holdings)
+        if self._runtime.parts.loop is not None and (holdings.local or holdings.shared):
+            refuse_in_part(f"{type(optimizer).__name__}.step()")
         if shard is not None:
             shard.begin_step(optimizer, holdings.shared, holdings.followed)
         self._warn_of_replaced(optimizer, holdings, parameters)
@@ -88,17 +89,6 @@ class OptimizerHooks:
             optimizer, self._after_later_hooks if shard or has_later_pre_hooks(optimizer, self.before_step) else None
         )
         return around_closure(args, kwargs, functools.partial(self._run_closure, optimizer, met))
-
-    def _refuse_partial_gradients(self, optimizer: Optimizer, holdings: Holdings) -> None:
-        replicas = [*holdings.local, *(replica for held in holdings.shared.values() for replica in held)]
-        if replicas and (visit := self._runtime.parts.first) is not None:
-            visit.refuse_in_part(f"{type(optimizer).__name__}.step()")
-        if cleared := self._runtime.cleared_in_parts.intersection(replicas):
-            raise RefusalError(
-                f"zero_grad() ran inside a part, and dropped gradients of {cleared.pop().title}. What is left depends "
-                "on which parts a rank has.\nCall it before the loop over the parts. For a gradient that does not "
-                "train, use torch.autograd.grad."
-            )
 
     @untraced
     def _after_later_hooks(self, optimizer: Optimizer, *_: object) -> None:
@@ -184,6 +174,8 @@ class OptimizerHooks:
     def _watch_strays(self, optimizer: Optimizer, holdings: Holdings, parameters: list[Tensor]) -> None:
         runtime = self._runtime
         if not holdings.foreign or all(group.link is None for group in runtime.groups) or in_nested_step():
+            return
+        if (loop := runtime.parts.loop) is not None and loop.terms.has_fixed_parts:  # the purity check sees to those
             return
         # With no batches and no replicas, nothing tells an inner loop from the training, except what it optimises.
         has_clock = bool(runtime.passes.loops or runtime.replicas())

@@ -7,7 +7,7 @@ import enum
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +22,11 @@ from instep._base.timings import Clock
 from instep._model.policy import Policy
 from instep._model.replica import Replica
 from instep._runtime.guard import Guard
+from instep._runtime.loop import Loop
 from instep._runtime.nesting import OuterPasses
 from instep._runtime.run_settings import Run
 from instep._runtime.same_seed import SameSeed
 from instep._runtime.sampler_passes import Passes
-from instep._runtime.visit import Visit
 from instep._sync.drift import last_look
 from instep._sync.drift.strays import Strays
 from instep._sync.group import Group
@@ -66,9 +66,7 @@ class Runtime:
         # Replicas that nobody follows yet, each with the call to make once a backward reaches it.
         self.dormant: weakref.WeakKeyDictionary[Replica, Callable[[], object]] = weakref.WeakKeyDictionary()
         self.passes = Passes()
-        self.parts = Parts[Visit]()
-        self.cleared_in_parts: set[Replica] = set()  # by the last loop that trained
-        self._owed_ending: Callable[[], object] | None = None
+        self.parts = Parts[Loop]()
         self.run = Run()
         self.guard = Guard()
         self.same_seed = SameSeed()
@@ -167,18 +165,6 @@ class Runtime:
     def steps(self) -> int:
         """Count the run's optimizer steps, as the ranks have agreed on them. So an idle rank counts them too."""
         return self._steps_elsewhere + sum(group.agreed.steps for group in self.groups)
-
-    def note_cleared_in_parts(self, replicas: Iterable[Replica]) -> None:
-        self.cleared_in_parts = set(replicas)
-
-    def owe_ending(self, end: Callable[[], object]) -> None:
-        """A loop has trained on its last part, and was not asked for its end, as under `break` or `zip`."""
-        self._owed_ending = end
-
-    def end_owed_loop(self) -> None:
-        end, self._owed_ending = self._owed_ending, None
-        if end is not None:
-            end()
 
     def set_steps(self, steps: int) -> None:
         self._steps_elsewhere += steps - self.steps
@@ -286,8 +272,6 @@ class Runtime:
             yield
 
     def close_at_exit(self) -> None:
-        for visit in self.parts.open:  # the script may have kept an iterator, which is closed when torch is gone
-            visit.abandon(keeps_buffers=False)
         groups, self.groups = self.groups, []
         for group in groups:
             _finish(group)

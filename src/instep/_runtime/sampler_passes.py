@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from instep._base.errors import MismatchError, rank_table
-from instep._torch.spying import graph_clock
+from instep._torch.autograd import graph_clock
 
 
 class Pass(Protocol):

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from instep._base.errors import RefusalError, name_some
 from instep._job.checkpoint import things
 from instep._job.checkpoint.checkpoint_file import RESERVED
-from instep._runtime import Group, Holdings, Parts, Visit, copier, runtime, shard_of
+from instep._runtime import Group, Holdings, Loop, Parts, copier, runtime, shard_of
 from instep._tensors import nests
 from instep._torch.optim import parameters_of, steers_by_loss
 
@@ -105,7 +105,7 @@ def refuse_differing(names: list[str]) -> NoReturn:
     refuse(f"each rank has its own state of {name_some(names)}, which would die with it", fix)
 
 
-class WatchedParts(Parts[Visit]):
+class WatchedParts(Parts[Loop]):
     """Tells of each collective call of the script."""
 
     def __init__(self, before_collective: Callable[[str], None]) -> None:

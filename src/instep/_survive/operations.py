@@ -26,19 +26,13 @@ _LOST_CHORES = (
 class Operations:
     def __init__(self, membership: Membership) -> None:
         self._membership, self.group = membership, membership.group
-        self.own_work = OwnWork(self.group, membership.give_up)
+        self.own_work = OwnWork(self.group)
         self.is_inside = False  # of an operation, to which any other then belongs
         self.done, self._result, self._steps = 0, None, runtime.steps
-        self._why_not = ""
         self._lines = ("the start", user_line())  # of the operation before the latest, and of that
-
-    def give_up_at_next(self, why: str) -> None:
-        self._why_not = why
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
-        if self._why_not:
-            self._membership.give_up(self._why_not)
         self.is_inside, self._steps, self._lines = True, runtime.steps, (self._lines[1], user_line())
         try:
             yield

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NoReturn
-
 from instep._base.errors import warn
 from instep._runtime import Group, Kind
 from instep._tensors.kinds import is_lazy
@@ -12,11 +9,8 @@ from instep._torch.tensors import versions
 
 
 class OwnWork:
-    def __init__(self, group: Group, give_up: Callable[[str], NoReturn]) -> None:
-        self._group, self._give_up = group, give_up
-        self._has_gradients = False  # that the last loop wrote after they were averaged
-        self._has_results = False  # of loops that did not train, such as an evaluation's
-        self._lacks_results = False
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._doubts_logs, self._has_warned = False, False
         self.note_buffers_combined()
 
@@ -36,7 +30,7 @@ class OwnWork:
     def unshared(self) -> str:
         """Name what the ranks hold for the next step and have not shared, if there is anything."""
         replicas = self._group.replicas
-        if self._has_gradients or any(each.ledger.worked_locally or each.ledger.pending for each in replicas):
+        if any(each.ledger.worked_locally or each.ledger.pending for each in replicas):
             return "gradients that were not averaged yet"
         owes_buffers = any(model.owes_buffers and model.options.buffers for model in self._group.agreed.models)
         return "changes to buffers with a rule" if owes_buffers or self._combined != self._buffer_versions() else ""
@@ -51,34 +45,13 @@ class OwnWork:
         may_heal = any(replica.options.on_drift == "heal" for replica in self._group.replicas)
         return "weights that may have been healed" if may_heal and decision and decision.kind == Kind.STEP else ""
 
-    def note_parts_ended(self) -> None:
-        self._has_gradients = any([replica.has_written_gradients() for replica in self._group.replicas])  # noqa: C419
-
-    def note_loop(self, has_trained: bool) -> None:
-        if has_trained:
-            self._lacks_results = False
-            self.note_buffers_combined()
-        else:
-            self.require_results()
-            self._has_gradients = self._doubts_logs = False
-        self._has_results = not has_trained
-
-    def note_step(self) -> None:
-        self._has_gradients = False
-
     def note_loss(self) -> None:
-        self._lacks_results |= self._has_results
         self._doubts_logs = True
 
-    def require_results(self) -> None:
-        if self._lacks_results:
-            self._give_up("a rank was lost with its share of an evaluation")
-
     def before_collective(self) -> None:
-        self.require_results()
         if self._doubts_logs and not self._has_warned:
             self._has_warned = True
             warn(
                 "a rank was lost, so sums that the ranks keep for themselves lack its parts, or count some twice. "
-                "For a log that stays right, use batch.add."
+                "For a log that stays right, return the values from the function of batch.backward or batch.map."
             )

@@ -7,7 +7,7 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -27,6 +27,7 @@ _BRING_NO_VALUE = ("job.barrier", "job.stop_requested", "instep.save")
 
 class Survivor(Guard):
     allows_saving_behind = False  # a file that rank 0 still writes would be lost with it, and nobody would know
+    may_move_parts = True
 
     def __init__(self, lease: Lease, roster: Roster, budget: Budget) -> None:
         self.membership, self._lease, self.default_parts = Membership(lease, roster), lease, roster.size
@@ -79,9 +80,9 @@ class Survivor(Guard):
 
     def around_backward(self, backward: Any) -> Any:
         def guarded(*arguments: Any) -> Any:
-            if self._parts_loop is None or runtime.guard is not self:
-                return backward(*arguments)
-            return self._parts_loop.run_backward(functools.partial(backward, *arguments))
+            if self._parts_loop is not None and runtime.guard is self:
+                self._parts_loop.before_backward()
+            return backward(*arguments)
 
         return guarded
 
@@ -101,40 +102,27 @@ class Survivor(Guard):
         if optimizer not in self._checked_optimizers:
             limits.check_optimizer(optimizer, holdings, operations.group)
             self._checked_optimizers.add(optimizer)
-        operations.own_work.require_results()
         operations.repeat("optimizer.step()", meet, operations.own_work.half_overwritten)
-        operations.own_work.note_step()
         self._trained_on.add(self._looped_over)
         assert self._parts_loop is not None
         self._parts_loop.note_step()
         self._budget.note_step(runtime.steps)
 
-    def loop(
-        self,
-        batch: object,
-        batches: object,
-        parts: Callable[[], Generator[Any, None, None]],
-        sums: Callable[[], Any],
-        is_owned: bool,
-    ) -> Generator[Any, None, list[Any] | None]:
+    def run_parts(self, batches: object, attempt: Callable[[], object]) -> None:
         if self._parts_loop is None or self._outermost() is None:
-            if self._parts_loop is not None:
-                self._parts_loop.note_inner_loop()
-            yield from parts()
-            return None
+            attempt()
+            return
         self._lease.confirm_if_stale()
         name = next((name for name, thing in self._things.items() if thing is batches), None)
         self._looped_over = name or self._looped_over
 
-        def news() -> list[Any]:
+        def wants_pause() -> bool:
             is_check_due = not self._has_checked or self._has_unchecked_steps()
             is_pause_due = is_check_due or "waiting" in self._lease.latest.states.values()
-            return [sums(), is_pause_due and name is not None and name in self._trained_on]
+            return is_pause_due and name is not None and name in self._trained_on
 
-        reports = yield from self._parts_loop.go_through(batch, parts, news, is_owned)
-        if any(wants_pause for _, wants_pause in reports):
+        if self._parts_loop.run(attempt, wants_pause):
             self._pauses_in = name
-        return [own for own, _ in reports]
 
     def _has_unchecked_steps(self) -> bool:
         """A newcomer whose script has lost a counter steps away from the others, which only a comparison shows."""

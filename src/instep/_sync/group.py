@@ -11,15 +11,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.optim import Optimizer
 
-from instep._base.classes import name_of
-from instep._base.errors import InstepError, warn
+from instep._base.errors import InstepError, describe, first_line, warn
 from instep._base.source import user_line
 from instep._base.timings import Activity, Clock
 from instep._model.replica import Replica
 from instep._protocol import decide, explain, header
 from instep._protocol.agreed import Agreed
 from instep._protocol.decide import Decision
-from instep._protocol.header import Claim, Header, Kind
+from instep._protocol.header import Claim, Ending, Header, Kind
 from instep._sync.buckets.queue import Queue
 from instep._sync.drift.strays import Strays
 from instep._sync.member import Member
@@ -31,7 +30,6 @@ from instep._torch.optim import parameters_of
 from instep._transport.connect import Transport
 
 _ALLOWED_IN_PARTS = (Kind.NONE, Kind.BACKWARD, Kind.END_OF_PARTS, Kind.BATCH, Kind.PASS)
-_QUOTED_LENGTH = 2000
 
 
 class Shadows(Protocol):
@@ -88,7 +86,7 @@ class Group:
         self.overlaps, self.transport_name = transport.overlaps, transport.name  # each asks of a type of device
         self.agreed, self.closed = Agreed(), False
         self.last_decision: Decision | None = None
-        self.queue = Queue(transport.link, self.clock, self._wake_shadows)
+        self.queue = Queue(transport.link, transport.control.size, self.clock, self._wake_shadows)
         self._set_members([])
         if transport.link is not None:
             transport.link.on_spoiled_weights(self._refuse_checkpoints)
@@ -207,8 +205,9 @@ class Group:
             tally, rows = self._exchange(own, row, self.parts.batch if own.kind == Kind.BACKWARD else batch)
             decision = decide.decide(tally, self.agreed.models)
             dispute, at_odds = decision.dispute, decision.is_at_odds
-            # Ranks that have run their parts are about to go along with the backward pass that launched the buckets.
-            if dispute or (at_odds and not tally.ending) or decision.kind not in (Kind.BACKWARD, Kind.ROWS):
+            # Ranks that have no part are about to answer a collective in the backward pass that launched the buckets.
+            is_question = tally.ending and decision.kind == Kind.ROWS
+            if dispute or (at_odds and not is_question) or decision.kind not in (Kind.BACKWARD, Kind.ROWS):
                 self.queue.discard()
             if dispute:
                 self.disputes += 1
@@ -233,7 +232,7 @@ class Group:
     @staticmethod
     def _report(own: Header, doing: str, failure: str, batch: str) -> explain.Report:
         error = sys.exc_info()[1] if failure else None
-        original = [] if error is None else [str(error)[:_QUOTED_LENGTH], *map(name_of, type(error).__mro__)]
+        original = None if error is None else describe(error)
         return explain.Report(
             kind=own.kind, doing=doing, line=user_line(), failure=failure, original=original, idle=own.idle, batch=batch
         )
@@ -242,6 +241,11 @@ class Group:
         """Meet for something other than gradients. The ranks must agree on the subject, and on any count."""
         own = Header(header.point(kind, subject), flag=flag, batch=Claim.of(count) if count else Claim())
         return self.meet(lambda: own, doing)
+
+    def share_failure(self, doing: str, error: Exception) -> None:
+        """Tell the other ranks of the error that is being handled. This raises the `PeerError` that they get."""
+        with self.operation():
+            self.meet(lambda: Header(ending=Ending.HERE, failed=True), doing, first_line(error))
 
     def meet_if_all_come(self, doing: str, flag: bool = False) -> Meeting | None:
         """Ranks that have come for something else exchange again, and this one goes on without them."""

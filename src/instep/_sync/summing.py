@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Summing:
-    """This one lets autograd add up a rank's parts, and the engine average the ranks, in any order."""
+    """This one lets autograd add up a rank's parts, and the engine add up the ranks, in any order."""
 
     is_exact = False
 

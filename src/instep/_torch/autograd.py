@@ -97,6 +97,16 @@ def graph_nodes(roots: Roots) -> Iterator[Any]:
                 nodes.append(following)
 
 
+def graph_clock() -> int:
+    """Counts this thread's autograd nodes, and so dates a node without touching the graph."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def reaches_nodes_before(root: Tensor, time: int) -> bool:
+    """Say whether the graph has a node that is older than this reading of `graph_clock`. A leaf's node never is."""
+    return any(node._sequence_nr() < time for node in graph_nodes([root]))
+
+
 def graph_leaves(roots: Roots) -> Iterator[Tensor | None]:
     """The leaves of a graph, nearest first, and None for a node that may run a backward of its own."""
     for root in roots:

@@ -1,13 +1,39 @@
-"""Refuses the capture of a device's graph, whose replays would run none of instep's Python."""
+"""A device's graphs, whose replays run no Python and change no tensor's version."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from instep._base.errors import InstepError
 from instep._base.moments import is_capturing_a_graph
+from instep._base.wrapping import around
+
+_replays = 0
+
+
+def count_replays() -> None:
+    @around(torch.cuda.CUDAGraph, "replay")
+    def _(replay: Any, graph: Any) -> Any:
+        global _replays
+        _replays += 1
+        return replay(graph)
+
+
+def replays() -> int:
+    """Count the replays of CUDA graphs since `count_replays`."""
+    return _replays
+
+
+def compiler_captures_graphs(devices: Iterable[torch.device]) -> bool:
+    """Say whether `torch.compile` uses CUDA graphs on one of these devices, as with `mode="reduce-overhead"`."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and any(
+        trees.get_manager(each.index, False) for each in set(devices) if each.type == "cuda"
+    )
 
 
 def refuse_capture(doing: str, devices: Iterable[torch.device]) -> None:

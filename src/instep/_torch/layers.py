@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.swa_utils import update_bn
@@ -25,6 +26,11 @@ def is_a(module: nn.Module, name: str) -> bool:
     return any(kind.__name__ == name and kind.__module__.startswith("torch") for kind in type(module).__mro__)
 
 
+def is_synced(norm: nn.Module) -> bool:
+    """Say whether a norm layer takes its statistics over a process group, as torch's, instep's and Apex's can."""
+    return hasattr(norm, "process_group")
+
+
 def is_scripted_norm(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule) and module.original_name.startswith(("BatchNorm", "InstanceNorm"))
 
@@ -35,6 +41,11 @@ def power_iteration_buffers(module: nn.Module) -> list[str]:
         return ["_u", "_v"]
     hooks = getattr(module, "_forward_pre_hooks", {}).values()
     return [f"{hook.name}_{vector}" for hook in hooks if isinstance(hook, SpectralNorm) for vector in "uv"]
+
+
+def has_cached_parametrizations() -> bool:
+    """Say whether an open `parametrize.cached()` holds any result."""
+    return bool(parametrize._cache)
 
 
 def layers_under_update_bn() -> list[Any]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from instep._torch.autograd import Roots, graph_nodes
+from instep._torch.losses import MEAN, holds
 from instep._torch.stock_ddp import StockDDP
 
 # The methods of a process group that every function of `torch.distributed` ends in. Torch renames
@@ -24,12 +25,6 @@ COLLECTIVES = {
 }
 
 GATHERS = ("allgather", "_allgather_base", "all_gather_single")
-_MEAN = 1  # as a loss function's node keeps its `reduction`
-
-
-def graph_clock() -> int:
-    """Counts this thread's autograd nodes, and so dates a node without touching the graph."""
-    return int(torch.autograd._get_sequence_nr())
 
 
 def running_node_time() -> int | None:
@@ -48,7 +43,7 @@ def leaf_uses(roots: Roots) -> Iterator[tuple[Tensor, int]]:
 
 
 def _is_a_mean(node: Any) -> bool:
-    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == _MEAN)
+    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == MEAN)
 
 
 def _nodes_of_single_numbers(loss: Tensor) -> Iterator[Any]:
@@ -69,20 +64,15 @@ def means_in(loss: Tensor) -> Iterator[Any]:
     return filter(_is_a_mean, _nodes_of_single_numbers(loss))
 
 
-def _holds(node: Any, name: str) -> bool:
-    """Reading a tensor that a checkpoint has dropped would run its forward pass again."""
-    return hasattr(node, f"_raw_saved_{name}") and getattr(node, f"_raw_saved_{name}").unpack_hook is None
-
-
 def counts_in(loss: Tensor) -> Iterator[float]:
     """Count the tokens or samples in each mean of a loss, also one written `total.sum() / mask.sum()`."""
     if loss.numel() == 1:
         for node in _nodes_of_single_numbers(loss):
-            if _is_a_mean(node) and _holds(node, "total_weight"):
+            if _is_a_mean(node) and holds(node, "total_weight"):
                 yield float(node._saved_total_weight)
             elif node.name().startswith("MeanBackward"):
                 yield math.prod(node._saved_self_sym_sizes)
-            elif node.name() == "DivBackward0" and _holds(node, "other"):
+            elif node.name() == "DivBackward0" and holds(node, "other"):
                 (dividend, _), (divisor, _) = node.next_functions
                 if (
                     divisor is None

@@ -24,6 +24,7 @@ BatchNormBase = _BatchNorm
 flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 
+LEAST_CUT_BYTES = 1 << 20  # dynamo refuses to cut graphs at smaller buckets
 
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 
@@ -77,7 +78,7 @@ def split_graphs_at(bucket_bytes: Callable[[list[nn.Module]], int | None]) -> No
             return kind._active_ddp_module
         arguments = getattr(sys._getframe(1).f_locals.get("frame"), "f_locals", {}).values()
         size = bucket_bytes([value for value in arguments if isinstance(value, nn.Module)])
-        return None if size is None else SimpleNamespace(bucket_bytes_cap=size)
+        return None if size is None else SimpleNamespace(bucket_bytes_cap=max(size, LEAST_CUT_BYTES))
 
     StockDDP._get_active_ddp_module = classmethod(active)  # type: ignore[method-assign,assignment]
 

@@ -6,19 +6,21 @@ import collections
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, gt
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from instep._base.source import outward
+from instep._torch.graphs import compiler_captures_graphs
 
 # A module's own tables. The public iterators are ten times slower, and hide ties and empty places.
 module_tables: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parameters", "_buffers", "_modules")
 
 
 _gradient, _version, _attributes = attrgetter("grad"), attrgetter("_version"), attrgetter("__dict__")
+_handle, _device = attrgetter("_cdata"), attrgetter("device")
 
 
 def gradients(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -39,6 +41,11 @@ def versions(tensors: Sequence[Tensor | None]) -> list[object]:
         return list(map(_version, tensors))
     except (AttributeError, RuntimeError):  # one made in inference mode has no count, and so always seems written
         return [None if one is None else object() if one.is_inference() else one._version for one in tensors]
+
+
+def version_of(tensor: Tensor) -> int:
+    """Give the count of a tensor's in-place writes, or 0 if it was made in inference mode and so has none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def identities(tensors: Sequence[Tensor | None]) -> list[object]:
@@ -71,6 +78,18 @@ def owns_memory_alone(gradient: Tensor) -> bool:
         return False
     is_special = gradient.is_cpu and (storage.is_shared() or gradient.is_pinned())  # a device's always counts as shared
     return storage.resizable() and not is_special and storage.nbytes() == gradient.nbytes
+
+
+def are_in_borrowed_memory(gradients: Sequence[Tensor]) -> list[bool]:
+    """Say of each whether another tensor shares its memory, or the CUDA graphs of `torch.compile` may have lent it."""
+    if compiler_captures_graphs(map(_device, gradients)):
+        return [True] * len(gradients)  # they keep no reference, so a count would not show it
+    try:
+        storages = list(map(Tensor.untyped_storage, gradients))
+    except NotImplementedError:  # a sparse one has no storage
+        return [each.layout == torch.strided and are_in_borrowed_memory([each])[0] for each in gradients]
+    counts = map(torch._C._storage_Use_Count, map(_handle, storages))
+    return list(map(gt, counts, itertools.repeat(2)))  # the tensor, and the list above
 
 
 def joined(tensors: Sequence[Tensor | None]) -> Tensor:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Replaces each tensor, in place, by its mean over the ranks.
-Averager = Callable[[Sequence[Tensor]], None]
+# Replaces each tensor, in place, by its sum over the ranks, divided by 1 or, for their mean, by their number.
+# Each term is divided before the sum, so that half precision does not overflow.
+Averager = Callable[[Sequence[Tensor], int], None]
 # Waits for a mean that was started, and writes it to each tensor that is not None.
 Finish = Callable[[Sequence[Tensor | None]], None]
 # Overwrites each contiguous tensor with that of the rank that owns it.
@@ -64,7 +65,7 @@ class Alone(Data):
     """One rank, so that a script under plain `python` takes the same path as on many."""
 
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
-        return lambda tensors: None
+        return lambda tensors, divisor: None
 
     def publisher(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]

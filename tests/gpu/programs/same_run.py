@@ -20,15 +20,13 @@ def train(path, last, dtype, sharded):
     optimizer = instep.shard(optimizer) if sharded else optimizer
     data = torch.randint(50, (100, 12))
     options = {"num_workers": 1, "pin_memory": job.device.type == "cuda"} if job.size == 2 else {}
-    batches = instep.Batches(data, 24, parts=6, shuffle=True, **options)
+    batches = instep.Batches(data, 24, parts=6, shuffle=True, device=job.device, **options)
     state = {"model": model, "optimizer": optimizer, "batches": batches}
     steps = instep.load(path, missing_ok=True, steps=0, **state)["steps"]
     while batches.epoch < 2:
         for batch in batches:
             optimizer.zero_grad()
-            for x, weight in batch:
-                x = x.to(job.device, non_blocking=True)
-                (weight * nn.functional.cross_entropy(model(x).flatten(0, 1), x.roll(1, 1).flatten())).backward()
+            batch.backward(lambda x: nn.functional.cross_entropy(model(x).flatten(0, 1), x.roll(1, 1).flatten()))
             nn.utils.clip_grad_norm_(model.parameters(), 0.3)
             optimizer.step()
             if (steps := steps + 1) == last:

@@ -64,11 +64,10 @@ class Ranks(NamedTuple):
 
 @contextlib.contextmanager
 def meeting(verb: str, things: dict[str, Any]) -> Iterator[Ranks]:
-    runtime.end_owed_loop()
-    if runtime.parts.first is not None:
+    if runtime.parts.loop is not None:
         raise InstepError(
-            f"instep.{verb} was called inside the loop over a batch's parts, where a run cannot resume.\n"
-            "Call it after that loop and the optimizer's step."
+            f"instep.{verb} was called inside one of a batch's parts, where a run cannot resume.\n"
+            "Call it after batch.backward and the optimizer's step."
         )
     with runtime.between_backwards(verb):
         group, doing = group_of(None), f"instep.{verb} of {', '.join(sorted(things)) or 'nothing'}"

@@ -26,18 +26,14 @@ class _Mean(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        group, divisor, ranks_with_a_loss = context.shared
-        gradient = gradient.double()
-        if any(visit.weighing.lacks_weight(context) for visit in runtime.parts.open):
-            gradient = gradient * (group.control.size / ranks_with_a_loss)  # as a weight would have
-        total = sum_of_gradients(gradient, group, "instep.global_mean") / divisor
+        group, divisor = context.shared
+        total = sum_of_gradients(gradient.double(), group, "instep.global_mean") / divisor
         return total if context.needs_input_grad[0] else None, None, None, None
 
 
 class _Shared(NamedTuple):
     group: Group
     divisor: Tensor
-    ranks_with_a_loss: Tensor
 
 
 @untraced
@@ -53,22 +49,18 @@ def global_mean(
     total = total if isinstance(total, Tensor) else torch.tensor(total, dtype=torch.float64)
     runtime.same_seed.note_shared_loss()
     group = group_of(process_group)
-    row = total.new_empty(total.numel() + 3, dtype=torch.float64)
+    row = total.new_empty(total.numel() + 2, dtype=torch.float64)
     with torch.no_grad():
-        row[:-3] = total.flatten()
-        row[-3].fill_(1)
+        row[:-2] = total.flatten()
         on_device = isinstance(count, Tensor) and not count.is_cpu
         row[-2].fill_(torch.as_tensor(count).reshape(()).to(row.device) if on_device else float(count))
         row[-1].fill_(total.requires_grad)
     sums = gather_rows(group, row, f"instep.global_mean of {list(total.shape)} on {total.device.type}").sum(0)
     divisor = sums[-2].where(sums[-2] > 0, torch.inf)
-    mean = (sums[:-3] / divisor).view(total.shape).to(total.dtype if total.is_floating_point() else torch.float64)
+    mean = (sums[:-2] / divisor).view(total.shape).to(total.dtype if total.is_floating_point() else torch.float64)
     # A rank with no items may have no graph. Its backward must still take part.
     stands_in = torch.is_grad_enabled() and (total.requires_grad or bool(sums[-1]))
-    mean = applied(_Mean, total, group.stand_in if stands_in else None, mean, _Shared(group, divisor, sums[-3]))
-    for visit in runtime.parts.open:
-        visit.weighing.note_mean(mean)
-    return mean
+    return applied(_Mean, total, group.stand_in if stands_in else None, mean, _Shared(group, divisor))
 
 
 @untraced

@@ -48,9 +48,13 @@ def checked_device(device: Any) -> torch.device | None:
         ) from error
 
 
-def needing_parts(name: str, is_on: object, parts: int | None) -> bool:
+def checked_flag(name: str, is_on: object) -> bool:
     if not isinstance(is_on, bool):
         raise ArgumentTypeError(f"{name} is a {type(is_on).__name__}.\nPass True or False.")
-    if is_on and parts is None:
+    return is_on
+
+
+def needing_parts(name: str, is_on: bool, parts: int | None) -> bool:
+    if checked_flag(name, is_on) and parts is None:
         raise ArgumentError(f"{name}=True needs parts, or each rank has just one.\nPass parts, such as parts=8.")
     return is_on

@@ -5,29 +5,34 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from instep._api import group_of
-from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, PeerError
+from instep._base.errors import ArgumentError, ArgumentTypeError, InstepError, RefusalError
 from instep._job.data import failures
 from instep._job.data.balance import Balance
 from instep._job.data.cutting import Part, Pass, Portion
-from instep._job.data.loss import Backward
-from instep._job.data.results import Collector, Map
-from instep._job.data.sums import Sums
-from instep._runtime import Bitwise, Offer, Summing, Terms, Visit, Weight, end, gather_numbers, runtime, watch_steps
+from instep._job.data.loop import Collector, OwnPart, run_parts
+from instep._job.data.loss import Backward, BackwardOptions, checked_options
+from instep._job.data.part_loader import Collated
+from instep._job.data.results import Map
+from instep._purity import PassCheck, is_due
+from instep._runtime import Bitwise, Summing, Terms, gather_numbers, runtime, watch_steps
 from instep._tensors.nests import moved
-from instep._torch import generators
 from instep._torch.autograd import untraced
 
-Parts = Generator[tuple[Any, float], None, None]
-_alive: weakref.WeakSet[Batch] = weakref.WeakSet()
+_NO_LOOP = """a batch cannot be iterated over or unpacked, since each rank has only some of its parts.
+Give it a function of one part. In place of
+    for (x, y), weight in batch:
+        (weight * F.cross_entropy(model(x), y)).backward()
+write
+    loss = batch.backward(lambda x, y: F.cross_entropy(model(x), y))
+To evaluate, use batch.map(function). For the parts of two batches side by side, use a.zip(b)."""
 
 
 class Source(NamedTuple):
@@ -43,31 +48,30 @@ class Source(NamedTuple):
     note_used: Callable[[int], None]
     note_trained: Callable[[], None]
     step_of: Callable[[int], int]
-    read_again: Callable[[int], tuple[Portion, list[Any], Source]]  # a batch, for the ranks that there are now
+    read_again: Callable[[int], tuple[Portion, list[Collated], Source]]  # a batch, for the ranks that there are now
     count_in: Callable[[Any], Any] | None  # a part's data
     has_indices: bool
     is_bitwise: bool
+    checks_purity: bool
     balance: Balance | None
     can_move: Callable[[], bool]  # to another rank, cheaply
 
 
 class Batch:
-    """Give it a function of one part, through `backward` or `map`. A loop over it gives this rank's (data, weight).
+    """One batch of `instep.Batches`. Give it a function of one part, through `backward` or `map`.
 
     Attributes:
         index: Its number in the epoch, also after a resume.
         size: Its samples, on all ranks together.
     """
 
-    def __init__(self, portion: Portion, data: list[Any], source: Source) -> None:
+    def __init__(self, portion: Portion, data: list[Collated], source: Source) -> None:
         self.index, self.size = portion.index, portion.size
-        self._visits = 0  # that went to the end
-        self._sums, self._share = Sums(), 0.0  # the present part's share of the batch
-        self._visit: Visit | None = None
+        self._passes = 0  # over its parts, that went to the end
+        self._place: int | None = None  # of the present part among this rank's
         self._take(portion, data, source)
-        _alive.add(self)
 
-    def _take(self, portion: Portion, data: list[Any], source: Source) -> None:
+    def _take(self, portion: Portion, data: list[Collated], source: Source) -> None:
         self._portion, self._data, self._source = portion, data, source
         self._own_counts: list[float] = [len(part.samples) for part in portion.parts]
         self._total: float | None = self.size if source.count_in is None else None
@@ -82,7 +86,7 @@ class Batch:
         function: Callable[..., Any],
         reduction: Literal["mean", "sum"] = "mean",
         *,
-        inputs: Tensor | Sequence[Tensor] | None = None,
+        inputs: Tensor | Iterable[Tensor] | None = None,
         scaler: Any = None,
     ) -> Any:
         """Add the gradient of the whole batch's loss to `.grad`, and return that loss, detached. Collective.
@@ -91,10 +95,10 @@ class Batch:
             function: Takes one part, and returns its loss; or `(loss, outputs)`, and then so does this, with the
                 outputs joined as by `map`; or None, to leave the part out.
             reduction: Whether that loss is the part's "mean" or its "sum".
-            inputs: The only tensors that are to get a gradient, as in `Tensor.backward`.
+            inputs: The only tensors that are to get a gradient, as in `Tensor.backward`. They need not be replicated.
             scaler: A `GradScaler`, which scales each part's loss. The loss that is returned is not scaled.
         """
-        return self._run(function, Backward(reduction, inputs, scaler, self._source.device))
+        return self._run("batch.backward", function, checked_options(reduction, inputs, scaler))
 
     @untraced
     def map(self, function: Callable[..., Any]) -> Any:
@@ -103,139 +107,110 @@ class Batch:
         Tensors and lists are concatenated, a number or a scalar tensor gives one entry for each part, and tuples and
         dicts are joined item by item. Gradients flow back as in one process.
         """
-        return self._run(function, Map())
+        return self._run("batch.map", function, None)
 
-    def _run(self, function: Callable[..., Any], collector: Collector) -> Any:
-        if not callable(function):
-            raise ArgumentTypeError(
-                f"{collector.name} got a {type(function).__name__}.\nPass a function of one part, such as "
-                "lambda x, y: F.cross_entropy(model(x), y)."
-            )
-        try:
-            with contextlib.closing(self._loop(collector)) as parts:
-                for data, weight in parts:
-                    self._run_part(function, collector, data, weight)
-        except PeerError as error:
-            raise failures.like_the_original(error) from error.__cause__
-        return collector.result
+    def zip(self, *others: Batch) -> Batch:
+        """Give a batch whose function gets one argument for each batch: their parts with the same number.
 
-    def _run_part(self, function: Callable[..., Any], collector: Collector, data: Any, weight: float) -> None:
-        visit = self._visit
-        assert visit is not None
-        try:
-            result = function(*data) if isinstance(data, tuple | list) else function(data)
-            collector.add(result, weight, self._share, visit)
-        except Exception as error:
-            failures.raise_on_all(visit, error)
+        The batches need equally many parts. The losses are weighted as this batch's are, and a pass uses them all.
+        """
+        return _Zipped([self, *others])
 
-    def __iter__(self) -> Iterator[tuple[Any, float]]:
-        return self._loop(None)
+    def __iter__(self) -> NoReturn:
+        raise ArgumentTypeError(_NO_LOOP)
 
-    def _loop(self, collector: Collector | None) -> Parts:
-        runtime.end_owed_loop()
+    def _members(self) -> list[Batch]:
+        """List the batches whose parts a pass runs. The first decides the weights and the random numbers."""
+        return [self]
+
+    def _begin_part(self, place: int) -> Collated:
+        self._place, (data, is_arguments) = place, self._data[place]
+        return Collated(moved(data, self._source.device), is_arguments)
+
+    def _run(self, name: str, function: Callable[..., Any], options: BackwardOptions | None) -> Any:
+        _refuse_unfit(name, function)
         watch_steps(runtime)  # a model that nobody has replicated shows there
-        parts = functools.partial(self._parts, collector)
-        sums = yield from runtime.guard.loop(self, self._source.owner, parts, self._sums.own, collector is not None)
-        self._finish()
-        if sums is not None:
-            self._sums.take(sums)
+        members, collectors = self._members(), list[Collector]()
+        is_checked = all(each._source.checks_purity for each in members) and is_due(function)
 
-    def _parts(self, collector: Collector | None) -> Parts:
-        """Go through this rank's parts. After a rank is lost, this may be called again for the same loop."""
-        self._follow_the_ranks()
-        total, passes = self.count, runtime.passes  # this may be closed at exit, when the module's names are gone
-        visit = Visit(runtime, self._terms(collector))
-        visit.begin()
-        self._visit, failures_before = visit, passes.failures
-        self._sums.begin_loop()
-        if collector is not None:
-            collector.begin(f"{self._title}, pass {self._visits}")
+        def attempt() -> None:
+            for each in members:
+                each._follow_the_ranks()
+            parts, terms = self._own_parts(), self._terms(name, options)
+            source, label = self._source, f"{terms.batch}, pass {self._passes}"
+            expects_means = is_checked and options is not None and options.is_mean
+            check = PassCheck(checks_purity=is_checked and terms.has_fixed_parts, expects_means=expects_means)
+            compares = expects_means and source.count_in is None
+            collectors[:] = [Map(label) if options is None else Backward(options, label, source.device, compares)]
+            timing = contextlib.nullcontext() if source.balance is None else source.balance.timing(len(parts))
+            ended = run_parts(parts, function, collectors[0], check, terms, timing)
+            for each in members if ended.has_trained else ():
+                each._source.note_trained()
+            if source.balance is not None and len(members) == 1:  # zipped batches must be dealt alike
+                source.balance.reconsider(ended.group, source.cutting.epoch, source.can_move())
+
         try:
-            balance, parts = self._source.balance, self._portion.parts
-            with contextlib.nullcontext() if balance is None else balance.timing(len(parts)):
-                for part, data, count in zip(parts, self._data, self._own_counts, strict=True):
-                    visit.begin_part()
-                    generators.seed_from("running", *part.key, self._visits)
-                    self._share = count / total if total else 0.0
-                    weight = visit.divisor * count / total if total else 0.0
-                    yield moved(data, self._source.device), Weight(weight, visit.weighing)
-                    visit.end_part()
-            if not visit.is_over:
-                self._end(visit, collector)
-        except GeneratorExit:
-            has_trained = visit.has_trained_in_part and passes.failures == failures_before
-            if visit.is_open and visit.is_at_last_part and has_trained and collector is None:
-                self._end_later(visit)
-            else:
-                visit.abandon(keeps_buffers=collector is None)
-            raise
-        except BaseException:
-            passes.note_failure()
-            visit.abandon(keeps_buffers=False)
-            raise
+            with failures.like_the_original():
+                runtime.guard.run_parts(self._source.owner, attempt)
+        finally:
+            for each in members:
+                each._place = None
+        for each in members:
+            each._passes += 1
+            each._source.note_used(each.index)
+        return collectors[0].finish()
 
-    def _terms(self, collector: Collector | None) -> Terms:
-        source, portion, summing = self._source, self._portion, Summing()
-        if source.is_bitwise:
-            numbers = [part.key[-1] for part in portion.parts]
-            summing = Bitwise(portion.deal, source.cutting.rank, numbers, trains=isinstance(collector, Backward))
+    def _own_parts(self) -> list[OwnPart]:
+        total, members, counts = self.count, self._members(), self._own_counts
+        whose = id(self._source.owner), self._passes if runtime.guard.may_move_parts else None
+        return [
+            OwnPart(
+                identity=(*whose, *part.key),
+                seed_key=(*part.key, self._passes),
+                sizes=tuple(len(one.samples) for each in members for one in each._portion.parts[place : place + 1]),
+                weight=count,
+                share=count / total if total else 0.0,
+                is_last=place == len(counts) - 1,
+                begin=functools.partial(self._begin_part, place),
+            )
+            for place, (part, count) in enumerate(zip(self._portion.parts, counts, strict=True))
+        ]
+
+    def _terms(self, name: str, options: BackwardOptions | None) -> Terms:
+        members, source, portion, summing = self._members(), self._source, self._portion, Summing()
+        if any(each._source.is_bitwise for each in members):
+            summing = Bitwise(portion.deal, source.cutting.rank, self._numbers(), trains=options is not None)
         return Terms(
-            batch=self._title,
-            source=source.owner,
+            batch=f"{name} of {' zipped with '.join(each._title() for each in members)}",
             process_group=source.process_group,
             ranks=source.ranks,
-            own_parts=len(portion.parts),
+            has_own_parts=bool(portion.parts),
             leaves_ranks_out=portion.leaves_ranks_out,
-            has_fixed_parts=source.has_fixed_parts,
-            may_be_a_look=collector is None,
+            has_fixed_parts=any(each._source.has_fixed_parts for each in members),
+            trains=options is not None,
+            input_ids=None if options is None else options.input_ids,
             summing=summing,
         )
 
-    @property
+    def _numbers(self) -> list[int]:
+        return [part.key[-1] for part in self._portion.parts]
+
     def _title(self) -> str:
         samples = f", whose samples have the digest {self._portion.digest:08x}" if self._portion.digest else ""
         return f"batch {self.index} of {self._source.title}{samples}"
-
-    def _end(self, visit: Visit, collector: Collector | None) -> None:
-        ended = end(runtime, visit, Offer() if collector is None else collector.offer())
-        if ended.has_trained:
-            self._source.note_trained()
-        if collector is not None:
-            collector.join(ended)
-        if (balance := self._source.balance) is not None and not ended.zipped:  # which needs equal shares
-            balance.reconsider(ended.group, self._source.cutting.epoch, self._source.can_move())
-        for other in list(_alive) if ended.zipped else ():
-            if other._source.owner is not self._source.owner and other._title in ended.zipped:
-                other._finish()
-
-    def _end_later(self, visit: Visit) -> None:
-        """A finaliser could not raise what the ranks' meeting finds, so that waits for the step."""
-        visit.end_part()
-        visit.leave()
-        self._finish()
-        runtime.owe_ending(functools.partial(self._end, visit, None))
-
-    def _finish(self) -> None:
-        self._visits += 1
-        self._sums.end_loop()
-        self._source.note_used(self.index)
 
     @property
     def step(self) -> int:
         """The batches before this one, over all epochs."""
         return self._source.step_of(self.index)
 
-    def _place(self, name: str) -> int:
-        """Give the place of the present part among this rank's."""
-        if self._visit is None or not self._visit.is_open:
-            raise InstepError(
-                f"batch.{name} was used outside the loop over the batch's parts.\nUse it inside, or in the function "
-                "that batch.map or batch.backward gets."
-            )
-        return self._visit.begun - 1
-
     def _present(self, name: str) -> Part:
-        return self._portion.parts[self._place(name)]
+        if self._place is None:
+            raise InstepError(
+                f"batch.{name} was used outside the batch's parts.\nUse it in the function that batch.map or "
+                "batch.backward gets."
+            )
+        return self._portion.parts[self._place]
 
     @property
     def part(self) -> int:
@@ -245,9 +220,9 @@ class Batch:
     @property
     def rows(self) -> slice:
         """The present part's rows of the whole batch, as `map` joins them."""
-        place, parts = self._place("rows"), self._portion.parts
-        start = self._portion.start + sum(len(part.samples) for part in parts[:place])
-        return slice(start, start + len(parts[place].samples))
+        length = len(self._present("rows").samples)
+        start = self._portion.start + sum(len(part.samples) for part in self._portion.parts[: self._place])
+        return slice(start, start + length)
 
     @property
     def indices(self) -> list[Any]:
@@ -260,7 +235,8 @@ class Batch:
     def count(self) -> float:
         """The tokens of the whole batch, as `count=` gives them, or else its samples. The first use is collective."""
         if self._total is None:
-            total = runtime.guard.repeat("batch.count", self._add_up_counts)
+            with failures.like_the_original():
+                total = runtime.guard.repeat("batch.count", self._add_up_counts)
             if math.isnan(total):
                 raise ArgumentError(
                     f"count gave a negative or infinite number in batch {self.index}.\nHave it count tokens."
@@ -271,30 +247,74 @@ class Batch:
     def _add_up_counts(self) -> float:
         self._follow_the_ranks()
         assert self._source.count_in is not None
-        self._own_counts = [float(self._source.count_in(data)) for data in self._data]
-        own = sum(self._own_counts) if all(0 <= each < math.inf for each in self._own_counts) else math.nan
         group = group_of(self._source.process_group)
+        try:
+            self._own_counts = [float(self._source.count_in(data)) for data, _ in self._data]
+        except Exception as error:
+            failures.raise_on_all(group, "the function in count=", error)
+        own = sum(self._own_counts) if all(0 <= each < math.inf for each in self._own_counts) else math.nan
         total = sum(each for (each,) in gather_numbers(group, [own], f"the count of batch {self.index}"))
         if self._source.is_bitwise and not math.isnan(total):  # counts need not be whole numbers
             with group.operation():
                 return math.fsum(count for counts in group.control.gather(self._own_counts) for count in counts)
         return total
 
-    def add(self, **values: Tensor | float) -> None:
-        """Note numbers of the present part, such as its mean loss, for `sum` and `mean`. It waits for nothing."""
-        self._place("add")
-        self._sums.add(values, self._share)
 
-    def sum(self, name: str) -> float:
-        """Add up what `add` got under this name, over all ranks' parts. The first call after a loop is collective."""
-        return self._totals_of(name)[0]
+class _Zipped(Batch):
+    """It has no state of its own, and reads that of its first batch."""
 
-    def mean(self, name: str) -> float:
-        """Do as `sum`, with each part weighted by its share of the batch's samples, or of its `count`."""
-        return self._totals_of(name)[1]
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        for each in batches:
+            if not isinstance(each, Batch):
+                raise ArgumentTypeError(f"batch.zip got a {type(each).__name__}.\nPass a batch of instep.Batches.")
+            if each._source.ranks != batches[0]._source.ranks:
+                raise ArgumentError("batch.zip got batches that different ranks share.\nUse one process_group for all.")
+        self._batches = batches
 
-    def _totals_of(self, name: str) -> list[float]:
-        if self._visit is not None and self._visit.is_open:
-            raise InstepError("a batch has no sums inside the loop over its parts.\nAsk for them after that loop.")
-        runtime.end_owed_loop()
-        return self._sums.totals_of(name, functools.partial(group_of, self._source.process_group), self.index)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batches[0], name)
+
+    @property
+    def count(self) -> float:
+        return self._batches[0].count
+
+    def _members(self) -> list[Batch]:
+        return list(dict.fromkeys(member for each in self._batches for member in each._members()))
+
+    def _begin_part(self, place: int) -> Collated:
+        return Collated(tuple(each._begin_part(place).data for each in self._batches), is_arguments=True)
+
+    def _own_parts(self) -> list[OwnPart]:
+        parts = super()._own_parts()
+        try:
+            self._refuse_unpaired_parts()
+        except RefusalError as error:  # the shares of a stream may have ended on one rank alone
+            failures.raise_on_all(group_of(self._source.process_group), "batch.zip", error)
+        return parts
+
+    def _refuse_unpaired_parts(self) -> None:
+        for other in self._members():
+            if other._numbers() != self._numbers() or other._portion.deal != self._portion.deal:
+                counts = self._portion.deal[-1], other._portion.deal[-1]
+                cause = "they have {} and {} parts".format(*counts) if len(set(counts)) > 1 else _OTHER_PARTS
+                raise RefusalError(
+                    f"batch.zip cannot pair the parts of batches of {self.size} and {other.size} samples, since "
+                    f"{cause}.\nGive both instep.Batches the same `parts`, and leave out balance. If a short last "
+                    "batch has fewer samples than parts, pass drop_last=True."
+                )
+
+
+_OTHER_PARTS = "a share of a stream has ended, or their parts have gone to different ranks"
+
+
+def _refuse_unfit(name: str, function: object) -> None:
+    if not callable(function):
+        raise ArgumentTypeError(
+            f"{name} got a {type(function).__name__}.\nPass a function of one part, such as "
+            "lambda x, y: F.cross_entropy(model(x), y)."
+        )
+    if runtime.parts.loop is not None:
+        raise RefusalError(
+            f"{name} runs inside one of another batch's parts, and so would see only this rank's share.\n"
+            "Run one batch after the other. For their parts side by side, use a.zip(b)."
+        )

@@ -28,7 +28,8 @@ from instep._job.data.part_loader import Loaders
 from instep._job.data.stream_reader import is_read_whole
 from instep._job.data.streams import Loaded, Streams
 from instep._job.job import own_rank
-from instep._runtime import RanksChangedError, bitwise_conditions, runtime
+from instep._purity import watch_compiled_graphs
+from instep._runtime import RanksChangedError, bitwise_conditions, runtime, watch_batches
 from instep._torch import generators
 
 
@@ -50,6 +51,7 @@ class Batches:
         device: To which each part is moved, without blocking, when its turn comes.
         bitwise: Whether `batch.backward` gives the same bits on any number of ranks. It needs `parts`.
         balance: Whether faster ranks take more of the parts. It needs `parts`.
+        check_purity: Whether to watch some passes of each function, and refuse one that is impure or returns no mean.
         options: The DataLoader's, for workers, collating and pinning.
     """
 
@@ -69,6 +71,7 @@ class Batches:
         device: torch.device | str | int | None = None,
         bitwise: bool = False,
         balance: bool = False,
+        check_purity: bool = True,
         **options: Any,
     ) -> None:
         self._dataset, self._sampler, self._batch_sampler = dataset, sampler, batch_sampler
@@ -80,6 +83,7 @@ class Batches:
         self._parts = None if parts is None else whole_number("parts", parts, least=1)
         self._is_bitwise = arguments.needing_parts("bitwise", bitwise, parts)
         self._is_balanced = arguments.needing_parts("balance", balance, parts)
+        self._checks_purity = arguments.checked_flag("check_purity", check_purity)
         self._balance: Balance | None = None
         if bitwise:
             bitwise_conditions.check_threads()
@@ -98,6 +102,9 @@ class Batches:
         self._given: tuple[int, int] | None = None  # the epoch and the batch that a loop is at
         self._device = arguments.checked_device(device)
         self._refuse_empty_epochs()
+        watch_batches(runtime)
+        if check_purity:
+            watch_compiled_graphs()
 
     def _checked_size(self, batch_size: Any) -> int:
         size = whole_number("batch_size", batch_size, least=1)
@@ -243,11 +250,10 @@ class Batches:
         finally:
             self._given = None
             parts.expect_bitwise(parts.are_bitwise and not self._is_bitwise)
-        runtime.end_owed_loop()
         self._updates_at_training = None
         if not walk.is_outdated:
             if runtime.passes.activity != activity and runtime.passes.failures == failures:
-                walk.note_used(batch.index)  # it was trained on, though not to its last part
+                walk.note_used(batch.index)  # the script has trained in some other way
             self._streams.places_at(self.epoch, self._cursor.batch)
 
     def _note_trained(self) -> None:
@@ -290,6 +296,7 @@ class Batches:
             count_in=self._count,
             has_indices=self._kind != "stream",
             is_bitwise=self._is_bitwise,
+            checks_purity=self._checks_purity,
             balance=self._balance,
             can_move=lambda: self._kind != "stream" or self._streams.can_move(cutting),
         )

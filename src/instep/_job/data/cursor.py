@@ -39,8 +39,7 @@ class Cursor:
         if self._idle_passes > _MOST_IDLE_PASSES:
             raise InstepError(
                 f"{_MOST_IDLE_PASSES} loops over instep.Batches have used no batch, so epoch {self.epoch} never ends.\n"
-                "A batch is used by its backward or map, or by `for data, weight in batch`. "
-                "To leave an epoch, set batches.epoch."
+                "A batch is used by its backward or map. To leave an epoch, set batches.epoch."
             )
 
 

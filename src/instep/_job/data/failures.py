@@ -3,36 +3,52 @@
 from __future__ import annotations
 
 import contextlib
-from typing import NoReturn
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 from instep._base.classes import name_of, subclass_named
-from instep._base.errors import InstepError, PeerError
-from instep._runtime import Visit, runtime
+from instep._base.errors import Description, InstepError, PeerError
+from instep._runtime import Group
 
 
-def raise_on_all(visit: Visit, error: Exception) -> NoReturn:
-    """Call this while `error` is handled. If several parts fail, the first counts, as it would in one process."""
-    runtime.passes.note_failure()
+def raise_on_all(group: Group, doing: str, error: Exception) -> NoReturn:
+    """Call this while `error` is handled. If several ranks fail, the first counts, as it would in one process."""
     try:
         with contextlib.suppress(InstepError) if isinstance(error, InstepError) else contextlib.nullcontext():
-            visit.share_failure(error)
+            group.share_failure(doing, error)
     except PeerError as shared:
-        if shared.original and shared.original[1] != name_of(type(error)):
+        if shared.original and shared.original["classes"][0] != name_of(type(error)):
             raise shared from error
     raise error
 
 
-def like_the_original(error: PeerError) -> PeerError:
-    """Give an error that is both a `PeerError` and of the class of the other rank's exception."""
-    text, *names = error.original or [""]
-    for kind in filter(None, (subclass_named(Exception, name) for name in names)):
-        if isinstance(error, kind):
-            break
-        with contextlib.suppress(TypeError):  # some classes allow no such subclass
-            members = {"__module__": "instep", "__str__": BaseException.__str__, "__reduce__": _as_a_peer_error}
-            both: PeerError = Exception.__new__(type("PeerError", (PeerError, kind), members))
+@contextlib.contextmanager
+def like_the_original() -> Iterator[None]:
+    """Turn a `PeerError` into one that is also of the class of the other rank's exception."""
+    try:
+        yield
+    except PeerError as error:
+        if (original := error.original) is None or type(error) is not PeerError:
+            raise
+        text = f"{error}\nIt said: {original['text']}" if "\n" in original["text"] else str(error)
+        raise _imitation(error, original, text) from error.__cause__
+
+
+def _imitation(error: PeerError, original: Description, text: str) -> PeerError:
+    members = [_imitation(error, member, member["text"]) for member in original["members"]]
+    for kind in filter(None, (subclass_named(Exception, name) for name in original["classes"])):
+        with contextlib.suppress(TypeError):  # some classes allow no subclass
+            bases = (PeerError,) if issubclass(PeerError, kind) or kind is PeerError else (PeerError, kind)
+            attributes = {"__module__": "instep", "__str__": BaseException.__str__, "__reduce__": _as_a_peer_error}
+            # The class's own constructor may need arguments that only the other rank has.
+            built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+            both: PeerError = built_in.__new__(
+                type("PeerError", bases, attributes), *([text, members] if members else [])
+            )
             vars(both).update(vars(error))
-            both.args = (f"{error}\nIt said: {text}" if "\n" in text else str(error),)
+            for name, value in original["attributes"].items():
+                setattr(both, name, value)
+            both.args = (text,)
             return both
     return error
 

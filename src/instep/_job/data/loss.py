@@ -3,71 +3,111 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from instep._base.errors import ArgumentError, ArgumentTypeError, MismatchError
+from instep._job.data.loop import OwnPart
+from instep._job.data.loose_inputs import LooseInputs
+from instep._job.data.outside_graphs import outside_graphs
 from instep._job.data.results import Results
-from instep._runtime import Ended, Offer, Visit, Weight
+from instep._purity import Denominators
+from instep._runtime import Ended, Loop, Offer
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FORMS = [(dtype, is_cpu) for dtype in _DTYPES for is_cpu in (True, False)]  # a loss's is its place here, plus one
 
 
+class BackwardOptions(NamedTuple):
+    is_mean: bool
+    inputs: list[Any] | None
+    scaler: Any
+
+    @property
+    def input_ids(self) -> frozenset[int] | None:
+        """Identify the only tensors that can get a gradient, if they are known."""
+        are_tensors = self.inputs is not None and all(isinstance(each, Tensor) for each in self.inputs)
+        return frozenset(map(id, self.inputs or ())) if are_tensors else None
+
+
+def checked_options(reduction: str, inputs: Any, scaler: Any) -> BackwardOptions:
+    if reduction not in ("mean", "sum"):
+        raise ArgumentError(f"reduction is {reduction!r}.\nPass 'mean' or 'sum', whichever the function returns.")
+    if scaler is not None and not hasattr(scaler, "scale"):
+        raise ArgumentTypeError(f"scaler is a {type(scaler).__name__}.\nPass a torch.amp.GradScaler.")
+    if isinstance(inputs, Mapping):
+        inputs = inputs.values()
+    if inputs is not None:  # a generator of parameters would serve only one part
+        is_one = isinstance(inputs, Tensor | torch.autograd.graph.GradientEdge) or not isinstance(inputs, Iterable)
+        inputs = [inputs] if is_one else list(inputs)
+    return BackwardOptions(reduction == "mean", inputs, scaler)
+
+
 class Backward:
-    name = "batch.backward"
-    result: Any = None
+    """`label` names this pass, in the same words on all ranks."""
 
-    def __init__(self, reduction: str, inputs: Any, scaler: Any, device: torch.device | None) -> None:
-        if reduction not in ("mean", "sum"):
-            raise ArgumentError(f"reduction is {reduction!r}.\nPass 'mean' or 'sum', whichever the function returns.")
-        if scaler is not None and not hasattr(scaler, "scale"):
-            raise ArgumentTypeError(f"scaler is a {type(scaler).__name__}.\nPass a torch.amp.GradScaler.")
-        self._is_mean, self._scaler, self._device = reduction == "mean", scaler, device
-        # A generator of parameters would serve only one part.
-        self._inputs = (
-            list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, Tensor | dict) else inputs
-        )
-
-    def begin(self, label: str) -> None:
-        self._outputs, self._form = Results(self.name, label), 0
+    def __init__(
+        self, options: BackwardOptions, label: str, device: torch.device | None, compares_denominators: bool
+    ) -> None:
+        self._options, self._device = options, device
+        self._outputs, self._form = Results("batch.backward", label), 0
         self._shares: list[Tensor | None] = []  # of the batch's loss, for each part
+        self._loose_inputs = LooseInputs(options.inputs or ())
+        self._denominators, self._compares_denominators = Denominators(), compares_denominators
+        self._result: Any = None
+        outside_graphs.begin_pass()
 
-    def add(self, result: Any, weight: float, share: float, visit: Visit) -> None:
+    def add(self, result: Any, part: OwnPart, data: Any, loop: Loop) -> None:
         has_outputs = isinstance(result, tuple) and len(result) == 2
-        loss = result[0] if has_outputs else result
+        loss, share = result[0] if has_outputs else result, part.share if self._options.is_mean else 1.0
         if has_outputs:
             with torch.no_grad():
                 self._outputs.add(result[1])
         self._shares.append(None)
-        if loss is None:
-            return
-        self._form = 1 + _FORMS.index((_checked(loss).dtype, loss.is_cpu))
-        if not self._is_mean:
-            weight, share = Weight(visit.divisor, visit.weighing), 1.0
+        earlier = self._loose_inputs.set_aside()
+        try:
+            if loss is not None:
+                self._add_loss(_checked(loss), share, part, data, loop)
+        finally:
+            self._loose_inputs.take_part(earlier, keeps_apart=loop.terms.summing.is_exact)
+            outside_graphs.end_part()
+
+    def _add_loss(self, loss: Tensor, share: float, part: OwnPart, data: Any, loop: Loop) -> None:
+        self._form = 1 + _FORMS.index((loss.dtype, loss.is_cpu))
+        if self._compares_denominators:
+            self._denominators.note_part(loss, part.share, part.sizes, data)
         # A part with no tokens has no share, and its mean may be NaN. The ranks may still need its backward pass.
-        if share or visit.has_called_collectives:
-            self._differentiate(weight * loss)
+        if share or loop.has_called_collectives:
+            with loop.backward():
+                self._differentiate(share * loss, not part.is_last and outside_graphs.are_reached_by(loss))
         if share:
             self._shares[-1] = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
 
-    def _differentiate(self, loss: Tensor) -> None:
-        kind = loss.device.type
+    def _differentiate(self, loss: Tensor, retains_graph: bool) -> None:
+        kind, (_, inputs, scaler) = loss.device.type, self._options
         # The caller may have put the whole call under autocast, which is for forward passes alone.
         with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
-            (loss if self._scaler is None else self._scaler.scale(loss)).backward(inputs=self._inputs)
+            (loss if scaler is None else scaler.scale(loss)).backward(inputs=inputs, retain_graph=retains_graph)
 
     def offer(self) -> Offer:
         number = sum(share.item() for share in self._shares if share is not None and share.is_cpu)
-        return Offer(number, self._form, has_more=bool(self._outputs))
+        return Offer(number, self._form, bool(self._outputs), bool(self._denominators))
 
     def join(self, ended: Ended) -> None:
+        if ended.has_denominators:
+            self._denominators.compare(ended.group)
+        if self._loose_inputs:
+            self._loose_inputs.add_up(ended)
         loss = self._whole_loss(ended)
         with torch.no_grad():
-            self.result = (loss, self._outputs.joined(ended)) if ended.has_more else loss
+            self._result = (loss, self._outputs.joined(ended)) if ended.has_more else loss
+
+    def finish(self) -> Any:
+        self._loose_inputs.finish()
+        return self._result
 
     def _whole_loss(self, ended: Ended) -> Tensor:
         if ended.form.disputed:

@@ -7,7 +7,8 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
@@ -30,6 +31,26 @@ _OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
+
+
+class Collated(NamedTuple):
+    """A part's data, and whether the function takes its items as separate arguments."""
+
+    data: Any
+    is_arguments: bool
+
+
+def _collated(collate: Callable[[Any], Any], samples: Any) -> Collated:
+    """A tuple or a list of columns is unpacked. One that has an item for each sample, as for strings, is not."""
+    data = collate(samples)
+    if not isinstance(data, tuple | list):
+        return Collated(data, False)
+    if collate is default_collate:
+        return Collated(data, isinstance(samples[0], tuple | list))
+    if isinstance(data, tuple):
+        return Collated(data, True)
+    are_the_samples = isinstance(samples, list) and len(data) == len(samples) and all(map(is_, data, samples))
+    return Collated(data, not are_the_samples and not all(isinstance(each, str | bytes) for each in data))
 
 
 class _ByPart(Dataset[Any]):
@@ -80,7 +101,7 @@ class Loaders:
             raise ArgumentTypeError(
                 f"instep.Batches has no option {unknown[0]}.\nOf the DataLoader's, it takes {', '.join(_OPTIONS)}."
             )
-        self.collate = options.pop("collate_fn", None) or default_collate
+        self.collate = functools.partial(_collated, options.pop("collate_fn", None) or default_collate)
         self._parts = _ByPart(dataset, self.collate)
         self._users_start, self._options = options.pop("worker_init_fn", None), options
         self._idle = [self._new()]  # so that torch checks the options now

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from instep._base.errors import RefusalError
 from instep._job.data import joining, shared_graphs
-from instep._runtime import Ended, Offer, Visit, gather_outlined
+from instep._job.data.loop import OwnPart
+from instep._runtime import Ended, Loop, Offer, gather_outlined
 from instep._tensors import outlines
-
-
-class Collector(Protocol):
-    """What `backward` and `map` each do with the results of the parts."""
-
-    name: str
-    result: Any
-
-    def begin(self, label: str) -> None:
-        """Start afresh. The label names this loop, in the same words on all ranks."""
-
-    def add(self, result: Any, weight: float, share: float, visit: Visit) -> None: ...
-
-    def offer(self) -> Offer: ...
-
-    def join(self, ended: Ended) -> None: ...
+from instep._torch import graphs
 
 
 class Results:
@@ -41,10 +29,15 @@ class Results:
         self._forms.append(outlines.outline(result, tensors, self._sender))
         self._tensors += map(Tensor.clone, tensors[known:])  # the next part may write to the same memory
 
+    def devices_with_graphs(self) -> set[torch.device]:
+        return {tensor.device for tensor in self._tensors if tensor.requires_grad}
+
     def joined(self, ended: Ended) -> Any:
-        group, graphs = ended.group, shared_graphs.describe(self._tensors)
+        group, needs_of = ended.group, shared_graphs.describe(self._tensors)
         with group.operation():
-            everyones = gather_outlined(ended.meeting.transport, [self._forms, graphs], self._tensors, group.device_of)
+            everyones = gather_outlined(
+                ended.meeting.transport, [self._forms, needs_of], self._tensors, group.device_of
+            )
         parts, origins = [], {}
         for rank, ((forms, their_graphs), tensors) in enumerate(everyones):
             parts += [outlines.filled(form, tensors) for form in forms]
@@ -55,18 +48,30 @@ class Results:
 
 
 class Map:
-    name = "batch.map"
-    result: Any = None
+    """`label` names this pass, in the same words on all ranks."""
 
-    def begin(self, label: str) -> None:
-        self._results = Results(self.name, label)
+    def __init__(self, label: str) -> None:
+        self._results = Results("batch.map", label)
+        self._joined: Any = None
+        self._replays = graphs.replays()
 
-    def add(self, result: Any, weight: float, share: float, visit: Visit) -> None:
+    def add(self, result: Any, part: OwnPart, data: Any, loop: Loop) -> None:
         if result is not None:
             self._results.add(result)
+        if loop.terms.has_fixed_parts and graphs.replays() != self._replays:
+            devices = self._results.devices_with_graphs()
+            if devices and not graphs.compiler_captures_graphs(devices):  # which knows that a backward pass is to come
+                raise RefusalError(
+                    "the function of batch.map replays a CUDA graph and returns tensors that need a gradient, but each "
+                    "replay overwrites the activations of the part before.\nUse batch.backward, or torch.no_grad(). Or "
+                    'let torch.compile(mode="reduce-overhead") capture the model.'
+                )
 
     def offer(self) -> Offer:
         return Offer(has_more=bool(self._results))
 
     def join(self, ended: Ended) -> None:
-        self.result = self._results.joined(ended) if ended.has_more else None
+        self._joined = self._results.joined(ended) if ended.has_more else None
+
+    def finish(self) -> Any:
+        return self._joined

@@ -45,8 +45,11 @@ class CommHooks:
         self._look_for_users_collectives()
         return self._have_the_group_alone and (self._under_way is None or self._under_way.done())
 
-    def start(self, member: Member, model: Model, index: int, chosen: Sequence[Tensor | None]) -> Finish:
-        """Gradients come and go in the order of their positions, which is not the bucket's."""
+    def start(self, member: Member, model: Model, index: int, chosen: Sequence[Tensor | None], factor: int) -> Finish:
+        """Gradients come and go in the order of their positions, which is not the bucket's.
+
+        A hook averages. For a sum, its input is multiplied by `factor`, the number of ranks.
+        """
         assert member.reducer is not None
         if self._under_way is not None and self._link is not None:
             self._link.wait_until_done(self._under_way)
@@ -57,6 +60,7 @@ class CommHooks:
         shapes = [parameter.shape for parameter in parameters]
         dtype = dtype_named(model.specs[positions[0]].dtype)
         flat = packing.end_to_end(in_order(chosen), shapes, dtype, parameters[0].device)
+        flat = flat if factor == 1 else flat.mul_(factor)
         future = member.reducer.start(index, index == len(model.reducer_buckets) - 1, parameters, flat)
         self._under_way = None if member.reducer.has_one_collective else future
         result = future.wait if self._link is None else self._link.follow(future, flat.device)

@@ -28,13 +28,13 @@ class PreparedBucket:
         self.nothing: Sequence[None] = [None] * bucket.mask.bit_count()
         self._mean: Mean | None = None
 
-    def start_mean(self, link: Link, gradients: Sequence[Tensor | None]) -> Finish:
+    def start_mean(self, link: Link, gradients: Sequence[Tensor | None], divisor: int) -> Finish:
         reductions, mask = self.member.reductions, self.bucket.mask
         if self._mean is None:
             self._mean = mean_in_background(link, *reductions.layout(mask))
         if not mask & reductions.reordered:
-            return self._mean.start(gradients)
-        finish = self._mean.start(reductions.oriented(gradients, mask))
+            return self._mean.start(gradients, divisor)
+        finish = self._mean.start(reductions.oriented(gradients, mask), divisor)
         return lambda targets: finish(reductions.oriented(targets, mask))
 
 

@@ -52,7 +52,8 @@ class _Launch(NamedTuple):
 class Queue:
     """A rank that runs alone has no link, and no plan."""
 
-    def __init__(self, link: Link | None, clock: Clock, before_early_launch: Callable[[], None]) -> None:
+    def __init__(self, link: Link | None, ranks: int, clock: Clock, before_early_launch: Callable[[], None]) -> None:
+        self.divisor = self._ranks = ranks  # of the gradients' sum over the ranks
         self.launched_early = False  # by a hook of the present backward
         self.survey: list[int] = []  # the order in which its gradients came, if the plan has asked for that
         self._link, self._clock, self._before_early_launch = link, clock, before_early_launch
@@ -73,6 +74,10 @@ class Queue:
     @property
     def launched(self) -> int:
         return len(self._launched)
+
+    def take_sums(self, takes_sums: bool) -> None:
+        """Choose between the gradients' mean over the ranks, and their sum, which a batch's parts need."""
+        self.divisor = 1 if takes_sums else self._ranks
 
     def follow(self, agreed: Agreed, members: Sequence[Member]) -> None:
         if len(self._planned) != len(agreed.plan.buckets) or agreed.plan.buckets != self._agreed.plan.buckets:
@@ -180,9 +185,11 @@ class Queue:
         bucket = prepared.bucket
         if bucket.for_reducer is not None:
             model = self._agreed.models[bucket.model]
-            return self._comm_hooks.start(prepared.member, model, bucket.for_reducer, chosen)
+            return self._comm_hooks.start(
+                prepared.member, model, bucket.for_reducer, chosen, self._ranks // self.divisor
+            )
         assert self._link is not None
-        return prepared.start_mean(self._link, chosen)
+        return prepared.start_mean(self._link, chosen, self.divisor)
 
     def launch_rest(self, readings: Sequence[Reading], ready: Mapping[int, ModelMask]) -> None:
         """After backward, launch the next buckets while their gradients are `ready`, and all that a device awaits."""

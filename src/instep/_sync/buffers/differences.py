@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor, nn
 
 from instep._model.ledger import Stamps
-from instep._sync.buffers.in_parts.unruled import Unruled
+from instep._sync.buffers.overwrites import Overwrites
 from instep._sync.rounds.remarks import ALWAYS_COMPARED
 from instep._tensors import checksum
 from instep._tensors.kinds import is_lazy
@@ -33,7 +33,7 @@ class Differences:
         self._stamps = Stamps.of([])
         self._sums: dict[str, int] = {}  # when they were last known to be equal
         self._changed: set[str] = set()  # since they were first
-        self._copies, self._overwritten = Unruled(), set[str]()
+        self._copies, self._overwritten = Overwrites(), set[str]()
 
     def follow(self, unruled: Sequence[str], statistics: Sequence[str], buffers: Named) -> None:
         """Take the names of those that will be overwritten, on which the ranks have just agreed."""
@@ -42,7 +42,7 @@ class Differences:
         self._stamps = Stamps.of([buffers[name] for name in self._watched])
 
     def start_from(self, buffers: Named) -> None:
-        self._sums, self._overwritten, self._copies = _sums_of(self._unruled, buffers), set(), Unruled()
+        self._sums, self._overwritten, self._copies = _sums_of(self._unruled, buffers), set(), Overwrites()
 
     def written(self, buffers: Named) -> list[str]:
         """List the watched ones that this rank has written. Batch norm's own updates leave no stamp."""
@@ -57,7 +57,7 @@ class Differences:
     @contextlib.contextmanager
     def around_copy(self, buffers: Named) -> Iterator[None]:
         own = {name: buffers[name] for name in self._unruled}
-        found = self._copies.before_loop(own)
+        found = self._copies.before_copy(own)
         yield
         self._overwritten.update(self._copies.changed_since(found, own))
 

@@ -15,7 +15,6 @@ from instep._protocol.agreed import Rule
 from instep._sync.buffers.combining import Combiner
 from instep._sync.buffers.differences import Differences
 from instep._sync.buffers.in_parts.changes import Changes, Roles, roles_of
-from instep._sync.buffers.in_parts.unruled import Unruled
 from instep._sync.buffers.offer import Offer
 from instep._tensors import packing
 from instep._tensors.kinds import Snapshot, dtype_named, form, is_lazy, is_ordinary
@@ -46,7 +45,6 @@ class Buffers:
         self._rules: dict[str, Rule] = {}
         self._offer: Offer | None = None
         self._roles: tuple[int, Roles] | None = None  # with the scan's walk that they go by
-        self._unruled = Unruled()
         self._is_trained_in_parts = False  # so what all ranks do alike outside the parts is done once
 
     def _shared(self) -> dict[str, Tensor]:
@@ -74,9 +72,9 @@ class Buffers:
         """Say whether a graph may still read one."""
         return any(retains_graph or (not is_lazy(each) and is_held_by_torch(each)) for each in self._shared().values())
 
-    def in_parts(self, needs_rules: bool, taken: set[nn.Module], is_exact: bool) -> Changes:
+    def in_parts(self, taken: set[nn.Module], is_exact: bool) -> Changes:
         """Begin to note what the parts of a batch do to them."""
-        return Changes(self._present_roles, self._combiner, self._unruled if needs_rules else None, taken, is_exact)
+        return Changes(self._present_roles(), self._combiner, taken, is_exact)
 
     def _present_roles(self) -> Roles:
         if self._roles is None or self._roles[0] != self._scan.walks:

@@ -10,9 +10,10 @@ from torch import nn
 
 from instep._model.ledger import Reading
 from instep._model.replica import Replica
-from instep._protocol.header import IN_PARTS, Claim, Header, Kind, Vote
+from instep._protocol.header import Claim, Header, Kind, Vote
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._sync.group import Group
+from instep._sync.member import Member
 from instep._sync.rounds.dense import Forms
 from instep._sync.summing import Summing
 from instep._transport.connect import Transport
@@ -31,6 +32,9 @@ class Occasion(NamedTuple):
     retains_graph: bool = False
     failure: str = ""
     summing: Summing = Summing()
+    batch: str = ""  # the one whose parts have ended
+    row: bytes = b""  # which rides on the header
+    add_to_vote: Callable[[Member, Vote], Vote] | None = None
     before_commit: Callable[[Header, Transport], None] | None = None  # the tally's votes still match the members
 
 
@@ -61,6 +65,8 @@ class Ballot:
         if self._hasty and any(vote.reached for vote in votes):
             self.scan()  # which saves all ranks a second exchange
             return self.cast()
+        if self._occasion.add_to_vote is not None:
+            votes = tuple(map(self._occasion.add_to_vote, group.members, votes))
         if own.kind == Kind.BACKWARD and not self._occasion.summing.is_exact:
             ready = {index: votes[index].fired - forms.irregular for index, forms in self.forms.items()}
             group.queue.launch_rest(self.readings, {} if self._occasion.failure else ready)
@@ -75,7 +81,7 @@ class Ballot:
         trusted = now.present & ledger.fresh if occasion.needs_fresh else now.present
         unsure = ledger.doubtful(now) | (chosen - trusted)
         buffers_changed = buffers_busy = False
-        if replica.options.syncs_buffers and not self._hasty and own.point != IN_PARTS:
+        if replica.options.syncs_buffers and not self._hasty and not own.ending:
             self._buffer_owners += replica.scan.buffer_owners()
             buffers_changed, buffers_busy = member.buffers.has_news(), member.buffers.are_busy(occasion.retains_graph)
         if own.kind in (Kind.STEP, Kind.IN_STEP):

@@ -112,9 +112,9 @@ class Reductions:
     def _count_bytes(self, mask: ModelMask) -> int:
         return sum(spec.nbytes // spec.itemsize * self._travels_as(spec).itemsize for spec in mask.select(self.specs))
 
-    def average(self, gradients: Sequence[Tensor | None], mask: ModelMask) -> None:
+    def average(self, gradients: Sequence[Tensor | None], mask: ModelMask, divisor: int) -> None:
         for part, averager in self._averagers(mask):
-            averager(self.oriented(part.select(gradients), part))
+            averager(self.oriented(part.select(gradients), part), divisor)
 
     def _prepare(self, mask: ModelMask) -> list[tuple[ModelMask, Averager]]:
         return [(part, self._data.averager(*self.layout(part))) for part in self.by_kind(mask)]

@@ -12,7 +12,7 @@ from instep._protocol.decide import Decision
 from instep._protocol.header import Claim, Header, Kind, point
 from instep._protocol.masks import ModelMask
 from instep._sync.drift import diagnosis
-from instep._sync.group import Group
+from instep._sync.group import Group, Meeting
 from instep._sync.rounds import dense, sparse
 from instep._sync.rounds.ballot import Ballot, Occasion
 from instep._sync.transfer import new_models
@@ -24,7 +24,8 @@ _CLAIM_WIDTH = 128
 
 
 class Round:
-    _transport: Transport  # from its meeting
+    meeting: Meeting  # the first, once it has run
+    _transport: Transport  # from that meeting
 
     def __init__(self, group: Group, occasion: Occasion) -> None:
         self._group, self._occasion = group, occasion
@@ -37,8 +38,10 @@ class Round:
         """The tally, unless the other ranks had not come for gradients."""
         group, occasion = self._group, self._occasion
         with group.operation():
-            decision, _, self._transport = group.meet(self._ballot.cast, occasion.doing, occasion.failure)
-            if decision.is_at_odds or decision.kind == Kind.PASS:
+            self.meeting = group.meet(self._ballot.cast, occasion.doing, occasion.failure, occasion.row, occasion.batch)
+            decision, _, self._transport = self.meeting
+            has_nothing_to_add = decision.tally.ending and not decision.tally.point
+            if decision.is_at_odds or decision.kind == Kind.PASS or has_nothing_to_add:
                 return None
             if decision.tally.idle:
                 self._count_active_ranks()
@@ -131,13 +134,13 @@ class Round:
         # The rest leaves first, so that it travels while the buckets are still on their way.
         launched = queue.launched_of(index) & decision.works[index].final
         if rest := regular - launched:
-            member.reductions.average(now.gradients, rest)
+            member.reductions.average(now.gradients, rest, queue.divisor)
             self._group.clock.count_bytes(member.reductions.sent_bytes(rest))
         queue.collect(index, now.gradients, launched)
         if wanted & vote.irregular:
             own = now.chosen(wanted & vote.irregular & now.present)
             self._group.clock.count_bytes(sum(part.nbytes for gradient in own for part in plain_parts(gradient)))
-            sparse.average(self._transport, now, specs, wanted & vote.irregular)
+            sparse.average(self._transport, now, specs, wanted & vote.irregular, queue.divisor)
         if self._scale != 1 and member.reducer is None:
             for mean in now.chosen(wanted):
                 mean.mul_(self._scale)

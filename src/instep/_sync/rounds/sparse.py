@@ -17,8 +17,8 @@ from instep._tensors.kinds import dtype_name, dtype_named
 from instep._transport.connect import Transport
 
 
-def average(transport: Transport, now: Reading, specs: Sequence[Spec], mask: ModelMask) -> None:
-    """Average these gradients.
+def average(transport: Transport, now: Reading, specs: Sequence[Spec], mask: ModelMask, divisor: int) -> None:
+    """Add up these gradients over the ranks, and divide them.
 
     As in one process, a sum of sparse gradients is sparse, and one dense gradient makes it dense.
     """
@@ -35,11 +35,11 @@ def average(transport: Transport, now: Reading, specs: Sequence[Spec], mask: Mod
             mean = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
             if gradient is not None:
                 mean += gradient
-            transport.data.averager([mean.shape], dtype, mean.device)([mean])
+            transport.data.averager([mean.shape], dtype, mean.device)([mean], divisor)
             mean = mean if 0 in sparse_dims else mean.to_sparse(max(sparse_dims))
         else:
             counts = [report[index]["count"] if report[index] else 0 for report in reports]
-            mean = _average_sparse(transport, parameter, gradient, dtype, sparse_dims.pop(), counts)
+            mean = _average_sparse(transport, parameter, gradient, dtype, sparse_dims.pop(), counts, divisor)
         if parameter.layout not in (torch.strided, torch.sparse_coo):
             mean = mean.to_sparse(layout=parameter.layout)
         now.replace(position, _in_place_of(parameter.grad, mean))
@@ -81,7 +81,13 @@ def _check_shapes(spec: Spec, reports: dict[int, dict[str, Any]]) -> None:
 
 
 def _average_sparse(
-    transport: Transport, parameter: Tensor, gradient: Tensor | None, dtype: torch.dtype, dims: int, counts: list[int]
+    transport: Transport,
+    parameter: Tensor,
+    gradient: Tensor | None,
+    dtype: torch.dtype,
+    dims: int,
+    counts: list[int],
+    divisor: int,
 ) -> Tensor:
     indices = torch.zeros(max(counts), dims, dtype=torch.int64, device=parameter.device)
     values = torch.zeros(max(counts), *parameter.shape[dims:], dtype=dtype, device=parameter.device)
@@ -92,5 +98,5 @@ def _average_sparse(
         torch.cat([row[:count] for row, count in zip(transport.data.all_gather(padded), counts, strict=True)])
         for padded in (indices, values)
     )
-    shares = values.to(torch.promote_types(dtype, torch.float32)) / transport.control.size
+    shares = values.to(torch.promote_types(dtype, torch.float32)) / divisor
     return torch.sparse_coo_tensor(indices.T, shares, parameter.shape, check_invariants=False).coalesce().to(dtype)

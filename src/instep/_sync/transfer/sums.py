@@ -20,9 +20,8 @@ def is_gathered(row: Tensor, ranks: int) -> bool:
 
 
 def added_up(transport: Transport, row: Tensor) -> Tensor:
-    size = transport.control.size
-    if is_gathered(row, size):
+    if is_gathered(row, transport.control.size):
         return transport.data.all_gather(row).sum(0)
-    mean = row.clone(memory_format=torch.contiguous_format)
-    transport.data.averager([mean.shape], mean.dtype, mean.device)([mean])
-    return mean.mul_(size)
+    total = row.clone(memory_format=torch.contiguous_format)
+    transport.data.averager([total.shape], total.dtype, total.device)([total], 1)
+    return total

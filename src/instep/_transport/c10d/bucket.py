@@ -16,7 +16,7 @@ from instep._transport.data import Finish
 
 
 class Mean(Protocol):
-    def start(self, tensors: Sequence[Tensor | None]) -> Finish:
+    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
         """Copy the tensors, with None for zeros, and begin. This never waits for another rank."""
 
 
@@ -33,9 +33,9 @@ class _HostMean:
     def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype) -> None:
         self._link, self._pack = link, packing.Pack.new(shapes, dtype, torch.device("cpu"))
 
-    def start(self, tensors: Sequence[Tensor | None]) -> Finish:
+    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
         self._pack.load(tensors)
-        wait = self._link.start_sum(packing.as_real(self._pack.flat).mul_(self._link.share))
+        wait = self._link.start_divided_sum(packing.as_real(self._pack.flat), divisor)
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             wait()
@@ -50,12 +50,12 @@ class _HostMeanOfOne:
     def __init__(self, link: Link, shape: torch.Size, dtype: torch.dtype) -> None:
         self._link, self._memory = link, torch.empty(shape, dtype=dtype, device="cpu")
 
-    def start(self, tensors: Sequence[Tensor | None]) -> Finish:
+    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
         (tensor,), memory = tensors, self._memory
         if tensor is None:
             memory.zero_()
         else:
-            torch.mul(tensor.to(memory.dtype), self._link.share, out=memory)
+            torch.mul(tensor.to(memory.dtype), 1 / divisor, out=memory)
         return functools.partial(self._finish, self._link.start_sum(memory.view(-1)))
 
     def _finish(self, wait: Callable[[], None], targets: Sequence[Tensor | None]) -> None:
@@ -78,10 +78,10 @@ class _DeviceMean:
         model = packing.views(torch.empty(sum(map(torch.Size.numel, shapes)), device="meta"), shapes)
         self._strides, self._offsets = [view.stride() for view in model], [view.storage_offset() for view in model]
 
-    def start(self, tensors: Sequence[Tensor | None]) -> Finish:
+    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
         flat = packing.end_to_end(tensors, self._shapes, self._dtype, self._device)
         maker = torch.accelerator.current_stream(self._device.index)
-        wait = self._link.start_sum(packing.as_real(flat).mul_(self._link.share))
+        wait = self._link.start_divided_sum(packing.as_real(flat), divisor)
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             wait()

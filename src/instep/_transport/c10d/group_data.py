@@ -53,9 +53,9 @@ class GroupData(Data):
         limit = _CPU_PACK_BYTES if device.type == "cpu" else min(_PACK_BYTES, max([_LEAST_PACK_BYTES, *sizes]))
         runs, in_flight = _runs(range(len(sizes)), sizes, limit), _PACKS_IN_FLIGHT if device.type == "cpu" else 1
 
-        def start_large(tensor: Tensor) -> Callable[[], None]:
+        def start_large(tensor: Tensor, divisor: int) -> Callable[[], None]:
             dense = packing.plain(tensor).to(dtype)
-            wait = self._link.start_sum(packing.as_real(dense.view(-1)).mul_(self._link.share))
+            wait = self._link.start_divided_sum(packing.as_real(dense.view(-1)), divisor)
 
             def finish() -> None:
                 wait()
@@ -64,15 +64,16 @@ class GroupData(Data):
 
             return finish
 
-        def start_pack(tensors: list[Tensor]) -> Callable[[], None]:
-            finish = mean_in_background(self._link, [tensor.shape for tensor in tensors], dtype, device).start(tensors)
+        def start_pack(tensors: list[Tensor], divisor: int) -> Callable[[], None]:
+            mean = mean_in_background(self._link, [tensor.shape for tensor in tensors], dtype, device)
+            finish = mean.start(tensors, divisor)
             return lambda: finish(tensors)
 
-        def start(tensors: Sequence[Tensor], run: list[int]) -> Callable[[], None]:
+        def start(tensors: Sequence[Tensor], run: list[int], divisor: int) -> Callable[[], None]:
             members = [tensors[index] for index in run]
-            return start_large(members[0]) if len(run) == 1 else start_pack(members)
+            return start_large(members[0], divisor) if len(run) == 1 else start_pack(members, divisor)
 
-        return lambda tensors: _finish_in_turn((start(tensors, run) for run in runs), in_flight)
+        return lambda tensors, divisor: _finish_in_turn((start(tensors, run, divisor) for run in runs), in_flight)
 
     def publisher(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]

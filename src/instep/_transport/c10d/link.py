@@ -42,7 +42,6 @@ class Link:
     ) -> None:
         self.waiter = waiter
         self.gloo = Gloo(group.rank(), len(names), host, meeting, waiter)
-        self.share = 1 / len(names)  # of each rank, taken before a sum so that half precision does not overflow
         self._rank, self._names = group.rank(), names
         self._meeting, self._users_group = meeting, weakref.ref(group)
         self._libraries = libraries_of(group)
@@ -97,6 +96,9 @@ class Link:
 
     def start_sum(self, flat: Tensor) -> Callable[[], None]:
         return self.carrier(flat.device).launch("allreduce", self._sum_options, [flat])
+
+    def start_divided_sum(self, flat: Tensor, divisor: int) -> Callable[[], None]:
+        return self.start_sum(flat if divisor == 1 else flat.mul_(1 / divisor))
 
     def count_bucket(self) -> None:
         """Let the other ranks see that this one is launching a planned bucket."""

@@ -48,16 +48,16 @@ class SharedMemoryData(Data):
         pickers = map(packing.picker, packing.runs(small, self._window.box_bytes))
         packs = [(pick, self._pack(tuple(pick(shapes)), dtype)) for pick in pickers]
 
-        def average(tensors: Sequence[Tensor]) -> None:
+        def average(tensors: Sequence[Tensor], divisor: int) -> None:
             for pick, pack in packs:
                 picked = pick(tensors)
                 pack.load(picked)
-                self._window.average(packing.as_real(pack.flat))
+                self._window.average(packing.as_real(pack.flat), divisor)
                 pack.store(picked)
             for index in large:
                 # Ranks may differ in strides, so the chunks must be those of the plain tensor.
                 dense = packing.plain(tensor := tensors[index]).to(dtype)
-                self._window.average(packing.as_real(dense.view(-1)))
+                self._window.average(packing.as_real(dense.view(-1)), divisor)
                 if dense is not tensor:
                     tensor.copy_(dense)
 

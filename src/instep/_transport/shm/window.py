@@ -41,7 +41,9 @@ class Window:
         self._boxes = functools.lru_cache(max(4, 256 // size))(functools.partial(_boxes, segment, size))
         # Torch would turn a Python number into such a tensor at each call.
         self._shares = {
-            dtype: torch.tensor(1 / size, dtype=dtype, device="cpu") for dtype in (torch.float32, torch.float64)
+            (dtype, divisor): torch.tensor(1 / divisor, dtype=dtype, device="cpu")
+            for dtype in (torch.float32, torch.float64)
+            for divisor in (1, size)
         }
 
     def outboxes(self, dtype: torch.dtype, length: int) -> tuple[Tensor, ...]:
@@ -66,18 +68,18 @@ class Window:
                 bits |= int.from_bytes(memory[start : start + len(part)], "little") << 8 * offset
         return bits
 
-    def average(self, flat: Tensor) -> None:
-        """Replace a real, contiguous vector by its mean over the ranks."""
-        in_halves = self.size == 2 and flat.dtype in self._shares
+    def average(self, flat: Tensor, divisor: int) -> None:
+        """Replace a real, contiguous vector by its sum over the ranks, divided by 1 or by their number."""
+        in_halves = self.size == 2 and (flat.dtype, divisor) in self._shares
         together = 2 if in_halves else 1
         count = together * max(1, -(-flat.nbytes // (together * self.box_bytes)))
         parts = flat.tensor_split(count) if count > 1 else (flat,)
         if in_halves:
             for own, other in zip(parts[self.rank :: 2], parts[1 - self.rank :: 2], strict=True):
-                self._average_halves(own, other)
+                self._average_halves(own, other, divisor)
         else:
             for part in parts:
-                self._average_slices(part)
+                self._average_slices(part, divisor)
 
     def add_in_order(self, terms: Sequence[Tensor], total: Tensor, counts: Sequence[int], add: Add) -> None:
         """Each rank adds one slice of all terms. A rank's terms lie side by side in its outbox."""
@@ -94,28 +96,28 @@ class Window:
             self.barrier()
             target.copy_(result)
 
-    def _average_halves(self, own: Tensor, other: Tensor) -> None:
+    def _average_halves(self, own: Tensor, other: Tensor, divisor: int) -> None:
         """Two ranks: each adds its own half into the other's outbox, and so touches the least memory."""
         outgoing = self.outboxes(own.dtype, other.numel())[self.rank]
         incoming = self.outboxes(own.dtype, own.numel())[1 - self.rank]
-        torch.mul(other, self._shares[own.dtype], out=outgoing)
+        torch.mul(other, self._shares[own.dtype, divisor], out=outgoing)
         self.barrier()
-        own.copy_(incoming.add_(own, alpha=0.5))
+        own.copy_(incoming.add_(own, alpha=1 / divisor))
         self.barrier()
         other.copy_(outgoing)
 
-    def _average_slices(self, chunk: Tensor) -> None:
+    def _average_slices(self, chunk: Tensor, divisor: int) -> None:
         """Average by slices. Each rank sums one slice, in rank order. Half precision is summed in float32."""
-        length, share = chunk.numel(), self._shares.get(chunk.dtype)
+        length, share = chunk.numel(), self._shares.get((chunk.dtype, divisor))
         outboxes, result = self.outboxes(chunk.dtype, length), self._boxes(chunk.dtype, length)[-1]
         own = slice(length * self.rank // self.size, length * (self.rank + 1) // self.size)
         first, second, *others = (outbox[own] for outbox in outboxes)
         if share is None:
             outboxes[self.rank].copy_(chunk)
             self.barrier()
-            total = first.float().mul_(self._shares[torch.float32])
+            total = first.float().mul_(self._shares[torch.float32, divisor])
             for part in (second, *others):
-                total.add_(part.float(), alpha=1 / self.size)
+                total.add_(part.float(), alpha=1 / divisor)
             result[own] = total
         else:
             torch.mul(chunk, share, out=outboxes[self.rank])

@@ -23,7 +23,7 @@ from instep._check.probe.recorder import here, recorder
 from instep._check.probe.script import branches
 from instep._check.probe.training import collectives
 from instep._torch import spying
-from instep._torch.autograd import untraced
+from instep._torch.autograd import graph_clock, untraced
 from instep._torch.stock_ddp import StockDDP
 from instep._torch.tensors import identities, module_tables, without_compile_prefix
 
@@ -165,7 +165,7 @@ def _orders_buckets_now(wrapper: Wrapper, stock: Any) -> bool:
 
 def forward_on(arguments: object, syncs: bool) -> Forward:
     inputs, excerpts = summaries.digest_all(arguments), summaries.excerpts(arguments)
-    return Forward(spying.graph_clock(), sys.maxsize, syncs, here(), inputs, excerpts)
+    return Forward(graph_clock(), sys.maxsize, syncs, here(), inputs, excerpts)
 
 
 @untraced
@@ -192,7 +192,7 @@ def _leave(stock: Any, forward: Forward | None, output: object, error: BaseExcep
     Wrapper.running -= 1
     if forward is None:
         return
-    wrapper, forward.end = _known[stock], spying.graph_clock()
+    wrapper, forward.end = _known[stock], graph_clock()
     with recorder.aside():
         forward.outputs = summaries.digest_all(output)
         if error is None and forward.syncs:

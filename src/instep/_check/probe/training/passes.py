@@ -28,7 +28,7 @@ from instep._check.probe.recorder import here, recorder, users_stack
 from instep._check.probe.script import branches
 from instep._check.probe.training import collectives, local
 from instep._torch import spying
-from instep._torch.autograd import Roots, in_backward, intercept_backward
+from instep._torch.autograd import Roots, graph_clock, in_backward, intercept_backward
 
 
 @dataclass
@@ -64,7 +64,7 @@ def _note_read(parameter: Tensor, frame: FrameType | None) -> None:
                 owner = inner.f_locals.get("self") if inner.f_code.co_varnames[:1] == ("self",) else None
                 if isinstance(owner, nn.Module) and owner in wrapper.parts:
                     frame = inner.f_back
-            _reads.setdefault(id(parameter), deque(maxlen=32)).append((spying.graph_clock(), here(frame)))
+            _reads.setdefault(id(parameter), deque(maxlen=32)).append((graph_clock(), here(frame)))
             return
 
 

@@ -17,7 +17,6 @@ from instep._sync.buffers.in_parts.norms import statistics_of
 from instep._sync.buffers.in_parts.rules import RuledBuffer
 from instep._sync.buffers.in_parts.slot import Place, Slot
 from instep._sync.buffers.in_parts.torch_layers import Combine, TorchLayer
-from instep._sync.buffers.in_parts.unruled import Unruled
 from instep._sync.summing import Summing
 from instep._sync.transfer.nests import gather_nests
 from instep._tensors.kinds import is_lazy
@@ -29,18 +28,19 @@ Reference = weakref.ref[nn.Module]
 
 
 class Roles(NamedTuple):
-    """How each buffer of a model is combined. A cache without a rule, or an ignored buffer, is in none of these."""
+    """How each buffer of a model is combined. An ignored buffer is in none of these."""
 
     ruled: dict[str, tuple[Reference, str, Rule]]
     norms: list[Reference]
     layers: dict[str, tuple[Reference, list[str], Combine]]
-    unruled: dict[str, tuple[Reference, str]]
+    unruled: dict[str, tuple[Reference, str]]  # the persistent ones without a rule
+    caches: dict[str, tuple[Reference, str]]  # the others without one
     statistics: dict[str, Reference]  # of all norm layers, by the buffer's name
     implied: dict[str, Rule]  # of torch's layers
 
 
 def roles_of(replica: Replica) -> Roles:
-    roles, free = Roles({}, [], {}, {}, {}, {}), dict[nn.Module, dict[str, str]]()
+    roles, free = Roles({}, [], {}, {}, {}, {}, {}), dict[nn.Module, dict[str, str]]()
     places = {name: (module, key) for name, (owner, key) in replica.scan.buffer_places().items() if (module := owner())}
     for name, (module, key) in places.items():
         if rule := replica.given_rule_for(name):
@@ -64,49 +64,48 @@ def roles_of(replica: Replica) -> Roles:
                 roles.statistics[name] = weakref.ref(module)
             if key in own and (implied := torch_layers.rule_for(combine, key)):
                 roles.implied[name] = implied
-            if key not in own and not replica.scan.is_cache(name):
-                roles.unruled[name] = weakref.ref(module), key
+            if key not in own:
+                (roles.caches if replica.scan.is_cache(name) else roles.unruled)[name] = weakref.ref(module), key
     return roles
 
 
 class Changes:
     """`taken` has the modules that an earlier model looks after, and gains this one's."""
 
-    def __init__(
-        self,
-        roles: Callable[[], Roles],
-        combiner: Combiner,
-        unruled: Unruled | None,
-        taken: set[nn.Module],
-        is_exact: bool,
-    ) -> None:
-        self._roles, self._unruled, now = roles, unruled, roles()
-        norms = [layer for reference in now.norms if (layer := reference()) is not None and layer not in taken]
+    def __init__(self, roles: Roles, combiner: Combiner, taken: set[nn.Module], is_exact: bool) -> None:
+        self._roles = roles
+        norms = [layer for reference in roles.norms if (layer := reference()) is not None and layer not in taken]
         self._statistics = statistics_of(norms)
         self._units: dict[str, RuledBuffer | TorchLayer] = {}
         tied: dict[int, tuple[str, list[Place]]] = {}
-        for name, (reference, key, _) in now.ruled.items():
+        for name, (reference, key, _) in roles.ruled.items():
             if (buffer := _made(reference, key)) is not None:
                 tied.setdefault(id(buffer), (name, []))[1].append((_table(reference), key))
         for name, places in tied.values():
-            self._units[name] = RuledBuffer(name, Slot(places), now.ruled[name][2], combiner, is_exact)
-        for name, (reference, keys, combine) in now.layers.items():
+            self._units[name] = RuledBuffer(name, Slot(places), roles.ruled[name][2], combiner, is_exact)
+        for name, (reference, keys, combine) in roles.layers.items():
             slots = {key: Slot([(_table(reference), key)]) for key in keys if _made(reference, key) is not None}
             if slots and (layer := reference()) is not None and layer not in taken:
                 self._units[name] = TorchLayer(layer, slots, combine)
                 taken.add(layer)
         taken.update(norms)
-        self._found = None if unruled is None else unruled.before_loop(self._without_a_rule())
 
-    def _without_a_rule(self) -> dict[str, Tensor]:
-        named = ((name, _buffer(*place)) for name, place in self._roles().unruled.items())
-        return {name: buffer for name, buffer in named if buffer is not None}
+    def without_a_rule(self, persistent: bool) -> dict[str, Tensor | None]:
+        places = self._roles.unruled if persistent else self._roles.caches
+        return {name: _buffer(*place) for name, place in places.items()}
 
-    def note_part(self) -> None:
+    def combined(self) -> list[Tensor]:
+        """List the buffers whose changes are combined, as they are now."""
+        return [buffer for each in (*self._statistics, *self._units.values()) for buffer in each.buffers()]
+
+    def has_run_synced_norms(self) -> bool:
+        return any(each.has_run_synced_layers() for each in self._statistics)
+
+    def note_part(self, weight: float) -> None:
         for each in self._statistics:
             each.note_part()
         for unit in self._units.values():
-            unit.note_part()
+            unit.note_part(weight)
 
     def close(self) -> None:
         for each in self._statistics:
@@ -123,11 +122,6 @@ class Changes:
     @property
     def was_written(self) -> bool:
         return any(unit.was_written for unit in self._units.values())
-
-    def changed_without_a_rule(self) -> list[str]:
-        if self._unruled is None or self._found is None:
-            return []
-        return self._unruled.changed_since(self._found, self._without_a_rule())
 
     def apply_statistics(self, transport: Transport, summing: Summing) -> None:
         for each in self._statistics:

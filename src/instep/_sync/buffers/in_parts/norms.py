@@ -7,23 +7,30 @@ much in the end, times (1 - m) for each later call. All layers of a model go thr
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable, Sequence
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, compress
+from operator import attrgetter, ne
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from instep._model.ledger import Stamps
+from instep._sync.rounds.remarks import is_worth_comparing
 from instep._sync.summing import Summing
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy
-from instep._torch.layers import InstanceNormBase
+from instep._torch import graphs
+from instep._torch.layers import InstanceNormBase, is_synced
 from instep._torch.tensors import joined, module_tables
 from instep._transport.connect import Transport
 
 _data = attrgetter("data")  # a write to it leaves alone the version, which the layer's backward pass checks
+_is_training = attrgetter("training")
+# By the first layer of a kind: those that have been seen to run with no sign, and how often the others were looked at.
+_replayed: weakref.WeakSet[Any] = weakref.WeakSet()
+_idle_parts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class Statistics:
@@ -33,7 +40,7 @@ class Statistics:
         self._layers, self._tables = layers, [module_tables(layer)[1] for layer in layers]
         self._hooks = [each.register_forward_hook(_count) for each in layers if isinstance(each, InstanceNormBase)]
         self._stamps = Stamps.of(self._counters())
-        self._counts = torch.stack(self._counters())
+        self._counts, self._replays = torch.stack(self._counters()), graphs.replays()
         self._found = None if self._are_lazy() else joined(self._values())
         self._notes: list[tuple[Tensor, Tensor] | None] = []  # for each part: its change, and its calls of each layer
 
@@ -55,12 +62,38 @@ class Statistics:
 
         The last has, for each element of the statistics, the number of its layer.
         """
-        settings: list[Any] = [(layer.momentum, type(layer)) for layer in self._layers]
+        settings: list[Any] = [
+            (layer.momentum, is_synced(layer), not isinstance(layer, InstanceNormBase)) for layer in self._layers
+        ]
         return _constants(tuple(settings), tuple(map(len, values[::2])), values[0].device, values[0].dtype)
+
+    def buffers(self) -> list[Tensor]:
+        return [*self._values(), *self._counters()]
+
+    def has_run_synced_layers(self) -> bool:
+        """Say whether the present part has run a layer that normalises over all ranks."""
+        now = Stamps.of(self._counters())
+        written = map(ne, now.versions, self._stamps.versions)
+        return any(map(is_synced, compress(self._layers, written)))
+
+    def _may_have_run(self, counters: list[Tensor]) -> bool:
+        """The replay of a graph changes no version. The values show it, but a device's are seldom waited for."""
+        replays_before, self._replays = self._replays, graphs.replays()
+        if not self._stamps.matches(Stamps.of(counters)):
+            return True
+        if not any(map(_is_training, self._layers)):
+            return False
+        first = self._layers[0]
+        if first in _replayed or self._replays != replays_before:
+            return True
+        _idle_parts[first] = idle = _idle_parts.get(first, 0) + 1
+        if (self._counts.is_cpu or is_worth_comparing(idle)) and not torch.equal(torch.stack(counters), self._counts):
+            _replayed.add(first)
+        return first in _replayed
 
     def note_part(self) -> None:
         counters = self._counters()
-        if self._stamps.matches(Stamps.of(counters)) or self._are_lazy():
+        if self._are_lazy() or not self._may_have_run(counters):
             self._notes.append(None)
             return
         values = self._values()
@@ -82,7 +115,7 @@ class Statistics:
         if self._are_lazy():
             return
         values = self._values()
-        kept, is_even, is_synced, is_counted, layer_of = self._constants(values)
+        kept, is_even, are_synced, is_counted, layer_of = self._constants(values)
         found = joined(values).to(kept.dtype)
         calls = transport.data.all_gather(sum((note[1] for note in self._notes if note), torch.zeros_like(kept)))
         later, worths = calls[transport.control.rank + 1 :].sum(0), list[Tensor | None]()
@@ -90,7 +123,7 @@ class Statistics:
             worths.append(None if note is None else note[0] * kept.pow(later).index_select(0, layer_of))
             later = later if note is None else later + note[1]
         total = summing.add_up(transport, worths[::-1], torch.zeros_like(found))
-        counts = torch.stack(self._counters()) + calls.amax(0).where(is_synced, calls.sum(0)).long() * is_counted
+        counts = torch.stack(self._counters()) + calls.amax(0).where(are_synced, calls.sum(0)).long() * is_counted
         self._write(values, found + total / counts.clamp(min=1).where(is_even, 1).index_select(0, layer_of), counts)
 
     def _write(self, values: list[Tensor], flat: Tensor, counts: Tensor) -> None:
@@ -117,17 +150,15 @@ def _count(layer: Any, *_: object) -> None:
 
 @functools.lru_cache(16)
 def _constants(
-    settings: tuple[tuple[float | None, type[nn.Module]], ...],
+    settings: tuple[tuple[float | None, bool, bool], ...],
     widths: tuple[int, ...],
     device: torch.device,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
     # A synced layer has seen all parts at once, so each rank's change is the whole change, and the last one stands.
-    synced = [any(base.__name__ == "SyncBatchNorm" for base in kind.__mro__) for _, kind in settings]
-    counted = [not issubclass(kind, InstanceNormBase) for _, kind in settings]
-    facts = list(zip((momentum for momentum, _ in settings), synced, counted, strict=True))
-    kept = [0.0 if is_synced else 1 - float(momentum or 0) for momentum, is_synced, _ in facts]
-    even = [momentum is None and is_counted and not is_synced for momentum, is_synced, is_counted in facts]
+    momenta, synced, counted = zip(*settings, strict=True)
+    kept = [0.0 if syncs else 1 - float(momentum or 0) for momentum, syncs in zip(momenta, synced, strict=True)]
+    even = [momentum is None and counts and not syncs for momentum, syncs, counts in settings]
     with torch.device("cpu"):
         by_layer = [torch.tensor(kept, dtype=torch.promote_types(dtype, torch.float32))]
         by_layer += map(torch.tensor, (even, synced, counted))

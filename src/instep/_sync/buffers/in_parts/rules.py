@@ -14,7 +14,7 @@ from instep._protocol.agreed import Rule
 from instep._sync.buffers.combining import Combiner, change_of, widened
 from instep._sync.buffers.in_parts.slot import Slot
 
-Note = tuple[Tensor, int]  # what some parts in a row come to, and how many they are
+Note = tuple[Tensor, float]  # what some parts in a row come to, and their samples or tokens
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "mean": torch.add,
@@ -35,11 +35,19 @@ class RuledBuffer:
     def was_written(self) -> bool:
         return self._slot.was_written
 
-    def note_part(self) -> None:
+    def buffers(self) -> list[Tensor]:
+        return self._slot.buffers()
+
+    def note_part(self, weight: float) -> None:
+        """`weight` is the number of the part's samples, or of its tokens under `count=`."""
         value = self._slot.take()
-        if self._rule in ("sum", "mean"):
-            value = change_of(widened(value), self._slot.found) if self._rule == "sum" else widened(value)
-        self.notes.append((value, 1))
+        if self._rule == "sum":
+            value = change_of(widened(value), self._slot.found)
+        elif self._rule == "mean":
+            if not weight:  # a mean over no tokens may be NaN
+                return
+            value = widened(value) * (int(weight) if weight == int(weight) else weight)
+        self.notes.append((value, weight))
         self.notes = self.notes if self._is_exact else self._merged(self.notes)
 
     def _merged(self, notes: Sequence[Note]) -> list[Note]:
@@ -71,8 +79,12 @@ class RuledBuffer:
             if is_shared:
                 self._combiner.note_shared_change(self._name, change)
         elif self._rule == "mean":
-            total = total / count if total.is_floating_point() else total // count
+            total = total / count if found.is_floating_point() or found.is_complex() else _floored(total, count)
         self._slot.set(total.to(found.dtype))
+
+
+def _floored(total: Tensor, count: float) -> Tensor:
+    return total // (count if total.is_floating_point() else int(count))
 
 
 def _grown(tensor: Tensor, other: Tensor) -> Tensor:

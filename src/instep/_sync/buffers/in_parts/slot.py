@@ -31,6 +31,10 @@ class Slot:
     def present(self) -> Tensor:
         return self._now().detach()
 
+    def buffers(self) -> list[Tensor]:
+        """List what its places hold now."""
+        return [table[key] for table, key in self._places if table[key] is not None]
+
     def take(self) -> Tensor:
         """Give what a part has left, and put back what the batch found."""
         left = next((table[key] for table, key in self._places if table[key] is not self._tensor), self._tensor)

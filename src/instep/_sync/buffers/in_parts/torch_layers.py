@@ -27,7 +27,10 @@ class TorchLayer:
     def was_written(self) -> bool:
         return any(slot.was_written for slot in self._slots.values())
 
-    def note_part(self) -> None:
+    def buffers(self) -> list[Tensor]:
+        return [buffer for slot in self._slots.values() for buffer in slot.buffers()]
+
+    def note_part(self, weight: float) -> None:
         self.notes.append({key: slot.take() for key, slot in self._slots.items()})
 
     def apply(self, notes: Sequence[Any], is_shared: bool) -> None:

@@ -1,4 +1,4 @@
-"""Finds the buffers that a part has changed though they have no rule. A write through `.data` shows only in values."""
+"""Finds the buffers whose values a copy from another rank has changed, without making the host wait for the device."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from instep._base.moments import Moment
-from instep._model.ledger import Stamps
 from instep._sync.rounds.remarks import is_worth_comparing
 from instep._tensors import checksum, packing
 from instep._tensors.kinds import is_lazy, is_ordinary
@@ -33,51 +32,31 @@ class _Verdict(NamedTuple):
     arrival: Moment | None
 
 
-class Found(NamedTuple):
-    """The buffers at the start of a loop."""
+class Overwrites:
+    """Those of one model. Small buffers are compared at every copy, and large ones ever more seldom.
 
-    forms: dict[str, object]
-    large: list[str]
-    stamps: Stamps  # of the large ones
-    copies: list[_Copy]
-
-
-class Unruled:
-    """Those of one model. Small ones are compared in every loop, and large ones ever more seldom.
-
-    On an accelerator, a comparison after the first loop's is read once the device has made it.
+    On an accelerator, a comparison after the first is read once the device has made it.
     """
 
     def __init__(self) -> None:
-        self._loops = 0
+        self._comparisons = 0
         self._verdicts: deque[_Verdict] = deque()
 
-    def before_loop(self, buffers: Mapping[str, Tensor]) -> Found:
-        made = {name: buffer for name, buffer in buffers.items() if not is_lazy(buffer)}
-        large = [name for name, buffer in made.items() if not _is_small(buffer)]
-        forms: dict[str, object] = {name: _form(buffer) if name in made else None for name, buffer in buffers.items()}
-        return Found(forms, large, Stamps.of([made[name] for name in large]), self._copies(made))
-
-    def changed_since(self, found: Found, buffers: Mapping[str, Tensor]) -> list[str]:
-        made = [name for name, buffer in buffers.items() if found.forms.get(name, True) and not is_lazy(buffer)]
-        changed = {name for name in made if _form(buffers[name]) != found.forms.get(name)}
-        stamps = zip(*Stamps.of([buffers.get(name) for name in found.large]), strict=True)
-        for name, now, before in zip(found.large, stamps, zip(*found.stamps, strict=True), strict=True):
-            if name in buffers and (now[0] is not before[0] or now[1] != before[1]):
-                changed.add(name)
-        for before_copy in found.copies:
-            self._compare(before_copy, {name: buffers[name] for name in made if name not in changed})
-        while self._verdicts and self._has_arrived(self._verdicts[0], waits=bool(changed) or not self._loops):
+    def changed_since(self, before: list[_Copy], buffers: Mapping[str, Tensor]) -> list[str]:
+        for copy in before:
+            self._compare(copy, buffers)
+        changed: set[str] = set()
+        while self._verdicts and self._has_arrived(self._verdicts[0], waits=bool(changed) or not self._comparisons):
             (names, sizes, flags), is_any, _ = self._verdicts.popleft()
             if is_any:
                 changed.update(name for name, own in zip(names, flags.cpu().split(sizes), strict=True) if own.any())
-        self._loops += 1
+        self._comparisons += 1
         return sorted(changed)
 
-    def _copies(self, buffers: Mapping[str, Tensor]) -> list[_Copy]:
+    def before_copy(self, buffers: Mapping[str, Tensor]) -> list[_Copy]:
         alike: dict[object, dict[str, Tensor]] = {}
         for name, buffer in buffers.items():
-            if _is_small(buffer) or is_worth_comparing(self._loops):
+            if not is_lazy(buffer) and (_is_small(buffer) or is_worth_comparing(self._comparisons)):
                 sample = _sample(buffer)
                 alike.setdefault((sample.device, sample.dtype), {})[name] = sample
         return [
@@ -86,12 +65,7 @@ class Unruled:
         ]
 
     def _compare(self, before: _Copy, buffers: Mapping[str, Tensor]) -> None:
-        if all(name in buffers for name in before.names):
-            now = _bytes([_sample(buffers[name]) for name in before.names])
-        else:  # those that are gone, or known to have changed, count as equal
-            pieces = zip(before.names, before.data.split(before.sizes), strict=True)
-            now = torch.cat([_bytes([_sample(buffers[name])]) if name in buffers else old for name, old in pieces])
-        flags = now != before.data
+        flags = _bytes([_sample(buffers[name]) for name in before.names]) != before.data
         is_any = flags.any().to("cpu", non_blocking=True)
         self._verdicts.append(
             _Verdict(before._replace(data=flags), is_any, None if flags.is_cpu else Moment(flags.device))
@@ -102,10 +76,6 @@ class Unruled:
         if verdict.arrival is not None and waits:
             verdict.arrival.event.synchronize()
         return verdict.arrival is None or verdict.arrival.event.query()
-
-
-def _form(buffer: Tensor) -> object:
-    return buffer.shape, buffer.dtype, buffer.device
 
 
 def _is_small(buffer: Tensor) -> bool:

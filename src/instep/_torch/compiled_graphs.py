@@ -1,0 +1,90 @@
+"""Shows instep each call of a graph that `torch.compile` has compiled, whose kernels no dispatch mode can see."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from instep._base.background import in_background
+from instep._base.wrapping import around
+
+Graph = Callable[..., Any]
+# Takes the dispatch mode that was on, the graph as dynamo traced it, its compiled form, and the arguments.
+AroundGraph = Callable[[Any, Graph, Graph, Sequence[Any]], Any]
+
+
+def intercept_compiled_graphs(mode_class: type, around_graph: AroundGraph) -> None:
+    """From now on, a graph that is compiled and later called under such a mode goes through `around_graph`.
+
+    The mode is off meanwhile. Nothing of this reaches the compiler, so nothing is compiled again.
+    """
+    from torch._dynamo import convert_frame
+    from torch._dynamo.output_graph import OutputGraph
+
+    def is_on() -> bool:
+        return isinstance(_get_current_dispatch_mode(), mode_class)
+
+    # Dynamo turns modes off while it compiles, except where it cuts graphs at the buckets.
+    @around(convert_frame, "_compile")
+    def _(compile_frame: Any, *args: Any, **kwargs: Any) -> Any:
+        with _pop_mode_temporarily() if is_on() else contextlib.nullcontext():
+            return compile_frame(*args, **kwargs)
+
+    @around(OutputGraph, "call_user_compiler")
+    def _(compile_graph: Any, output: Any, traced: Graph, *args: Any, **kwargs: Any) -> Graph:
+        compiled: Graph = compile_graph(output, traced, *args, **kwargs)
+
+        def call(*arguments: Any) -> Any:
+            if not is_on():
+                return compiled(*arguments)
+            with _pop_mode_temporarily() as mode:
+                return around_graph(mode, traced, compiled, arguments)
+
+        return compiled if output.export else call
+
+
+def on_fake_tensors(arguments: Sequence[Any], run: Callable[[list[Any]], Any]) -> Any:
+    """Call `run` with stand-ins for the tensors that have no values, so that it computes nothing and changes nothing.
+
+    It runs on a thread of its own, since a graph may change the grad mode, and the caller may have saved-tensor hooks.
+    """
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    devices = {each.device for each in arguments if isinstance(each, Tensor)}
+    settings = _settings_for_another_thread(devices)
+
+    def on_thread() -> Any:
+        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+        with settings:
+            fakes = [mode.from_tensor(each) if isinstance(each, Tensor) else each for each in arguments]
+            with mode:
+                return run(fakes)
+
+    return in_background(on_thread).result()
+
+
+def _settings_for_another_thread(devices: set[torch.device]) -> contextlib.AbstractContextManager[None]:
+    is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
+    casts = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    has_accelerator = any(device.type not in ("cpu", "meta") for device in devices)
+    index = torch.accelerator.current_device_index() if has_accelerator else None
+
+    @contextlib.contextmanager
+    def applied() -> Iterator[None]:
+        if index is not None:
+            torch.accelerator.set_device_index(index)
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
+            torch.set_autocast_cache_enabled(False)
+            for kind, dtype in casts.items():
+                torch.set_autocast_enabled(kind, True)
+                torch.set_autocast_dtype(kind, dtype)
+            yield
+
+    return applied()
