@@ -83,7 +83,7 @@ bench-batches: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/batches.py
 
 bench-parts: $(VENV)/has-examples
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise balance loop
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise balance loop purity
 	INSTEP_TRANSPORT=group $(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise loop
 
 bench-check: $(VENV)/has-examples

@@ -1,4 +1,4 @@
-"""What `bitwise` costs, what `balance` gains, and the README's loop beside stock DDP's. Run it under torchrun.
+"""What `bitwise` and the purity check cost, what `balance` gains, and the README's loop beside stock DDP's. Run it under torchrun.
 
 The ways of one table take turns at single steps, since the machine's speed wanders.
 """
@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from workloads import WORKLOADS
 
 import instep
+from instep._purity import is_due
 
 
 class Rows(torch.utils.data.Dataset):
@@ -61,10 +62,11 @@ class Ways:
             model.register_forward_pre_hook(lambda _, inputs: inputs[0].requires_grad_())
         return model, torch.optim.SGD(model.parameters(), 1e-4), rows
 
-    def instep(self, after_backward=None, **options):
+    def instep(self, after_backward=None, compiles=False, **options):
         model, optimizer, rows = self._fresh()
         batches = iter(instep.Batches(Rows(rows), len(rows) * self.parts, parts=self.parts, shuffle=True, **options))
         instep.replicate(model)
+        model.compile() if compiles else None
         if after_backward:
             next(model.parameters()).register_post_accumulate_grad_hook(after_backward)
 
@@ -120,9 +122,24 @@ def extra_copies(job, parts):
     return max(instep.gather_objects(alive)) - 1
 
 
+def purity_table(job, long_run=10_000):
+    """Sort the steps by whether the check was due, since it chooses them itself."""
+    due = [is_due(lambda: None) for _ in range(long_run)]
+    job.print(f"\n| | Step, ms | Checked step, ms | Cost over {long_run:,} steps |\n" + "| --- " * 4 + "|")
+    for name, compiles in [("mlp", False), ("transformer", False), ("transformer", True), ("tiny", False)]:
+        step, times = Ways(job, name, parts=job.size).instep(compiles=compiles), {True: [], False: []}
+        for is_checked in due[:36]:
+            start = time.perf_counter()
+            step()
+            times[is_checked].append(time.perf_counter() - start)
+        plain, checked = statistics.median(times[False]), statistics.median(times[True][3:])
+        cost = sum(due) * (checked / plain - 1) / long_run
+        job.print(f"| {name}{', compiled' * compiles} | {plain * 1e3:.1f} | {checked * 1e3:.1f} | {cost:.2%} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=["bitwise", "balance", "loop"])
+    parser.add_argument("tables", nargs="+", choices=["bitwise", "balance", "loop", "purity"])
     parser.add_argument("--turns", type=int, default=41)
     args, job = parser.parse_args(), instep.init(seed=0)
 
@@ -146,7 +163,9 @@ def main():
     ):
         ways = Ways(job, name, parts=each * job.size)
         steps = {"instep": ways.instep(), "Stock": ways.stock(), "Stock tuned": ways.stock(**TUNED)}
-        table(f"{name}, {ways.parts} parts", steps)
+        table(f"{name}, {ways.parts} parts", steps, warm_up=19)  # past the passes that are mostly checked
+    if "purity" in args.tables:
+        purity_table(job)
 
 
 if __name__ == "__main__":

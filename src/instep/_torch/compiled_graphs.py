@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 
 from instep._base.background import in_background
 from instep._base.wrapping import around
+from instep._torch.probes import probe_compiler
 
 Graph = Callable[..., Any]
 # Takes the dispatch mode that was on, the graph as dynamo traced it, its compiled form, and the arguments.
@@ -25,6 +26,8 @@ def intercept_compiled_graphs(mode_class: type, around_graph: AroundGraph) -> No
     """
     from torch._dynamo import convert_frame
     from torch._dynamo.output_graph import OutputGraph
+
+    probe_compiler()
 
     def is_on() -> bool:
         return isinstance(_get_current_dispatch_mode(), mode_class)

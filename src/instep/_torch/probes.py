@@ -39,6 +39,15 @@ def probe_callers() -> None:
         refuse_torch("does not let instep cut compiled graphs")
 
 
+def probe_compiler() -> None:
+    """Show that dynamo compiles through the two calls that the purity check steps in front of."""
+    from torch._dynamo import convert_frame, output_graph
+
+    compiles_frames = _mentions(convert_frame.ConvertFrameAssert.__call__, "_compile")
+    if not (compiles_frames and _mentions(output_graph.OutputGraph.compile_and_call_fx_graph, "call_user_compiler")):
+        refuse_torch("does not let instep follow a part's data through compiled graphs")
+
+
 def _mentions(function: Any, name: str) -> bool:
     return name in inspect.unwrap(function).__code__.co_names
 

@@ -19,6 +19,8 @@ NEEDED = (
     "_C._storage_Use_Count",
     "_C._dynamo.guards.TensorGuards",
     "_disable_dynamo",
+    "utils._python_dispatch.TorchDispatchMode.ignore_compile_internals",
+    "nn.utils.parametrize._cache",
     "_foreach_copy_",
     "_utils._flatten_dense_tensors",
     "autograd._profiler_enabled",
