@@ -16,9 +16,10 @@ def a_slow_branch_on_a_side_stream(job, skips_the_wait=False):
     """The branch's gradients come first on the host and last on the device, in one bucket with the others."""
     model = job.replicate(nn.ModuleList([net(), net()]))
     side = torch.Stream() if platforms.current.entered else None
+    inputs = []  # if one were freed, the main stream could reuse its memory before the side stream has read it
 
     def loss_of(rank, step):
-        x = data(rank, step)
+        inputs.append(x := data(rank, step))
         first = error(model[0](x))
         if side is None:
             return first + error(model[1](x))

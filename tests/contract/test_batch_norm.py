@@ -123,6 +123,7 @@ def test_a_rank_that_is_elsewhere_is_named(transport):
         return instep.skip() if job.rank else model(data(0, 0))
 
     def sleeps(job):
+        instep.release(instep.replicate(layers()))  # NCCL can take more than a second to connect
         model = instep.replicate(convert(layers()), timeout=1)
         time.sleep(60 * job.rank)
         model(data(0, 0))

@@ -161,7 +161,7 @@ def experts_counter_and_bias(model):
     model.register_buffer("load", torch.zeros(3), persistent=False)
 
     def routed(x):
-        model.load += (x > 1).sum(0) + torch.arange(3)
+        model.load += (x > 1).sum(0) + torch.arange(3, device=x.device)
         model.shift += 0.1 * (model.load.mean() - model.load).sign()
         return error(model(x + model.shift))
 

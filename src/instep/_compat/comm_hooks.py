@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 
 from instep._compat.shims import refuse
 from instep._runtime import Reducer
@@ -61,6 +62,9 @@ def reducer(state: Any, hook: Callable[..., Any]) -> Reducer:
         if not hasattr(future, "add_done_callback"):
             kind = type(future).__name__
             raise RuntimeError(f"Communication hook: callback must return a torch.futures.Future, but got {kind}")
+        if isinstance(state, PowerSGDState) and future.done():
+            # On CUDA it frees its copy of the bucket while a side stream may still read it. So this stream must wait.
+            future.wait()
         return future
 
     return Reducer(start, has_one_collective(hook))

@@ -30,7 +30,7 @@ class Claim(int):
 
     @classmethod
     def of(cls, value: int) -> Claim:
-        return cls(value & _ONES | (~value & _ONES) << _CLAIM_BITS)
+        return cls(value & _ONES | (value & _ONES ^ _ONES) << _CLAIM_BITS)
 
     @property
     def disputed(self) -> bool:
