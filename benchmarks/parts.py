@@ -1,6 +1,6 @@
-"""What `bitwise` and the purity check cost, what `balance` gains, and the README's loop beside stock DDP's. Run it under torchrun.
+"""What `bitwise` and the purity check cost, what `balance` gains, and the README's loop beside stock DDP's.
 
-The ways of one table take turns at single steps, since the machine's speed wanders.
+Run it under torchrun. The ways of one table take turns at single steps, since the machine's speed wanders.
 """
 
 import argparse
