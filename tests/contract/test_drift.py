@@ -215,3 +215,18 @@ def test_a_step_by_hand_inside_backward_is_caught_as_drift():
             error(model(data(job.rank, step))).backward()
 
     assert_raised(launch(scenario), instep.DriftError, "0.bias")
+
+
+@pytest.mark.parametrize("clears", [lambda p: setattr(p, "grad", None), lambda p: p.grad.zero_()])
+def test_weights_that_a_gradient_hook_updates_unseen_are_checked(clears):
+    def scenario(job):
+        def update(parameter):
+            parameter.data -= 0.1 * parameter.grad
+            clears(parameter)
+
+        for parameter in (model := job.replicate(net())).parameters():
+            parameter.register_post_accumulate_grad_hook(update)
+        for step in range(80):
+            error(model(data(job.rank, step))).backward()
+
+    assert_raised(launch(scenario), instep.DriftError)

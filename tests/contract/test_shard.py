@@ -498,3 +498,18 @@ def test_a_compiled_step():
         return job.train(model, optimizer=optimizer)
 
     assert_matches_one_process(scenario, tolerance=1e-6)
+
+
+def test_clipping_after_a_step_was_left_out_on_a_rank_without_a_part():
+    def scenario(job):
+        paths = job.replicate(nn.ModuleList([net(), net()]))
+        optimizer = optim.AdamW(paths.parameters())
+        optimizer = optimizer if job.is_reference else instep.shard(optimizer)
+        for batch in instep.Batches(data(0, 0, 9, 3), 4, parts=2):
+            optimizer.zero_grad()
+            batch.backward(lambda x: error(paths[batch.index % 2](x)))
+            nn.utils.clip_grad_norm_(paths.parameters(), 0.3)
+            batch.index == 1 or optimizer.step()
+        return paths
+
+    assert_matches_one_process(scenario)

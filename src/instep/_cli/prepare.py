@@ -2,10 +2,10 @@
 
 import os
 
+from instep._base.boot.sitecustomize import after_import
 from instep._check import probe
 from instep._check.frameworks import PRETENDED_GPUS
 from instep._cli import own_ranks
-from instep._cli.boot.sitecustomize import after_import
 from instep._compat.ddp import DistributedDataParallel
 from instep._compat.patching import patch_and_confirm
 from instep._nn.batch_norm import normalise

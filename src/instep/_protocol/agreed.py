@@ -84,6 +84,7 @@ class Agreed(NamedTuple):
     steps: int = 0
     just_stepped: bool = False  # no gradient has been averaged since
     restarts: int = 0  # backward passes since the last step that began from cleared or edited gradients
+    passes: int = 0  # all backward passes since the last step
     drift_turn: int = 0
     some_idle: bool = False  # at the last exchange
     rides: tuple[int, ...] = (0,)  # the bytes of the row that each recent header was offered

@@ -16,6 +16,7 @@ from instep._protocol.memory import remember_by_equality
 
 _RIDES_REMEMBERED = 8
 _RESTARTS_WITHOUT_A_STEP = 12  # after so many, the weights are taken to be updated by hand
+_PASSES_WITHOUT_A_STEP = 64  # the same, for a hook that uses up each gradient, so that none is seen to be cleared
 _WRITTEN_EVERY_TURNS = 4
 _STEPS = (Kind.STEP, Kind.IN_STEP)
 _SHADOWED = (Kind.NONE, Kind.BACKWARD, *_STEPS, Kind.PASS)  # what an idle rank can go along with
@@ -167,7 +168,8 @@ def _wanted(model: Model, vote: Vote, tally: Header) -> ModelMask:
 def looks_for_drift(agreed: Agreed, decision: Decision) -> bool:
     """Weights may differ on purpose between two backward passes, and between two steps on the same gradients."""
     if decision.kind == Kind.BACKWARD:
-        return agreed.restarts >= _RESTARTS_WITHOUT_A_STEP or decision.wrote_in_backward
+        is_by_hand = agreed.restarts >= _RESTARTS_WITHOUT_A_STEP or agreed.passes >= _PASSES_WITHOUT_A_STEP
+        return is_by_hand or decision.wrote_in_backward
     return decision.kind == Kind.STEP and (not agreed.just_stepped or decision.averages)
 
 
@@ -193,6 +195,7 @@ def commit(agreed: Agreed, decision: Decision, surveys: Sequence[Sequence[int]] 
         steps=agreed.steps + steps,
         just_stepped=steps or (agreed.just_stepped and not decision.averages),
         restarts=0 if steps else agreed.restarts + tally.restarted,
+        passes=0 if steps else agreed.passes + (decision.kind == Kind.BACKWARD),
         drift_turn=agreed.drift_turn + looked,
     )
     return without_unneeded(after, tally)

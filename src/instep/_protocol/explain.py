@@ -78,6 +78,7 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
             "Give instep.Batches the same arguments on every rank. Go through a batch's parts, set the epoch\n"
             "or load a state on all ranks or on none. If only the digests differ, each rank has its own order or\n"
             "noise: give every shuffle a seed, or let it draw from the global generators, which instep seeds.\n"
+            "If the seeds differ, some ranks alone have made a Batches before this one: pass seed= to that one.\n"
             "With bitwise=True, the ranks must also have the same hardware, threads and torch."
         )
     after = counted(steps, "optimizer step")

@@ -132,6 +132,7 @@ class Header(NamedTuple):
     batch: Claim = Fingerprint()  # the one that a backward pass or an ending belongs to
     ending: Ending = Ending(0)
     loss: Claim = Claim()  # the dtype and the kind of device of a batch's loss
+    draws: Claim = Fingerprint()  # from the global generators, between the last pass over a batch and this one
     shard: Claim = Claim()  # a digest of the sharded optimizer that is about to step, or 0 for a plain one
     reshards: bool = False  # this rank's state may not be where the agreed owners say
     flag: bool = False  # the user's own

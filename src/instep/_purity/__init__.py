@@ -7,6 +7,7 @@ mark is an error, since which parts a rank has run before depends on the number 
 from instep._purity.check import PassCheck
 from instep._purity.compiled import watch_compiled_graphs
 from instep._purity.denominators import Denominators
+from instep._purity.naming import tensors_in
 from instep._purity.schedule import is_due
 
-__all__ = ["Denominators", "PassCheck", "is_due", "watch_compiled_graphs"]
+__all__ = ["Denominators", "PassCheck", "is_due", "tensors_in", "watch_compiled_graphs"]

@@ -72,6 +72,7 @@ class PassCheck:
             loop.refuse_collective(loop.terms.ranks, "SyncBatchNorm")
         buffers.refuse_changes()
         combined = loop.buffers.combined()
+        _refuse_unreplicated_statistics(tracker, combined)
         _counters.after_part(tracker.updates, exempt=functools.partial(_trained_or, combined))
         for tensor in (*(tensor for _, tensor in tensors_in(result)), *combined):
             if leftover := tracker.origin_of(tensor).leftover:
@@ -94,6 +95,20 @@ def _trained_or(buffers: Sequence[Tensor]) -> Collection[Memory | None]:
     """The drift check sees to weights that train, which a forward pass may normalise in place."""
     weights = [each for replica in runtime.replicas() for each in replica.named_parameters().values()]
     return set(map(_table.find, [*buffers, *(each for each in weights if each.requires_grad)]))
+
+
+def _refuse_unreplicated_statistics(tracker: Tracker, combined: Sequence[Tensor]) -> None:
+    """Those of a replicated model that are not combined are local on purpose."""
+    known = set(map(_table.find, combined))
+    if unknown := [(tensor, line) for tensor, line in tracker.updated_statistics if _table.find(tensor) not in known]:
+        models = filter(None, (replica.scan.root() for replica in runtime.replicas()))
+        known = {_table.find(buffer) for model in models for buffer in model.buffers()}
+        for line in (line for tensor, line in unknown if _table.find(tensor) not in known):
+            raise RefusalError(
+                f"a part has updated the running statistics of a norm layer that is in no replicated model, at {line}. "
+                "Each rank would have those of its own parts only.\nCall instep.replicate on the model that holds the "
+                "layer, also if it is frozen or a copy, such as a teacher. Or put it in eval mode."
+            )
 
 
 def _refuse_gradient_write() -> NoReturn:

@@ -34,6 +34,7 @@ class Tracker(OperatorWatch):
         self._sources: dict[Memory, Origin] = {}  # what the values that this call found there stand for
         self._before_write: dict[Memory, Callable[[], None]] = {}
         self.updates: list[tuple[Memory, Mark]] = []  # writes that one line has made from its own earlier result
+        self.updated_statistics: list[tuple[Tensor, str]] = []  # of norm layers that this call has not made or reset
         self._compiled_at = ""  # the line, while a compiled graph is followed on tensors that have no values
 
     def add_data(self, tensors: Iterable[Tensor]) -> None:
@@ -99,6 +100,8 @@ class Tracker(OperatorWatch):
             # Torch counts the write when this has returned.
             self._write(tensor, access.indexing, self._mark(tensor, origin, line, [tensor, *access.reads]), version + 1)
         for tensor in access.statistics:
+            if (found := self.current(tensor)) is None or found.whole is None or found.whole.call is not self.call:
+                self.updated_statistics.append((tensor, line))
             self._write(tensor, None, Mark(self.call, origin.merged(self.origin_of(tensor)), line), 0)
         given = set(map(storage_of, (*access.reads, *access.others)))
         for tensor in tensors_among(result):

@@ -238,6 +238,7 @@ class _GroupInBackward:
             reached = set(map(id, self._leaves())) - self._local_ids
             if id(self.group.stand_in) not in reached and not any(reached & r.scan.ids for r in self._syncing):
                 return None
+            restarted = not self._accumulating  # a hook may have used up the gradients, and dropped them
         header = Header(point(Kind.BACKWARD), restarted=restarted)
         return Occasion("backward", header, fired, readings, retains_graph=self._retains_graph)
 

@@ -20,6 +20,7 @@ from instep._runtime.backward import run_rounds
 from instep._runtime.loop import Loop
 from instep._runtime.process import Runtime
 from instep._sync import rows
+from instep._sync.buffers.in_parts.recomputed import RecomputedNorms
 from instep._sync.group import Group, Meeting
 from instep._sync.rounds.ballot import Occasion
 from instep._sync.rounds.round import Round
@@ -47,6 +48,7 @@ class Ended(NamedTuple):
     has_trained: bool
     has_denominators: bool
     summing: Summing
+    recomputed_norms: RecomputedNorms
 
 
 def end(runtime: Runtime, loop: Loop, offer: Offer) -> Ended:
@@ -54,7 +56,7 @@ def end(runtime: Runtime, loop: Loop, offer: Offer) -> Ended:
     members = group.members  # the sum may yet drop a model that nobody needs
     summing.end_parts()
     meet = _meet_and_sum if loop.terms.trains else _meet
-    meeting = _wait_for_all(loop, functools.partial(meet, runtime, loop, _header(loop, offer), row))
+    meeting = _wait_for_all(loop, functools.partial(meet, runtime, loop, _header(runtime, loop, offer), row))
     tally = meeting.decision.tally
     with group.operation():
         numbers = meeting.rows or group.control.gather_bytes(row)
@@ -63,14 +65,18 @@ def end(runtime: Runtime, loop: Loop, offer: Offer) -> Ended:
     runtime.passes.note_loop()
     if has_trained := bool(tally.ending & Ending.TRAINED):
         _finish_training(runtime, loop, tally)
-    loop.buffers.combine(group, meeting, dict(zip(members, tally.votes, strict=True)))
+    recomputed_norms = loop.buffers.combine(group, meeting, dict(zip(members, tally.votes, strict=True)))
+    with group.operation():
+        runtime.run.draws.settle(group.control, loop.generators, tally.draws.disputed)
     runtime.parts.expect_backward_of(loop.batch if torch.is_grad_enabled() and not has_trained else "")
     total = sum(number for (number,) in _NUMBER.iter_unpack(numbers))
     has_denominators = bool(tally.ending & Ending.HAS_DENOMINATORS)
-    return Ended(group, meeting, total, tally.loss, tally.flag, has_trained, has_denominators, summing)
+    return Ended(
+        group, meeting, total, tally.loss, tally.flag, has_trained, has_denominators, summing, recomputed_norms
+    )
 
 
-def _header(loop: Loop, offer: Offer) -> Header:
+def _header(runtime: Runtime, loop: Loop, offer: Offer) -> Header:
     at_home = loop.to_reduce.intersection(loop.group.replicas)
     ending = Ending.HERE | Ending.TRAINED * loop.has_trained | Ending.WORKED_LOCALLY * loop.has_worked_locally
     ending |= Ending.REACHED_OTHER_GROUPS * bool(loop.to_reduce & loop.reached - at_home)
@@ -78,6 +84,7 @@ def _header(loop: Loop, offer: Offer) -> Header:
         point=AFTER_PARTS if at_home else Claim(),
         row_bytes=Claim.of(_NUMBER.size),
         loss=Claim.of(offer.form) if offer.form else Claim(),
+        draws=runtime.run.draws.claim(loop.generators),
         flag=offer.has_more,
         ending=ending | Ending.HAS_DENOMINATORS * offer.has_denominators,
         restarted=loop.has_restarted,

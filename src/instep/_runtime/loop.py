@@ -71,7 +71,8 @@ class Loop:
             runtime.parts.expect_bitwise(summing.is_exact)
             runtime.parts.enter(self)
             undo.callback(runtime.parts.leave)
-            undo.callback(generators.keep())
+            self.generators = generators.Snapshot()
+            undo.callback(self.generators.put_back)
             self._undo = undo.pop_all()
         return self
 

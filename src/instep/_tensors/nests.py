@@ -4,28 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 
 def mapped(change: Callable[[Any], Any], nest: Any) -> Any:
     """Give a copy of the nest, with `change` applied to each leaf."""
     return paired(lambda leaf, _: change(leaf), nest, None)
-
-
-def moved(nest: Any, device: torch.device | None) -> Any:
-    """Give the nest on that device, without waiting for it. Anything that has a `to` moves itself."""
-
-    def move(leaf: Any) -> Any:
-        if hasattr(leaf, "to"):
-            return leaf.to(device, non_blocking=device is not None and device.type != "cpu")
-        if hasattr(leaf, "_make"):
-            return leaf._make(mapped(move, list(leaf)))
-        return mapped(move, dict(leaf)) if isinstance(leaf, Mapping) else leaf
-
-    return nest if device is None else mapped(move, nest)
 
 
 def paired(change: Callable[[Any, Any], Any], nest: Any, other: Any) -> Any:

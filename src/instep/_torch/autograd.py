@@ -65,7 +65,16 @@ def intercept_backward(around: AroundBackward, around_grad: AroundBackward | Non
 
 def in_backward() -> bool:
     """True on every thread that a backward uses, which no thread-local flag of ours could be."""
-    return torch._C._current_graph_task_id() != -1
+    return graph_task() != -1
+
+
+def graph_task() -> int:
+    """Give the number of the backward pass that is running."""
+    return torch._C._current_graph_task_id()
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    Variable._execution_engine.queue_callback(callback)
 
 
 def keeps_graph() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import marshal
 import random
 import zlib
 from collections.abc import Callable, Iterator
@@ -44,22 +45,42 @@ def seed_from(*key: object) -> None:
         accelerator.manual_seed_all(derive("accelerator", *key))
 
 
+class Snapshot:
+    """The generators' states at one moment. Each generator has the name that it has in `state`."""
+
+    def __init__(self) -> None:
+        self.seed, self._accelerator = torch.initial_seed(), (accelerator := started_accelerator())
+        self._of_torch, self._of_python = torch.get_rng_state(), random.getstate()
+        name, key, *rest = np.random.get_state()
+        self._of_numpy: Any = (name, np.asarray(key).tolist(), *rest)  # it reads a list 20 times as fast as an array
+        devices = range(accelerator.device_count() if accelerator else 0)
+        self._of_devices = [accelerator.get_rng_state(index) for index in devices]
+        self._states: dict[str, Any] = {
+            "torch": self._of_torch.numpy().tobytes(),
+            "numpy": self._of_numpy,
+            "python": self._of_python,
+        }
+        if accelerator:
+            self._states[accelerator.__name__] = self._of_devices[accelerator.current_device()].numpy().tobytes()
+        self.names = self._states.keys()
+
+    def put_back(self) -> None:
+        torch.set_rng_state(self._of_torch)
+        np.random.set_state(self._of_numpy)
+        random.setstate(self._of_python)
+        for index, state in enumerate(self._of_devices):
+            self._accelerator.set_rng_state(state, index)
+
+    def changed_since(self, earlier: Snapshot) -> list[str]:
+        return [name for name, state in self._states.items() if state != earlier._states.get(name, state)]
+
+    def checksum(self, name: str) -> int:
+        return zlib.crc32(marshal.dumps(self._states[name], 2))  # later versions write equal values in several ways
+
+
 def keep() -> Callable[[], None]:
-    """Gives the call that puts them back as they are now."""
-    of_torch, of_python = torch.get_rng_state(), random.getstate()
-    name, key, *numpy_rest = np.random.get_state()
-    of_numpy: Any = (name, np.asarray(key).tolist(), *numpy_rest)  # it reads a list twenty times as fast as an array
-    accelerator = started_accelerator()
-    of_devices = [accelerator.get_rng_state(index) for index in range(accelerator.device_count() if accelerator else 0)]
-
-    def put_back() -> None:
-        torch.set_rng_state(of_torch)
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
-        for index, state in enumerate(of_devices):
-            accelerator.set_rng_state(state, index)
-
-    return put_back
+    """Give the call that puts them back as they are now."""
+    return Snapshot().put_back
 
 
 @contextlib.contextmanager

@@ -50,8 +50,7 @@ def _load(path: str, missing_ok: bool, given: dict[str, Any], content: dict[str,
             ranks.group.warn_afterwards(warning)
         values = _restore(ranks, content or {}, summary, given, failure)
         runtime.set_steps(summary["steps"])
-        if summary["seed"] is not None:
-            runtime.run.seed = summary["seed"]
+        runtime.run.resume(summary["seed"], summary["steps"], summary["batches_made"])
         return {name: value for name, value in values.items() if not things.has_state(given.get(name))}
 
 
@@ -92,7 +91,7 @@ def _summarise(content: dict[str, Any], given: dict[str, Any], size: int) -> dic
             warnings.append(f"{fault}. Every rank gets rank 0's.")
         holders = {name: [] for name in names}
     has_streams = about["ranks"] == size and len(about["generators"]) > 1
-    facts = {key: about[key] for key in ("ranks", "seed", "steps")}
+    facts = {key: about[key] for key in ("ranks", "seed", "steps")} | {"batches_made": about.get("batches_made", 0)}
     return facts | {"holders": holders, "warnings": warnings, "has_streams": has_streams}
 
 

@@ -170,6 +170,7 @@ def _content(things: dict[str, Any], states: Encoded, others: dict[int, Any], si
     streams = {rank: own.pop(RESERVED)["pieces"] for rank, own in others.items() if RESERVED in own}
     extras = {
         "recipes": {name: recipe for name, (_, recipe) in states.items() if recipe},
+        "batches_made": runtime.run.batches_made(runtime.steps),
         "others": {rank: own for rank, own in others.items() if own},
     }
     about: dict[str, Any] = {

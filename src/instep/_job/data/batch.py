@@ -19,11 +19,11 @@ from instep._job.data.balance import Balance
 from instep._job.data.cutting import Part, Pass, Portion
 from instep._job.data.loop import Collector, OwnPart, run_parts
 from instep._job.data.loss import Backward, BackwardOptions, checked_options
+from instep._job.data.moving import moved
 from instep._job.data.part_loader import Collated
 from instep._job.data.results import Map
 from instep._purity import PassCheck, is_due
 from instep._runtime import Bitwise, Summing, Terms, gather_numbers, runtime, watch_steps
-from instep._tensors.nests import moved
 from instep._torch.autograd import untraced
 
 _NO_LOOP = """a batch cannot be iterated over or unpacked, since each rank has only some of its parts.

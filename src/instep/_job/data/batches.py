@@ -24,13 +24,14 @@ from instep._job.data.balance import Balance
 from instep._job.data.batch import Batch, Source
 from instep._job.data.cursor import Cursor, Walk, known
 from instep._job.data.cutting import Pass, Portion, Sizes
+from instep._job.data.metrics import watch_torchmetrics
 from instep._job.data.part_loader import Loaders
+from instep._job.data.seeds import default_seed
 from instep._job.data.stream_reader import is_read_whole
 from instep._job.data.streams import Loaded, Streams
 from instep._job.job import own_rank
 from instep._purity import watch_compiled_graphs
 from instep._runtime import RanksChangedError, bitwise_conditions, runtime, watch_batches
-from instep._torch import generators
 
 
 class Batches:
@@ -42,7 +43,7 @@ class Batches:
         batch_size: The samples of a batch, on all ranks together.
         parts: Into how many a batch is cut. By default there is one for each rank, and the run depends on their number.
         shuffle: Whether each epoch has an order of its own.
-        seed: By default it follows from `instep.init`'s, and from the optimizer steps so far.
+        seed: By default each `Batches` has its own, which follows from `instep.init`'s.
         drop_last: Whether to leave out a short last batch.
         process_group: The ranks that share the batches, which are those that share the models.
         sampler: Gives the order of the samples, for all ranks together.
@@ -90,7 +91,7 @@ class Batches:
         self._process_group = check_group(process_group)
         self._batch_size = 0 if batch_sampler is not None else self._checked_size(batch_size)
         self._ramp: tuple[int, Sizes] | None = None  # the last epoch in which the batch size was set, with its sizes
-        self._seed = _default_seed() if seed is None else whole_number("seed", seed, least=0)
+        self._seed = default_seed(self._process_group) if seed is None else whole_number("seed", seed, least=0)
         self._chose_seed = seed is not None
         self._drawing = drawing.Drawing(batch_sampler if sampler is None else sampler)
         self._digests: dict[tuple[int, int], int] = {}  # of a sampler's latest batches, by epoch and index
@@ -103,6 +104,7 @@ class Batches:
         self._device = arguments.checked_device(device)
         self._refuse_empty_epochs()
         watch_batches(runtime)
+        watch_torchmetrics()
         if check_purity:
             watch_compiled_graphs()
 
@@ -243,6 +245,7 @@ class Batches:
     def _give(self, batch: Batch, walk: Walk) -> Iterator[Batch]:
         activity, failures = runtime.passes.activity, runtime.passes.failures
         self._given, self._updates_at_training = (walk.epoch, batch.index), None
+        runtime.run.draws.note_batch()
         parts = runtime.parts  # this may be closed at exit, when the module's names are gone
         parts.expect_bitwise(self._is_bitwise or parts.are_bitwise)
         try:
@@ -395,9 +398,3 @@ class Batches:
 
 
 Batches.__module__ = "instep"
-
-
-def _default_seed() -> int:
-    """Mix in the steps so far. Batches that are made anew for each rollout must not repeat their order and noise."""
-    seed, steps = runtime.run.seed, runtime.steps
-    return 0 if seed is None else generators.derive("batches", seed, steps) if steps else seed

@@ -44,7 +44,7 @@ class Results:
             for index, (tensor, needs) in enumerate(zip(tensors, their_graphs, strict=True)):
                 own = self._tensors[index] if rank == group.control.rank else None
                 origins[id(tensor)] = shared_graphs.Origin(rank, own, needs)
-        return joining.joined(parts, shared_graphs.Joiner(group, self._label, origins), self._sender)
+        return joining.joined(parts, shared_graphs.Joiner(ended, self._label, origins), self._sender)
 
 
 class Map:

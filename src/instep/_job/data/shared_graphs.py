@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from instep._job.collectives.gather import sum_of_gradients
-from instep._runtime import Group, runtime
+from instep._runtime import Ended, runtime
 from instep._torch.autograd import applied, graph_nodes, keeps_graph
 
 Needs = list[str] | None  # the earlier results that a tensor's graph reaches, or None if it has no graph
@@ -37,7 +37,7 @@ def describe(tensors: Sequence[Tensor]) -> list[Needs]:
 
 
 class _Tie(NamedTuple):
-    group: Group
+    ended: Ended
     label: str
     whole: Tensor
     spans: list[tuple[int, torch.Size]]  # where each of this rank's pieces starts among the elements, and its shape
@@ -48,7 +48,8 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, tie: _Tie, *pieces_and_handles: Tensor) -> tuple[Tensor, Tensor]:
-        context.group, context.label, context.spans = tie.group, tie.label, tie.spans
+        context.group, context.label, context.spans = tie.ended.group, tie.label, tie.spans
+        context.recomputed_norms = tie.ended.recomputed_norms
         context.save_for_backward(handle := tie.whole.new_empty(0))
         return tie.whole, handle
 
@@ -56,6 +57,7 @@ class _Whole(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         if not keeps_graph():
             _awaiting_backward.pop(context.label, None)
+        context.recomputed_norms.begin()
         total = sum_of_gradients(gradient, context.group, f"batch.map ({context.label})").reshape(-1)
         own = [total[start : start + shape.numel()].view(shape) for start, shape in context.spans]
         return None, *own, *[None] * (len(context.needs_input_grad) - 1 - len(own))
@@ -64,8 +66,8 @@ class _Whole(torch.autograd.Function):
 class Joiner:
     """`origins` has all ranks' tensors, by their ids."""
 
-    def __init__(self, group: Group, label: str, origins: Mapping[int, Origin]) -> None:
-        self._group, self._label, self._origins = group, label, origins
+    def __init__(self, ended: Ended, label: str, origins: Mapping[int, Origin]) -> None:
+        self._ended, self._group, self._label, self._origins = ended, ended.group, label, origins
         self._count = 0
 
     def __call__(self, whole: Tensor, pieces: Sequence[Tensor]) -> Tensor:
@@ -85,7 +87,7 @@ class Joiner:
             handles.append(self._group.stand_in)
         self._count += 1
         label = f"{self._label}, result {self._count}"
-        result = applied(_Whole, _Tie(self._group, label, whole, spans), *own, *handles)[0]
+        result = applied(_Whole, _Tie(self._ended, label, whole, spans), *own, *handles)[0]
         _awaiting_backward[label] = result.grad_fn
         runtime.same_seed.note_shared_loss()
         return result

@@ -120,5 +120,5 @@ class Ballot:
             measured=replica.holding(occasion.measured_ids) & asked,
             held=held,
             written=replica.write_watch.written & replica.owned,
-            unheld=NOTHING if own.idle else ModelMask.full(len(replica.names)) - held,
+            unheld=NOTHING if own.idle or not own.point else ModelMask.full(len(replica.names)) - held,
         )

@@ -13,7 +13,7 @@ from instep._model.replica import Replica
 from instep._protocol.agreed import Rule
 from instep._sync.buffers.combining import Combiner
 from instep._sync.buffers.in_parts import torch_layers
-from instep._sync.buffers.in_parts.norms import statistics_of
+from instep._sync.buffers.in_parts.norms import Statistics, statistics_of
 from instep._sync.buffers.in_parts.rules import RuledBuffer
 from instep._sync.buffers.in_parts.slot import Place, Slot
 from instep._sync.buffers.in_parts.torch_layers import Combine, TorchLayer
@@ -123,9 +123,10 @@ class Changes:
     def was_written(self) -> bool:
         return any(unit.was_written for unit in self._units.values())
 
-    def apply_statistics(self, transport: Transport, summing: Summing) -> None:
+    def apply_statistics(self, transport: Transport, summing: Summing) -> list[Statistics]:
         for each in self._statistics:
             each.apply(transport, summing)
+        return [each for each in self._statistics if not each.are_lazy()]
 
     def apply_notes(self, transport: Transport, device_of: Callable[[str], torch.device]) -> None:
         own = {name: unit.notes for name, unit in self._units.items()}

@@ -13,6 +13,7 @@ from instep._model.replica import Replica
 from instep._protocol.header import Ending, Vote
 from instep._sync.buffers.in_parts.changes import Changes
 from instep._sync.buffers.in_parts.norms import Statistics, statistics_of
+from instep._sync.buffers.in_parts.recomputed import RecomputedNorms
 from instep._sync.group import Group, Meeting
 from instep._sync.member import Member
 from instep._sync.summing import Summing
@@ -80,10 +81,10 @@ class LoopBuffers:
             has_notes=changes.has_notes,
         )
 
-    def combine(self, group: Group, meeting: Meeting, votes: Mapping[Member, Vote]) -> None:
+    def combine(self, group: Group, meeting: Meeting, votes: Mapping[Member, Vote]) -> RecomputedNorms:
         """First make equal what the batch found, and then apply the parts' changes to that."""
         tally, transport = meeting.decision.tally, meeting.transport
-        has_trained, faults = bool(tally.ending & Ending.TRAINED), []
+        has_trained, faults, applied = bool(tally.ending & Ending.TRAINED), [], []
         with group.operation():
             for member in group.members:
                 vote = votes[member]
@@ -92,10 +93,11 @@ class LoopBuffers:
                 if vote.norms_ran or vote.has_notes:
                     changes = self._changes.get(member) or member.buffers.in_parts(set(), False)  # released
                     if vote.norms_ran:
-                        changes.apply_statistics(transport, self._summing)
+                        applied += changes.apply_statistics(transport, self._summing)
                     if vote.has_notes:
                         changes.apply_notes(transport, group.device_of)
             for each in self._unreplicated:
                 each.apply(transport, self._summing)
         for fault in filter(None, faults):
             raise RefusalError(fault)
+        return RecomputedNorms(group, applied)

@@ -36,12 +36,14 @@ _idle_parts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 class Statistics:
     """Those of layers that are alike in device and dtype, during one loop."""
 
+    calls_of_all_ranks: Tensor  # of each layer, once the changes have been applied
+
     def __init__(self, layers: Sequence[Any]) -> None:
-        self._layers, self._tables = layers, [module_tables(layer)[1] for layer in layers]
+        self.layers, self._tables = layers, [module_tables(layer)[1] for layer in layers]
         self._hooks = [each.register_forward_hook(_count) for each in layers if isinstance(each, InstanceNormBase)]
         self._stamps = Stamps.of(self._counters())
         self._counts, self._replays = torch.stack(self._counters()), graphs.replays()
-        self._found = None if self._are_lazy() else joined(self._values())
+        self._found = None if self.are_lazy() else joined(self._values())
         self._notes: list[tuple[Tensor, Tensor] | None] = []  # for each part: its change, and its calls of each layer
 
     @property
@@ -54,7 +56,7 @@ class Statistics:
     def _values(self) -> list[Tensor]:
         return list(chain.from_iterable((table["running_mean"], table["running_var"]) for table in self._tables))
 
-    def _are_lazy(self) -> bool:
+    def are_lazy(self) -> bool:
         return is_lazy(self._tables[0]["running_mean"])
 
     def _constants(self, values: list[Tensor]) -> tuple[Tensor, ...]:
@@ -63,7 +65,7 @@ class Statistics:
         The last has, for each element of the statistics, the number of its layer.
         """
         settings: list[Any] = [
-            (layer.momentum, is_synced(layer), not isinstance(layer, InstanceNormBase)) for layer in self._layers
+            (layer.momentum, is_synced(layer), not isinstance(layer, InstanceNormBase)) for layer in self.layers
         ]
         return _constants(tuple(settings), tuple(map(len, values[::2])), values[0].device, values[0].dtype)
 
@@ -74,16 +76,16 @@ class Statistics:
         """Say whether the present part has run a layer that normalises over all ranks."""
         now = Stamps.of(self._counters())
         written = map(ne, now.versions, self._stamps.versions)
-        return any(map(is_synced, compress(self._layers, written)))
+        return any(map(is_synced, compress(self.layers, written)))
 
     def _may_have_run(self, counters: list[Tensor]) -> bool:
         """The replay of a graph changes no version. The values show it, but a device's are seldom waited for."""
         replays_before, self._replays = self._replays, graphs.replays()
         if not self._stamps.matches(Stamps.of(counters)):
             return True
-        if not any(map(_is_training, self._layers)):
+        if not any(map(_is_training, self.layers)):
             return False
-        first = self._layers[0]
+        first = self.layers[0]
         if first in _replayed or self._replays != replays_before:
             return True
         _idle_parts[first] = idle = _idle_parts.get(first, 0) + 1
@@ -93,7 +95,7 @@ class Statistics:
 
     def note_part(self) -> None:
         counters = self._counters()
-        if self._are_lazy() or not self._may_have_run(counters):
+        if self.are_lazy() or not self._may_have_run(counters):
             self._notes.append(None)
             return
         values = self._values()
@@ -112,19 +114,23 @@ class Statistics:
 
     def apply(self, transport: Transport, summing: Summing) -> None:
         """The ranks hold runs of parts, in order."""
-        if self._are_lazy():
+        if self.are_lazy():
             return
         values = self._values()
         kept, is_even, are_synced, is_counted, layer_of = self._constants(values)
         found = joined(values).to(kept.dtype)
         calls = transport.data.all_gather(sum((note[1] for note in self._notes if note), torch.zeros_like(kept)))
-        later, worths = calls[transport.control.rank + 1 :].sum(0), list[Tensor | None]()
+        self.calls_of_all_ranks = calls.sum(0)
+        later, worths = self._calls_after(transport.control.rank, calls), list[Tensor | None]()
         for note in reversed(self._notes):
             worths.append(None if note is None else note[0] * kept.pow(later).index_select(0, layer_of))
             later = later if note is None else later + note[1]
         total = summing.add_up(transport, worths[::-1], torch.zeros_like(found))
         counts = torch.stack(self._counters()) + calls.amax(0).where(are_synced, calls.sum(0)).long() * is_counted
         self._write(values, found + total / counts.clamp(min=1).where(is_even, 1).index_select(0, layer_of), counts)
+
+    def _calls_after(self, rank: int, calls: Tensor) -> Tensor:
+        return calls[rank + 1 :].sum(0)
 
     def _write(self, values: list[Tensor], flat: Tensor, counts: Tensor) -> None:
         sizes, counters = list(map(len, values)), self._counters()
