@@ -4,9 +4,12 @@ import inspect
 import os
 import re
 import signal
+import time
+import weakref
 
 import epoch_cases
 import evidence_cases  # noqa: F401 - it adds its cases
+import local_cases
 import mean_cases  # noqa: F401 - likewise
 import pytest
 import surrounding_cases  # noqa: F401 - likewise
@@ -50,10 +53,11 @@ def test_every_cause_has_a_script():
 
 
 ONE_FOR_EACH_CAUSE = {fault.cause: name for name, fault in reversed(FAULTS.items())}.values()
+QUICK = {*ONE_FOR_EACH_CAUSE, *(name for name in FAULTS if name in vars(local_cases))}
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in ONE_FOR_EACH_CAUSE else pytest.param(name, marks=pytest.mark.slow) for name in FAULTS]
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAULTS]
 )
 def test_a_fault_is_found_once_on_its_line(name):
     case, cause, parameters, options = FAULTS[name]
@@ -143,10 +147,43 @@ def test_clean_shows_its_evidence(capfd):
         "compared": ["body.weight"],
         "averaged": ["body.weight"],
         "compressed": [],
-        "left_out": {"no gradient": ["body.bias"], "ignored by DDP": HEAD},
+        "left_out": {"frozen": ["body.bias"], "ignored by DDP": HEAD},
     }
     output = capfd.readouterr().out
     assert all(words in output for words in ("stopped before the script did", "4 by DDP", "1 parameter", "head.bias"))
+    assert re.search(r"clean, .* Frozen throughout the check, .* never compared: body\.bias\. .* --steps", output)
+
+
+def test_a_parameter_that_was_not_always_frozen_is_not_said_to_be():
+    def case():
+        ddp = DDP(model := Net(), find_unused_parameters=True)
+        model.head.requires_grad_(False)
+        for number, x in enumerate(batches(optimizer := torch.optim.SGD(model.parameters()))):
+            model.head.bias.requires_grad_(number == 1)
+            ddp(x, whole=False).square().mean().backward()
+            optimizer.step()
+
+    assert check(case)[1]["evidence"]["left_out"] == {"frozen": ["head.weight"], "no gradient": ["head.bias"]}
+
+
+def test_a_fix_that_adds_a_sampler_also_sets_its_epoch():
+    adding = [cause.fix for cause in (*CAUSES.values(), *NOTES.values()) if "a DistributedSampler" in cause.fix]
+    assert adding and all("set_epoch" in fix for fix in adding)
+
+
+def test_a_wrapper_that_outlives_its_group_does_not_hang_the_check():
+    """Rank 0 drops its wrapper while Gloo's thread still holds Python objects, which is otherwise a matter of luck."""
+
+    def case():
+        train(ddp := DDP(Net()))
+        time.sleep(0.3 * dist.get_rank())
+        dist.all_reduce(torch.ones(1), async_op=True)
+        group = weakref.ref(ddp.process_group)
+        dist.destroy_process_group()
+        del ddp
+        assert group() is None
+
+    assert_clean(*check(case, timeout=15))
 
 
 @pytest.mark.parametrize(

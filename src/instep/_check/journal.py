@@ -3,19 +3,21 @@
 Nothing goes over the script's own process group, so the checker cannot cause a hang, and what a
 rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`:
 
-- collective: `group`, `members`, `call`, `line`, the script's `stack`, whether it `evaluates`; written before the call
+- collective: `group`, `members`, `call`, `line`, the script's `stack`, whether it `evaluates`, and the
+  `numbers` that it carries, if they are few; written before the call
 - forward: digests of the `inputs` and `outputs`, `excerpts` of the inputs, `line`
-- backward: digests of the `loss` and of the `random` generators, `line`,
+- backward: digests of the `loss` and of the `random` generators, the loss's `value`, `line`,
   `stack`, and where the generators were `seeded_at`
 - step: `optimizer`, `number`, `line`, `rates`, `world`, `joins`, the `reductions` so far, the last `loss`, a `gather`
   that lost gradients, the local gradients' `norm`, `parameters`, each a `Reading`, the names `left_out`, `buffers`
 - finding, forecast: what one rank can tell alone, as a `symptom`. A forecast is of what the script has yet to run
 - pass, when one over a loader ends: `line`, `trained`, `length`, `is_early`, and the `reductions` so far if they must
   be the same on all ranks
-- schedule: `line`, `metric`
+- schedule: `line`, `metric`, and whether it runs `under_lightning`
 - decision: the `values` that are `asked_at` a line, by which the script `stops_at` that line or another
 - order: the `members` of a new wrapper's group, and the `places` where its parameters were made
-- share: what a loop's loader gives in its first pass; and drawn, for each batch of that: `loop`, `rows`, `fields`
+- share: what a loop's loader gives in its first pass, and the numbers that the script `held` as that began
+- drawn, for each batch of that pass: `loop`, `rows`, `fields`
 - file: its `path`, its `use`, whether it `exists`, `line`
 - devices: by each GPU that the script has asked for, the `lines`; and which GPUs are `visible`
 - load: `what`, `digest`, `line`
@@ -40,7 +42,7 @@ Journals = Mapping[int, Sequence[Entry]]
 Line = tuple[str, int]
 SETTINGS = "INSTEP_CHECK"  # the variable that holds them, as JSON
 LAUNCHED = "INSTEP_CHECK_LAUNCHED"  # this is set if the command has started the ranks
-ON_CPU, STARTS_RANKS = "on the CPU", "starts its own ranks"  # the notices
+ON_CPU, STARTS_RANKS, OWN_MISTAKE = "on the CPU", "starts its own ranks", "failed by its own code"  # the notices
 
 
 class Settings(TypedDict):
@@ -143,6 +145,8 @@ class Reading(NamedTuple):
     local: Local | None
     reduced_at: Line | None  # the script's own collective, or its communication hook
     has_hook: bool
+    is_frozen: bool
+    weight_before: int | None  # its digest, if a collective of the script's may have carried it
     generation: int = 0  # without a wrapper: how many other tensors have had its place in the optimizer
     bare_shape: tuple[int, ...] | None = None  # if it is in no module
 

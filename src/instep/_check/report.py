@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from instep._base.errors import counted, name_ranks, name_some
-from instep._check.analysis.evidence import Evidence
+from instep._check.analysis.evidence import FROZEN, Evidence
 from instep._check.analysis.findings import Finding
 from instep._check.analysis.verdict import Result
 
@@ -75,6 +75,23 @@ def _show_evidence(seen: Evidence) -> None:
     _show_facts(facts)
 
 
+def doubt_about_the_sandbox(read_only: list[str]) -> str:
+    """Give the words that follow those on a script's failure."""
+    folders = f", where {name_some(read_only)} could take no overlay and was read-only" if read_only else ""
+    return (
+        f" The cause may be the checker's private view of the files{folders}. If the script works outside the check, "
+        "pass --keep-files, which lets it write to your real files."
+    )
+
+
+def warn_of_real_writes(folders: list[str]) -> None:
+    say(
+        f"the host mounted {name_some(folders)} during the check, so any writes there were real. To keep a folder "
+        "safe, name it in an argument of the script or in an environment variable.",
+        stderr=True,
+    )
+
+
 def show(result: Result, obstacle: str, writes: list[str]) -> None:
     findings, notes, seen, _ = result
     for finding in findings:
@@ -90,7 +107,14 @@ def show(result: Result, obstacle: str, writes: list[str]) -> None:
     _show(("", ""))
     if findings:
         say(f"{counted(len(findings), 'finding')} in {extent}" + (obstacle and f" There may be more: {obstacle}"))
+    elif obstacle:
+        say(f"could not check: {obstacle}")
     else:
-        say(
-            f"could not check: {obstacle}" if obstacle else f"clean, in {extent} {counted(seen.epochs, 'epoch')} ended."
-        )
+        say(f"clean, in {extent} {counted(seen.epochs, 'epoch')} ended.{_about_frozen(seen)}")
+
+
+def _about_frozen(seen: Evidence) -> str:
+    if not (names := seen.left_out.get(FROZEN)):
+        return ""
+    advice = " If the script unfreezes any later, raise --steps to get there." if seen.stopped_early else ""
+    return f" Frozen throughout the check, and so never compared: {name_some(names)}.{advice}"

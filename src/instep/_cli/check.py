@@ -46,6 +46,7 @@ class _Run(NamedTuple):
     result: Result
     writes: list[str]
     seconds: float
+    doubt: str  # about the sandbox, if that may be why the script failed
 
 
 def check(request: Request, json_path: Path | None) -> int:
@@ -76,7 +77,7 @@ def _check(request: Request, json_path: Path | None) -> int:
     if run.ending.obstacle == _FAILED and run.result.evidence.shortened and not run.result.findings:
         report.say("the script failed after a pass was ended early, so it is run again, as with --whole-epochs.")
         run = _run(request := request._replace(whole_epochs=True))
-    result, obstacle = run.result, run.ending.obstacle or run.result.lacking
+    result, obstacle = run.result, run.ending.obstacle + run.doubt or run.result.lacking
     if not obstacle and not result.findings and _may_differ_on_two_hosts(request, run.journals):
         report.say("the script reads the local rank, so it is run again, as on two hosts.", stderr=True)
         limits = {"timeout": min(request.timeout, 2 * run.seconds + _STALL_S), "is_quiet": True}
@@ -120,11 +121,15 @@ def _run(request: Request) -> _Run:
             ranks.end_all(started, mark)
         reader.finish()
         writes = list(filter(_is_worth_naming, box.writes())) if box else []
+        may_be_to_blame = ending.obstacle == _FAILED and not reader.has(journal.OWN_MISTAKE)
+        doubt = report.doubt_about_the_sandbox(box.read_only) if box and may_be_to_blame else ""
+        if box and (uncovered := box.uncovered()):
+            report.warn_of_real_writes(uncovered)
     for rank, status in enumerate([] if request.no_launch else statuses):
         if status:  # a rank cannot see its own
             reader.ranks.setdefault(rank, []).append({"kind": "ended", "rank": rank, "failed": True})
     result = analyse(reader.ranks, ending.stalled, request.hosts)
-    return _Run(reader.ranks, ending, result, writes, time.monotonic() - start)
+    return _Run(reader.ranks, ending, result, writes, time.monotonic() - start, "" if result.findings else doubt)
 
 
 def _is_worth_naming(path: str) -> bool:

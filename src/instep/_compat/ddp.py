@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +14,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from instep import _api
 from instep._base.errors import name_some, warn
-from instep._base.source import user_line
-from instep._compat import comm_hooks, join
+from instep._compat import comm_hooks, differences, join
 from instep._compat.shims import Shims, refuse
 from instep._runtime import Copies, Group, OnDrift, Options, Replica, copy_buffers_as_stock, install, runtime
 from instep._torch.autograd import in_backward, untraced
@@ -42,6 +40,8 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
     It inherits from torch's class for `isinstance` and for its plain helpers, but never runs its
     constructor. Gradients are averaged however the module is called, as with `instep.replicate`.
     """
+
+    _last_pass_was_local = False
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         self._make_replica(Options(_on_drift(on_drift), cap_mb, bool(syncs_buffers)))
         self._follow("nothing" if not init_sync else "everything" if buffers_at_start else "parameters")
         if nn.parallel.DistributedDataParallel is DistributedDataParallel:  # the script was written for torch's
-            self._replica.policy.tell_of_unannounced(_log_unannounced_backward)
+            differences.watch(self, self._replica)
 
     def _choose_group(self, group: dist.ProcessGroup | None, mesh: Any) -> Any:
         if mesh is None:
@@ -211,6 +211,7 @@ class DistributedDataParallel(Shims, _api.Wrapper, StockDDP):  # type: ignore[mi
         if torch.is_grad_enabled():
             policy.expect_backward(syncs=policy.enabled)
             self.require_forward_param_sync = policy.enabled
+            self._last_pass_was_local = policy.backward_is_local
         return output
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -329,15 +330,6 @@ def _on_drift(given: OnDrift | None) -> OnDrift:
     if given is not None:
         return _api.checked_on_drift("on_drift", given)
     return _api.checked_on_drift("INSTEP_ON_DRIFT", os.environ.get("INSTEP_ON_DRIFT") or "raise")
-
-
-def _log_unannounced_backward() -> None:
-    logging.getLogger("instep").warning(
-        "instep: the backward pass at %s follows no forward pass through the DistributedDataParallel wrapper. Stock "
-        "DDP would have left its gradients local, and instep averages them. If they are meant to stay local, as for "
-        "per-sample statistics, put it inside model.no_sync().",
-        user_line(),
-    )
 
 
 def _warn_of_old_arguments(broadcast_buffers: bool | None, forward_sync_buffers: bool | None, check: bool) -> None:

@@ -18,7 +18,15 @@ _NAMES_IT = "instep run does not cure this, but reports it."
 _REWRAP = "Make the change before wrapping. Or wrap the inner module in a new DistributedDataParallel after it."
 _AVERAGE = "`dist.all_reduce(p.grad); p.grad /= dist.get_world_size()` for each p."
 _GATHERS = "instep.gather(x), which sends each rank its gradients, also under DDP"
-_SHARE_OUT = "Give the loader a DistributedSampler, with the same seed and the same dataset on every rank."
+_SET_EPOCH = "sampler.set_epoch(epoch) before each pass"
+_SHARE_OUT = (
+    "Give the loader a DistributedSampler, with the same seed and the same dataset on every rank, and call "
+    f"{_SET_EPOCH}."
+)
+_BY_A_LOCAL_METRIC = (
+    "This scheduler decides by a value that differs between ranks ({detail}). So they will lower the learning "
+    "rate at different times, and their weights will part."
+)
 _OWN_SEED = "Call torch.manual_seed(seed + rank) once the model is built and the data is split."
 _ONE_WRITER = "Write it on rank 0 alone, or put the rank in its name."
 _BARRIER = "Call dist.barrier() on every rank, after the write and before the read."
@@ -119,7 +127,8 @@ CAUSES = {
     "no_sync": Cause(
         "unsynced-step",
         "This step uses each rank's own gradients: the last batch before it ran under no_sync().",
-        "Run the last forward and backward before each step outside no_sync(), also at the end of an epoch.",
+        "Run the last forward and backward before each step outside no_sync(), also at the end of an epoch. If this "
+        "is local SGD, raise --steps until the check sees the weights averaged.",
         _CURES,
     ),
     "by hand": Cause(
@@ -199,7 +208,7 @@ CAUSES = {
     "same order": Cause(
         "sampler-epoch",
         "This loop goes through a shuffling DistributedSampler in each epoch, and {detail}. So the order repeats.",
-        "Call sampler.set_epoch(epoch) before each pass.",
+        f"Call {_SET_EPOCH}.",
         "instep run does not cure this, but instep.DistributedSampler does.",
     ),
     "same data": Cause(
@@ -255,8 +264,8 @@ CAUSES = {
     ),
     "own share": Cause(
         "unreduced-metric",
-        "Each rank evaluates only {detail} here, and nothing is exchanged afterwards. So any figure from this loop is "
-        "that of one rank's share.",
+        "Each rank evaluates only {detail} here, and the ranks exchange none of the results. So any figure from this "
+        "loop is that of one rank's share.",
         "Add up the totals and the counts with dist.all_reduce before you use them.",
         "instep run does not cure this, but batch.map does.",
     ),
@@ -287,7 +296,8 @@ CAUSES = {
     "one stream": Cause(
         "same-data",
         "The ranks draw the same sequence of batches, a few steps apart: another rank also trains on {detail}.",
-        "Draw the batches from a generator that is seeded by rank, or share out a dataset with a DistributedSampler.",
+        "Draw the batches from a generator that is seeded by rank. Or share out a dataset with a DistributedSampler, "
+        f"and call {_SET_EPOCH}.",
         _NO_CURE,
     ),
     "parameter order": Cause(
@@ -298,9 +308,14 @@ CAUSES = {
     ),
     "local metric": Cause(
         "replica-drift",
-        "This scheduler decides by a value that differs between ranks ({detail}). So they will lower the learning "
-        "rate at different times, and their weights will part.",
+        _BY_A_LOCAL_METRIC,
         "Average the value over the ranks before this call: `dist.all_reduce(value); value /= dist.get_world_size()`.",
+        _NAMES_IT,
+    ),
+    "local metric in Lightning": Cause(
+        "replica-drift",
+        _BY_A_LOCAL_METRIC,
+        "Log the value that the scheduler monitors with `self.log(name, value, sync_dist=True)`, which averages it.",
         _NAMES_IT,
     ),
     "stops alone": Cause(
@@ -385,6 +400,13 @@ NOTES = {
         "This communication hook leaves the ranks with different gradients at some steps, as local SGD does.",
         "Unless that is meant, have it return a future of the all-reduced bucket, divided by the number of ranks.",
     ),
+    "local SGD": Cause(
+        "unsynced-step",
+        "Each rank steps on its own gradients, and the script then averages the weights, as local SGD does. That is "
+        "not what one process would compute.",
+        "If that is meant, change nothing. Under instep run, put optimizer.step() inside no_sync() too, or a wrapped "
+        "model's gradients are averaged at each step.",
+    ),
     "perhaps a gather": Cause(
         "gather-drops-gradient",
         "The loss uses tensors from this gather, and no gradient goes back to the ranks that they came from.",
@@ -393,7 +415,7 @@ NOTES = {
     "perhaps same samples": Cause(
         "same-data",
         "The ranks may have the same samples, each with its own augmentation or noise: {detail}.",
-        "Unless their batches are only laid out alike, give the loader a DistributedSampler.",
+        f"Unless their batches are only laid out alike: {_SHARE_OUT}",
     ),
     "whole dataset": Cause(
         "same-data",

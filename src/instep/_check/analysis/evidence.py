@@ -8,6 +8,7 @@ from instep._check.analysis.matching import Key, Step, any_of, differ
 from instep._check.journal import Journals, of_kind
 
 OF_A_BATCH = "optimised for one batch"
+FROZEN = "frozen"
 
 
 @dataclass
@@ -34,7 +35,9 @@ def gather(journals: Journals, steps: list[Step], matches: dict[Key, str], of_a_
         for key, readings in step.parameters.items():
             reading, gradients = any_of(readings), [reading.gradient for reading in readings.values()]
             if not any(gradients):
-                uncompared.setdefault(key, ("no gradient", reading.name))
+                if key not in uncompared or uncompared[key][0] == FROZEN:
+                    is_frozen = all(reading.is_frozen for reading in readings.values())
+                    uncompared[key] = FROZEN if is_frozen else "no gradient", reading.name
             elif len(readings) == 1:
                 uncompared[key] = "on one rank only", reading.name
             elif reading.suspect and reading.suspect.cause == "hook" and differ(gradients):

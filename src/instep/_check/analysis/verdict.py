@@ -34,7 +34,8 @@ def analyse(journals: Journals, stalled: bool, hosts: int = 1) -> Result:
     for each in filter(None, (same_data.compare(journals, loops), *on_one_host, *files.races(journals))):
         found.add(each, journals)
     of_a_batch = matching.tensors_of_a_batch(journals)
-    matched, comparison = matching.matched(journals, set(of_a_batch)), replicas.Comparison(found, journals)
+    matched = matching.matched(journals, set(of_a_batch))
+    comparison = replicas.Comparison(found, journals, replicas.averaged_as_weights(matched))
     matches = {}
     if symptom := local_values.different_order(journals):  # all gradients are mixed up then
         found.add(symptom, journals)
@@ -51,7 +52,9 @@ def analyse(journals: Journals, stalled: bool, hosts: int = 1) -> Result:
     if not hangs and (symptom := local_values.local_stop(journals)):
         found.add(symptom, journals)
     # A figure of each rank's own that steers the run has been reported where it does so.
-    steers = hangs or found.because_of("local metric", "local stop", "stops alone", "rates")
+    steers = hangs or found.because_of(
+        "local metric", "local metric in Lightning", "local stop", "stops alone", "rates"
+    )
     if not steers and (symptom := samples.unreduced_evaluation(loops)):
         found.add(symptom, journals)
     # A rank that keeps out of DDP's reduction leaves the others waiting. So does one that resumed at a later epoch.

@@ -29,6 +29,7 @@ from instep._torch.spying import without_overrides
 
 _HEARTBEAT_S = 0.25
 _MOST_TURNS = 2000  # between two entries
+_MISTAKES = (ArithmeticError, AttributeError, LookupError, NameError, TypeError)  # which no file system brings about
 
 
 def here(start: FrameType | None = None) -> Line:
@@ -63,6 +64,7 @@ class Recorder:
         self.settings  # noqa: B018 - read it before the script can change its environment
         os.register_at_fork(after_in_child=self.__init__)  # type: ignore[misc]
         atexit.register(lambda: self._end(hasattr(sys, "last_value")))
+        atexit.register(self._tell_of_own_mistake)
 
         @around(multiprocessing.process.BaseProcess, "_bootstrap")
         def run_process(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +114,10 @@ class Recorder:
         self.write("parked")
         while True:
             time.sleep(1)
+
+    def _tell_of_own_mistake(self) -> None:
+        if isinstance(error := getattr(sys, "last_value", None), _MISTAKES) and error.__context__ is None:
+            journal.post(self.settings["folder"], journal.OWN_MISTAKE)
 
     def _end(self, failed: bool) -> None:
         if self._writer is not None:

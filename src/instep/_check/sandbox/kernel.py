@@ -9,7 +9,7 @@ import struct
 from pathlib import Path
 
 USERS, MOUNTS = 0x10000000, 0x20000  # kinds of namespace
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
+_BIND, _RECURSIVE, _SLAVE, _DETACH = 0x1000, 0x4000, 0x80000, 2
 _MOUNT_SETATTR, _HERE, _WHOLE_TREE, _READ_ONLY = 442, -100, 0x8000, 1
 
 
@@ -29,7 +29,8 @@ def unshare_mounts() -> bool:
         for name, text in {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}.items():
             Path("/proc/self", name).write_text(text)
         has_users = True
-    _call("mount", None, "/", None, ctypes.c_ulong(_RECURSIVE | _PRIVATE), None)
+    # No mount gets out, but the host's come in: autofs makes them there, when a path is first used here.
+    _call("mount", None, "/", None, ctypes.c_ulong(_RECURSIVE | _SLAVE), None)
     return has_users
 
 
@@ -45,6 +46,14 @@ def bind(source: str | Path, target: str | Path, is_writable: bool) -> None:
         _call("syscall", _MOUNT_SETATTR, _HERE, target, _WHOLE_TREE, change, ctypes.c_size_t(len(change)))
 
 
+def in_memory(target: Path, size: int) -> None:
+    _call("mount", "tmpfs", target, "tmpfs", ctypes.c_ulong(0), f"size={size},mode=700")
+
+
+def unmount(target: Path) -> None:
+    _call("umount2", target, _DETACH)
+
+
 def overlay(lower: str | Path, upper: Path, work: Path, target: str | Path, has_users: bool) -> None:
     """The folders go by descriptors, since a comma or a colon in a path would end it."""
     folders = [os.open(each, os.O_PATH | os.O_DIRECTORY) for each in (lower, upper, work)]
@@ -57,10 +66,10 @@ def overlay(lower: str | Path, upper: Path, work: Path, target: str | Path, has_
             os.close(folder)
 
 
-def mounts() -> dict[Path, str]:
-    """Give the type of the file system at each mount point."""
+def mounts(table: bytes | None = None) -> dict[Path, str]:
+    """Give the type of the file system at each mount point, in this process's `mountinfo` or in another's."""
     found = {}
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+    for line in (Path("/proc/self/mountinfo").read_bytes() if table is None else table).splitlines():
         place = re.sub(rb"\\(\d{3})", lambda escape: bytes([int(escape[1], 8)]), line.split(b" ")[4])
         found[Path(os.fsdecode(place))] = line.split(b" - ")[1].split()[0].decode()
     return found

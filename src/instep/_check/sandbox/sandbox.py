@@ -39,7 +39,11 @@ class Sandbox:
             with ours, ours.makefile() as lines:
                 if isinstance(built := json.loads(lines.readline() or '"its builder died"'), str):
                     raise NoSandboxError(built)
-                has_users, self._uppers = built
+                has_users, uppers, self.read_only = built
+                # Some lie in memory that only the namespace has mounted.
+                self._uppers = {os.open(f"/proc/{builder}/root{upper}", os.O_PATH): uppers[upper] for upper in uppers}
+                self._mount_table = open(f"/proc/{builder}/mountinfo", "rb", buffering=0)  # noqa: SIM115
+                self._first_mounts = self._mounts()
                 kinds = {"user": kernel.USERS} if has_users else {}
                 names = (kinds | {"mnt": kernel.MOUNTS}).items()
                 self._namespaces = {kind: os.open(f"/proc/{builder}/ns/{name}", os.O_RDONLY) for name, kind in names}
@@ -56,15 +60,25 @@ class Sandbox:
     def writes(self) -> list[str]:
         """List the files that were made, opened for writing, or removed."""
         return sorted(
-            os.path.join(real, os.path.relpath(os.path.join(folder, name), upper))
+            os.path.join(real, os.path.relpath(os.path.join(folder, name), f"/proc/self/fd/{upper}"))
             for upper, real in self._uppers.items()
-            for folder, _, names in os.walk(upper)
+            for folder, _, names in os.walk(f"/proc/self/fd/{upper}")
             for name in names
         )
 
+    def uncovered(self) -> list[str]:
+        """List what the host has mounted in here since the start, as autofs does. That has no overlay."""
+        late = (path for path, _ in self._mounts().items() - self._first_mounts.items())
+        return sorted(str("/" / path.relative_to(self._root)) for path in late if self._root in path.parents)
+
+    def _mounts(self) -> dict[Path, str]:
+        self._mount_table.seek(0)
+        return kernel.mounts(self._mount_table.read())
+
     def close(self) -> None:
-        for namespace in self._namespaces.values():
-            os.close(namespace)
+        self._mount_table.close()
+        for descriptor in (*self._namespaces.values(), *self._uppers):
+            os.close(descriptor)
 
 
 def _build(scratch: Path, shared: Path, wanted: set[Path]) -> Any:
@@ -73,7 +87,7 @@ def _build(scratch: Path, shared: Path, wanted: set[Path]) -> Any:
         tree.build(shared)
     except OSError as error:
         return error.strerror or str(error)
-    return has_users, tree.uppers
+    return has_users, tree.uppers, tree.read_only()
 
 
 @contextlib.contextmanager
@@ -82,7 +96,8 @@ def opened(shared: str, hints: Iterable[str]) -> Iterator[Sandbox]:
     if sys.platform != "linux":
         raise NoSandboxError("it is not Linux")
     paths = (Path(os.path.realpath(hint)) for hint in (".", tempfile.gettempdir(), *hints) if "\0" not in hint)
-    wanted = {next(each for each in (path, *path.parents) if os.path.isdir(each)) for path in paths}
+    # With a slash at the end, autofs mounts the folder now, in time for an overlay.
+    wanted = {next(each for each in (path, *path.parents) if os.path.isdir(f"{each}/")) for path in paths}
     failures = []
     for place in filter(os.path.isdir, (tempfile.gettempdir(), "/var/tmp", "/dev/shm")):  # not all can take an overlay
         with contextlib.ExitStack() as stack:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from pathlib import Path
 from instep._check.sandbox import kernel
 
 _THE_KERNELS = (Path("/proc"), Path("/sys"), Path("/dev"))
-_MOST_ENTRIES, _MOST_COPIED_BYTES = 500, 16 << 20
+_MOST_ENTRIES, _MOST_COPIED_BYTES, _ENTRIES_TRIED = 500, 16 << 20, 8
 
 
 class Tree:
@@ -38,6 +39,11 @@ class Tree:
                 if socket.is_socket():
                     kernel.bind(socket, self._inside(socket.resolve()), is_writable=False)
 
+    def read_only(self) -> list[str]:
+        """List the wanted folders that the user can write to, and the script cannot."""
+        writable = (path for path in self._wanted if os.access(path, os.W_OK))
+        return [str(path) for path in _topmost({p for p in writable if not os.access(self._inside(p), os.W_OK)})]
+
     def _cover(self, path: Path) -> None:
         beneath = {mount for mount in self._mounts if path in mount.parents}
         following = _topmost(beneath)
@@ -61,14 +67,22 @@ class Tree:
         return folder
 
     def _overlay(self, lower: Path, path: Path) -> bool:
-        upper = self._new_folder()
+        layers = self._new_folder()
+        upper, work = layers / "upper", layers / "work"
         try:
+            if self._mounts.get(path) == "tmpfs":  # NCCL pins its shared memory, which it cannot do to a file on disk
+                kernel.in_memory(layers, shutil.disk_usage(path).total)
+            upper.mkdir()
+            work.mkdir()
             shutil.copymode(path, upper)
             # The kernel would make these by itself, but not if their owner or group is another than the user's own.
             for folder in (each for each in self._wanted if path in each.parents and lower == path):
                 (upper / folder.relative_to(path)).mkdir(parents=True, exist_ok=True)
-            kernel.overlay(lower, upper, self._new_folder(), self._inside(path), self._has_users)
+            kernel.overlay(lower, upper, work, self._inside(path), self._has_users)
         except OSError:
+            return False
+        if not _reads_alike(lower, self._inside(path)):  # GPFS takes an overlay, and then fails to serve it
+            kernel.unmount(self._inside(path))
             return False
         self.uppers[str(upper)] = str(path)
         return True
@@ -87,6 +101,32 @@ class Tree:
                     lacking.append(entry)
             return lacking if self._overlay(likeness, path) else []
         return []
+
+
+def _reads_alike(real: Path, copy: Path) -> bool:
+    """Say whether the folder, and its first few entries, can be read in the copy if they can be in the real one."""
+    names = ["."]
+    with contextlib.suppress(OSError), os.scandir(real) as entries:
+        first = itertools.islice(entries, _ENTRIES_TRIED)
+        names += [entry.name for entry in first if entry.is_file(follow_symlinks=False) or _is_on(real, entry)]
+    return all(_can_read(copy / name) or not _can_read(real / name) for name in names)
+
+
+def _is_on(folder: Path, entry: os.DirEntry[str]) -> bool:
+    """Say whether it is a folder of the same file system. An overlay does not show what is mounted beneath it."""
+    return entry.is_dir(follow_symlinks=False) and entry.stat().st_dev == folder.stat().st_dev
+
+
+def _can_read(path: Path) -> bool:
+    try:
+        if path.is_dir():
+            with os.scandir(path) as entries:
+                next(entries, None)
+        else:
+            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def _is_worth_copying(entry: Path) -> bool:

@@ -13,10 +13,11 @@ from collections.abc import Iterable, Sequence
 from instep._base.errors import name_ranks
 from instep._check.analysis.findings import Found
 from instep._check.analysis.gradients import resumes
-from instep._check.analysis.matching import Readings, Step, any_of, differ
+from instep._check.analysis.matching import Key, Readings, Step, any_of, differ
 from instep._check.journal import Journals, Line, Summary, Symptom, before
 
 _UNWRAPPED = ("never wrapped", "in no module")
+_LOCAL_BY_CHOICE = ("no_sync", *_UNWRAPPED)
 
 
 def _gap(parameters: Iterable[Sequence[Summary | None]]) -> tuple[float, float]:
@@ -39,11 +40,25 @@ def _apart(parameters: Iterable[Sequence[Summary | None]]) -> str:
     return f"about {gap:.2g} apart (L2 norm, {float(f'{gap / size * 100:.2g}'):g}% of their size)"
 
 
+def averaged_as_weights(steps: Iterable[Step]) -> set[Key]:
+    """Find the parameters that a step left apart, and that the next found equal, though no one rank's had won."""
+    last: dict[Key, set[int]] = {}
+    found = set()
+    for step in steps:
+        for key, readings in step.parameters.items():
+            before_it, after_the_last = {reading.weight_before for reading in readings.values()}, last.get(key, set())
+            is_one_new_value = len(before_it) == 1 and before_it.isdisjoint({None, *after_the_last})
+            if len(readings) > 1 and len(after_the_last) > 1 and is_one_new_value:
+                found.add(key)
+            last[key] = {reading.weight.digest for reading in readings.values()}
+    return found
+
+
 class Comparison:
     """Goes through the steps in order, and remembers which differences already have a cause."""
 
-    def __init__(self, found: Found, journals: Journals) -> None:
-        self._found, self._journals = found, journals
+    def __init__(self, found: Found, journals: Journals, averaged_as_weights: set[Key]) -> None:
+        self._found, self._journals, self._averaged_as_weights = found, journals, averaged_as_weights
         self._same_data = bool(found.because_of("same data"))
         self._explained: set[str] = set()
         self._sharded: dict[Line, bool] = {}  # by the step's line, as its first turn had it
@@ -59,11 +74,13 @@ class Comparison:
     def _compare_gradients(self, step: Step) -> None:
         blamed: dict[tuple[str, Line], list[tuple[int, Symptom, Readings]]] = {}
         proven = set()
-        for (key, _), readings in step.parameters.items():
+        for (key, peers), readings in step.parameters.items():
             differs = differ(reading.gradient for reading in readings.values())
             self._explained |= {key} if differs else set()
             for rank, reading in readings.items():
                 if (suspect := reading.suspect) and (differs or reading.unsynced):
+                    if suspect.cause in _LOCAL_BY_CHOICE and (key, peers) in self._averaged_as_weights:
+                        suspect = suspect._replace(cause="local SGD")
                     blamed.setdefault(charge := (suspect.cause, suspect.line), []).append((rank, suspect, readings))
                     # Equal gradients clear a suspect, unless there was nothing to tell them apart.
                     if differs or self._same_data or len(readings) == 1:

@@ -15,7 +15,8 @@ def compare_metrics(journals: Journals, found: Found) -> None:
     own = ([entry for entry in journals[rank] if entry.get("metric") is not None] for rank in sorted(journals))
     for entries in zip(*own, strict=False):
         if detail := _if_apart({entry["rank"]: entry["metric"] for entry in entries}):
-            found.add(Symptom("local metric", entries[0]["line"], detail=detail), journals)
+            cause = "local metric in Lightning" if entries[0]["under_lightning"] else "local metric"
+            found.add(Symptom(cause, entries[0]["line"], detail=detail), journals)
             return
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from instep._check.analysis.ranks import exchanges
 from instep._check.journal import Entry, Journals, Line, Share, Symptom, of_kind
 
 _FEWEST_TWICE = 8
@@ -21,6 +22,7 @@ class Loop(NamedTuple):
     trains: bool
     following: Sequence[Entry]  # from its start to the next backward pass, or to the end
     steps_before: int
+    held: exchanges.Held  # numbers that cannot have come from it
 
 
 def _loops(entries: Sequence[Entry]) -> dict[Line, Loop]:
@@ -32,14 +34,23 @@ def _loops(entries: Sequence[Entry]) -> dict[Line, Loop]:
             trained |= pending
         elif entry["kind"] == "pass":
             pending.discard(entry["line"])
-    loops = {}
+    loops: dict[Line, Loop] = {}
     for place, entry in enumerate(entries):
         if share := entry.get("share"):
             drawn = [each for each in entries if each.get("loop") == share.line]
             following = list(itertools.takewhile(lambda each: each["kind"] != "backward", entries[place:]))
             steps = sum(each["kind"] == "step" for each in entries[:place])
-            loops[share.line] = Loop(share, drawn, share.line in trained, following, steps)
+            held = dict(entry["held"])
+            if (end := place + len(following)) < len(entries):
+                held["the next loss"] = entries[end]["value"]
+            # A second pass over the same samples may give again what the first has left in a variable.
+            is_a_repeat = any(_has_the_same_samples(share, loop.share) for loop in loops.values())
+            loops[share.line] = Loop(share, drawn, share.line in trained, following, steps, {} if is_a_repeat else held)
     return loops
+
+
+def _has_the_same_samples(share: Share, other: Share) -> bool:
+    return share.dataset == other.dataset and np.array_equal(share.indices, other.indices)
 
 
 def on_all_ranks(journals: Journals) -> list[list[Loop]]:
@@ -117,20 +128,22 @@ def _by_contents(loops: Sequence[Loop]) -> Iterator[Symptom]:
                 yield Symptom("whole dataset", loops[0].share.line)
 
 
+def _may_exchange_results(loops: Sequence[Loop]) -> bool:
+    evaluated = {sum(len(entry["rows"]) for entry in loop.drawn) for loop in loops}
+    return exchanges.may_carry_results([loop.following for loop in loops], [loop.held for loop in loops], evaluated)
+
+
 def unreduced_evaluation(everything: list[list[Loop]]) -> Symptom | None:
-    """Find a pass in which the ranks share out samples that they do not train on, and then exchange nothing."""
+    """Find a pass in which the ranks share out samples that they do not train on, and keep the results apart."""
     trained = [loops[0].share for loops in everything if loops[0].trains]
     for loops in everything:
         share = loops[0].share
         is_trained_on = any(o.dataset == share.dataset and np.isin(share.indices, o.offered).any() for o in trained)
         if any(loop.trains for loop in loops) or is_trained_on or not loops[0].steps_before or not are_disjoint(loops):
             continue
-        calls = [entry["call"] for entry in loops[0].following if entry["kind"] == "collective"]
         has_ended = all(any(entry["kind"] == "pass" for entry in loop.following) for loop in loops)
         has_stopped = any(entry.get("failed") for loop in loops for entry in loop.following)
         hands_on = any(entry.get("use") in ("write", "open") for entry in loops[-1].following)
-        if has_ended and not (
-            has_stopped or hands_on or any(word in c for c in calls for word in ("reduce", "gather"))
-        ):
+        if has_ended and not (has_stopped or hands_on or _may_exchange_results(loops)):
             return Symptom("own share", share.line, detail=f"{len(share.indices)} of the {len(share.offered)} samples")
     return None

@@ -19,6 +19,7 @@ from instep._base.wrapping import around
 from instep._check.journal import Line, Share
 from instep._check.probe import summaries
 from instep._check.probe.recorder import here, recorder
+from instep._check.probe.script import held
 from instep._torch.loaders import LoaderIterator, read_by
 from instep._torch.stock_ddp import flatten
 
@@ -95,7 +96,7 @@ def _note_batch(iterator: object, batch: object, builds_graph: bool) -> None:
     if (line := here()) not in _loops:
         _loops.add(line)
         _first_passes[line] = iterator
-        recorder.write("share", share=_share(iterator, line))
+        recorder.write("share", share=_share(iterator, line), held=held.numbers())
     _issued.pop(iterator, None)
     if _first_passes.get(line) is iterator:
         tensors = summaries.tensors_in(batch)

@@ -150,10 +150,21 @@ def _follow(stock: nn.Module) -> None:
     with recorder.aside():
         wrapper = _known[stock] = Wrapper(stock)
         if wrapper.is_ddp:
+            _let_the_group_outlive_the_reducer(stock)
             parameters = list(wrapper.named_at_start.values())
             for parameter, identity in zip(parameters, identities(parameters), strict=True):
                 _unwrappings[id(parameter)] = identity, wrapper.unwrapped
             recorder.write("wrapped")
+
+
+def _let_the_group_outlive_the_reducer(stock: Any) -> None:
+    """Have Python free the process group, which lets go of the GIL while it waits for Gloo's threads.
+
+    The reducer keeps the GIL for that. A thread needs it to free a collective's Python objects, such as the mode that
+    maps CUDA to the CPU, so the two would wait for each other. The logger holds the reducer.
+    """
+    for owner in filter(None, (vars(stock).get(name) for name in ("reducer", "logger"))):
+        weakref.finalize(owner, lambda _group: None, stock.process_group).atexit = False
 
 
 def _orders_buckets_now(wrapper: Wrapper, stock: Any) -> bool:

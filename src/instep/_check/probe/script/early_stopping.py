@@ -18,6 +18,10 @@ def _names(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
+def _names_set(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store}
+
+
 def _is_plain(test: ast.expr) -> bool:
     """Say whether the test calls nothing that might reach the other ranks."""
     calls = [ast.unparse(node.func) for node in ast.walk(test) if isinstance(node, ast.Call)]
@@ -29,14 +33,12 @@ def _deciders(stop: ast.If, loop: ast.For | ast.While) -> list[ast.If]:
     asked, deciders = _names(stop.test), [stop]
     for node in ast.walk(loop):
         if isinstance(node, ast.If) and node is not stop:
-            set_here = {
-                each.id for each in ast.walk(node) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store
-            }
-            deciders += [node] if set_here & asked else []
+            deciders += [node] if _names_set(node) & asked else []
     calls = (node for node in ast.walk(loop) if isinstance(node, ast.Call) and node.lineno < stop.lineno)
     after = max((node.lineno for node in deciders[1:]), default=stop.lineno)
-    # What is passed to a function after it was set may be made equal there.
-    if any(call.lineno > after and _names(call) & asked and "print" not in ast.unparse(call.func) for call in calls):
+    # What is passed to a function after it was set may be made equal there. Settings, such as `args`, are not set.
+    state = asked & set[str]().union(*map(_names_set, loop.body))
+    if any(call.lineno > after and _names(call) & state and "print" not in ast.unparse(call.func) for call in calls):
         return []
     return [node for node in deciders if _is_plain(node.test)] if _is_plain(stop.test) else []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from instep._base.source import outward
 from instep._base.wrapping import around
 from instep._check.journal import Line
 from instep._check.probe.recorder import here, recorder, users_stack
+from instep._check.probe.script import held
 from instep._tensors.kinds import dtype_name, is_ordinary
 from instep._torch.autograd import in_backward
 from instep._torch.distributed import is_registered
@@ -27,6 +29,7 @@ class State:
     joining = 0  # under join, ranks differ in their calls on purpose
     joins = 0
     reductions = 0  # of the calls, those that carry numbers
+    most_numbers = 0  # in one call
     # Since the last step: by a tensor's address its line, and the size and line of the largest.
     lines: dict[int, Line] = {}  # noqa: RUF012
     largest: tuple[int, Line] | None = None
@@ -37,6 +40,11 @@ def line_for(parameter: Tensor) -> Line | None:
     if State.largest is None or (gradient := parameter.grad) is None or State.largest[0] < gradient.numel():
         return None
     return State.lines.get(gradient.data_ptr(), State.largest[1]) if is_ordinary(gradient) else None
+
+
+def may_have_carried(parameter: Tensor) -> bool:
+    """Say whether any call so far was large enough. Another optimizer may have stepped since."""
+    return State.most_numbers >= parameter.numel()
 
 
 def forget_lines() -> None:
@@ -50,13 +58,20 @@ def _note_numbers(arguments: tuple[Any, ...]) -> None:
         State.reductions += 1
         State.lines.update((tensor.data_ptr(), line) for tensor in tensors)
         State.largest = max((max(map(Tensor.numel, tensors)), line), State.largest or (0, line))
+        State.most_numbers = max(State.most_numbers, State.largest[0])
 
 
-def note(group: dist.ProcessGroup, call: str) -> None:
+def _numbers_sent(method: str, arguments: tuple[Any, ...]) -> list[float]:
+    """A call's input is its last tensor, unless it has several."""
+    tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor)]
+    return held.numbers_in(tensors[-1]) if tensors and "coalesced" not in method else []
+
+
+def note(group: dist.ProcessGroup, call: str, numbers: Sequence[float] = ()) -> None:
     if not State.joining and is_registered(group):
         members = dist.get_process_group_ranks(group)
         place = {"line": here(), "stack": users_stack(), "evaluates": not torch.is_grad_enabled()}
-        recorder.write("collective", group=group.group_name, members=members, call=call, **place)
+        recorder.write("collective", group=group.group_name, members=members, call=call, numbers=numbers, **place)
 
 
 def _describe(method: str, arguments: tuple[Any, ...]) -> str:
@@ -73,10 +88,10 @@ def _watch(method: str) -> None:
     def call(original: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         State.calls += 1
         with recorder.aside():
-            _note_numbers((*args, *kwargs.values()))
+            _note_numbers(arguments := (*args, *kwargs.values()))
             # In hooks and callbacks, the order depends on timing.
             if threading.current_thread() is threading.main_thread() and not in_backward():
-                note(group, _describe(method, (*args, *kwargs.values())))
+                note(group, _describe(method, arguments), _numbers_sent(method, arguments))
         return original(group, *args, **kwargs)
 
 

@@ -112,7 +112,7 @@ def _announce(uses: list[tuple[Tensor, int]], roots: Roots) -> None:
     line, loss = min(entries, default=(0, here()))[1], summaries.digest_all(list(roots))
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
     place = {"line": line, "stack": users_stack(), "seeded_at": recorder.seeded_at}
-    recorder.write("backward", loss=loss, random=summaries.digest_all(states), **place)
+    recorder.write("backward", loss=loss, value=State.loss, random=summaries.digest_all(states), **place)
     State.backwards += 1
     branches.follow_the_scripts_frames()
     # Backward runs the newest nodes first.

@@ -17,6 +17,12 @@ def _is_being_built() -> bool:
     return any(frame.f_code.co_name == "__init__" for frame in frames)
 
 
+def _is_under_lightning() -> bool:
+    """Its Trainer gives a scheduler what the script has logged, so the script has no call to mend."""
+    modules = (str(frame.f_globals.get("__name__")) for frame in outward(sys._getframe()))
+    return any(module.startswith(("lightning.pytorch.", "pytorch_lightning.")) for module in modules)
+
+
 def _watch(kind: type) -> None:
     @around(kind, "step")
     def step(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -24,7 +30,7 @@ def _watch(kind: type) -> None:
         with recorder.aside():
             metric = float(args[0] if args else kwargs["metrics"]) if kind is ReduceLROnPlateau else None
             if not _is_being_built():
-                recorder.write("schedule", line=here(), metric=metric)
+                recorder.write("schedule", line=here(), metric=metric, under_lightning=_is_under_lightning())
         return result
 
 

@@ -34,6 +34,7 @@ _first_lines: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictio
 class State:
     steps = 0
     gradients: dict[int, Summary] = {}  # noqa: RUF012
+    weights: dict[int, int] = {}  # noqa: RUF012 - digests from before the step
     calls = 0  # the script's collectives, up to the moment of `gradients`
 
 
@@ -62,10 +63,18 @@ def _take_gradients(optimizer: Optimizer) -> None:
         State.calls = collectives.State.calls
 
 
+def _take_weights(optimizer: Optimizer) -> None:
+    """Note those that the script may have averaged since the last step, as local SGD does."""
+    with recorder.aside():
+        carried = [p for p in parameters_of(optimizer) if _is_comparable(p) and collectives.may_have_carried(p)]
+        State.weights = {id(p): summary.digest for p, summary in zip(carried, summarise(carried), strict=True)}
+
+
 @untraced
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if in_nested_step() or in_backward():
         return None
+    _take_weights(optimizer)
     _take_gradients(optimizer)
 
     @untraced
@@ -170,6 +179,8 @@ def _read(parameter: Tensor, wrapper: Wrapper | None, name: str, weight: Summary
         local=gradient and local.account_of(parameter, gradient),
         reduced_at=hooked_at or collectives.line_for(parameter),
         has_hook=hooked_at is not None,
+        is_frozen=not parameter.requires_grad,
+        weight_before=State.weights.get(id(parameter)),
     )
 
 
