@@ -7,8 +7,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from test_users_files import inside, needs_root
 
+from instep._check.probe.script import late_mounts
 from instep._check.sandbox import kernel, sandbox, tree
 from support.checking import check
 from support.ranks import alone
@@ -41,6 +43,23 @@ def test_what_the_host_mounts_on_demand_shows_inside_and_is_named(tmp_path, monk
             assert box.uncovered() == [str(home)]
 
     alone(scenario)
+
+
+def test_the_script_cannot_write_to_a_folder_that_was_mounted_late(tmp_path, monkeypatch):
+    def scenario(_):
+        mounts = {Path("/"): "overlay", tmp_path: "autofs", tmp_path / "late": "nfs", tmp_path / "covered": "overlay"}
+        monkeypatch.setattr(kernel, "mounts", lambda: mounts)
+        late_mounts.install(lambda *_: None, "/nowhere")
+        torch.save(0, tmp_path / "covered" / "last.pt")
+        for change in (lambda: torch.save(0, saved), lambda: saved.write_text(""), saved.unlink):
+            with pytest.raises(OSError, match="no private copy"):
+                change()
+        return saved.read_text()
+
+    (tmp_path / "covered").mkdir()
+    (saved := tmp_path / "late" / "last.pt").parent.mkdir()
+    saved.write_text("weights")
+    assert alone(scenario) == "weights"
 
 
 @needs_root

@@ -52,6 +52,7 @@ class Settings(TypedDict):
     ranks: int
     cpu: bool  # even if there are enough GPUs
     hosts: int  # on which the ranks are told that they are
+    is_sandboxed: bool
     shortens: bool  # long passes over a loader
     supervisor: int
 

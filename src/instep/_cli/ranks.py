@@ -48,6 +48,7 @@ def mark_for(request: Request, folder: str) -> str:
         cpu=request.cpu or request.hosts > 1,
         hosts=request.hosts,
         shortens=not request.whole_epochs,
+        is_sandboxed=not request.keep_files,
         supervisor=os.getpid(),
     )
     return json.dumps(settings)

@@ -11,7 +11,7 @@ from instep._check import journal
 from instep._check.probe.data import epochs, shares, shortening
 from instep._check.probe.model import changes, loads, order, wrappers
 from instep._check.probe.recorder import recorder
-from instep._check.probe.script import file_uses, on_cpu, spawning
+from instep._check.probe.script import file_uses, late_mounts, on_cpu, spawning
 from instep._check.probe.script.devices import asked
 from instep._check.probe.training import collectives, gathers, local, passes, schedulers, steps
 from instep._torch.distributed import accelerator_count
@@ -25,6 +25,8 @@ def install(sync_batch_norm: Callable[..., Tensor], after_import: AfterImport) -
         part.install()
     settings = recorder.settings
     file_uses.install(after_import)
+    if settings["is_sandboxed"]:
+        late_mounts.install(after_import, settings["folder"])
     spawning.install(lambda: journal.post(settings["folder"], journal.STARTS_RANKS), journal.LAUNCHED)
     if settings["cpu"] or accelerator_count() < settings["ranks"]:
         journal.post(settings["folder"], journal.ON_CPU)
