@@ -128,6 +128,12 @@ def _flip_a_bit_of_the_weights(path):
     path.write_bytes(path.read_bytes().replace(weights, bytes([weights[0] ^ 1]) + weights[1:]))
 
 
+def _mark_the_weights_as_a_folder(path):
+    raw = bytearray(path.read_bytes())
+    raw[raw.rindex(b"PK\1\2", 0, raw.rindex(b"/data/0")) + 38] ^= 0x10
+    path.write_bytes(raw)
+
+
 def _change(path, **entries):
     torch.save({name: value for name, value in (torch.load(path) | entries).items() if value is not None}, path)
 
@@ -137,9 +143,11 @@ HARMS = {
     "empty": (lambda path: path.write_bytes(b""), ValueError, "truncated"),
     "truncated": (lambda path: path.write_bytes(path.read_bytes()[:-200]), ValueError, "truncated"),
     "a flipped bit": (_flip_a_bit_of_the_weights, ValueError, "checksum"),
+    "marked as a folder": (_mark_the_weights_as_a_folder, ValueError, "damaged"),
+    "a FIFO": (lambda path: path.unlink() or os.mkfifo(path), ValueError, "no regular file"),
     "text": (lambda path: path.write_text("epoch,loss"), ValueError, "no checkpoint"),
     "torch's": (lambda path: _change(path, __instep__=None), ValueError, "not written by instep.save"),
-    "newer": (lambda path: _change(path, __instep__={"version": 3}), ValueError, "newer instep"),
+    "newer": (lambda path: _change(path, __instep__={"version": 4}), ValueError, "newer instep"),
     "a name lacks": (lambda path: _change(path, second=None), ValueError, "no second, only first"),
     "another shape": (lambda path: _change(path, second=net(5).state_dict()), ValueError, "second does not fit"),
 }
@@ -162,6 +170,56 @@ def test_a_bad_file_is_an_error_on_every_rank_and_changes_nothing(harm):
         job.train(models[0])
 
     run(scenario)
+
+
+@on_cpu
+def test_wrong_metadata_is_an_error_on_every_rank_and_changes_nothing():
+    entry = {"pieces": {}, "recipe": None, "is_a_copy": False}
+    harms = [("ranks", "2"), ("steps", None), ("seed", "x"), ("values", ["absent"]), ("values", 3)]
+    harms += [("generators", []), ("generators", [{}]), ("recipes", {"model": 3}), ("others", {2: {"model": entry}})]
+    harms += [("others", {1: {"model": entry | change}}) for change in ({"pieces": {("a", "b"): 0}}, {"recipe": 3})]
+
+    def scenario(job):
+        instep.save("good.pt", model=net())
+        model, good = instep.replicate(net()), torch.load("good.pt")
+        before = [value.clone() for value in (*model.parameters(), torch.get_rng_state())]
+        for key, value in harms:
+            if job.rank == 0:
+                torch.save(good | {"__instep__": good["__instep__"] | {key: value}}, "run.pt")
+            with pytest.raises(ValueError, match=f"'{key}'. is damaged"):
+                instep.load("run.pt", model=model)
+            assert_same_bits([*model.parameters(), torch.get_rng_state()], before)
+
+    run(scenario)
+
+
+@on_cpu
+@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
+def test_no_flipped_bit_loads_other_values(stride):
+    def scenario(_):
+        instep.save("good.pt", a=torch.arange(9.0), b=-torch.arange(9.0))
+        good = Path("good.pt").read_bytes()
+        for bit in range(good.index(b"PK\3\4", 4) * 8, len(good) * 8, stride):  # the first entry is a long pickle
+            raw = bytearray(good)
+            raw[bit // 8] ^= 1 << bit % 8
+            Path("run.pt").write_bytes(raw)
+            try:
+                loaded = instep.load("run.pt")
+            except instep.InstepError as error:
+                assert "damaged" in str(error), bit
+            else:
+                assert_same_bits(loaded, {"a": torch.arange(9.0), "b": -torch.arange(9.0)})
+
+    alone(scenario)
+
+
+@on_cpu
+def test_a_file_that_an_earlier_release_named_safetensors_loads():
+    def scenario(_):
+        instep.save("run.pt", step=1)
+        return instep.load(Path("run.pt").rename("run.safetensors"))
+
+    assert alone(scenario) == {"step": 1}
 
 
 def _fill_the_disk():
@@ -249,6 +307,8 @@ def test_any_wrapper_round_a_sharded_optimizer_is_saved(holds):
         (lambda job: instep.save(f"{__file__}/run.pt"), OSError, "Check the folder"),
         (lambda job: instep.save("run.pt", wait=3), TypeError, "another name"),
         (lambda job: instep.save("."), ValueError, "no regular file"),
+        (lambda job: instep.save("run.safetensors", wait=False), ValueError, "safetensors.torch.save_model"),
+        (lambda job: instep.load("run.safetensors", missing_ok=True), ValueError, "End the name in .pt"),
         (lambda job: instep.save({"step": 1}), TypeError, "path is a dict"),
         (lambda job: instep.save("run.pt", __instep__=1), ValueError, "reserved"),
         (lambda job: instep.load("run.pt") if job.rank else instep.save("run.pt"), instep.MismatchError, "every rank"),

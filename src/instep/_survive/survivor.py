@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import time
 import weakref
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from instep._job.checkpoint import checkpoint_file
 from instep._job.data.batches import Batches
 from instep._runtime import Guard, Holdings, Kind, Seat, runtime
 from instep._survive import identity, limits, newcomers
@@ -163,7 +163,7 @@ class Survivor(Guard):
         if is_first := self.membership.first == self._lease.name:
             self._lease.store.set(f"code-{self._lease.latest.starts}", json.dumps(identity.own_code()))
         values = read(None)
-        if is_first and os.path.exists(path):
+        if is_first and checkpoint_file.exists(path):
             log.warning("instep: the job goes on from the checkpoint %s, after %d steps.", path, runtime.steps)
         elif is_first:
             log.warning("instep: there is no checkpoint at %s, so the job starts afresh.", path)

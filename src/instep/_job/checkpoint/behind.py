@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import atexit
+import concurrent.futures.thread
 import contextlib
+import functools
 import multiprocessing.util
 import os
 import sys
+import threading
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from instep._base.background import in_background
 from instep._base.errors import InstepError
 from instep._base.exit_status import end_with_status
-from instep._job.checkpoint import checkpoint_file, together
+from instep._job.checkpoint import checkpoint_file, remote, together
 from instep._job.checkpoint.together import Ranks
 from instep._runtime import Group, Kind, runtime
 
@@ -30,12 +33,28 @@ _unfinished: list[_Write] = []
 
 def start(ranks: Ranks, path: str, content: dict[str, Any] | None) -> None:
     """Every rank calls this. Only the first has the content, which is a copy that nothing else changes."""
-    path = os.path.abspath(path)
+    if remote.is_url(path):
+        _outlast_thread_pools()
+    else:
+        path = os.path.abspath(path)
     outcome = None if content is None else in_background(lambda: checkpoint_file.write(path, content))
     _unfinished.append(_Write(path, ranks.group, outcome, os.getpid()))
     atexit.unregister(_finish_at_exit)
     atexit.register(_finish_at_exit)
     multiprocessing.util.Finalize(None, _finish_at_exit, exitpriority=10)  # its children run no `atexit`
+
+
+@functools.cache
+def _outlast_thread_pools() -> None:
+    """Have the program's end wait for an upload before Python shuts down the thread pools, which fsspec's drivers use.
+
+    That comes before `atexit`. These hooks run in reverse, and importing `concurrent.futures.thread` has set its own.
+    """
+
+    def wait_for_upload() -> None:
+        concurrent.futures.wait([each.outcome for each in _unfinished if each.outcome and each.process == os.getpid()])
+
+    threading._register_atexit(wait_for_upload)  # type: ignore[attr-defined]
 
 
 def _take() -> _Write | None:

@@ -1,15 +1,14 @@
-"""Keeps a checkpoint on disk. It is written whole or not at all, and checked before anything is taken from it."""
+"""Keeps a checkpoint's file. It is written whole or not at all, and checked before anything is taken from it."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import os
 import pickle
 import re
 import shutil
-import zipfile
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,9 +16,11 @@ from typing import Any, BinaryIO
 import torch
 
 from instep._base.errors import ArgumentError, InstepError, first_line
+from instep._job.checkpoint import archive, remote
 
 RESERVED = "__instep__"
-VERSION = 2
+GRADIENTS = "__instep_gradients__"
+VERSION = 3  # only of files with gradients, which an earlier instep would drop. The others have 2.
 _USE_TORCH = "Open it with torch.load, and call load_state_dict on every rank."
 
 
@@ -31,10 +32,27 @@ class MissingFileError(InstepError, FileNotFoundError):
     pass
 
 
-def write(path: str, content: dict[str, Any], before_renaming: Callable[[], None] = lambda: None) -> None:
-    target = Path(path).resolve()  # so that a link stays one
-    if target.exists() and not target.is_file():
+def refuse_other_format(path: str) -> None:
+    if path.lower().endswith(".safetensors"):
+        raise ArgumentError(
+            "its name promises safetensors, but a checkpoint of instep is a torch zip file.\nEnd the name in .pt. To "
+            "export the weights, call safetensors.torch.save_model(model, path) on rank 0. To import them, call "
+            "safetensors.torch.load_model(model, path) on every rank."
+        )
+
+
+def _refuse_unless_regular(path: str, local: Path) -> None:
+    """To open a FIFO would wait for ever."""
+    if local.exists() and not local.is_file():
         raise ArgumentError(f"{path} is no regular file.\nPass the name of a file.")
+
+
+def write(path: str, content: dict[str, Any], before_renaming: Callable[[], None] = lambda: None) -> None:
+    if remote.is_url(path):
+        remote.upload(path, lambda file: _dump(content, file), before_renaming)
+        return
+    target = Path(path).resolve()  # so that a link stays one
+    _refuse_unless_regular(path, target)
     target.parent.mkdir(parents=True, exist_ok=True)
     _remove_what_a_kill_left(target)
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
@@ -76,11 +94,12 @@ def _remove_what_a_kill_left(target: Path) -> None:
 
 
 def _dump(content: dict[str, Any], file: Any) -> None:
+    handled = sys.exc_info()[1]  # by the script, if it saves in an `except` clause
     try:
         with _with_checksums():
             torch.save(content, file)
-    except RuntimeError as error:  # torch's writer hides a full disk behind an error of its own
-        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+    except RuntimeError as error:  # torch's writer hides a full disk or a failed upload behind its own error
+        raise (error if error.__context__ is handled else error.__context__ or error) from None
 
 
 @contextlib.contextmanager
@@ -93,47 +112,45 @@ def _with_checksums() -> Iterator[None]:
         torch.serialization.set_crc32_options(before)
 
 
+def exists(path: str) -> bool:
+    if not remote.is_url(path):
+        return os.path.exists(path)
+    system, name = remote.locate(path)
+    return bool(system.exists(name))
+
+
 def read(path: str) -> dict[str, Any] | None:
     """Give the file's content, or None if there is no such file."""
-    try:
-        with open(path, "rb") as file:
-            _refuse_if_damaged(path, file)
-            file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-    except FileNotFoundError:
-        return None
-    except pickle.UnpicklingError as error:
-        objects = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)))
-        raise ArgumentError(
-            f"{path} is whole, but holds objects that instep does not unpickle ({objects or first_line(error)}).\n"
-            "If instep.save wrote it, first call torch.serialization.add_safe_globals as that run did. If it is a "
-            "pickled model that you trust, open it with torch.load(path, weights_only=False)."
-        ) from error
+    with remote.downloaded(path) if remote.is_url(path) else contextlib.nullcontext(path) as local:
+        _refuse_unless_regular(path, Path(local))
+        try:
+            with open(local, "rb") as file:
+                content = _unpack(path, file)
+        except FileNotFoundError:
+            refuse_other_format(path)  # now, and not at the first save
+            return None
     if not isinstance(content, dict) or not isinstance(content.get(RESERVED), dict):
         raise ArgumentError(f"{path} was not written by instep.save.\n{_USE_TORCH}")
-    if (version := content[RESERVED].get("version")) not in range(1, VERSION + 1):
+    if type(version := content[RESERVED].get("version")) is not int or not 1 <= version <= VERSION:
         raise ArgumentError(
             f"{path} has format version {version}, and this instep reads up to {VERSION}.\nUse a newer instep."
         )
     return content
 
 
-def _refuse_if_damaged(path: str, file: BinaryIO) -> None:
-    """Check the archive's checksums. Torch's reader skips them, and would take damaged weights."""
-    if not b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file):
+def _unpack(path: str, file: BinaryIO) -> Any:
+    if not archive.is_archive(file):
+        refuse_other_format(path)
         raise ArgumentError(f"{path} is no checkpoint of instep.save, which writes a zip archive.\nCheck the path.")
+    archive.refuse_if_damaged(path, file)
     try:
-        archive = zipfile.ZipFile(file)
-        has_checksums = any(entry.CRC for entry in archive.infolist())  # torch.save can be told to leave them out
-        if has_checksums and (damaged := archive.testzip()):
-            raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
-    except MemoryError:
-        raise
-    except Exception as error:  # what a damaged archive raises is not documented
-        for cause in (error, error.__context__):
-            if isinstance(cause, OSError) and cause.errno != errno.EINVAL:  # that is a seek to a damaged offset
-                raise cause from None
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+    except pickle.UnpicklingError as error:
+        file.seek(0)
+        objects = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
         raise ArgumentError(
-            f"{path} is truncated or damaged ({first_line(error)[:120]}).\n"
-            "Use another copy. To start afresh, move the file away."
+            f"{path} is whole, but holds objects that instep does not unpickle ({objects or first_line(error)}).\n"
+            "If instep.save wrote it, first call torch.serialization.add_safe_globals as that run did. If it is a "
+            "pickled model that you trust, open it with torch.load(path, weights_only=False)."
         ) from error

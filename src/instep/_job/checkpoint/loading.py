@@ -12,8 +12,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from instep._base.errors import ArgumentError, counted, name_some
-from instep._job.checkpoint import behind, checkpoint_file, per_rank, plain, sharded_state, things, together
-from instep._job.checkpoint.checkpoint_file import RESERVED
+from instep._job.checkpoint import (
+    behind,
+    checkpoint_file,
+    gradients,
+    metadata,
+    per_rank,
+    plain,
+    sharded_state,
+    things,
+    together,
+)
+from instep._job.checkpoint.checkpoint_file import GRADIENTS, RESERVED
 from instep._job.checkpoint.together import Ranks
 from instep._runtime import copier, runtime, shard_of
 from instep._torch import generators
@@ -48,6 +58,7 @@ def _load(path: str, missing_ok: bool, given: dict[str, Any], content: dict[str,
             return {name: value for name, value in given.items() if not things.has_state(value)}
         for warning in summary["warnings"]:
             ranks.group.warn_afterwards(warning)
+        given = given | {GRADIENTS: gradients.Restored(given)}
         values = _restore(ranks, content or {}, summary, given, failure)
         runtime.set_steps(summary["steps"])
         if summary["seed"] is not None:
@@ -62,8 +73,9 @@ def _read(path: str, names: list[str], missing_ok: bool) -> dict[str, Any] | Non
                 "there is no such file.\nPass missing_ok=True to start afresh without it."
             )
         return None
+    metadata.check(content)
     if lacking := [name for name in names if name not in content]:
-        held = [name for name in content if name != RESERVED]
+        held = [name for name in content if name not in (RESERVED, GRADIENTS)]
         raise ArgumentError(
             f"it has no {name_some(lacking)}, only {name_some(held) or 'the generators'}.\n"
             "Use the names that instep.save got."
@@ -75,6 +87,9 @@ def _summarise(content: dict[str, Any], given: dict[str, Any], size: int) -> dic
     """Give what all ranks need to know of the file, and leave in it only the other ranks' state that applies."""
     about = content[RESERVED]
     names = list(dict.fromkeys([*given, *about["values"]]))
+    states = [name for name in content if name not in (RESERVED, GRADIENTS, *about["values"])]
+    if GRADIENTS in content and gradients.are_wanted(states, given):
+        names.append(GRADIENTS)
     others, warnings = about.setdefault("others", {}), []
     holders = {name: [rank for rank, own in others.items() if name in own] for name in names}
     if about["ranks"] != size:
@@ -84,6 +99,11 @@ def _summarise(content: dict[str, Any], given: dict[str, Any], size: int) -> dic
             )
             if all(others[rank][name]["is_a_copy"] for rank in holders[name]):
                 continue
+            if name == GRADIENTS:
+                raise ArgumentError(
+                    f"it has gradients that are each rank's own, from {counted(about['ranks'], 'rank')}, and this job "
+                    f"has {size}.\nResume on {about['ranks']}, and save again after optimizer.step()."
+                )
             if things.has_state(given.get(name)) or things.is_trained(given.get(name)):
                 raise ArgumentError(
                     f"{fault}.\nResume on {about['ranks']}. Or leave {name} out, so that it starts afresh. To give "

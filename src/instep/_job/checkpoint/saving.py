@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from instep._base.errors import ArgumentTypeError, DriftError, RefusalError, name_ranks, name_some
-from instep._job.checkpoint import behind, checkpoint_file, per_rank, plain, sharded_state, together
-from instep._job.checkpoint.checkpoint_file import RESERVED
+from instep._job.checkpoint import behind, checkpoint_file, gradients, per_rank, plain, remote, sharded_state, together
+from instep._job.checkpoint.checkpoint_file import GRADIENTS, RESERVED
 from instep._job.checkpoint.things import adapted, has_state, is_spread, on_host
 from instep._job.checkpoint.together import Ranks
 from instep._job.data.batches import Batches
@@ -45,12 +45,19 @@ def _save(path: str, things: dict[str, Any], wait: bool) -> None:
     failure = f"could not save {path}"
     with together.meeting("save", things) as ranks:
         behind.wait(ranks)
+        with ranks.sharing_errors(failure, _WHOLE):  # with wait=False these would show only at the next save
+            if ranks.is_first:
+                checkpoint_file.refuse_other_format(path)
+                if remote.is_url(path):
+                    remote.locate(path)
         if ranks.where(_lacks_a_step(things)):
             raise RefusalError(
-                f"{failure}: the last batch's gradients have not been stepped on, and a resumed run would "
-                "lack them.\nSave after optimizer.step(), and not in a `finally` or in the midst of an accumulation. "
-                f"If you have left out the step on purpose, call zero_grad() first. {_WHOLE}"
+                f"{failure}: the last batch's gradients have not been stepped on, and a resumed run would go on "
+                "at the next batch, without that step.\nSave after optimizer.step(), or after the loop has ended, and "
+                f"not in a `finally`. If you have left out the step on purpose, call zero_grad() first. {_WHOLE}"
             )
+        if pending := gradients.pending_in(ranks, {name: adapted(thing) for name, thing in things.items()}):
+            things = things | {GRADIENTS: pending}
         try:
             content = content_of(ranks, things, failure)
         except DriftError:
@@ -73,8 +80,8 @@ def _lacks_a_step(things: dict[str, Any]) -> bool:
     if not runtime.passes.updates and not any(hasattr(thing, "param_groups") for thing in things.values()):
         return False
     parameters = (parameter for replica in runtime.replicas() for parameter in replica.named_parameters().values())
-    gradients = [part for each in parameters if each.grad is not None for part in plain_parts(each.grad)]
-    return any(map(Tensor.any, gradients)) and all(each.isfinite().all() for each in gradients)
+    values = [part for each in parameters if each.grad is not None for part in plain_parts(each.grad)]
+    return any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)
 
 
 def content_of(ranks: Ranks, things: dict[str, Any], failure: str) -> dict[str, Any] | None:
@@ -173,7 +180,7 @@ def _content(things: dict[str, Any], states: Encoded, others: dict[int, Any], si
         "others": {rank: own for rank, own in others.items() if own},
     }
     about: dict[str, Any] = {
-        "version": checkpoint_file.VERSION,
+        "version": checkpoint_file.VERSION if GRADIENTS in things else 2,
         "values": [name for name, thing in things.items() if not has_state(thing)],
         "generators": [per_rank.applied(first, streams.get(rank, {})) for rank in range(size if streams else 1)],
         "ranks": size,

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 
 from instep._api import group_of
 from instep._base.errors import ArgumentError, ArgumentTypeError, DriftError, InstepError, first_line, name_ranks
-from instep._job.checkpoint.checkpoint_file import RESERVED, FileError, MissingFileError
+from instep._job.checkpoint import remote
+from instep._job.checkpoint.checkpoint_file import GRADIENTS, RESERVED, FileError, MissingFileError
 from instep._runtime import Group, Kind, Meeting, copier, runtime
 
 _KINDS = {kind.__name__: kind for kind in (InstepError, ArgumentError, DriftError, FileError, MissingFileError)}
+_KINDS[remote.RemoteError.__name__] = FileError
 
 
 def checked_path(path: object, things: dict[str, Any]) -> str:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path is a {type(path).__name__}.\nPass the file's name first, then model=model.")
-    if reserved := sorted(things.keys() & {RESERVED, "missing_ok"}):
+    if reserved := sorted(things.keys() & {RESERVED, GRADIENTS, "missing_ok"}):
         raise ArgumentError(f"the name {reserved[0]} is reserved.\nChoose another.")
-    return os.path.expanduser(os.fsdecode(path))
+    return remote.normalised(os.path.expanduser(os.fsdecode(path)))
 
 
 class Ranks(NamedTuple):
@@ -77,7 +79,7 @@ def meeting(verb: str, things: dict[str, Any]) -> Iterator[Ranks]:
 
 def in_words(error: Exception) -> tuple[str, str]:
     if isinstance(error, InstepError):
-        return type(error).__name__ if type(error) in _KINDS.values() else InstepError.__name__, str(error)
+        return type(error).__name__ if type(error).__name__ in _KINDS else InstepError.__name__, str(error)
     if isinstance(error, OSError):
         return FileError.__name__, f"{error}.\nCheck the folder, its permissions and the free space, and try again."
     return InstepError.__name__, f"{first_line(error)}.\nThat rank's traceback shows where."
