@@ -20,6 +20,10 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def opened(path):
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
 def as_a_trainer(model, optimizer):
     def load(state):
         model.load_state_dict(state["model"])
@@ -63,7 +67,8 @@ def test_an_accumulation_goes_on_over_an_epochs_end_and_a_resume(how, sizes):
         accumulate(how, "run.pt", 1)  # what was loaded is saved again
 
     run(first, sizes[0], one_group=False)
-    assert torch.load("run.pt")["__instep__"]["version"] == 3 and "others" not in torch.load("run.pt")["__instep__"]
+    about = opened("run.pt")["__instep__"]
+    assert about["version"] == 3 and "others" not in about
     resumed = run(lambda _: accumulate(how, "run.pt", 2), sizes[1], one_group=False)
     expected, tolerance = run(lambda _: accumulate(how, "whole.pt", 2), 1)[0], 0 if how == "bitwise" else 1e-12
     torch.testing.assert_close(resumed, [expected] * sizes[1], rtol=0, atol=tolerance)
@@ -86,7 +91,7 @@ def test_gradients_that_wait_for_no_step_cost_nothing(how):
         instep.save("b.pt", model=model, optimizer=optimizer)
 
     run(scenario, one_group=False)
-    assert os.path.getsize("a.pt") == os.path.getsize("b.pt") and torch.load("a.pt")["__instep__"]["version"] == 2
+    assert os.path.getsize("a.pt") == os.path.getsize("b.pt") and opened("a.pt")["__instep__"]["version"] == 2
 
 
 @pytest.mark.devices("cpu")
@@ -120,4 +125,4 @@ def test_the_weights_alone_and_a_failed_load_bring_no_gradients():
         assert all(gradient is None for gradient in grads(other).values())
 
     run(scenario)
-    assert KEY in torch.load("run.pt", weights_only=True)
+    assert KEY in opened("run.pt")

@@ -194,12 +194,14 @@ def test_wrong_metadata_is_an_error_on_every_rank_and_changes_nothing():
 
 
 @on_cpu
-@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
-def test_no_flipped_bit_loads_other_values(stride):
+@pytest.mark.parametrize(
+    ("first", "stride"), [(0, 29), *(pytest.param(bit, 8, marks=pytest.mark.slow) for bit in range(8))]
+)
+def test_no_flipped_bit_loads_other_values(first, stride):
     def scenario(_):
         instep.save("good.pt", a=torch.arange(9.0), b=-torch.arange(9.0))
         good = Path("good.pt").read_bytes()
-        for bit in range(good.index(b"PK\3\4", 4) * 8, len(good) * 8, stride):  # the first entry is a long pickle
+        for bit in range(good.index(b"PK\3\4", 4) * 8 + first, len(good) * 8, stride):  # after the long pickle
             raw = bytearray(good)
             raw[bit // 8] ^= 1 << bit % 8
             Path("run.pt").write_bytes(raw)
