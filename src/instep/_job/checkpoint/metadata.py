@@ -12,10 +12,11 @@ from instep._torch import generators
 
 
 def check(content: dict[str, Any]) -> None:
-    about = {"others": {}, "recipes": {}} | content[RESERVED]
+    about = {"others": {}, "recipes": {}, "batches_made": 0} | content[RESERVED]
     tests: dict[str, Callable[[Any], bool]] = {
         "ranks": lambda ranks: _is_count(ranks) and ranks > 0,
         "steps": lambda steps: isinstance(steps, int),
+        "batches_made": _is_count,
         "seed": lambda seed: seed is None or isinstance(seed, int),
         "values": lambda names: isinstance(names, list) and all(name in content for name in names),
         "generators": lambda states: len(states) in (1, about["ranks"]) and _can_be_set(states),
