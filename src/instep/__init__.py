@@ -1,9 +1,16 @@
 """Data-parallel PyTorch training that is right on many ranks, or says why not."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 __version__ = "0.1.0"
+
+if _sys.platform == "win32":
+    raise ImportError(
+        "instep needs Linux or macOS, and this is Windows.\n"
+        "Run it in the Windows Subsystem for Linux (WSL 2), or in a Linux container."
+    )
 
 if _typing.TYPE_CHECKING:
     from instep._public import *  # noqa: F403

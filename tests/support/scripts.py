@@ -60,7 +60,14 @@ def finish(command, status=0, limit=110, **options):
     with started(command, **options) as process:
         output, _ = process.communicate(timeout=platforms.current.time_for(limit))
     assert process.returncode == status, output
+    assert_no_ignored_errors(output)
     return without_name_warnings(output)
+
+
+def assert_no_ignored_errors(output):
+    """Python prints an error in a finaliser or an exit handler, and still ends with status 0."""
+    for report in re.findall(r"Exception ignored.*\n(?:.*(?:Traceback|  ).*\n)*", output):
+        assert not re.search(r'File ".*/instep/(_\w+/.*|\w+)\.py"', report), output
 
 
 def without_name_warnings(output):

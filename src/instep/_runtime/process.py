@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import gc
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -208,10 +209,14 @@ class Runtime:
         return None
 
     def _tie(self, group: Group, process_group: dist.ProcessGroup | None) -> None:
+        is_exiting = sys.is_finalizing  # by then the group is closed, and this module's names may be gone
+
+        def finish(_: object) -> None:
+            if not is_exiting():
+                _finish(group)
+
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
-        self._process_groups[group] = (
-            None if process_group is None else weakref.ref(process_group, lambda _: _finish(group))
-        )
+        self._process_groups[group] = None if process_group is None else weakref.ref(process_group, finish)
 
     def replace_ranks(self, group: Group, place: default_group.Place, check: Callable[[], None]) -> None:
         """Make the default process group anew, and move its group there. The caller adds the models again.
