@@ -1,5 +1,6 @@
 """What the top of a script sees in a newcomer and after all ranks restart, and when ranks are started again."""
 
+import itertools
 import json
 import os
 import shutil
@@ -7,11 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import nn
 
 import instep
 from support import scripts, surviving
+from support.job import Augmented
 from support.surviving import Training, assert_ends_like_one_process, check, die, survive
 
 pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("each_transport_in_the_slow_run")]
@@ -141,6 +144,46 @@ def test_a_newcomer_gets_a_meter_that_it_has_reset_and_a_teacher_that_rank_0_has
                 run.wait_for_newcomers()
             means.losses.append(sum(meter.losses) / len(meter.losses))
         return means.losses, run.model.state_dict()
+
+    assert len(check(train, tmp_path, ["there"], ranks=2).results) == 2
+
+
+def test_a_newcomer_gets_the_places_of_batches_that_load_did_not_get(tmp_path):
+    def train():
+        run, scores = Training(ranks=2), Meter()
+        whole, partly = (instep.Batches(Augmented(size), 4, parts=2, shuffle=True) for size in (7, 30))
+        stream = instep.Batches(surviving.rows, 8, parts=2)
+        instep.load("run.pt", missing_ok=True, scores=scores, **run.state)
+        while run.batches.epoch < 3:
+            anew = instep.Batches(Augmented(5), 4, parts=2, seed=1)
+            for batch in run.batches:
+                run.descend(batch)
+                run.schedule.step()
+                run.die_at(5, 1, "there")
+                run.job.barrier()
+                run.wait_for_newcomers()
+            with torch.no_grad():
+                for batch in itertools.chain(whole, anew, itertools.islice(partly, 2), itertools.islice(stream, 2)):
+                    scores.losses.append(batch.map(lambda x, _: run.model(x)).sum().item())
+        return scores.losses, run.model.state_dict()
+
+    outcome = check(train, tmp_path, ["there"], ranks=2)
+    assert len(outcome.results) == 2 and "took in 1 more" in outcome.log, outcome.log
+
+
+@pytest.mark.parametrize("clips_each_batch", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_newcomer_joins_a_bitwise_job_between_the_batches_of_a_clipped_step(clips_each_batch, tmp_path):
+    def train():
+        run = Training(steps=9, ranks=2, bitwise=True)
+        run.accumulates = 4
+
+        def after_step():
+            if clips_each_batch:
+                torch.nn.utils.clip_grad_norm_(run.model.parameters(), 0.7)
+            run.die_at(2, 1, "there")
+
+        run.after_step = after_step
+        return run.run()
 
     assert len(check(train, tmp_path, ["there"], ranks=2).results) == 2
 

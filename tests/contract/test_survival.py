@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torch.nn import functional as F
 import instep
 from instep._job.checkpoint import checkpoint_file
 from instep._runtime import Group, runtime
+from instep._survive import lease
 from instep._survive.membership import Membership
 from instep._survive.parts_loop import PartsLoop
 from instep._sync.rounds.round import Round
@@ -332,6 +334,35 @@ def test_a_frozen_rank_is_dropped_after_its_lease_and_never_saves(tmp_path):
 
     check(train, tmp_path, ["frozen"], max_restarts=0, lease_s=2, meanwhile=wake_at_the_end)
     assert torch.load(tmp_path / "run.pt")["schedule"]["last_epoch"] == 8
+
+
+def test_on_sigterm_the_others_save_without_waiting_a_whole_lease_for_a_frozen_rank(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_LONGEST_BEAT_S", 0.2)
+    monkeypatch.setattr(lease, "_LEASE_WHEN_STOPPING_S", 2.0)
+
+    def train():
+        run = Training(steps=99, ranks=0)
+
+        def after_step():
+            if run.is_at(3, rank=0):
+                die("frozen", signal.SIGSTOP)
+            if run.job.stop_requested():
+                run.steps = run.step
+
+        run.after_step = after_step
+        run.run()
+        instep.save("run.pt", **run.state)
+
+    def stop_once_frozen(_, supervisors):
+        time.sleep(0.05)
+        if (tmp_path / "once-frozen").exists() and not signalled:
+            signalled.extend(psutil.Process(each.pid) for each in supervisors)
+            for process in [*signalled, *(rank for each in signalled for rank in each.children())]:
+                process.terminate()
+
+    signalled = []
+    outcome = survive(train, tmp_path, ranks=2, lease_s=600, limit=30, meanwhile=stop_once_frozen)
+    assert torch.load(tmp_path / "run.pt")["schedule"]["last_epoch"] == 3, outcome.log
 
 
 class Unrepeatable(Training):

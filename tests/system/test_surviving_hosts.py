@@ -53,6 +53,7 @@ def assert_all_end_like_one_process(folder, hosts, ranks):
     logs = [host.communicate(timeout=60)[0] for host in hosts]
     assert [host.returncode for host in hosts] == [0] * len(hosts), logs
     assert "no rank has survived" not in "".join(logs)
+    scripts.assert_no_ignored_errors("".join(logs))
     results = [torch.load(path) for path in folder.glob("result-*")]
     expected = alone(lambda _: Training(steps=results[0]["schedule"]["last_epoch"]).run())
     assert len(results) == ranks
@@ -195,3 +196,15 @@ def test_a_killed_supervisor_restarts_its_host_and_a_signal_lets_the_ranks_save(
     steps = checkpoint["schedule"]["last_epoch"]
     assert steps > saved
     assert_close(checkpoint["model"], alone(lambda _: Training(steps=steps).run())["model"])
+
+
+@pytest.mark.slow
+def test_sigterm_with_a_frozen_rank_saves_before_torchrun_kills(tmp_path):
+    with scripts.started([*SURVIVE, "-n", "2", scripts.write(tmp_path, ENDLESS)], cwd=tmp_path) as job:
+        for _ in range(2):  # a whole step has passed, so the ranks listen for signals
+            reach_size(tmp_path, 2)
+        (rank,) = psutil.Process(job.pid).children()[0].children()
+        rank.suspend()
+        job.terminate()
+        output, _ = job.communicate(timeout=25)
+    assert (tmp_path / "run.pt").exists(), output

@@ -165,6 +165,18 @@ class Ledger:
         self.fresh -= mask
         self.pending -= mask if locally else NOTHING
 
+    def knowledge(self, now: Reading) -> list[str]:
+        """Give what is known of these gradients, for a rank that gets copies of them."""
+        return [
+            f"{each:x}" for each in (self.trail, self._equal & now.present, self.assigned, self.fresh, self.clipped)
+        ]
+
+    def adopt(self, now: Reading, knowledge: list[str]) -> None:
+        """Take these gradients for copies of those that another rank had this `knowledge` of."""
+        self.trail, *masks = (int(each, 16) for each in knowledge)
+        self._equal, self.assigned, self.fresh, self.clipped = map(ModelMask, masks)
+        self.stamp(now)
+
     def rename(self, old: Sequence[str], new: Sequence[str]) -> None:
         """The model has other parameters now."""
         kept, positions = set(old), {name: position for position, name in enumerate(old)}

@@ -42,6 +42,9 @@ class Guard:
         """Run the loop over a batch's parts. After a rank is lost, `attempt` may be called again."""
         attempt()
 
+    def add_batches(self, batches: Any) -> None:
+        """Hear of each new `Batches`, since a rank that joins needs the place of every one."""
+
     def between_batches(self, batches: object, may_be_alone: bool) -> None:
         """Let ranks join before the next batch. A rank `may_be_alone` here if it only looks at the batches."""
 

@@ -18,6 +18,8 @@ from instep._survive.roster import Board, Roster, Settings
 
 log = logging.getLogger("instep")
 _BEATS_IN_A_LEASE = 10
+_LONGEST_BEAT_S = 3.0
+_LEASE_WHEN_STOPPING_S = 9.0  # torchrun kills 30 s after its SIGTERM, and the survivors must save before that
 _WATCHED = 16
 _LOOKS_A_SECOND = 200  # at the roster, by all ranks together
 _SHORTEST_PAUSE_S = 0.05
@@ -38,14 +40,15 @@ class Watch:
     """Counts its own looks, and not seconds. So a watcher that was frozen itself does not blame the others."""
 
     def __init__(self, board: Board, lease_s: float) -> None:
-        self._board, self._pause_s, self._next_look = board, lease_s / _BEATS_IN_A_LEASE, 0.0
+        self._board, self._lease_s, self._next_look = board, lease_s, 0.0
+        self.pause_s = min(lease_s / _BEATS_IN_A_LEASE, _LONGEST_BEAT_S)
         self._silences: dict[tuple[str, bytes], int] = {}
 
     def look_if_due(self, roster: Roster, own: str | None) -> None:
         """Beat for this process, and drop those after it that have not beaten for a lease."""
         if time.monotonic() < self._next_look:
             return
-        self._next_look = time.monotonic() + self._pause_s
+        self._next_look = time.monotonic() + self.pause_s
         names = roster.having("member", "guest", "waiting")
         if own is not None:
             self._board.beat(own)
@@ -53,7 +56,9 @@ class Watch:
             names = names[names.index(own) + 1 :] + names[: names.index(own)]
         beats = zip(names, self._board.beats_of(names[:_WATCHED]), strict=False)
         self._silences = {beat: self._silences.get(beat, -1) + 1 for beat in beats}
-        if silent := [name for (name, _), looks in self._silences.items() if looks >= _BEATS_IN_A_LEASE]:
+        lease_s = min(self._lease_s, _LEASE_WHEN_STOPPING_S) if roster.is_stopping else self._lease_s
+        most = round(lease_s / self.pause_s)
+        if silent := [name for (name, _), looks in self._silences.items() if looks >= most]:
             self._board.change(lambda roster: roster.drop_silent(silent))
 
 
@@ -102,7 +107,7 @@ class Lease:
             with contextlib.suppress(dist.DistError):  # the next change ends the process
                 watch.look_if_due(roster, self.name)
             pause = max(_SHORTEST_PAUSE_S, len(roster.states) / _LOOKS_A_SECOND)
-            self._is_exiting.wait(min(pause, self.settings.lease_s / _BEATS_IN_A_LEASE))
+            self._is_exiting.wait(min(pause, watch.pause_s))
 
     def _leave_when_cut_off(self) -> None:
         """A call of the store may block for a quarter of an hour when the network is down."""

@@ -16,10 +16,11 @@ from instep._runtime import Group
 from instep._survive import limits
 from instep._survive.membership import Membership
 from instep._survive.operations import Operations
+from instep._survive.other_batches import OtherBatches
 from instep._survive.roster import Roster
 
-# What rank 0 sends: a checkpoint's `content`, the name of the `batches` that it has paused in, and of the replicated
-# models their `gradients` and the `weights` that the content lacks.
+# What rank 0 sends: a checkpoint's `content`, the name of the `batches` that it has paused in, the places of the
+# `other batches`, and of the replicated models their `gradients`, `ledgers` and the `weights` that the content lacks.
 Offer = dict[str, Any]
 _PARTED = (
     "their weights have come to differ. A newcomer's do so if its steps depend on something that instep.load did not "
@@ -28,7 +29,12 @@ _PARTED = (
 
 
 def pause(
-    membership: Membership, operations: Operations, things: dict[str, Any], name: str, is_first_check: bool
+    membership: Membership,
+    operations: Operations,
+    things: dict[str, Any],
+    others: OtherBatches,
+    name: str,
+    is_first_check: bool,
 ) -> None:
     """Check that a newcomer could get all that it needs, and take in those that wait."""
     offer: Offer = {}
@@ -37,8 +43,10 @@ def pause(
     is_anyone_waiting: bool = operations.repeat("the check of the state", prepare)
     # After a loss just now, the ranks may be at different points. The newcomers then wait for another batch.
     if is_anyone_waiting and generation == membership.generation:
+        if offer:
+            offer |= {"batches": name, "other batches": others.states(things.values())}
         membership.change_if_current(_invite)
-        operations.regroup(offer | {"batches": name} if offer else None)
+        operations.regroup(offer or None)
 
 
 def _invite(roster: Roster) -> None:
@@ -66,6 +74,7 @@ def _prepare(
         if content is not None:
             # They may be adding up over several batches, and a newcomer's zeros would thin out the mean.
             offer.update(content=content, gradients=[parameter.grad for parameter in _parameters(meeting.group)])
+            offer["ledgers"] = [each.ledger.knowledge(each.observe()) for each in meeting.group.replicas]
             is_lacking = limits.lacking_in(things)  # a frozen model may have got its weights from rank 0
             offer["weights"] = {name: each.data for name, each in _tensors(meeting.group).items() if is_lacking(each)}
             news = [limits.what_differs(content, is_first_check), membership.lease.change().having("waiting")]
@@ -105,8 +114,9 @@ class Arrival:
                 own.data.copy_(sent)
         return values
 
-    def finish(self, group: Group) -> None:
+    def finish(self, group: Group, others: OtherBatches) -> None:
         self.load(group)
+        others.load(self._offer["other batches"])
         parameters, gradients = _parameters(group), self._offer["gradients"]
         if len(parameters) != len(gradients):
             limits.refuse(
@@ -116,3 +126,6 @@ class Arrival:
             )
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        # Or this rank alone would doubt those gradients, and call the others to a meeting before it clips them.
+        for replica, knowledge in zip(group.replicas, self._offer["ledgers"], strict=False):
+            replica.ledger.adopt(replica.observe(), knowledge)

@@ -54,6 +54,7 @@ class Roster:
     seed: int = 0
     backend: str = ""
     leavers: list[str] = dataclasses.field(default_factory=list)  # have come to the end of the script
+    signalled: list[str] = dataclasses.field(default_factory=list)  # their launchers will soon kill them
     has_gap: bool = False  # a member has failed, and nobody has taken over its work
     is_refused: bool = False  # that member would fail again
 
@@ -67,6 +68,13 @@ class Roster:
     @property
     def must_restart(self) -> bool:
         return self.has_gap and not self.having("member") and not self.is_refused
+
+    @property
+    def is_stopping(self) -> bool:
+        return any(self.states.get(name) == "member" for name in self.signalled)
+
+    def add_signalled(self, name: str) -> None:
+        self.signalled = sorted({*self.signalled, name} & self.states.keys())
 
     def enlist(self, name: str) -> None:
         may_found = self.must_restart if self.starts else name.split("/")[0] in self.founding_hosts

@@ -100,8 +100,13 @@ class Supervisor:
     def _wait_for(self, child: int, name: str) -> int:
         """Give the rank's status. One that the others have dropped, or no longer need, is ended here."""
         listed_in, is_in_restart, next_look = None, False, 0.0
+
+        def tell_of_a_stop(roster: Roster) -> None:
+            if self._is_stopping:
+                roster.add_signalled(name)
+
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            if time.monotonic() >= next_look and (roster := self._change()) is not None:
+            if time.monotonic() >= next_look and (roster := self._change(tell_of_a_stop)) is not None:
                 if roster.starts and name in roster.states:
                     listed_in = roster.starts
                 if roster.is_finished or (listed_in is not None and name not in roster.states):

@@ -19,6 +19,7 @@ from instep._survive.budget import Budget
 from instep._survive.lease import Lease, log
 from instep._survive.membership import Membership
 from instep._survive.operations import Operations
+from instep._survive.other_batches import OtherBatches
 from instep._survive.parts_loop import PartsLoop
 from instep._survive.roster import Roster
 
@@ -33,6 +34,7 @@ class Survivor(Guard):
         self.membership, self._lease, self.default_parts = Membership(lease, roster), lease, roster.size
         self._budget, self._top = budget, self.membership.top
         self._things: dict[str, Any] = {}  # that `load` got
+        self._other_batches = OtherBatches()
         self._operations: Operations | None = None  # from the moment that this rank works with the others
         self._parts_loop: PartsLoop | None = None
         self._arrival: newcomers.Arrival | None = None  # of a newcomer that has its state, and has not joined yet
@@ -128,12 +130,15 @@ class Survivor(Guard):
         """A newcomer whose script has lost a counter steps away from the others, which only a comparison shows."""
         return self._joined_at is not None and runtime.steps > self._joined_at
 
+    def add_batches(self, batches: Batches) -> None:
+        self._other_batches.add(batches)
+
     def between_batches(self, batches: object, may_be_alone: bool) -> None:
         if (arrival := self._arrival) is None:
             if self.seat is not None and any(thing is batches for thing in self._things.values()):
                 self._top.end()
         elif batches is self._things[arrival.batches]:
-            arrival.finish(self.membership.group)
+            arrival.finish(self.membership.group, self._other_batches)
             self._trained_on.add(arrival.batches)
             self._arrival, self._has_checked = None, True
             self._top.end()
@@ -148,7 +153,7 @@ class Survivor(Guard):
         self._pauses_in, self._has_checked = None, self._has_checked or is_first_check
         if self._has_unchecked_steps() and not operations.own_work.unshared():
             self._joined_at = None
-        newcomers.pause(self.membership, operations, self._things, name, is_first_check)
+        newcomers.pause(self.membership, operations, self._things, self._other_batches, name, is_first_check)
 
     def load(self, path: str, things: dict[str, Any], read: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         if self._things or not any(isinstance(thing, Batches) for thing in things.values()):

@@ -103,6 +103,7 @@ class Batches:
         self._device = arguments.checked_device(device)
         self._refuse_empty_epochs()
         watch_batches(runtime)
+        runtime.guard.add_batches(self)
         if check_purity:
             watch_compiled_graphs()
 
