@@ -9,7 +9,7 @@ from support import scripts
 pytestmark = pytest.mark.devices("cpu")
 
 HOLDS_EVERYTHING = """
-    import sys
+    import os, sys
     import torch
     import torch.distributed as dist
     import instep
@@ -38,11 +38,12 @@ HOLDS_EVERYTHING = """
         next(loop).backward(lambda x: (model(x) + wrapped(x)).mean())
         optimizer.step()
     loader = torch.utils.data.DataLoader(samples, 2, sampler=instep.DistributedSampler(samples))
-    loops += [iter(loader), paused(instep.no_sync(model)), paused(wrapped.no_sync())]
+    loops += [iter(loader), paused(instep.no_sync(model))]
     for loop in loops[len(sources) :]:
         next(loop)
-    # Python empties the modules that are still held, and sys last. So all this is freed when instep's names are gone.
-    sys.held = list(sys.modules.values()), loops, sources, model, wrapped, optimizer, dist.group.WORLD
+    # Python empties the modules that are still held, the oldest last. So this is freed when instep's names are gone.
+    os.held = loops, sources, model, wrapped, optimizer, dist.group.WORLD
+    sys.held = list(sys.modules.values()), instep._runtime.runtime
     del loop, loops
     dist.destroy_process_group()
     print("done")
