@@ -105,6 +105,7 @@ class Batches:
         self._refuse_empty_epochs()
         watch_batches(runtime)
         watch_torchmetrics()
+        runtime.guard.add_batches(self)
         if check_purity:
             watch_compiled_graphs()
 
