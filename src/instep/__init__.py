@@ -4,8 +4,6 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-__version__ = "0.1.0"
-
 if _sys.platform == "win32":
     raise ImportError(
         "instep needs Linux or macOS, and this is Windows.\n"

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import instep
+from instep._base import VERSION
 
 _CPU = "map CUDA and NCCL to the CPU and Gloo"
 _NO_LAUNCH = "start the script once, for a script that starts its own ranks (mp.spawn, Lightning)"
@@ -94,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="instep", description="Data-parallel PyTorch training that is right on many ranks, or says why not."
     )
-    parser.add_argument("--version", action="version", version=f"instep {instep.__version__}")
+    parser.add_argument("--version", action="version", version=f"instep {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     if arguments[:1] == ["run"]:
