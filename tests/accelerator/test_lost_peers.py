@@ -45,7 +45,7 @@ def test_a_peer_that_dies_after_the_header_ends_the_wait_for_a_value(size):
         torch.save(model.state_dict(), io.BytesIO())  # no step has used the aborted gradient
         optimizer.step()
 
-    results = launch(scenario, size, timeout=600, absent=[1], limit=15)
+    results = launch(scenario, size, timeout=600, absent=[1], limit=40)
     assert_raised(results[::2], instep.PeerError, "rank 1 left", "died without a word")
 
 

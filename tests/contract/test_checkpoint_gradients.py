@@ -39,6 +39,7 @@ def accumulate(how, path, epochs):
     """An epoch has three batches, and a step takes two."""
     instep.init(seed=0)
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True)
     model = instep.replicate(net())
     optimizer = instep.shard(sgd(model)) if how == "sharded" else sgd(model)
     batches = instep.Batches(data(0, 0, 18, 3).cpu(), 6, parts=2, bitwise=how == "bitwise", device=data(0, 0).device)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import instep
+from support import platforms
 from support.ranks import assert_raised, assert_same_bits, data, error, launch, net, run, sgd
 
 
@@ -74,8 +75,12 @@ def test_rounding_is_healed_with_a_line_in_the_log(dtype, then, transport, tmp_p
         handler.emit = lambda record: lines.append(record.getMessage())
         logging.getLogger("instep").addHandler(handler)
 
+        def loss_of(rank, step):
+            platforms.synchronise()  # a host that runs ahead of its device finds drift later
+            return error(model(data(rank, step).to(dtype)))
+
         def train(steps):
-            job.train(model, lambda rank, step: error(model(data(rank, step).to(dtype))), steps)
+            job.train(model, loss_of, steps)
 
         train(3)
         with torch.no_grad():  # as a schedule-free optimizer's eval() and train() do

@@ -86,8 +86,8 @@ def doubt_about_the_sandbox(read_only: list[str]) -> str:
 
 def warn_of_real_writes(folders: list[str]) -> None:
     say(
-        f"the host mounted {name_some(folders)} during the check, so writes there that did not go through Python or torch were real. To keep a folder "
-        "safe, name it in an argument of the script or in an environment variable.",
+        f"the host mounted {name_some(folders)} during the check, so writes there that did not go through Python or "
+        "torch were real. To keep a folder safe, name it in an argument of the script or in an environment variable.",
         stderr=True,
     )
 
