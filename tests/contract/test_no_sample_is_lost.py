@@ -157,7 +157,7 @@ def test_a_hugging_face_map_that_draws_resumes_alike_and_starts_afresh(batched, 
     def made():
         stream = datasets.Dataset.from_dict({"x": np.arange(40.0)}).to_iterable_dataset(num_shards=2)
         stream = stream.map(noisy, batched=batched, batch_size=15)
-        return instep.Batches(stream, 4, parts=2, collate_fn=lambda rows: torch.tensor([row["x"] for row in rows]))
+        return instep.Batches(stream, 4, parts=2, seed=0, collate_fn=lambda rows: torch.tensor([r["x"] for r in rows]))
 
     def scenario(_):
         whole, first = ids(made()), ids(batches := made(), 3)

@@ -72,7 +72,8 @@ class PassCheck:
             loop.refuse_collective(loop.terms.ranks, "SyncBatchNorm")
         buffers.refuse_changes()
         combined = loop.buffers.combined()
-        _refuse_unreplicated_statistics(tracker, combined)
+        if len(loop.terms.ranks) > 1 or runtime.replicas():  # a script may wrap its model only on several ranks
+            _refuse_unreplicated_statistics(tracker, combined)
         _counters.after_part(tracker.updates, exempt=functools.partial(_trained_or, combined))
         for tensor in (*(tensor for _, tensor in tensors_in(result)), *combined):
             if leftover := tracker.origin_of(tensor).leftover:
