@@ -142,6 +142,7 @@ def test_urls_that_cannot_work_are_refused_at_once():
     run(scenario)
 
 
+@pytest.mark.slow
 def test_the_programs_end_waits_for_an_upload(server):
     program = "import instep; instep.save('s3://bucket/last.pt', wait=False, step=7)"
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=80)

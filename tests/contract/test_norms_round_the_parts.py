@@ -19,6 +19,7 @@ def first_batch():
     return next(iter(instep.Batches(data(0, 0, 12, 3), 12, parts=4)))
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(("size", "parts", "is_reentrant"), [(2, 4, False), (3, 4, True), (3, 2, False)])
 def test_recomputed_layers_have_the_statistics_of_plain_pytorch(size, parts, is_reentrant, transport):
     def scenario(job):

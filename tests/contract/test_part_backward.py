@@ -202,6 +202,7 @@ def test_gradients_in_static_memory_and_a_norm_layer_that_is_replayed(options, t
 
 
 @pytest.mark.devices("cpu")
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("wrap", [instep.replicate, instep.DistributedDataParallel])
 def test_a_compiled_graph_is_cut_alike_on_any_number_of_ranks(wrap, monkeypatch):
     def scenario(job):

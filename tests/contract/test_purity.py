@@ -51,6 +51,8 @@ def test_impure_functions_are_refused_on_every_rank(size, parts):
     assert_all_refused(list(IMPURE), size, parts=parts)
 
 
+@pytest.mark.quick(1)
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize(("size", "parts"), SIZES_AND_PARTS[1:])
 def test_pure_functions_get_the_same_bits_as_with_no_check_and_the_run_of_one_rank(size, parts):
     def scenario(job, checks=(True, False)):

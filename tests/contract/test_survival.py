@@ -336,6 +336,7 @@ def test_a_frozen_rank_is_dropped_after_its_lease_and_never_saves(tmp_path):
     assert torch.load(tmp_path / "run.pt")["schedule"]["last_epoch"] == 8
 
 
+@pytest.mark.devices("cpu")
 def test_on_sigterm_the_others_save_without_waiting_a_whole_lease_for_a_frozen_rank(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "_LONGEST_BEAT_S", 0.2)
     monkeypatch.setattr(lease, "_LEASE_WHEN_STOPPING_S", 2.0)
@@ -362,7 +363,7 @@ def test_on_sigterm_the_others_save_without_waiting_a_whole_lease_for_a_frozen_r
 
     signalled = []
     outcome = survive(train, tmp_path, ranks=2, lease_s=600, limit=30, meanwhile=stop_once_frozen)
-    assert torch.load(tmp_path / "run.pt")["schedule"]["last_epoch"] in (3, 4), outcome.log
+    assert torch.load(tmp_path / "run.pt", map_location="cpu")["schedule"]["last_epoch"] in (3, 4), outcome.log
 
 
 class Unrepeatable(Training):

@@ -9,12 +9,17 @@ import torch
 import instep
 from support.ranks import assert_matches_one_process, assert_raised, data, launch
 
-torchmetrics = pytest.importorskip("torchmetrics")
 KINDS = ["macro", "none"]
 
 
+@pytest.fixture
+def torchmetrics():
+    """It is large, and would slow down the fork of every earlier test's ranks."""
+    return pytest.importorskip("torchmetrics")
+
+
 def confusion():
-    return torchmetrics.ConfusionMatrix("multiclass", num_classes=3)
+    return pytest.importorskip("torchmetrics").ConfusionMatrix("multiclass", num_classes=3)
 
 
 def batches():
@@ -25,7 +30,7 @@ def scored(x):
     return x, x.roll(1, 1).abs().argmax(1)
 
 
-def test_values_of_the_whole_batch_count_once():
+def test_values_of_the_whole_batch_count_once(torchmetrics):
     def scenario(_):
         made_before = confusion()
         source, counts = batches(), torchmetrics.SumMetric()
@@ -48,7 +53,7 @@ def test_values_of_the_whole_batch_count_once():
     assert_matches_one_process(scenario, 3)
 
 
-def test_each_ranks_own_values_are_added_up_even_where_they_look_alike():
+def test_each_ranks_own_values_are_added_up_even_where_they_look_alike(torchmetrics):
     def scenario(job):
         inside, of_own_data = confusion(), confusion()
         parts, lengths = torchmetrics.SumMetric(), torchmetrics.SumMetric()
@@ -64,7 +69,7 @@ def test_each_ranks_own_values_are_added_up_even_where_they_look_alike():
 
 
 @pytest.mark.devices("cpu")
-def test_a_metric_with_both_kinds_of_update_is_refused():
+def test_a_metric_with_both_kinds_of_update_is_refused(torchmetrics):
     def scenario(_):
         metric, batch = confusion(), next(iter(batches()))
         metric.update(*batch.map(lambda x: metric.update(*scored(x)) or scored(x)))

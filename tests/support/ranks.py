@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import io
 import multiprocessing
 import multiprocessing.connection
@@ -137,6 +138,7 @@ def _rank_main(scenario, job, folder, timeout, pipe):
 
 def _launch(scenario, size, timeout=20, reference=False, absent=(), limit=90):
     """Each rank's result, and the collectives that it launched on its accelerator."""
+    gc.freeze()  # or each rank that walks the heap would copy all that earlier tests have imported
     context = multiprocessing.get_context("fork")
     jobs = [Job(rank, size) for rank in (*range(size), *([None] if reference else []))]
     processes, waiting, results, launches = [], {}, [DIED] * len(jobs), [None] * len(jobs)

@@ -12,6 +12,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from instep._model.ledger import Stamps
 from instep._protocol.header import Kind
 from instep._sync.buffers.in_parts.norms import Statistics
 from instep._sync.group import Group
@@ -28,6 +29,10 @@ class _InBackward(Statistics):
         """A layer that ran outside the parts is recomputed alike on all ranks. It counts once, as a synced one does."""
         kept, is_even, are_synced, *rest = super()._constants(values)
         return kept * self._ran_in_parts, is_even & self._ran_in_parts, are_synced | ~self._ran_in_parts, *rest
+
+    def _may_have_run(self, counters: list[Tensor]) -> bool:
+        """A compiled or captured backward pass updates no statistics, so the values need not be waited for."""
+        return not self._stamps.matches(Stamps.of(counters))
 
     def _calls_after(self, rank: int, calls: Tensor) -> Tensor:
         return calls[:rank].sum(0)
