@@ -8,9 +8,8 @@ import zipfile
 import zlib
 from typing import BinaryIO
 
-import torch
-
 from instep._base.errors import ArgumentError, first_line
+from instep._torch.archives import entry_reader
 
 
 def is_archive(file: BinaryIO) -> bool:
@@ -44,7 +43,7 @@ def _check(file: BinaryIO) -> None:
             raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
     has_checksums = any(entry.CRC for entry in entries)  # torch.save can be told to leave them out
     file.seek(0)
-    reader = torch._C.PyTorchFileReader(file)
+    read = entry_reader(file)
     for entry in entries if has_checksums else ():
-        if zlib.crc32(reader.get_record(entry.filename.partition("/")[2])) != entry.CRC:
+        if zlib.crc32(read(entry.filename.partition("/")[2])) != entry.CRC:
             raise zipfile.BadZipFile(f"{entry.filename} does not match its checksum")
