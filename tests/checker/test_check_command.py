@@ -3,13 +3,14 @@
 import json
 import re
 import signal
+import socket
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from support.scripts import INSTEP, eventually, finish, free_port, read_until, started, write
+from support.scripts import INSTEP, eventually, finish, read_until, reserve_port, started, write
 
 FOR_GPUS = """
     import os, subprocess, sys
@@ -43,7 +44,7 @@ def is_over(pid):
 def test_the_command_checks_a_gpu_script_on_the_cpu_and_stops_it(tmp_path, options):
     write(tmp_path, FOR_GPUS)
     arguments = ["check", "--cpu", "--steps", 4, "--json", "out.json", *options, "train.py", "--steps", "9"]
-    output = finish([*INSTEP, *arguments], 1, cwd=tmp_path, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    output = finish([*INSTEP, *arguments], 1, cwd=tmp_path, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(reserve_port()))
     for phrase in ("running on the CPU", "bypassed-wrapper  train.py:14", "# [red]kept[/bold]", "apart", "run cures"):
         assert output.count(phrase) >= 1, output
     assert (
@@ -51,6 +52,13 @@ def test_the_command_checks_a_gpu_script_on_the_cpu_and_stops_it(tmp_path, optio
     )
     assert all(is_over(pid) for pair in re.findall(r"pids (\d+) (\d+)", output) for pid in pair)
     assert Path(json.loads((tmp_path / "out.json").read_text())["findings"][0]["file"]) == tmp_path / "train.py"
+
+
+def test_the_port_for_the_ranks_is_held_until_their_store_listens_on_it():
+    address = "127.0.0.1", reserve_port()
+    with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+        stranger.bind(address)
+    socket.create_server(address).close()
 
 
 def test_ctrl_c_ends_the_ranks_and_keeps_the_findings(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from instep._cli import main
-from support.scripts import INSTEP, eventually, finish, free_port, on_loopback, read_until, started, write
+from support.scripts import INSTEP, eventually, finish, on_loopback, read_until, reserve_port, started, write
 
 BYPASS = """
     import os, sys
@@ -67,7 +67,7 @@ def test_a_script_for_gpus_that_bypasses_its_wrapper_trains_correctly_on_the_cpu
 @pytest.mark.slow
 def test_ranks_that_the_script_starts_are_patched_and_its_sitecustomize_runs(tmp_path):
     write(tmp_path, "import os; os.write(1, b'own start-up\\n')", "sitecustomize.py")
-    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "PYTHONPATH": str(tmp_path)}
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port()), "PYTHONPATH": str(tmp_path)}
     output = finish([*INSTEP, "run", "--no-launch", write(tmp_path, BYPASS)], **variables)
     assert output.count("of 2 is right") == 2 and output.count("own start-up") >= 4
     assert output.count("instep: patched") == 1

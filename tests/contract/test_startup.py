@@ -189,7 +189,7 @@ def test_replicate_before_the_group_exists_is_refused(tmp_path):
 
 
 def test_group_destroyed_and_started_again(transport):
-    ports = [scripts.free_port(), scripts.free_port()]
+    ports = [scripts.reserve_port(), scripts.reserve_port()]
 
     def scenario(job):
         for port in ports:

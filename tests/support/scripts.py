@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 import textwrap
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from instep._cli.ranks import reserve_port
 from support import platforms
 
 ROOT = Path(__file__).parents[2]
@@ -20,13 +20,8 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 INSTEP = [sys.executable, "-m", "instep"]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def on_loopback():
-    return ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return ["--master-addr=127.0.0.1", f"--master-port={reserve_port()}"]
 
 
 def torchrun(ranks=2):

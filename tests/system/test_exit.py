@@ -51,7 +51,7 @@ HOLDS_EVERYTHING = """
 
 
 def test_what_is_freed_after_the_modules_prints_nothing(tmp_path):
-    command, port = [sys.executable, scripts.write(tmp_path, HOLDS_EVERYTHING)], str(scripts.free_port())
+    command, port = [sys.executable, scripts.write(tmp_path, HOLDS_EVERYTHING)], str(scripts.reserve_port())
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
     with scripts.started(command, RANK="1", **job):
         output = scripts.finish(command, RANK="0", **job)

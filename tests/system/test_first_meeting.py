@@ -59,7 +59,7 @@ def store_host():
         time.sleep(120)
         del store
 
-    port, process = scripts.free_port(), multiprocessing.get_context("fork").Process(target=serve)
+    port, process = scripts.reserve_port(), multiprocessing.get_context("fork").Process(target=serve)
     process.start()
     try:
         yield port, process.pid

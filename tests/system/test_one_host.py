@@ -74,7 +74,7 @@ def test_it_listens_on_loopback_alone_and_saves_on_sigusr1(command, source, tmp_
 def test_a_wait_at_the_start_says_for_whom_and_where(rank, text, tmp_path):
     source = "import instep._base.waits as waits, instep\nwaits.LOG_START_AFTER_S = 0.3\ninstep.init()"
     step = {"SLURM_PROCID": str(rank), "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "127.0.0.1"}
-    port = str(scripts.free_port())
+    port = str(scripts.reserve_port())
     with scripts.started([sys.executable, scripts.write(tmp_path, source)], MASTER_PORT=port, **step) as task:
         line = scripts.read_until(task, "instep: waiting")
     assert text in line and f"127.0.0.1:{port}" in line

@@ -46,7 +46,7 @@ def mpirun(*options):
 
 @needs_mpirun
 def test_mpirun_starts_one_job(tmp_path):
-    address = ["-x", "MASTER_ADDR=127.0.0.1", "-x", f"MASTER_PORT={scripts.free_port()}"]
+    address = ["-x", "MASTER_ADDR=127.0.0.1", "-x", f"MASTER_PORT={scripts.reserve_port()}"]
     scripts.finish([*mpirun(*address), scripts.write(tmp_path, SCRIPT)], cwd=tmp_path)
     assert_trained_together(tmp_path, 2)
 

@@ -71,7 +71,7 @@ def test_nothing_outlives_a_parent_that_is_killed(source, tmp_path):
 @pytest.mark.slow
 def test_a_save_that_fails_behind_the_programs_end_fails_every_rank(tmp_path):
     script = scripts.write(tmp_path, "import instep; instep.save('train.py/run.pt', step=1, wait=False)")
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(scripts.free_port())}
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(scripts.reserve_port())}
     with contextlib.ExitStack() as stack:
         ranks = [stack.enter_context(scripts.started([sys.executable, script], tmp_path, RANK=r, **job)) for r in "01"]
         for rank in ranks:
@@ -93,7 +93,7 @@ def test_the_other_host_goes_on_after_sigterm_to_one(tmp_path):
             time.sleep(0.2)
         print("went on from", step)
     """
-    port = scripts.free_port()
+    port = scripts.reserve_port()
     meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
     command = [*scripts.TORCHRUN, "--nnodes=1:2", "--max-restarts=3", *meeting]
     variables = {**os.environ, "PYTHONPATH": scripts.IMPORT_PATH, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}

@@ -122,7 +122,7 @@ def test_the_checkpoint_recipe_and_the_pretraining_example_survive(program, tmp_
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_host_that_runs_something_else_is_refused(tmp_path):
-    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.free_port()}", "--nnodes=1:3", "-n", 1]
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.reserve_port()}", "--nnodes=1:3", "-n", 1]
     script, other = scripts.write(tmp_path, ENDLESS), scripts.write(tmp_path, ENDLESS + "    pass", "other.py")
     with scripts.started([*SURVIVE, *meeting, script, "--data=a"], tmp_path) as host:
         reach_size(tmp_path, 1)
@@ -166,7 +166,7 @@ def test_a_host_that_is_cut_off_is_dropped_and_comes_back(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_host_is_started_later_and_another_is_killed(tmp_path):
-    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.free_port()}", "--nnodes=1:3"]
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.reserve_port()}", "--nnodes=1:3"]
     with contextlib.ExitStack() as stack:
         hosts = []
         for ranks, size in ((1, 1), (2, 3), (1, 4)):

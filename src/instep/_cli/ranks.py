@@ -74,8 +74,18 @@ def start(request: Request, mark: str, enter: Callable[[], None] | None) -> list
 
 
 def free_meeting_point() -> dict[str, str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port())}
+
+
+def reserve_port() -> int:
+    """Return a free port on loopback, which no other program is given while the script starts.
+
+    The side that closes a connection first keeps its port in TIME_WAIT for a minute. The kernel does not hand out such
+    a port, but a server that asks for it by number can listen there.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return int(server.getsockname()[1])
 
 
 def _as_torchrun(rank: int, request: Request) -> dict[str, str]:
