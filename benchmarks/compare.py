@@ -27,7 +27,7 @@ NO_SYNC = "no sync"
 
 
 def counters():
-    groups = sys.modules["instep._runtime"].runtime.groups if "instep._runtime" in sys.modules else ()
+    groups = sys.modules["instep._engine.runtime"].runtime.groups if "instep._engine.runtime" in sys.modules else ()
     transports = [getattr(group, "transport", group).control for group in groups]
     return {
         "seconds": time.perf_counter(),

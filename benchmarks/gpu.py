@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as Stock
 
 import instep
-from instep._runtime import process
+from instep._engine import runtime
 from instep._transport import connect
 from instep._transport.peers.rendezvous import Rendezvous
 
@@ -46,7 +46,7 @@ def start_group(kind):
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     if dist.get_world_size() == 1:
-        process.connect = connect_to_itself
+        runtime.connect = connect_to_itself
     return device
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from workloads import WORKLOADS
 
 import instep
-from instep._purity import is_due
+from instep._parts.purity.schedule import is_due
 
 
 class Rows(torch.utils.data.Dataset):

@@ -30,8 +30,11 @@ with contextlib.suppress(ImportError):  # the GPU suite runs without it
     hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
     hypothesis.settings.load_profile("seeded")
 
+# The tests of these packages run on every device, except for those in a subfolder named `cpu`.
+ON_EVERY_DEVICE = ["parts", "engine", "data", "checkpoint", "api", "nn", "survive"]
+NEED_AN_ACCELERATOR = ["gpu", "accelerator"]
 # In the order in which they run, so that a GPU suite that is cut short has done the rarest tests.
-FOLDERS = {"sim": ["gpu", "accelerator", "contract"], "cuda": ["gpu", "accelerator", "contract"]}
+ON_AN_ACCELERATOR = NEED_AN_ACCELERATOR + ON_EVERY_DEVICE
 
 
 def pytest_addoption(parser):
@@ -50,9 +53,10 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    folder, is_cpu = collection_path.name, config.getoption("device") == "cpu"
     if collection_path.parent == config.rootpath / "tests" and collection_path.is_dir():
-        folder, device = collection_path.name, config.getoption("device")
-        return (folder in ("accelerator", "gpu") if device == "cpu" else folder not in FOLDERS[device]) or None
+        return (folder in NEED_AN_ACCELERATOR if is_cpu else folder not in ON_AN_ACCELERATOR) or None
+    return (folder == "cpu" and not is_cpu) or None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -65,8 +69,8 @@ def pytest_collection_modifyitems(config, items):
     kept = set(chosen)
     for (path, name), alike in cases.items():
         _leave_to_the_slow_run([item for item in alike if item in kept], path, name, device)
-    if device in FOLDERS:
-        chosen.sort(key=lambda item: FOLDERS[device].index(item.path.parent.name))
+    if device != "cpu":
+        chosen.sort(key=lambda item: ON_AN_ACCELERATOR.index(item.path.parent.name))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = chosen
 
@@ -76,14 +80,16 @@ def _leave_to_the_slow_run(cases, path, name, device):
     cases = [case for case in cases if not case.get_closest_marker("slow")]
     if cases and device != "cuda":
         marker = cases[0].get_closest_marker("quick")
-        most = 1 if device == "sim" and path.parent.name == "contract" else marker.args[0] if marker else len(cases)
+        most = (
+            1 if device == "sim" and path.parent.name in ON_EVERY_DEVICE else marker.args[0] if marker else len(cases)
+        )
         for case in random.Random(name).sample(cases, len(cases))[most:]:
             case.add_marker(pytest.mark.slow)
 
 
 def _thinned(cases, path, name, device):
-    """Accelerators are slow to start. A contract test takes a few cases on the simulator, and one on a GPU."""
-    if device == "cpu" or path.parent.name != "contract" or len(cases) == 1:
+    """Accelerators are slow to start. A test for every device takes a few cases on the simulator, and one on a GPU."""
+    if device == "cpu" or path.parent.name not in ON_EVERY_DEVICE or len(cases) == 1:
         return cases
     if device == "cuda":
         cases = [case for case in cases if not case.get_closest_marker("slow")] or cases

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
-from instep._check.analysis.causes import CAUSES
+from instep._checker.analysis.causes import CAUSES
 from support.ranks import data, error, net, sgd
 
 FAULTS, CORRECT, NOTED = {}, {}, {}

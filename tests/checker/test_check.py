@@ -18,8 +18,8 @@ import torch.distributed as dist
 from check_cases import CORRECT, FAULTS, HEAD, NOTED, Net, batches, train
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from instep._check.analysis.causes import CAUSES, NOTES
-from instep._check.probe.summaries import summarise
+from instep._checker.analysis.causes import CAUSES, NOTES
+from instep._checker.probe.summaries import summarise
 from support.checking import check
 
 CODES = {"bypassed-wrapper", "untracked-parameter", "unsynced-step", "stale-optimizer", "replica-drift"}

@@ -10,8 +10,8 @@ import pytest
 import torch
 from test_users_files import inside, needs_root
 
-from instep._check.probe.script import late_mounts
-from instep._check.sandbox import kernel, sandbox, tree
+from instep._checker.probe.script import late_mounts
+from instep._checker.sandbox import kernel, sandbox, tree
 from support.checking import check
 from support.ranks import alone
 from support.scripts import INSTEP, finish, write

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from check_cases import Net, train
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from instep._check.sandbox import kernel, sandbox
+from instep._checker.sandbox import kernel, sandbox
 from instep._cli import main
 from support.checking import check
 from support.ranks import alone

@@ -1,7 +1,7 @@
 """The wording of disputes."""
 
-from instep._base.errors import name_ranks, rank_table
 from instep._protocol import explain
+from instep._utils.errors import name_ranks, rank_table
 
 
 def test_a_lazy_parameter_fits_any_shape_but_nothing_else_does():

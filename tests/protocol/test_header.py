@@ -1,4 +1,4 @@
-"""Masks, claims, and the header as bits."""
+"""Masks, must-match values, and the header as bits."""
 
 import functools
 import operator
@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep._protocol import header
-from instep._protocol.agreed import Agreed, Model, Options, Plan
-from instep._protocol.header import Claim, Fingerprint, Header, Vote
+from instep._protocol import encoding
+from instep._protocol.agreed import AgreedModel, AgreedState, BucketPlan, ReplicaOptions
+from instep._protocol.header import Header, ModelHeader
 from instep._protocol.masks import NOTHING, GroupMask, ModelMask
+from instep._protocol.must_match import MustMatch, MustMatchDigest
 
 
 @given(st.lists(st.booleans(), max_size=200), st.sets(st.integers(0, 200)))
@@ -31,37 +32,44 @@ def test_masks_of_different_types_do_not_combine(operation, other):
 
 
 @given(st.lists(st.none() | st.sampled_from([0, 1, 2**63, 2**64 - 1]), min_size=1))
-def test_a_claim_is_disputed_when_two_ranks_state_different_values(values):
-    tally = Claim(functools.reduce(operator.or_, (0 if value is None else Claim.of(value) for value in values)))
+def test_a_must_match_value_differs_when_two_ranks_state_different_values(values):
+    reduced = MustMatch(
+        functools.reduce(operator.or_, (0 if value is None else MustMatch.of(value) for value in values))
+    )
     stated = set(values) - {None}
-    assert (bool(tally), tally.disputed) == (bool(stated), len(stated) > 1)
-    assert tally.disputed or tally.value == sum(stated)
+    assert (bool(reduced), reduced.differs) == (bool(stated), len(stated) > 1)
+    assert reduced.differs or reduced.value == sum(stated)
 
 
 def drawn(default, count, random):
-    if isinstance(default, Claim):
-        return random.choice([Claim(), Claim.of(random.getrandbits(64))])
+    if isinstance(default, tuple):
+        return type(default)._make(drawn(field, count, random) for field in default) if default else ()
+    if isinstance(default, MustMatch):
+        return random.choice([MustMatch(), MustMatch.of(random.getrandbits(64))])
     return random.random() < 0.3 if isinstance(default, bool) else ModelMask(random.getrandbits(count))
+
+
+def combined(values, default):
+    """The OR of each field. A digest on which the ranks agree is left out."""
+    if isinstance(default, tuple):
+        return tuple(map(combined, zip(*values, strict=True), default))
+    bits = functools.reduce(operator.or_, map(int, values))
+    return 0 if type(default) is MustMatchDigest and not MustMatch(bits).differs else bits
 
 
 @given(st.lists(st.integers(0, 70), max_size=3), st.integers(0, 5), st.randoms(use_true_random=True))
 def test_the_or_of_headers_is_the_or_of_each_field(counts, buckets, random):
-    models = tuple(Model(0, (None,) * count, Options(), NOTHING, NOTHING) for count in counts)
-    agreed, headers = Agreed(models, Plan((None,) * buckets)), []
+    models = tuple(AgreedModel(0, (None,) * count, ReplicaOptions(), NOTHING, NOTHING) for count in counts)
+    agreed, headers = AgreedState(models, BucketPlan((None,) * buckets)), []
     for _ in range(random.randint(1, 4)):
-        votes = tuple(Vote._make(drawn(field, count, random) for field in Vote()) for count in counts)
-        headers.append(Header(*(drawn(field, 0, random) for field in Header()[:-2]), random.randint(0, buckets), votes))
-    encoded, widths = zip(*(header.encode(own, agreed) for own in headers), strict=True)
+        of_models = tuple(drawn(ModelHeader(), count, random) for count in counts)
+        headers.append(
+            drawn(Header(), 0, random)._replace(buckets_launched=random.randint(0, buckets), models=of_models)
+        )
+    encoded, widths = zip(*(encoding.encode(own, agreed) for own in headers), strict=True)
     bits = functools.reduce(operator.or_, encoded)
     assert len(set(widths)) == 1 and bits.bit_length() <= widths[0]
 
-    def combined(tuples, empty):
-        """A fingerprint on which the ranks agree is left out."""
-        fields = (functools.reduce(operator.or_, field) for field in zip(*tuples, strict=True))
-        pairs = zip(fields, empty, strict=True)
-        return tuple(0 if type(kind) is Fingerprint and not Claim(field).disputed else field for field, kind in pairs)
-
-    tally = header.decode(bits, agreed)
-    assert tally[:-2] == combined((own[:-2] for own in headers), Header()[:-2])
-    assert tally.launched == max(own.launched for own in headers)
-    assert list(tally.votes) == [combined(votes, Vote()) for votes in zip(*(own.votes for own in headers), strict=True)]
+    expected = Header._make(combined(headers, Header(models=(ModelHeader(),) * len(counts))))
+    most_launched = max(own.buckets_launched for own in headers)
+    assert encoding.decode(bits, agreed) == expected._replace(buckets_launched=most_launched)

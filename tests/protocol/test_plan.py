@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep._protocol import plan
-from instep._protocol.agreed import Model, Options, Plan, Spec
+from instep._protocol.agreed import AgreedModel, BucketPlan, ParameterSpec, ReplicaOptions
 from instep._protocol.masks import GroupMask, ModelMask
 
 MB = 1 << 20
@@ -13,8 +13,12 @@ SLOTS = st.tuples(st.sampled_from(["float32", "float16"]), st.integers(0, 9), st
 
 @given(st.lists(SLOTS, max_size=30), st.sampled_from(["cpu", "cuda"]), st.randoms(use_true_random=True))
 def test_buckets_hold_each_predicted_gradient_once_and_leave_in_order(drawn, place, random):
-    specs = [Spec(str(i), (size,), dtype, MB // 2, dtype, place, None) for i, (dtype, size, _) in enumerate(drawn)]
-    model = Model(0, tuple(specs), Options(bucket_cap_mb=16), ModelMask.full(len(specs)), ModelMask.full(len(specs)))
+    specs = [
+        ParameterSpec(str(i), (size,), dtype, MB // 2, dtype, place, None) for i, (dtype, size, _) in enumerate(drawn)
+    ]
+    model = AgreedModel(
+        0, tuple(specs), ReplicaOptions(bucket_cap_mb=16), ModelMask.full(len(specs)), ModelMask.full(len(specs))
+    )
     predicted, order = GroupMask.of(wanted for *_, wanted in drawn), random.sample(range(len(drawn)), len(drawn))
     buckets = plan.cut_buckets(order, predicted, [model])
     alone = {index for index, spec in enumerate(specs) if place == "cpu" and spec.nbytes >= 4 * MB}
@@ -43,7 +47,7 @@ def test_a_head_that_was_not_seen_stays_ahead_of_its_trunk():
 
 @given(st.lists(st.builds(GroupMask, st.integers(1, 2**20)), min_size=1, max_size=5, unique=True))
 def test_any_cycle_of_rounds_is_predicted(cycle):
-    history = Plan()
+    history = BucketPlan()
     for reached in cycle * 2:
         history = plan.remember(history, reached)
     for reached in cycle:

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from instep._check.journal import SETTINGS
+from instep._checker.journal import SETTINGS
 from instep._cli import check as command
 from instep._cli import ranks
 from instep._cli.prepare import install_probe

@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import instep
-from instep._runtime import runtime
+from instep._engine.runtime import runtime
 from instep._survive.roster import Board, Settings
 from instep._survive.script import run_rank
 from instep._survive.supervisor import Supervisor
@@ -127,7 +127,7 @@ class Training:
 
     def wait_for_newcomers(self):
         """These jobs are too short for a replacement to be in time by itself."""
-        if (lease := getattr(runtime.guard, "_lease", None)) and lease.settings.max_restarts != 0:
+        if (lease := getattr(runtime.fault_tolerance, "_lease", None)) and lease.settings.max_restarts != 0:
             deadline = time.monotonic() + 5
             while len(lease.change().having("member", "waiting")) < self.ranks and time.monotonic() < deadline:
                 time.sleep(0.02)

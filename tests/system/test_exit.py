@@ -43,7 +43,7 @@ HOLDS_EVERYTHING = """
         next(loop)
     # Python empties the modules that are still held, the oldest last. So this is freed when instep's names are gone.
     os.held = loops, sources, model, wrapped, optimizer, dist.group.WORLD
-    sys.held = list(sys.modules.values()), instep._runtime.runtime
+    sys.held = list(sys.modules.values()), instep._engine.runtime.runtime
     del loop, loops
     dist.destroy_process_group()
     print("done")

@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import instep
-from instep._runtime import runtime
+from instep._engine.runtime import runtime
 from instep._transport.c10d import gloo
 from instep._transport.connect import answer_cards
 from instep._transport.peers import ring

@@ -35,7 +35,7 @@ def test_means_of_any_length_between_other_exchanges(transport, size):
             tolerance = 8 * torch.finfo(dtype).eps
             torch.testing.assert_close(tensors, expected, rtol=tolerance, atol=tolerance)
             for _ in range(draw.randrange(3)):  # each changes the turn of the outboxes
-                assert link.control.combine(1 << job.rank, size) == (1 << size) - 1
+                assert link.control.all_reduce_or(1 << job.rank, size) == (1 << size) - 1
             means.append(torch.cat(tensors))
         return means
 
@@ -71,7 +71,7 @@ def test_only_the_transports_own_threads_wait_their_turn(group_transport):
         link = connect(dist.group.WORLD, 30)
         after = policies()
         assert all(after[thread] == policy for thread, policy in before.items())
-        assert link.control.combine(1 << job.rank, 2) == 3
+        assert link.control.all_reduce_or(1 << job.rank, 2) == 3
         try:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         except OSError:

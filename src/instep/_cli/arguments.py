@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from instep._base import VERSION
+from instep._utils import VERSION
 
 _CPU = "map CUDA and NCCL to the CPU and Gloo"
 _NO_LAUNCH = "start the script once, for a script that starts its own ranks (mp.spawn, Lightning)"

@@ -18,13 +18,13 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.prompt import Confirm
 
-from instep._check import journal, report
-from instep._check.analysis.ranks import files, mismatches
-from instep._check.analysis.verdict import Result, analyse, with_two_hosts
-from instep._check.journal import Journals
-from instep._check.progress import Progress
-from instep._check.sandbox import sandbox
-from instep._check.sandbox.sandbox import NoSandboxError
+from instep._checker import journal, report
+from instep._checker.analysis.ranks import files, mismatches
+from instep._checker.analysis.verdict import Result, analyse, with_two_hosts
+from instep._checker.journal import Journals
+from instep._checker.progress import Progress
+from instep._checker.sandbox import sandbox
+from instep._checker.sandbox.sandbox import NoSandboxError
 from instep._cli import ranks
 from instep._cli.ranks import Process, Request
 

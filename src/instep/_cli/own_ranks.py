@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import psutil
 
-from instep._check.probe.script import spawning
+from instep._checker.probe.script import spawning
 from instep._cli.ranks import kill_together
 
 _COMMAND, _SIGNAL = "INSTEP_RUN", signal.SIGURG  # the variable has its process id. Nothing else sends that signal

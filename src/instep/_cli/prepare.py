@@ -2,14 +2,14 @@
 
 import os
 
-from instep._base.boot.sitecustomize import after_import
-from instep._check import probe
-from instep._check.frameworks import PRETENDED_GPUS
+from instep._checker import probe
+from instep._checker.frameworks import PRETENDED_GPUS
 from instep._cli import own_ranks
-from instep._compat.ddp import DistributedDataParallel
-from instep._compat.patching import patch_and_confirm
+from instep._dropin.ddp import DistributedDataParallel
+from instep._dropin.patching import patch_and_confirm
 from instep._nn.batch_norm import normalise
 from instep._torch.stores import keep_the_scripts_store_on_loopback
+from instep._utils.boot.sitecustomize import after_import
 
 
 def install_probe() -> None:

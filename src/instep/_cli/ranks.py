@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
-from instep._base import boot
-from instep._check import journal
+from instep._checker import journal
+from instep._utils import boot
 
 
 class Request(NamedTuple):

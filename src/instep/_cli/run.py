@@ -10,13 +10,13 @@ from collections.abc import Callable
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
-from instep._base import boot
-from instep._check.frameworks import PRETENDED_GPUS
+from instep._checker.frameworks import PRETENDED_GPUS
 from instep._cli import own_ranks, ranks, start
 from instep._cli.prepare import patch, patch_on_cpu
 from instep._cli.torchrun import launch, launch_alone
 from instep._survive.host import run_host
 from instep._torch.distributed import accelerator_count
+from instep._utils import boot
 
 torchrun_options = torchrun.get_args_parser
 

@@ -1,7 +1,7 @@
 """What the start-up hook calls first, before the script has imported anything. Nothing here imports torch."""
 
-from instep._base.boot.sitecustomize import after_import
-from instep._check import frameworks
+from instep._checker import frameworks
+from instep._utils.boot.sitecustomize import after_import
 
 
 def for_the_cpu() -> None:

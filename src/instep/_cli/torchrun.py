@@ -12,8 +12,8 @@ import psutil
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from instep._base.waits import logged_if_long
 from instep._torch import stores
+from instep._utils.long_waits import logged_if_long
 
 
 def launch(args: argparse.Namespace) -> None:

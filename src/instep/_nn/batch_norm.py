@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from instep._api import group_of
-from instep._runtime import gather_rows, runtime
+from instep._engine.collectives.checked import gather_rows
+from instep._engine.runtime import group_of, runtime
 from instep._torch.autograd import applied, untraced
 from instep._torch.stock_ddp import BatchNormBase
 from instep._torch.tensors import module_tables
@@ -80,8 +80,8 @@ def normalise(layer: Any, input: Tensor) -> Tensor:
     """Run the forward pass of instep's layer, or of torch's."""
     if layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1:
         return _normalise_together(layer, input)
-    if layer.training and not torch.compiler.is_compiling() and runtime.parts.loop is not None:
-        runtime.parts.admit(group_of(layer.process_group), "SyncBatchNorm")  # so that one rank refuses as many do
+    if layer.training and not torch.compiler.is_compiling() and runtime.state.loop is not None:
+        group_of(layer.process_group).check_collective("SyncBatchNorm")  # so that one rank refuses as many do
     return BatchNormBase.forward(layer, input)
 
 
@@ -92,7 +92,7 @@ def _normalise_together(layer: Any, input: Tensor) -> Tensor:
         raise ValueError(f"expected {layer.num_features} channels in dim 1, but the input is {list(input.shape)}")
     group = group_of(layer.process_group)
     # With its place in the name, ranks that are in different layers of one size are caught.
-    name = f"SyncBatchNorm({layer.num_features}) {runtime.place_of(layer)}".strip()
+    name = f"SyncBatchNorm({layer.num_features}) {runtime.layer_name(layer)}".strip()
 
     def gather(row: Tensor, phase: str) -> Tensor:
         return gather_rows(group, row, f"the {phase} of {name}")

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._base.errors import ArgumentError, ArgumentTypeError
 from instep._torch.distributed import accelerator_count
 from instep._torch.stock_ddp import flatten, replica, unflatten
+from instep._utils.errors import ArgumentError, ArgumentTypeError
 
 Device = int | str | torch.device
 

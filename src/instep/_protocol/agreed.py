@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
+from instep._protocol.drift import DriftSchedule
 from instep._protocol.masks import NOTHING, GroupMask, ModelMask
 
 OnDrift = Literal["raise", "warn", "heal", "ignore"]
-Rule = Literal["sum", "mean", "min", "max", "rank0"]
+BufferRule = Literal["sum", "mean", "min", "max", "rank0"]
 
 
-class Spec(NamedTuple):
-    """One parameter."""
+class ParameterSpec(NamedTuple):
+    """What all ranks know about one parameter."""
 
     name: str
     shape: tuple[int, ...] | None  # None until a lazy module has run
@@ -27,64 +28,67 @@ class Spec(NamedTuple):
         return 0 if self.shape is None else math.prod(self.shape) * self.itemsize
 
 
-class Options(NamedTuple):
+class ReplicaOptions(NamedTuple):
+    """The arguments of `replicate`, or of the drop-in."""
+
     on_drift: OnDrift = "raise"
     bucket_cap_mb: float | None = None
     syncs_buffers: bool = True
     is_drop_in: bool = False  # whose buffers are copied as stock DDP copies them, with no rules
-    reducer_name: str = ""
-    reducer_caps: tuple[int, ...] = ()  # the bytes of its first buckets; the last serves all further ones
+    comm_hook_name: str = ""
+    comm_hook_caps: tuple[int, ...] = ()  # the bytes of its first buckets; the last serves all further ones
     replicas_may_differ: bool = False
     overlap: bool = True
-    buffers: tuple[tuple[str, Rule], ...] = ()  # patterns of those that are combined, and not copied
+    buffers: tuple[tuple[str, BufferRule], ...] = ()  # patterns of those that are combined, and not copied
     reduce_dtype: str = ""  # in which wider gradients travel
 
 
-class Model(NamedTuple):
-    number: int
-    specs: tuple[Spec, ...]
-    options: Options
+class AgreedModel(NamedTuple):
+    """What all ranks know about one model."""
+
+    number: int  # counts the calls of `replicate` on this process group
+    specs: tuple[ParameterSpec, ...]
+    options: ReplicaOptions
     owned: ModelMask  # all but the parameters that an earlier model holds too
-    plannable: ModelMask  # those whose gradients may leave during backward
-    reducer_buckets: tuple[tuple[int, ...], ...] = ()  # fixed, since a communication hook keeps state for each
-    still_local: ModelMask = NOTHING  # gradients that some rank was known to hold unaveraged at the last meeting
-    owes_buffers: bool = False  # their copy was put off until the step
-    written: ModelMask = NOTHING  # weights that something but a step of all ranks has written, and no check has had
+    plannable: ModelMask  # those whose gradients may be sent during backward
+    comm_hook_buckets: tuple[tuple[int, ...], ...] = ()  # fixed, since a communication hook keeps state for each
+    still_local: ModelMask = NOTHING  # gradients that some rank held unaveraged at the last sync
+    owes_buffers: bool = False  # their sync was put off until the optimizer step
+    written: ModelMask = NOTHING  # weights that changed outside a step of all ranks, and have not been checked since
     state_owners: tuple[int | None, ...] = ()  # for each parameter, the rank that steps it if its optimizer is sharded
 
 
 class Bucket(NamedTuple):
+    """Gradients that are all-reduced together."""
+
     model: int  # its index
     mask: ModelMask
     nbytes: int
-    last: int  # the position of the gradient that comes last
-    early: bool  # whether a hook launches it, or the close
+    last: int  # the position of the gradient that is ready last
+    early: bool  # whether it is launched during the backward pass, or at its end
     on_cpu: bool
-    for_reducer: int | None = None  # its index among the model's `reducer_buckets`
+    comm_hook_index: int | None = None  # among the model's `comm_hook_buckets`
 
 
-class Plan(NamedTuple):
-    """The buckets of the next backward, and the history that predicts them."""
+class BucketPlan(NamedTuple):
+    """The buckets of the next backward pass, and the history that predicts them."""
 
     buckets: tuple[Bucket, ...] = ()
-    surveying: bool = False  # the next backward records the order in which gradients come
+    records_order: bool = False  # the next backward pass records the order in which gradients become ready
     order: tuple[int, ...] = ()
     ordered: GroupMask = GroupMask()
-    unsteady: GroupMask = GroupMask()  # came twice or were not dense, and stay out for a while
-    unsteady_rounds: int = 0  # since they were last tried
-    recent: tuple[GroupMask, ...] = ()  # what the last rounds reached
-    sequels: tuple[tuple[GroupMask, tuple[GroupMask, ...]], ...] = ()  # a round's reach, and what has followed it
+    unsteady: GroupMask = GroupMask()  # gradients that came twice or were not dense, and stay out for a while
+    unsteady_passes: int = 0  # since they were last tried
+    recent: tuple[GroupMask, ...] = ()  # what the last backward passes reached
+    successors: tuple[tuple[GroupMask, tuple[GroupMask, ...]], ...] = ()  # what a pass reached, and the passes after it
     cuts: tuple[tuple[GroupMask, tuple[Bucket, ...]], ...] = ()  # the buckets of recent predictions
 
 
-class Agreed(NamedTuple):
-    models: tuple[Model, ...] = ()
-    plan: Plan = Plan()
+class AgreedState(NamedTuple):
+    models: tuple[AgreedModel, ...] = ()
+    plan: BucketPlan = BucketPlan()
+    drift: DriftSchedule = DriftSchedule()
     models_ever: int = 0
     steps: int = 0
-    just_stepped: bool = False  # no gradient has been averaged since
-    restarts: int = 0  # backward passes since the last step that began from cleared or edited gradients
-    passes: int = 0  # all backward passes since the last step
-    drift_turn: int = 0
-    some_idle: bool = False  # at the last exchange
-    rides: tuple[int, ...] = (0,)  # the bytes of the row that each recent header was offered
+    some_idle: bool = False  # at the last header exchange
+    payload_sizes: tuple[int, ...] = (0,)  # that recent headers were offered. The next has room for the largest

@@ -1,29 +1,25 @@
-"""What follows from a tally. Every rank computes this from the same two values, so all act alike."""
+"""Turns a reduced header into an error or into work. All ranks compute this from the same values, and act alike."""
 
 from __future__ import annotations
 
 import enum
-import itertools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from instep._protocol import plan
-from instep._protocol.agreed import Agreed, Model
-from instep._protocol.header import AFTER_PARTS, Header, Kind, Vote
+from instep._protocol.agreed import AgreedModel
+from instep._protocol.caching import cache_by_equality
+from instep._protocol.drift import DriftFields
+from instep._protocol.header import Header, ModelHeader
 from instep._protocol.masks import NOTHING, ModelMask
-from instep._protocol.memory import remember_by_equality
+from instep._protocol.parts import AFTER_PARTS
+from instep._protocol.sync_points import SyncReason
 
-_RIDES_REMEMBERED = 8
-_RESTARTS_WITHOUT_A_STEP = 12  # after so many, the weights are taken to be updated by hand
-_PASSES_WITHOUT_A_STEP = 64  # the same, for a hook that uses up each gradient, so that none is seen to be cleared
-_WRITTEN_EVERY_TURNS = 4
-_STEPS = (Kind.STEP, Kind.IN_STEP)
-_SHADOWED = (Kind.NONE, Kind.BACKWARD, *_STEPS, Kind.PASS)  # what an idle rank can go along with
+# What a rank that is idle under `Join` can shadow.
+_SHADOWED = (SyncReason.NONE, SyncReason.BACKWARD, SyncReason.STEP, SyncReason.IN_STEP, SyncReason.NO_OP)
 
 
-class Dispute(enum.Enum):
-    """Each is an error on all ranks, before any weight changes."""
+class Mismatch(enum.Enum):
+    """Each is an error on all ranks, before any weight changes. `explain.py` has their messages."""
 
     FAILURE = enum.auto()
     POINTS = enum.auto()
@@ -35,193 +31,152 @@ class Dispute(enum.Enum):
     IDLE_OWNER = enum.auto()
 
 
-class Work(NamedTuple):
+class ModelWork(NamedTuple):
     """What is to be done for one model."""
 
     wanted: ModelMask  # the gradients that are to be equal afterwards
-    may_be_equal: bool  # they were only edited, so checksums say whether they must travel
+    may_be_equal: bool  # they were only edited, so checksums say whether they must be sent
+    final: ModelMask  # the wanted gradients that have not changed since their bucket was launched
+    lacking: ModelMask  # parameters that some ranks train, and others no longer have
     copies_buffers: bool
     owes_buffers: bool  # afterwards
-    final: ModelMask  # the wanted gradients for which a bucket that has left brings the right mean
-    lacking: ModelMask  # parameters that some ranks train, and others no longer have
     clipping_left: ModelMask  # gradients that the ranks may have clipped differently, which a later step must look at
     is_watched: bool  # for drift
 
 
 class Decision(NamedTuple):
-    """All that follows from one tally."""
+    """All that follows from one reduced header."""
 
-    tally: Header
-    kind: Kind
-    dispute: Dispute | None
-    is_at_odds: bool  # the ranks have come for different things; some give way, and the others meet again
-    needs_another_vote: bool  # after all ranks have scanned their models, and agreed on those that have changed
-    works: tuple[Work, ...]
+    reduced: Header
+    reason: SyncReason
+    mismatch: Mismatch | None
+    reasons_differ: bool  # and may: some ranks back off, and the others exchange headers again
+    needs_rescan: bool  # the ranks must scan their models, agree on those that have changed, and exchange again
+    models: tuple[ModelWork, ...]
     averages: bool  # whether any gradient is wanted
     is_sharded: bool  # whether a sharded optimizer is about to step
-    wrote_in_backward: bool  # to the weights of any model
+    drift: tuple[DriftFields, ...]  # of each model
 
 
-@remember_by_equality
-def decide(tally: Header, models: tuple[Model, ...]) -> Decision:
-    works = _works(models, tally)
-    averages = any(work.wanted for work in works)
-    has_work = averages or any(work.copies_buffers for work in works)
+@cache_by_equality
+def decide(reduced: Header, models: tuple[AgreedModel, ...]) -> Decision:
+    work = _work_for_all(models, reduced)
+    averages = any(each.wanted for each in work)
+    has_work = averages or any(each.copies_buffers for each in work)
     return Decision(
-        tally,
-        tally.kind,
-        _dispute(tally, averages),
-        _is_at_odds(tally),
-        needs_another_vote=(tally.hasty and has_work) or any(vote.changed and vote.reached for vote in tally.votes),
-        works=works,
+        reduced,
+        reduced.reason,
+        _mismatch(reduced, averages),
+        _reasons_differ(reduced),
+        needs_rescan=(reduced.unscanned and has_work) or any(each.changed and each.reached for each in reduced.models),
+        models=work,
         averages=averages,
-        is_sharded=bool(tally.shard.value),
-        wrote_in_backward=any(vote.wrote_in_backward for vote in tally.votes),
+        is_sharded=bool(reduced.sharding.optimizer.value),
+        drift=tuple(each.drift for each in reduced.models),
     )
 
 
-def _dispute(tally: Header, averages: bool) -> Dispute | None:
-    if tally.failed:
-        return Dispute.FAILURE
-    if tally.point.disputed or (tally.idle and (tally.ending or tally.kind not in _SHADOWED)):
-        return Dispute.POINTS
-    if tally.batch.disputed:
-        return Dispute.BATCHES
-    if tally.shard.disputed or (tally.shard.value and any(vote.held & vote.unheld for vote in tally.votes)):
-        return Dispute.SHARDS
-    if tally.shard.value and tally.idle:
-        return Dispute.IDLE_OWNER
-    in_doubt = [(vote, vote.asked & vote.unsure & vote.present) for vote in tally.votes]
-    if tally.clips and any(vote.trail.disputed and vote.clipped & mask for vote, mask in in_doubt):
-        return Dispute.EARLY_CLIP
-    if _is_at_odds(tally):
+def _mismatch(reduced: Header, averages: bool) -> Mismatch | None:
+    if reduced.failed:
+        return Mismatch.FAILURE
+    if reduced.sync_point.differs or (reduced.idle and (reduced.parts.ended or reduced.reason not in _SHADOWED)):
+        return Mismatch.POINTS
+    if reduced.batch.differs:
+        return Mismatch.BATCHES
+    return _sharding_mismatch(reduced) or _clipping_mismatch(reduced, averages)
+
+
+def _sharding_mismatch(reduced: Header) -> Mismatch | None:
+    optimizer = reduced.sharding.optimizer
+    if optimizer.differs or (optimizer.value and any(each.stepping & each.not_stepping for each in reduced.models)):
+        return Mismatch.SHARDS
+    return Mismatch.IDLE_OWNER if optimizer.value and reduced.idle else None
+
+
+def _clipping_mismatch(reduced: Header, averages: bool) -> Mismatch | None:
+    unsynced = [(each.clipping, each.clipping.requested & each.unsynced & each.present) for each in reduced.models]
+    if reduced.clipping.clips and any(fields.history.differs and fields.clipped & mask for fields, mask in unsynced):
+        return Mismatch.EARLY_CLIP
+    if _reasons_differ(reduced):
         return None
-    if tally.given_norm.disputed and any(mask for _, mask in in_doubt):
-        return Dispute.LOCAL_NORM
-    return Dispute.SCALES if tally.scaled.disputed and averages else None
+    if reduced.clipping.given_norm.differs and any(mask for _, mask in unsynced):
+        return Mismatch.LOCAL_NORM
+    return Mismatch.SCALES if reduced.clipping.scaled.differs and averages else None
 
 
-def _is_at_odds(tally: Header) -> bool:
-    """Say whether the ranks have come for different things.
+def _reasons_differ(reduced: Header) -> bool:
+    """Say whether the ranks have come for different things, as when one alone logs a gradient norm.
 
-    To average there and then would be wrong: a peer that is further on may have scaled its gradients since.
+    To average there and then would be wrong: a rank that is further on may have scaled its gradients since.
     """
-    aims = is_beside_the_parts(tally) + tally.clips + bool(tally.measures) + bool(tally.ending) + bool(tally.optional)
-    return tally.optional.disputed or tally.measures.disputed or aims > 1 or (tally.idle and bool(tally.optional))
+    clips, measures_at, optional = reduced.clipping.clips, reduced.clipping.measures_at, reduced.optional_point
+    reasons = has_other_sync_point(reduced) + clips + bool(measures_at) + reduced.parts.ended + bool(optional)
+    return optional.differs or measures_at.differs or reasons > 1 or (reduced.idle and bool(optional))
 
 
-def is_beside_the_parts(tally: Header) -> bool:
-    """Say whether some rank is at a point of training that is not the end of a batch's parts."""
-    return bool(tally.point) and tally.point != AFTER_PARTS
+def has_other_sync_point(reduced: Header) -> bool:
+    """Say whether some rank is at a sync point other than the end of a batch's parts."""
+    return bool(reduced.sync_point) and reduced.sync_point != AFTER_PARTS
 
 
-def gives_way(own: Header, tally: Header) -> bool:
-    if tally.optional:
-        return bool(own.optional) or own.idle
-    if own.ending:
-        return is_beside_the_parts(tally)
-    return own.idle or bool(own.measures) or (own.clips and bool(tally.point or tally.ending))
+def backs_off(own: Header, reduced: Header) -> bool:
+    """When the ranks' reasons differ, say whether this rank leaves the exchange, or repeats it."""
+    if reduced.optional_point:
+        return bool(own.optional_point) or own.idle
+    if own.parts.ended:
+        return has_other_sync_point(reduced)
+    clips_alone = own.clipping.clips and bool(reduced.sync_point or reduced.parts.ended)
+    return own.idle or bool(own.clipping.measures_at) or clips_alone
 
 
-def _works(models: Sequence[Model], tally: Header) -> tuple[Work, ...]:
-    pairs = list(zip(models, tally.votes, strict=True))
-    wanted = [_wanted(model, vote, tally) for model, vote in pairs]
-    works = []
-    for (model, vote), mask in zip(pairs, wanted, strict=True):
-        # Buffers that are combined may be in a model that no gradient reaches, such as a normaliser.
-        combines, is_backward = bool(model.options.buffers), tally.kind == Kind.BACKWARD
-        if is_backward:
-            is_due, may_copy = vote.reached or combines, not vote.buffers_busy
-        else:
-            is_due = model.owes_buffers or bool(mask) or (combines and any(wanted))
-            may_copy = bool(tally.point) and (combines or bool(vote.held))
-        is_due &= model.options.syncs_buffers and not tally.ending  # the loop over the parts sees to those
-        copies = is_due and may_copy
+def _work_for_all(models: Sequence[AgreedModel], reduced: Header) -> tuple[ModelWork, ...]:
+    pairs = list(zip(models, reduced.models, strict=True))
+    wanted = [_wanted(model, header, reduced) for model, header in pairs]
+    work = []
+    for (model, header), mask in zip(pairs, wanted, strict=True):
+        copies_buffers, owes_buffers = _buffer_work(model, header, reduced, bool(mask), any(wanted))
+        clipped = header.clipping.clipped & header.present if header.clipping.history.differs else NOTHING
         # An idle rank's weights fall behind on purpose.
-        differs_on_purpose = tally.idle or vote.may_drift or model.options.replicas_may_differ
-        work = Work(
-            wanted=mask,
-            may_be_equal=not is_backward and not mask & vote.pending,
-            copies_buffers=copies,
-            owes_buffers=(is_due or model.owes_buffers) and not copies,
-            final=mask - vote.irregular - vote.rewritten,
-            lacking=(vote.fired | mask) & vote.absent if vote.reached or mask else NOTHING,
-            clipping_left=(vote.clipped & vote.present) - mask - vote.held if vote.trail.disputed else NOTHING,
-            is_watched=model.options.on_drift != "ignore" and not vote.changed and not differs_on_purpose,
+        may_differ = reduced.idle or header.drift.may_differ or model.options.replicas_may_differ
+        work.append(
+            ModelWork(
+                wanted=mask,
+                may_be_equal=reduced.reason != SyncReason.BACKWARD and not mask & header.pending,
+                final=mask - header.irregular - header.rewritten,
+                lacking=(header.produced | mask) & header.absent if header.reached or mask else NOTHING,
+                copies_buffers=copies_buffers,
+                owes_buffers=owes_buffers,
+                clipping_left=clipped - mask - header.stepping,
+                is_watched=model.options.on_drift != "ignore" and not header.changed and not may_differ,
+            )
         )
-        works.append(work)
-    return tuple(works)
+    return tuple(work)
 
 
-def _wanted(model: Model, vote: Vote, tally: Header) -> ModelMask:
-    if vote.changed:
+def _wanted(model: AgreedModel, header: ModelHeader, reduced: Header) -> ModelMask:
+    """Choose the gradients to average."""
+    if header.changed:
         return NOTHING
-    if tally.kind == Kind.BACKWARD:
-        return (vote.fired | vote.pending) & model.owned if vote.reached else NOTHING
-    suspect = (vote.asked | vote.held) & vote.unsure
-    if vote.trail.disputed and not tally.scaled.disputed:
+    if reduced.reason == SyncReason.BACKWARD:
+        return (header.produced | header.pending) & model.owned if header.reached else NOTHING
+    suspect = (header.clipping.requested | header.stepping) & header.unsynced
+    if header.clipping.history.differs and not reduced.clipping.scaled.differs:
         # Ranks that step different parameters may clip different ones, too.
-        suspect |= (vote.clipped & vote.held) - vote.unheld
-    return NOTHING if model.options.replicas_may_differ else suspect & vote.present & model.owned
+        suspect |= (header.clipping.clipped & header.stepping) - header.not_stepping
+    return NOTHING if model.options.replicas_may_differ else suspect & header.present & model.owned
 
 
-def looks_for_drift(agreed: Agreed, decision: Decision) -> bool:
-    """Weights may differ on purpose between two backward passes, and between two steps on the same gradients."""
-    if decision.kind == Kind.BACKWARD:
-        is_by_hand = agreed.restarts >= _RESTARTS_WITHOUT_A_STEP or agreed.passes >= _PASSES_WITHOUT_A_STEP
-        return is_by_hand or decision.wrote_in_backward
-    return decision.kind == Kind.STEP and (not agreed.just_stepped or decision.averages)
-
-
-def sums_written_weights(agreed: Agreed) -> bool:
-    """Say whether this turn of the drift check sums written weights whole. Writes at every step must stay cheap."""
-    return agreed.drift_turn % _WRITTEN_EVERY_TURNS == 0
-
-
-def after_exchange(agreed: Agreed, tally: Header) -> Agreed:
-    rides = (*agreed.rides, tally.row_bytes.value)[-_RIDES_REMEMBERED:]
-    if (agreed.some_idle, agreed.rides) == (tally.idle, rides):
-        return agreed
-    return agreed._replace(some_idle=tally.idle, rides=rides)
-
-
-def commit(agreed: Agreed, decision: Decision, surveys: Sequence[Sequence[int]] = ()) -> Agreed:
-    """Return the state after the work of a round."""
-    tally, steps, looked = decision.tally, decision.kind == Kind.STEP, looks_for_drift(agreed, decision)
-    models = _models_after(decision, agreed.models, looked and sums_written_weights(agreed))
-    after = agreed._replace(
-        models=models,
-        plan=plan.learn(agreed.plan, models, tally.votes, surveys) if decision.kind == Kind.BACKWARD else agreed.plan,
-        steps=agreed.steps + steps,
-        just_stepped=steps or (agreed.just_stepped and not decision.averages),
-        restarts=0 if steps else agreed.restarts + tally.restarted,
-        passes=0 if steps else agreed.passes + (decision.kind == Kind.BACKWARD),
-        drift_turn=agreed.drift_turn + looked,
-    )
-    return without_unneeded(after, tally)
-
-
-def _models_after(decision: Decision, models: tuple[Model, ...], summed_written: bool) -> tuple[Model, ...]:
-    after = []
-    for model, vote, done in zip(models, decision.tally.votes, decision.works, strict=True):
-        local = vote.pending if decision.tally.point else vote.unsure & vote.present
-        written = NOTHING if summed_written else model.written | vote.written
-        written |= vote.held & vote.unheld  # stepped by some ranks only
-        after.append(model._replace(still_local=local - done.wanted, owes_buffers=done.owes_buffers, written=written))
-    return tuple(after)
-
-
-def without_unneeded(agreed: Agreed, tally: Header) -> Agreed:
-    needed = tuple(itertools.compress(agreed.models, map(operator.attrgetter("needed"), tally.votes)))
-    return agreed if len(needed) == len(agreed.models) else agreed._replace(models=needed, plan=plan.first_plan(needed))
-
-
-def with_model(agreed: Agreed, model: Model) -> Agreed:
-    """The state once the ranks have compared a model that is new or has changed."""
-    known = {other.number: other for other in agreed.models}
-    if (old := known.get(model.number)) is not None:
-        model = model._replace(owes_buffers=old.owes_buffers)
-        if old._replace(still_local=NOTHING, written=NOTHING, state_owners=()) == model:
-            return agreed
-    models = tuple((known | {model.number: model}).values())
-    return agreed._replace(models=models, plan=plan.first_plan(models), models_ever=agreed.models_ever + (old is None))
+def _buffer_work(
+    model: AgreedModel, header: ModelHeader, reduced: Header, averages_model: bool, averages_any: bool
+) -> tuple[bool, bool]:
+    """Say whether a model's buffers are synced now, and whether that is still owed afterwards."""
+    # Buffers with a rule may be in a model that no gradient reaches, such as a normaliser.
+    has_rules = bool(model.options.buffers)
+    if reduced.reason == SyncReason.BACKWARD:
+        is_due, may_copy = header.reached or has_rules, not header.buffers.busy
+    else:
+        is_due = model.owes_buffers or averages_model or (has_rules and averages_any)
+        may_copy = bool(reduced.sync_point) and (has_rules or bool(header.stepping))
+    is_due &= model.options.syncs_buffers and not reduced.parts.ended  # the loop over the parts syncs them itself
+    copies = is_due and may_copy
+    return copies, (is_due or model.owes_buffers) and not copies

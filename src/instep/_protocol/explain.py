@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from instep._base.errors import (
+from instep._protocol.decide import Mismatch
+from instep._protocol.sync_points import SyncReason
+from instep._utils.errors import (
     Description,
     InstepError,
     MismatchError,
@@ -15,8 +17,6 @@ from instep._base.errors import (
     name_some,
     rank_table,
 )
-from instep._protocol.decide import Dispute
-from instep._protocol.header import Kind
 
 # Shape (None while lazy), then the words that must match.
 Facts = Sequence[Any]
@@ -25,7 +25,7 @@ Facts = Sequence[Any]
 class Report(TypedDict):
     """What a rank is doing, sent only when the headers show trouble."""
 
-    kind: int
+    reason: int
     doing: str
     line: str
     failure: str
@@ -35,32 +35,32 @@ class Report(TypedDict):
 
 
 _CAUSES_AND_FIXES = {
-    Dispute.EARLY_CLIP: (
+    Mismatch.EARLY_CLIP: (
         "some ranks clipped or unscaled gradients that another rank had changed, and not yet shared.",
         "Edit gradients on every rank or after clipping, and enter instep.no_sync() on every rank.",
     ),
-    Dispute.LOCAL_NORM: (
+    Mismatch.LOCAL_NORM: (
         "the ranks would clip by different norms, taken before their gradients were averaged.",
         "Use clip_grad_norm_, or pass on what torch.nn.utils.get_total_norm returned for the .grad tensors.",
     ),
-    Dispute.SCALES: (
+    Mismatch.SCALES: (
         "gradients must be averaged that are unscaled on some ranks, and still scaled on others.",
         "Call scaler.unscale_(optimizer) on every rank, or on none.",
     ),
-    Dispute.SHARDS: (
+    Mismatch.SHARDS: (
         "the ranks differ in a sharded optimizer: in its parameters, its settings, or the state that it was given.",
         "Build and shard it alike on every rank, and step its scheduler on all, on averaged values. Load its state\n"
         "on every rank, or on rank 0 and then call instep.sync(model, optimizer, scheduler) on all.",
     ),
-    Dispute.IDLE_OWNER: (
+    Mismatch.IDLE_OWNER: (
         "a sharded optimizer needs every rank at every step, and some have run out of inputs under join.",
         "Use instep.Batches in place of join, or let those ranks go on with instep.skip() and optimizer.step().",
     ),
 }
 
 
-def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> InstepError:
-    if dispute == Dispute.FAILURE:
+def error_for(mismatch: Mismatch, reports: Mapping[int, Report], steps: int) -> InstepError:
+    if mismatch == Mismatch.FAILURE:
         failed = {rank: [report["failure"], report["line"]] for rank, report in reports.items() if report["failure"]}
         doing = reports[min(failed)]["doing"]
         outcome = "no gradient was averaged" if doing == "backward" else "no weight was changed"
@@ -71,7 +71,7 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
             recoverable=True,
             original=reports[min(failed)]["original"],
         )
-    if dispute == Dispute.BATCHES:
+    if mismatch == Mismatch.BATCHES:
         table = rank_table({rank: [report["batch"] or "no batch", report["line"]] for rank, report in reports.items()})
         return MismatchError(
             f"the ranks are in different batches, so samples would be lost.\n{table}\n"
@@ -83,33 +83,36 @@ def error_for(dispute: Dispute, reports: Mapping[int, Report], steps: int) -> In
         )
     after = counted(steps, "optimizer step")
     table = rank_table({rank: [f"{report['doing']} after {after}", report["line"]] for rank, report in reports.items()})
-    cause, fix = _CAUSES_AND_FIXES.get(dispute) or ("the ranks are at different points of training.", _advice(reports))
+    cause, fix = _CAUSES_AND_FIXES.get(mismatch) or ("the ranks are at different points of training.", _advice(reports))
     return MismatchError(f"{cause}\n{table}\n{fix}")
 
 
 def _advice(reports: Mapping[int, Report]) -> str:
     active = {rank: report for rank, report in reports.items() if not report["idle"]}
-    kinds = {report["kind"] for report in active.values()}
-    if Kind.END_OF_PARTS in kinds or Kind.BATCH in kinds:
+    reasons = {report["reason"] for report in active.values()}
+    if SyncReason.END_OF_PARTS in reasons or SyncReason.BATCH in reasons:
         return (
             "Every rank must go through each batch, also to evaluate, and make the same collective calls in its part.\n"
             "Put no loop over the batches under a test of the rank."
         )
-    if Kind.ROWS in kinds:
+    if SyncReason.COLLECTIVE in reasons:
         return (
             "SyncBatchNorm, gather, global_sum and global_mean need every rank, in the same order. A rank that\n"
             "has no data must run them too, on an empty batch."
         )
-    if Kind.JOB in kinds:
+    if SyncReason.JOB in reasons:
         return (
             "Call instep.save, load and stats, and the job's barrier, any and stop_requested, on every rank, at the\n"
             "same point and with the same names. Put none of them under a test of the rank."
         )
-    if kinds & {Kind.REPLICATE, Kind.SYNC, Kind.VERIFY} and len({r["doing"] for r in active.values()}) > 1:
+    if (
+        reasons & {SyncReason.REPLICATE, SyncReason.SYNC, SyncReason.VERIFY}
+        and len({r["doing"] for r in active.values()}) > 1
+    ):
         return "Call instep.replicate, sync and verify on every rank, at the same point and on the same model."
-    if Kind.BACKWARD not in kinds:
+    if SyncReason.BACKWARD not in reasons:
         return "Step as often on every rank, with a closure on all or none. Inside a step, edit gradients on all."
-    ahead = [rank for rank, report in active.items() if report["kind"] in (Kind.STEP, Kind.IN_STEP)]
+    ahead = [rank for rank, report in active.items() if report["reason"] in (SyncReason.STEP, SyncReason.IN_STEP)]
     who = name_ranks(ahead).capitalize() if ahead else "A rank"
     return (
         f"{who} stepped without a backward pass, or after fewer than the others. To leave out a batch\n"

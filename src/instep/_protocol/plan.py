@@ -11,79 +11,84 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from instep._protocol.agreed import Bucket, Model, Plan, Spec
-from instep._protocol.header import Vote
+from instep._protocol.agreed import AgreedModel, Bucket, BucketPlan, ParameterSpec
+from instep._protocol.caching import cache_by_equality
+from instep._protocol.header import ModelHeader
 from instep._protocol.masks import NOTHING, GroupMask, ModelMask
-from instep._protocol.memory import remember_by_equality
 
 _CPU_CAP_MB, _CAP_MB, _FIRST_CAP_MB = 4, 25, 1
 _ALONE_FROM_BYTES = 1 << 20  # on the CPU, a collective costs about as much as copying this
-_RETRY_AFTER_ROUNDS = 100
-_ROUNDS_REMEMBERED, _SEQUELS_REMEMBERED, _CUTS_REMEMBERED = 4, 64, 8
+_RETRY_AFTER_PASSES = 100
+_PASSES_REMEMBERED, _SUCCESSORS_REMEMBERED, _CUTS_REMEMBERED = 4, 64, 8
 
 
-def first_plan(models: Sequence[Model]) -> Plan:
-    return Plan(surveying=any(model.plannable for model in models))
+def first_plan(models: Sequence[AgreedModel]) -> BucketPlan:
+    return BucketPlan(records_order=any(model.plannable for model in models))
 
 
-def _joined(models: Sequence[Model], masks: Iterable[ModelMask]) -> GroupMask:
+def _joined(models: Sequence[AgreedModel], masks: Iterable[ModelMask]) -> GroupMask:
     bits = offset = 0
     for model, mask in zip(models, masks, strict=True):
         bits, offset = bits | mask << offset, offset + len(model.specs)
     return GroupMask(bits)
 
 
-@remember_by_equality
-def learn(plan: Plan, models: Sequence[Model], votes: Sequence[Vote], surveys: Sequence[Sequence[int]]) -> Plan:
-    """Return the plan after a backward. A survey is the order in which one rank's gradients came."""
+@cache_by_equality
+def learn(
+    plan: BucketPlan,
+    models: Sequence[AgreedModel],
+    headers: Sequence[ModelHeader],
+    ready_orders: Sequence[Sequence[int]],
+) -> BucketPlan:
+    """Return the plan after a backward pass. `ready_orders` has the order in which each rank's gradients came."""
     if not (plannable := _joined(models, (model.plannable for model in models))):
         return plan
-    reached = _joined(models, (vote.fired & model.owned for model, vote in zip(models, votes, strict=True)))
-    unsteady = _joined(models, (vote.irregular | (vote.rewritten & vote.fired) for vote in votes))
-    unsteady |= GroupMask.at(index for seen in surveys for index, count in Counter(seen).items() if count > 1)
-    unsteady_rounds = (plan.unsteady_rounds + 1) % _RETRY_AFTER_ROUNDS if plan.unsteady else 0
+    reached = _joined(models, (header.produced & model.owned for model, header in zip(models, headers, strict=True)))
+    unsteady = _joined(models, (header.irregular | (header.rewritten & header.produced) for header in headers))
+    unsteady |= GroupMask.at(index for seen in ready_orders for index, count in Counter(seen).items() if count > 1)
+    unsteady_passes = (plan.unsteady_passes + 1) % _RETRY_AFTER_PASSES if plan.unsteady else 0
     # A failed retry would take gradients past their hook.
-    with_hooks = _joined(models, (model.plannable if model.reducer_buckets else NOTHING for model in models))
-    unsteady |= plan.unsteady if unsteady_rounds else plan.unsteady & with_hooks
-    plan = remember(_with_surveys(plan, surveys, reached) if surveys else plan, reached)
+    with_hooks = _joined(models, (model.plannable if model.comm_hook_buckets else NOTHING for model in models))
+    unsteady |= plan.unsteady if unsteady_passes else plan.unsteady & with_hooks
+    plan = remember(_with_ready_orders(plan, ready_orders, reached) if ready_orders else plan, reached)
     predicted = (predict(plan) & plannable) - unsteady
-    surveying, cuts = bool(predicted - plan.ordered), dict(plan.cuts)
-    if not surveying:
+    records_order, cuts = bool(predicted - plan.ordered), dict(plan.cuts)
+    if not records_order:
         cuts[predicted] = cuts.pop(predicted) if predicted in cuts else cut_buckets(plan.order, predicted, models)
     return plan._replace(
-        buckets=() if surveying else cuts[predicted],
-        surveying=surveying,
+        buckets=() if records_order else cuts[predicted],
+        records_order=records_order,
         unsteady=unsteady,
-        unsteady_rounds=unsteady_rounds,
+        unsteady_passes=unsteady_passes,
         cuts=tuple(cuts.items())[-_CUTS_REMEMBERED:],
     )
 
 
-def remember(plan: Plan, reached: GroupMask) -> Plan:
-    sequels = dict(plan.sequels)
+def remember(plan: BucketPlan, reached: GroupMask) -> BucketPlan:
+    successors = dict(plan.successors)
     for last in plan.recent[-1:]:
-        sequels[last] = (*sequels.pop(last, ())[-1:], reached)
-    recent = (*plan.recent, reached)[-_ROUNDS_REMEMBERED:]
-    return plan._replace(recent=recent, sequels=tuple(sequels.items())[-_SEQUELS_REMEMBERED:])
+        successors[last] = (*successors.pop(last, ())[-1:], reached)
+    recent = (*plan.recent, reached)[-_PASSES_REMEMBERED:]
+    return plan._replace(recent=recent, successors=tuple(successors.items())[-_SUCCESSORS_REMEMBERED:])
 
 
-def predict(plan: Plan) -> GroupMask:
-    """Keyed on the last round, so that alternating models are foreseen, and random paths are not."""
-    return functools.reduce(operator.and_, dict(plan.sequels).get(plan.recent[-1], plan.recent))
+def predict(plan: BucketPlan) -> GroupMask:
+    """Predict from what has followed the last pass before. So alternating models are foreseen, and random paths not."""
+    return functools.reduce(operator.and_, dict(plan.successors).get(plan.recent[-1], plan.recent))
 
 
-def _with_surveys(plan: Plan, surveys: Sequence[Sequence[int]], reached: GroupMask) -> Plan:
-    """Any rank may have skipped, or taken a path of its own. The longest view has the last word."""
+def _with_ready_orders(plan: BucketPlan, ready_orders: Sequence[Sequence[int]], reached: GroupMask) -> BucketPlan:
+    """Merge the ranks' orders. Any rank may have skipped, or taken a path of its own, so the longest counts most."""
     order = list(plan.order)
-    for seen in sorted(dict.fromkeys(map(tuple, surveys)), key=len):
+    for seen in sorted(dict.fromkeys(map(tuple, ready_orders)), key=len):
         order = merge_order(order, seen)
     order += (reached - GroupMask.at(order)).positions()  # written by hand
     return plan._replace(order=tuple(order), ordered=GroupMask.at(order), cuts=())
 
 
 def merge_order(known: Sequence[int], seen: Sequence[int]) -> list[int]:
-    """Give an order of readiness that follows `seen`. What only `known` has stays ahead of what it came before."""
-    # A slot that fired twice is ready after the second time.
+    """Return an order that follows `seen`. What only `known` has stays ahead of what it came before."""
+    # A gradient that came twice is ready after the second time.
     ahead_of: dict[int, list[int]] = {index: [] for index in reversed(seen)}
     waiting: list[int] = []
     for index in known:
@@ -98,7 +103,9 @@ def cap_bytes(cap_mb: float | None, on_cpu: bool) -> int:
     return int((cap_mb or (_CPU_CAP_MB if on_cpu else _CAP_MB)) * 2**20)
 
 
-def cut_for_reducer(specs: Sequence[Spec], order: Iterable[int], caps: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+def cut_for_comm_hook(
+    specs: Sequence[ParameterSpec], order: Iterable[int], caps: Sequence[int]
+) -> tuple[tuple[int, ...], ...]:
     """Give the positions in each bucket of a communication hook, cut as stock DDP cuts them."""
     buckets: list[list[int]] = []
     filling: dict[tuple[str, str], tuple[list[int], int]] = {}
@@ -112,26 +119,28 @@ def cut_for_reducer(specs: Sequence[Spec], order: Iterable[int], caps: Sequence[
     return tuple(map(tuple, buckets))
 
 
-def reducer_bucket(models: Sequence[Model], number: int, index: int) -> Bucket:
-    positions = models[number].reducer_buckets[index]
+def comm_hook_bucket(models: Sequence[AgreedModel], number: int, index: int) -> Bucket:
+    positions = models[number].comm_hook_buckets[index]
     specs = [models[number].specs[position] for position in positions]
     nbytes, on_cpu = sum(spec.nbytes for spec in specs), specs[0].place == "cpu"
-    return Bucket(number, ModelMask.at(positions), nbytes, positions[-1], True, on_cpu, for_reducer=index)
+    return Bucket(number, ModelMask.at(positions), nbytes, positions[-1], True, on_cpu, comm_hook_index=index)
 
 
-def _reducer_buckets(models: Sequence[Model], turn: Mapping[tuple[int, int], int]) -> Iterator[tuple[int, Bucket]]:
+def _reducer_buckets(
+    models: Sequence[AgreedModel], turn: Mapping[tuple[int, int], int]
+) -> Iterator[tuple[int, Bucket]]:
     """Each with the turn at which it can leave. A hook gets its buckets in order, so the first gap ends them."""
     for number, model in enumerate(models):
         leaves_at = 0
-        for index, positions in enumerate(model.reducer_buckets):
+        for index, positions in enumerate(model.comm_hook_buckets):
             if any((number, position) not in turn for position in positions):
                 break
             last = max(positions, key=lambda position: turn[number, position])
             leaves_at = max(leaves_at, turn[number, last])
-            yield leaves_at, reducer_bucket(models, number, index)._replace(last=last)
+            yield leaves_at, comm_hook_bucket(models, number, index)._replace(last=last)
 
 
-def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Model]) -> tuple[Bucket, ...]:
+def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[AgreedModel]) -> tuple[Bucket, ...]:
     """Arrange the predicted gradients as buckets, in the order in which they fill."""
     places = [(number, position) for number, model in enumerate(models) for position in range(len(model.specs))]
     wanted = set(predicted.positions())
@@ -142,7 +151,7 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Mod
     groups: list[tuple[int, list[int]]] = []
     for number, position in coming:
         spec, options = models[number].specs[position], models[number].options
-        if options.reducer_name:
+        if options.comm_hook_name:
             continue
         on_cpu = spec.place == "cpu"
         cap = cap_bytes(options.bucket_cap_mb, on_cpu)

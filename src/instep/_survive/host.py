@@ -20,12 +20,12 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.rendezvous import RendezvousParameters, c10d_rendezvous_backend
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from instep._base.waits import logged_if_long
 from instep._survive import identity
 from instep._survive.budget import RESTARTS_IN_VAIN
 from instep._survive.lease import Watch, log
 from instep._survive.roster import SETTINGS, Board, Roster, Settings
 from instep._torch import stores
+from instep._utils.long_waits import logged_if_long
 
 _DEFAULT_PORT = 29500
 _LEASE_S = 30.0

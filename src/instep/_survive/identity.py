@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from instep._base.errors import RefusalError, name_some
-from instep._base.source import is_users_file
+from instep._utils.errors import RefusalError, name_some
+from instep._utils.user_code import is_users_file
 
 
 def _digest(data: bytes) -> str:

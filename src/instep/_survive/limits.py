@@ -8,12 +8,16 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from instep._base.errors import RefusalError, name_some
-from instep._job.checkpoint import things
-from instep._job.checkpoint.checkpoint_file import RESERVED
-from instep._runtime import Group, Holdings, Loop, Parts, copier, runtime, shard_of
+from instep._checkpoint import stateful
+from instep._checkpoint.checkpoint_file import RESERVED
+from instep._engine.collectives import copier
+from instep._engine.group import ReplicaGroup
+from instep._engine.hooks.parameter_owners import ParameterOwners
+from instep._engine.runtime import runtime
+from instep._engine.sharding.shard import shard_of
 from instep._tensors import nests
 from instep._torch.optim import parameters_of, steers_by_loss
+from instep._utils.errors import RefusalError, name_some
 
 _GENERATORS = "the global generators"
 _KEEP_IN_AN_OBJECT = "Count steps with batches.step. Pass anything else as an object with a state_dict."
@@ -35,10 +39,10 @@ def check_start(given: dict[str, Any]) -> None:
     if dist.get_pg_count() > 1:
         refuse("it has made a process group of its own, which would break with the first loss", "Use the default one.")
     for name, thing in given.items():
-        thing = things.adapted(thing)
-        if not things.has_state(thing) and not things.is_trained(thing):
+        thing = stateful.adapted(thing)
+        if not stateful.has_state(thing) and not stateful.is_trained(thing):
             refuse(f"{name} is a plain value, whose present value no rank could tell a newcomer", _KEEP_IN_AN_OBJECT)
-        if things.is_spread(thing):
+        if stateful.is_spread(thing):
             refuse(f"{name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
 
 
@@ -51,29 +55,29 @@ class NoPlainValues(dict[str, Any]):
     __contains__ = __iter__ = get = items = keys = __missing__
 
 
-def check_optimizer(optimizer: Optimizer, holdings: Holdings, group: Group) -> None:
+def check_optimizer(optimizer: Optimizer, owners: ParameterOwners, group: ReplicaGroup) -> None:
     name = type(optimizer).__name__
-    if shard_of(optimizer) or things.is_spread(optimizer):
+    if shard_of(optimizer) or stateful.is_spread(optimizer):
         refuse(f"its {name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
     if steers_by_loss(type(optimizer)):
         refuse(f"{name} steers by a loss that each rank adds up for itself", "Use another optimizer.")
-    if any(each.grad is not None for each in parameters_of(optimizer) if id(each) in holdings.foreign):
+    if any(each.grad is not None for each in parameters_of(optimizer) if id(each) in owners.unreplicated_ids):
         refuse(f"its {name} steps parameters that are not replicated, and so die with their rank", "Replicate them.")
     if len(runtime.groups) > 1:
         refuse("it uses a process group of its own, which would break with the first loss", "Use the default one.")
-    if any(member.reducer is not None for member in group.members):
+    if any(member.comm_hook is not None for member in group.models):
         refuse("a communication hook has collectives, and perhaps a state, of its own", "Use reduce_dtype instead.")
 
 
 def lacking_in(given: dict[str, Any]) -> Callable[[Any], bool]:
     """Give a test for whether a value is a tensor that is in the state of none of these things."""
     tensors: list[Any] = []
-    nests.mapped(tensors.append, [things.own_state(things.adapted(thing)) for thing in given.values()])
+    nests.mapped(tensors.append, [stateful.own_state(stateful.adapted(thing)) for thing in given.values()])
     held = {tensor.data_ptr() for tensor in tensors if copier.is_dense(tensor)}
     return lambda value: copier.is_dense(value) and value.numel() > 0 and value.data_ptr() not in held
 
 
-def check_state(given: dict[str, Any], group: Group) -> None:
+def check_state(given: dict[str, Any], group: ReplicaGroup) -> None:
     """Refuse models and optimizers that are trained, and that `load` did not get."""
     is_lacking = lacking_in(given)
     fix = "Pass it to instep.load, which is where a newcomer gets its state."
@@ -103,14 +107,3 @@ def refuse_differing(names: list[str]) -> NoReturn:
     if names == [_GENERATORS]:
         fix = "Draw alike on all ranks, without seed_each_rank. Batches gives each part its own random numbers."
     refuse(f"each rank has its own state of {name_some(names)}, which would die with it", fix)
-
-
-class WatchedParts(Parts[Loop]):
-    """Tells of each collective call of the script."""
-
-    def __init__(self, before_collective: Callable[[str], None]) -> None:
-        super().__init__()
-        self._before_collective = before_collective
-
-    def note_collective(self, doing: str) -> None:
-        self._before_collective(doing)

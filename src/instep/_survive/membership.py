@@ -13,15 +13,21 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from instep._api import group_of
-from instep._base.background import ends_within, in_background
-from instep._base.errors import InstepError, PeerError, StallError, name_ranks
-from instep._base.source import main_frame, user_line
-from instep._runtime import Group, Kind, Place, Replica, Seat, Verdict, copier, follow, runtime
+from instep._engine.broadcast.whole_models import add_model
+from instep._engine.collectives import copier
+from instep._engine.group import ReplicaGroup
+from instep._engine.model.replica import Replica
+from instep._engine.runtime import group_of, runtime
+from instep._protocol.sync_points import SyncReason
 from instep._survive.lease import Lease, leave, log
 from instep._survive.limits import refuse
 from instep._survive.roster import Roster, place_of
 from instep._survive.top import Top
+from instep._transport.default_group import Place, Seat
+from instep._transport.peers.neighbours import Verdict
+from instep._utils.background import ends_within, in_background
+from instep._utils.errors import InstepError, PeerError, StallError, name_ranks
+from instep._utils.user_code import main_frame, user_line
 
 _TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
 _NEWS_WITHIN_S = 1.0  # a supervisor reports a death in this time
@@ -36,7 +42,7 @@ def lost_in(error: PeerError) -> str:
 class Membership:
     """Until `attach`, a loss among the founders restarts them all."""
 
-    group: Group
+    group: ReplicaGroup
 
     def __init__(self, lease: Lease, roster: Roster) -> None:
         self.lease, self.generation = lease, roster.generation
@@ -232,24 +238,24 @@ class Membership:
     def _add_models(self, replicas: list[Replica]) -> None:
         """No weight is copied or compared. One rank may have made a step that another is about to make."""
         for replica in replicas:
-            follow(self.group, replica, "nothing")
+            add_model(self.group, replica, "nothing")
         self.start_sums_afresh()
 
     def start_sums_afresh(self) -> None:
         """Tell buffers with the rule "sum" that their present values are no rank's own change."""
-        for member in self.group.members:
+        for member in self.group.models:
             member.buffers.note_loaded(set(map(id, member.replica.scan.buffers(transient=True).values())))
 
     def _serve_guests(self, roster: Roster, offer: Any) -> None:
         """Send rank 0's offer to each guest. No member is written to, so a loss on the way spoils nothing."""
         group, guests = self.group, roster.having("guest")
-        with group.operation():
-            transport = group.meet_at(Kind.JOB, "the copy to a newcomer").transport
-            if has_offer := group.control.announce(offer is not None, 0):  # the rank that had it may have died
+        with group.collective_scope():
+            transport = group.barrier(SyncReason.JOB, "the copy to a newcomer").transport
+            if has_offer := group.control.broadcast(offer is not None, 0):  # the rank that had it may have died
                 for rank in map(self._names.index, guests):
                     if group.control.rank in (0, rank):
                         delivered = copier.Parcel(copier.between(transport, 0, rank), offer).deliver()
                         # It is kept at once, since the others may make this guest a member though it misses the end.
                         self._received = delivered if group.control.rank == rank else None
-            group.meet_at(Kind.JOB, "the end of the copy to a newcomer")
+            group.barrier(SyncReason.JOB, "the end of the copy to a newcomer")
         self.change_if_current(lambda roster: roster.move(guests, "member" if has_offer else "waiting"))

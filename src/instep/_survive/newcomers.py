@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from instep._base.errors import DriftError
-from instep._job.checkpoint import saving, together
-from instep._runtime import Group
+from instep._checkpoint import saving, together
+from instep._engine.group import ReplicaGroup
 from instep._survive import limits
 from instep._survive.membership import Membership
 from instep._survive.operations import Operations
 from instep._survive.other_batches import OtherBatches
 from instep._survive.roster import Roster
+from instep._utils.errors import DriftError
 
 # What rank 0 sends: a checkpoint's `content`, the name of the `batches` that it has paused in, the places of the
 # `other batches`, and of the replicated models their `gradients`, `ledgers` and the `weights` that the content lacks.
@@ -58,38 +58,40 @@ def _prepare(
     membership: Membership, operations: Operations, things: dict[str, Any], offer: Offer, is_first_check: bool
 ) -> bool:
     """Fill in rank 0's offer, and say whether anyone waits for it."""
-    with together.meeting("load", things) as meeting:
-        limits.check_state(things, meeting.group)
-        is_first_check = bool(meeting.where(is_first_check))  # a newcomer that came before it cannot know
+    with together.meeting("load", things) as exchange:
+        limits.check_state(things, exchange.group)
+        is_first_check = bool(exchange.where(is_first_check))  # a newcomer that came before it cannot know
         # Gradients that are not averaged yet are weighted for the present number of ranks.
-        is_ready = not meeting.where(operations.own_work.unshared())
+        is_ready = not exchange.where(operations.own_work.unshared())
         if not is_ready and not is_first_check:
             return False
         try:
-            content, news = saving.content_of(meeting, things, "could not give its state to a newcomer"), None
+            content, news = saving.content_of(exchange, things, "could not give its state to a newcomer"), None
         except DriftError:
             if is_first_check:
                 raise
             membership.give_up(_PARTED)
         if content is not None:
             # They may be adding up over several batches, and a newcomer's zeros would thin out the mean.
-            offer.update(content=content, gradients=[parameter.grad for parameter in _parameters(meeting.group)])
-            offer["ledgers"] = [each.ledger.knowledge(each.observe()) for each in meeting.group.replicas]
+            offer.update(content=content, gradients=[parameter.grad for parameter in _parameters(exchange.group)])
+            offer["ledgers"] = [
+                each.gradient_state.knowledge(each.read_gradients()) for each in exchange.group.replicas
+            ]
             is_lacking = limits.lacking_in(things)  # a frozen model may have got its weights from rank 0
-            offer["weights"] = {name: each.data for name, each in _tensors(meeting.group).items() if is_lacking(each)}
+            offer["weights"] = {name: each.data for name, each in _tensors(exchange.group).items() if is_lacking(each)}
             news = [limits.what_differs(content, is_first_check), membership.lease.change().having("waiting")]
-        differing, waiting = meeting.group.control.announce(news, 0)
+        differing, waiting = exchange.group.control.broadcast(news, 0)
     if differing:
         limits.refuse_differing(differing)
     return bool(waiting) and is_ready
 
 
-def _parameters(group: Group) -> list[Tensor]:
+def _parameters(group: ReplicaGroup) -> list[Tensor]:
     models = [replica.scan.root() for replica in group.replicas]
     return [parameter for model in models if model is not None for parameter in model.parameters()]
 
 
-def _tensors(group: Group) -> dict[str, Tensor]:
+def _tensors(group: ReplicaGroup) -> dict[str, Tensor]:
     return {
         f"{number}.{name}": tensor
         for number, replica in enumerate(group.replicas)
@@ -104,7 +106,7 @@ class Arrival:
         self.batches: str = offer["batches"]
         self._offer, self._things, self._read = offer, things, read
 
-    def load(self, group: Group) -> dict[str, Any]:
+    def load(self, group: ReplicaGroup) -> dict[str, Any]:
         # Other things may keep the very lists and tensors that they are given.
         large = {name for name, thing in self._things.items() if isinstance(thing, nn.Module | Optimizer)}
         content = self._offer["content"].items()
@@ -114,7 +116,7 @@ class Arrival:
                 own.data.copy_(sent)
         return values
 
-    def finish(self, group: Group, others: OtherBatches) -> None:
+    def finish(self, group: ReplicaGroup, others: OtherBatches) -> None:
         self.load(group)
         others.load(self._offer["other batches"])
         parameters, gradients = _parameters(group), self._offer["gradients"]
@@ -128,4 +130,4 @@ class Arrival:
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
         # Or this rank alone would doubt those gradients, and call the others to a meeting before it clips them.
         for replica, knowledge in zip(group.replicas, self._offer["ledgers"], strict=False):
-            replica.ledger.adopt(replica.observe(), knowledge)
+            replica.gradient_state.adopt(replica.read_gradients(), knowledge)

@@ -10,12 +10,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from instep._base.errors import PeerError
-from instep._base.source import user_line
-from instep._runtime import RanksChangedError, runtime
+from instep._engine.fault_tolerance import RanksChangedError
+from instep._engine.runtime import runtime
 from instep._survive.lease import log
 from instep._survive.membership import Membership, lost_in
 from instep._survive.own_work import OwnWork
+from instep._utils.errors import PeerError
+from instep._utils.user_code import user_line
 
 _LOST_CHORES = (
     "instep: rank 0 was lost after %s and before the end of %s. If it was doing something alone there, such as "
@@ -55,7 +56,7 @@ class Operations:
                 if not self._membership.has_loss:
                     raise
                 for replica in self.group.replicas:
-                    replica.observe()
+                    replica.read_gradients()
                 return self.recover(error, doing, self.own_work.unshared() or obstacle())
 
     def repeat(self, doing: str, operation: Callable[[], Any], obstacle: Callable[[], str] = str) -> Any:

@@ -13,9 +13,9 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
-from instep._base.errors import InstepError
-from instep._base.source import outward
-from instep._job.data.batches import Batches
+from instep._data.batches import Batches
+from instep._utils.errors import InstepError
+from instep._utils.user_code import outward
 
 # For each chain of calls, the states of the batches that it made, oldest first. None stands for one that is left out.
 States = dict[str, list[dict[str, Any] | None]]

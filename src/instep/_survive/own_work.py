@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from instep._base.errors import warn
-from instep._runtime import Group, Kind
+from instep._engine.group import ReplicaGroup
+from instep._protocol.sync_points import SyncReason
 from instep._tensors.kinds import is_lazy
 from instep._torch.tensors import versions
+from instep._utils.errors import warn
 
 
 class OwnWork:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ReplicaGroup) -> None:
         self._group = group
         self._doubts_logs, self._has_warned = False, False
         self.note_buffers_combined()
@@ -30,7 +31,7 @@ class OwnWork:
     def unshared(self) -> str:
         """Name what the ranks hold for the next step and have not shared, if there is anything."""
         replicas = self._group.replicas
-        if any(each.ledger.worked_locally or each.ledger.pending for each in replicas):
+        if any(each.gradient_state.worked_locally or each.gradient_state.pending for each in replicas):
             return "gradients that were not averaged yet"
         owes_buffers = any(model.owes_buffers and model.options.buffers for model in self._group.agreed.models)
         return "changes to buffers with a rule" if owes_buffers or self._combined != self._buffer_versions() else ""
@@ -40,10 +41,12 @@ class OwnWork:
         decision = self._group.last_decision
         if decision is not None and decision.averages:
             return "gradients that were averaged outside the parts"
-        if decision is not None and any(work.copies_buffers for work in decision.works):
+        if decision is not None and any(work.copies_buffers for work in decision.models):
             return "buffers that were being copied"
         may_heal = any(replica.options.on_drift == "heal" for replica in self._group.replicas)
-        return "weights that may have been healed" if may_heal and decision and decision.kind == Kind.STEP else ""
+        return (
+            "weights that may have been healed" if may_heal and decision and decision.reason == SyncReason.STEP else ""
+        )
 
     def note_loss(self) -> None:
         self._doubts_logs = True

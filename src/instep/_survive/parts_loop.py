@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from instep._base.errors import PeerError
-from instep._runtime import Kind, RanksChangedError, runtime
+from instep._engine.fault_tolerance import RanksChangedError
+from instep._engine.runtime import runtime
+from instep._protocol.sync_points import SyncReason
 from instep._survive.membership import Membership
 from instep._survive.operations import Operations
 from instep._survive.redo import Before
+from instep._utils.errors import PeerError
 
 _DOING = "the loop over a batch's parts"
 
@@ -25,15 +27,15 @@ class PartsLoop:
         self._graphs_from = None
 
     def before_backward(self) -> None:
-        if runtime.parts.loop is None and self._graphs_from not in (None, self._membership.generation):
+        if runtime.state.loop is None and self._graphs_from not in (None, self._membership.generation):
             self._membership.give_up("the ranks changed between batch.map and the backward pass through its result")
 
     def run(self, attempt: Callable[[], object], wants_pause: Callable[[], bool]) -> bool:
         """Run the loop until all survivors have ended it, and say whether any of them then wants a pause."""
-        activity = runtime.passes.activity
+        activity = runtime.counters.training
         with self._operations.inside():
             is_wanted = self._until_ended(attempt, wants_pause)
-        if runtime.passes.activity == activity and torch.is_grad_enabled() and self._graphs_from is None:
+        if runtime.counters.training == activity and torch.is_grad_enabled() and self._graphs_from is None:
             self._graphs_from = self._membership.generation
         self._operations.own_work.note_buffers_combined()
         return is_wanted
@@ -56,6 +58,8 @@ class PartsLoop:
 
     def _close(self, flag: bool) -> bool:
         """Only a rank that holds the whole result comes here. So if any rank gets past it, all have that result."""
-        with self._group.operation():
+        with self._group.collective_scope():
             doing, number = f"the end of {_DOING}", self._operations.done + 1
-            return self._group.meet_at(Kind.END_OF_PARTS, doing, "all", flag=flag, count=number).decision.tally.flag
+            return self._group.barrier(
+                SyncReason.END_OF_PARTS, doing, "all", flag=flag, count=number
+            ).decision.reduced.flag

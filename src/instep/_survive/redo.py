@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from instep._runtime import Replica
+from instep._engine.model.replica import Replica
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy, is_ordinary
 from instep._torch.tensors import versions
@@ -24,7 +24,7 @@ class Before:
     """A model's gradients and buffers at the start of a loop. After `zero_grad()` there is no gradient to copy."""
 
     def __init__(self, replica: Replica) -> None:
-        self._replica, now = replica, replica.observe()
+        self._replica, now = replica, replica.read_gradients()
         self._owners = now.present.select(now.parameters)
         self._gradients = now.chosen(now.present)
         self._versions, self._gradient_copies = versions(self._gradients), _copies(self._gradients)

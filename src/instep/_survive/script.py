@@ -11,15 +11,14 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from instep._base.errors import PeerError, RefusalError, StallError
-from instep._base.orphans import end_after
-from instep._base.waits import logged_if_long
-from instep._runtime import runtime
+from instep._engine.runtime import runtime
 from instep._survive.budget import Budget
 from instep._survive.lease import DROPPED, REFUSED, Lease, log
-from instep._survive.limits import WatchedParts
 from instep._survive.roster import Roster, Settings
 from instep._survive.survivor import Survivor
+from instep._utils.errors import PeerError, RefusalError, StallError
+from instep._utils.long_waits import logged_if_long
+from instep._utils.orphans import end_after
 
 
 def run_rank(settings: Settings, name: str, budget: Budget, command: list[str]) -> None:
@@ -30,8 +29,7 @@ def run_rank(settings: Settings, name: str, budget: Budget, command: list[str]) 
     if roster.starts > 1 and roster.founders[0] == name:
         log.warning("instep: no rank has survived, so the job starts again on %d.", len(roster.founders))
     torch.manual_seed(roster.seed)  # `init` may take this seed, and a newcomer must get the founders'
-    runtime.guard = survivor = Survivor(lease, roster, budget)
-    runtime.parts = WatchedParts(survivor.before_collective)
+    runtime.fault_tolerance = survivor = Survivor(lease, roster, budget)
     try:
         try:
             _run(command)

@@ -11,9 +11,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from instep._job.checkpoint import checkpoint_file
-from instep._job.data.batches import Batches
-from instep._runtime import Guard, Holdings, Kind, Seat, runtime
+from instep._checkpoint import checkpoint_file
+from instep._data.batches import Batches
+from instep._engine.fault_tolerance import FaultTolerance
+from instep._engine.hooks.parameter_owners import ParameterOwners
+from instep._engine.runtime import runtime
+from instep._protocol.sync_points import SyncReason
 from instep._survive import identity, limits, newcomers
 from instep._survive.budget import Budget
 from instep._survive.lease import Lease, log
@@ -22,12 +25,13 @@ from instep._survive.operations import Operations
 from instep._survive.other_batches import OtherBatches
 from instep._survive.parts_loop import PartsLoop
 from instep._survive.roster import Roster
+from instep._transport.default_group import Seat
 
 _BRING_NO_VALUE = ("job.barrier", "job.stop_requested", "instep.save")
 
 
-class Survivor(Guard):
-    allows_saving_behind = False  # a file that rank 0 still writes would be lost with it, and nobody would know
+class Survivor(FaultTolerance):
+    allows_background_save = False  # a file that rank 0 still writes would be lost with it, and nobody would know
     may_move_parts = True
 
     def __init__(self, lease: Lease, roster: Roster, budget: Budget) -> None:
@@ -82,27 +86,31 @@ class Survivor(Guard):
 
     def around_backward(self, backward: Any) -> Any:
         def guarded(*arguments: Any) -> Any:
-            if self._parts_loop is not None and runtime.guard is self:
+            if self._parts_loop is not None and runtime.fault_tolerance is self:
                 self._parts_loop.before_backward()
             return backward(*arguments)
 
         return guarded
 
-    def around_step_meeting(self, meet: Any) -> Any:
-        def guarded(optimizer: Optimizer, holdings: Holdings, kind: Kind, met: frozenset[Any], **options: Any) -> None:
-            operation = functools.partial(meet, optimizer, holdings, kind, met, **options)
-            if met or runtime.guard is not self:  # the ranks may not meet again, and a forked worker is no rank
+    def around_step_sync(self, meet: Any) -> Any:
+        def guarded(
+            optimizer: Optimizer, owners: ParameterOwners, kind: SyncReason, met: frozenset[Any], **options: Any
+        ) -> None:
+            operation = functools.partial(meet, optimizer, owners, kind, met, **options)
+            if (
+                met or runtime.fault_tolerance is not self
+            ):  # the ranks may not meet again, and a forked worker is no rank
                 operation()
             else:
-                self._step(optimizer, holdings, operation)
+                self._step(optimizer, owners, operation)
 
         return guarded
 
-    def _step(self, optimizer: Optimizer, holdings: Holdings, meet: Callable[[], None]) -> None:
+    def _step(self, optimizer: Optimizer, owners: ParameterOwners, meet: Callable[[], None]) -> None:
         if (operations := self._operations) is None:
             limits.refuse_without_load("optimizer.step()")
         if optimizer not in self._checked_optimizers:
-            limits.check_optimizer(optimizer, holdings, operations.group)
+            limits.check_optimizer(optimizer, owners, operations.group)
             self._checked_optimizers.add(optimizer)
         operations.repeat("optimizer.step()", meet, operations.own_work.half_overwritten)
         self._trained_on.add(self._looped_over)

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep._base.errors import InstepError
-from instep._base.source import user_line
-from instep._base.wrapping import around
-from instep._runtime import Seat
 from instep._survive.limits import refuse
 from instep._torch.distributed import WHERE_GROUPS_START, methods_that_bring_values
+from instep._transport.default_group import Seat
+from instep._utils.errors import InstepError
+from instep._utils.user_code import user_line
+from instep._utils.wrapping import around
 
 _FIX = (
     "Take such a value from the script's arguments, from a file, or from an object that instep.load gets. Evaluate "

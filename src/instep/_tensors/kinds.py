@@ -54,7 +54,7 @@ def _signature(tensor: Tensor) -> tuple[Any, ...]:
     return None if is_lazy(tensor) else tensor.shape, form(tensor), tensor.device
 
 
-class Snapshot:
+class LayoutSnapshot:
     """Remembers what kinds of tensors a list held, and holds none of them."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:

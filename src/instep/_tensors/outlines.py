@@ -14,8 +14,8 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 
-from instep._base.classes import name_of, subclass_named
-from instep._base.errors import ArgumentTypeError
+from instep._utils.classes import name_of, subclass_named
+from instep._utils.errors import ArgumentTypeError
 
 _PLAIN = (bool, int, float, str, type(None))
 _dataclasses: dict[tuple[str, ...], type] = {}  # by their names and fields, since a search of all classes is slow

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._base.moments import Moment
 from instep._torch.tensors import joined
+from instep._utils.device_events import DeviceEvent
 
 _JOINED_FROM = 8  # on the CPU, one `cat` of so many tensors takes half the time of their copies
 
@@ -114,7 +114,7 @@ def current_stream(device: torch.device) -> torch.Stream | None:
 def give_back(memory: Tensor, maker: torch.Stream | None) -> None:
     """Call this after the last use of memory. The stream that made it may hand it out as soon as it is freed."""
     if maker is not None and maker != torch.accelerator.current_stream(maker.device_index):
-        Moment(memory.device).hold_up(maker)
+        DeviceEvent(memory.device).hold_up(maker)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -15,8 +15,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 from torch.nn.parameter import UninitializedParameter
 
-from instep._base.errors import InstepError
 from instep._torch.requirements import refuse_torch
+from instep._utils.errors import InstepError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Roots = Sequence[Tensor | GradientEdge]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
-from instep._base.background import in_background
-from instep._base.wrapping import around
 from instep._torch.probes import probe_compiler
+from instep._utils.background import in_background
+from instep._utils.wrapping import around
 
 Graph = Callable[..., Any]
 # Takes the dispatch mode that was on, the graph as dynamo traced it, its compiled form, and the arguments.

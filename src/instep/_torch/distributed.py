@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from instep._base.errors import InstepError
+from instep._utils.errors import InstepError
 
 # For the making of a private backend. After an error, NCCL's watchdog and its monitor would end the process, perhaps
 # while a handler saves. Or they would abort in silence, and let garbage through. instep's own watch does their job.

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from instep._base.errors import InstepError
-from instep._base.moments import is_capturing_a_graph
-from instep._base.wrapping import around
+from instep._utils.device_events import is_capturing_a_graph
+from instep._utils.errors import InstepError
+from instep._utils.wrapping import around
 
 _replays = 0
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import signal
 
-from instep._base.stop_signals import Shield
 from instep._torch.loaders import after_worker_signals
+from instep._utils.stop_signals import Shield
 
 _ENDING = (signal.SIGTERM, signal.SIGUSR1)  # the server ignores Ctrl-C by itself
 _shield, _server = Shield(rank=os.getppid()), os.getpid()

@@ -14,7 +14,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.swa_utils import update_bn
 
-from instep._base.source import outward
+from instep._utils.user_code import outward
 
 NormBase, InstanceNormBase = _NormBase, _InstanceNorm
 NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")

@@ -13,14 +13,14 @@ from typing import Any
 from torch.utils.data import BatchSampler, dataloader, get_worker_info
 from torch.utils.data._utils import signal_handling, worker
 
-from instep._base.source import outward
+from instep._utils.user_code import outward
 
 LoaderIterator = dataloader._BaseDataLoaderIter
 # Not their subclasses, which keep their own account of what has been read ahead.
 _ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 
 
-class Reader:
+class LoaderProgress:
     """It does not keep the loader's iterator alive, and remembers its last counts."""
 
     def __init__(self, iterator: Any, sampler: object) -> None:
@@ -51,11 +51,11 @@ def read_by(iterator: Any) -> tuple[Any, Any, Iterator[Any], int]:
     return iterator._dataset, iterator._index_sampler, iterator._sampler_iter, iterator._num_workers
 
 
-def reader_of(sampler: object) -> Reader | None:
+def reader_of(sampler: object) -> LoaderProgress | None:
     """Find the loader's iterator that reads this sampler, from inside the sampler's own iterator."""
     frames = (frame for frame in islice(outward(sys._getframe(1)), 10) if frame.f_globals is vars(dataloader))
     found = next((frame.f_locals.get("self") for frame in frames), None)
-    return Reader(found, sampler) if type(found) in _ITERATORS else None
+    return LoaderProgress(found, sampler) if type(found) in _ITERATORS else None
 
 
 def after_worker_signals(call: Callable[[], None]) -> None:

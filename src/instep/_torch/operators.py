@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from instep._base.source import is_users, outward
+from instep._utils.user_code import is_users, outward
 
 # These replace their first argument, which their schemas do not tell from an update of it.
 _OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_", "index_put_", "index_copy_"}

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import torch
 
-from instep._base.errors import InstepError
+from instep._utils.errors import InstepError
 
 NEEDED = (
     "autograd.Variable._execution_engine.run_backward",

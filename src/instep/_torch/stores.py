@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep._base.wrapping import around
+from instep._utils.wrapping import around
 
 LOOPBACK = "127.0.0.1"
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._base.source import outward
 from instep._torch.graphs import compiler_captures_graphs
+from instep._utils.user_code import outward
 
 # A module's own tables. The public iterators are ten times slower, and hide ties and empty places.
 module_tables: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parameters", "_buffers", "_modules")

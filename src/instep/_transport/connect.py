@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from instep._base.errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
 from instep._torch.distributed import group_timeout, libraries_of
 from instep._transport.c10d.group_data import GroupData
 from instep._transport.c10d.link import Link
@@ -27,6 +26,7 @@ from instep._transport.peers.waiting import Waiter
 from instep._transport.shm import window
 from instep._transport.shm.segment import Segment, unlink
 from instep._transport.shm.shared_data import SharedMemoryData
+from instep._utils.errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
 
 
 class Transport(NamedTuple):

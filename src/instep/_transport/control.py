@@ -17,12 +17,12 @@ class Control:
     def __init__(self, rank: int, names: list[int], combine: Combine) -> None:
         self.rank = rank
         self.size = len(names)
-        self.names = names  # each member's rank in the whole job, which is what messages show
+        self.global_ranks = names  # each member's rank in the whole job, which is what messages show
         self.exchanges = 0
         self.exchanged_bytes = 0
         self._combine = combine
 
-    def combine(self, bits: int, width: int, meanwhile: Callable[[], None] | None = None) -> int:
+    def all_reduce_or(self, bits: int, width: int, meanwhile: Callable[[], None] | None = None) -> int:
         """The bitwise OR of all ranks' numbers, which are `width` bits wide. A long wait calls `meanwhile` often."""
         size = max(1, -(-width // 64)) * 8
         self.exchanges += 1
@@ -34,7 +34,7 @@ class Control:
         return self._assemble(own, self.rank * len(own), self.size * len(own))
 
     def _assemble(self, own: bytes, offset: int, length: int) -> bytes:
-        return self.combine(int.from_bytes(own, "little") << 8 * offset, 8 * length).to_bytes(length, "little")
+        return self.all_reduce_or(int.from_bytes(own, "little") << 8 * offset, 8 * length).to_bytes(length, "little")
 
     def gather(self, value: Any) -> list[Any]:
         """Gather each rank's value, through JSON. Equal values travel once, so big ones are cheap to compare."""
@@ -53,9 +53,9 @@ class Control:
         values = {card: json.loads(texts[place]) for card, place in places.items()}
         return [values[card] for card in cards]
 
-    def gather_by_name(self, value: Any) -> dict[int, Any]:
-        return dict(zip(self.names, self.gather(value), strict=True))
+    def gather_by_rank(self, value: Any) -> dict[int, Any]:
+        return dict(zip(self.global_ranks, self.gather(value), strict=True))
 
-    def announce(self, value: Any, source: int) -> Any:
+    def broadcast(self, value: Any, source: int) -> Any:
         """Hand out the source rank's value, through JSON."""
         return self.gather(value if self.rank == source else None)[source]

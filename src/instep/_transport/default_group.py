@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from instep._base.background import ends_within, in_background
-from instep._base.errors import InstepError, StallError, first_line, warn
-from instep._base.launchers import Launch, meeting_point, this_launch, variables_set
-from instep._base.source import user_line
-from instep._base.waits import logged_if_long
 from instep._torch import stores
 from instep._torch.distributed import default_group, default_library, stop_prefixing_tracebacks
 from instep._transport.devices import choose_devices, device_at, device_card, name_for_nccl
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
+from instep._utils.background import ends_within, in_background
+from instep._utils.errors import InstepError, StallError, first_line, warn
+from instep._utils.launchers import Launch, meeting_point, this_launch, variables_set
+from instep._utils.long_waits import logged_if_long
+from instep._utils.user_code import user_line
 
 _started_for_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 

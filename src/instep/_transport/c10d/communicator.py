@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from instep._base.background import in_background
-from instep._base.errors import InstepError
-from instep._base.moments import Moment
 from instep._torch.distributed import Library
 from instep._transport.peers import patience
 from instep._transport.peers.neighbours import Verdict, gave_up
 from instep._transport.peers.waiting import Waiter
+from instep._utils.background import in_background
+from instep._utils.device_events import DeviceEvent
+from instep._utils.errors import InstepError
 
 # An abort can let a peer's kernel end on garbage. So after a verdict, a result counts only if it
 # comes within the first time, and no rank aborts before the second.
@@ -44,7 +44,7 @@ class UsersGroup(NamedTuple):
 class _Collective:
     number: int
     launched_at: float
-    end: Moment | None = None  # there once a stream waits for the result, and so may use it
+    end: DeviceEvent | None = None  # there once a stream waits for the result, and so may use it
 
     def has_ended(self) -> bool:
         return self.end is not None and self.end.event.query()
@@ -112,7 +112,7 @@ class Communicator:
 
     def _use(self, collective: _Collective, wait: Callable[[], object], device: torch.device) -> None:
         self._waiter.call_library("collectives", wait)
-        collective.end = Moment(device)
+        collective.end = DeviceEvent(device)
         if self._host_waits:
             self._waiter.wait_uncounted(collective.ends_within)
         self._waiter.check()  # afterwards, or an abort just now would go unnoticed
@@ -160,7 +160,7 @@ class Communicator:
             return None
         if not (dead := self._neighbours.find_dead(self._neighbours.need("users", count or 0))):
             return None
-        now, deadline = Moment(self._device), time.monotonic() + _STUCK_AFTER_S
+        now, deadline = DeviceEvent(self._device), time.monotonic() + _STUCK_AFTER_S
         while not now.event.query():
             if time.monotonic() >= deadline or self._neighbours.verdict:
                 return dead
@@ -220,7 +220,7 @@ class Communicator:
 
     def _warn_of_spoiled_results(self, verdict: Verdict) -> None:
         """The abort sets the device running again, on sums that were never made."""
-        now = Moment(self._device)  # behind the script's own collectives too
+        now = DeviceEvent(self._device)  # behind the script's own collectives too
         time.sleep(_TRUSTED_S)
         spoiled = [each.number for each in list(self._open) if each.end and not each.has_ended()]
         is_stuck = bool(spoiled) or not now.event.query()

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from instep._base.background import ends_within, in_background
-from instep._base.errors import InstepError
 from instep._torch.distributed import private_gloo
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Attempt, LinkError, Waiter
+from instep._utils.background import ends_within, in_background
+from instep._utils.errors import InstepError
 
 # The waiter bounds each wait. Gloo's own timeout would close the connections and name nobody.
 _NEVER = timedelta(days=20)

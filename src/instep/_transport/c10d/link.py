@@ -19,15 +19,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from instep._base.background import ends_within, in_background
-from instep._base.errors import InstepError, first_line
-from instep._base.launchers import variables_set
 from instep._torch.distributed import QUIET_WATCHDOG, Library, collectives_so_far, libraries_of
 from instep._transport.c10d.communicator import Communicator, UsersGroup
 from instep._transport.c10d.gloo import Gloo
 from instep._transport.default_group import warn_if_started_for_cpu
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Waiter
+from instep._utils.background import ends_within, in_background
+from instep._utils.errors import InstepError, first_line
+from instep._utils.launchers import variables_set
 
 
 def _done(future: torch.futures.Future[Any]) -> threading.Event:

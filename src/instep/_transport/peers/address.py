@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import psutil
 
-from instep._base.errors import ArgumentError
 from instep._transport.peers.rendezvous import Rendezvous
+from instep._utils.errors import ArgumentError
 
 
 def family(host: str) -> socket.AddressFamily:

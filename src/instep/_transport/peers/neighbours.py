@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from instep._base.errors import InstepError, PeerError, StallError, name_ranks, rank_table
-from instep._base.source import describe_stack, main_frame, user_line
 from instep._transport.peers import liveness, ring
 from instep._transport.peers.liveness import Message
+from instep._utils.errors import InstepError, PeerError, StallError, name_ranks, rank_table
+from instep._utils.user_code import describe_stack, main_frame, user_line
 
 _ANSWER_WITHIN_S = 1.5
 _TELL_WITHIN_S = 0.5

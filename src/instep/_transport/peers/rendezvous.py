@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from instep._base import waits
-from instep._base.background import ends_within, in_background
-from instep._base.errors import MismatchError, PeerError, StallError, name_ranks
-from instep._base.source import user_line
 from instep._transport.peers import patience, ring
 from instep._transport.peers.heartbeat import Heartbeat
+from instep._utils import long_waits
+from instep._utils.background import ends_within, in_background
+from instep._utils.errors import MismatchError, PeerError, StallError, name_ranks
+from instep._utils.user_code import user_line
 
 Result = TypeVar("Result")
 _STORE_ANSWERS_WITHIN_S = 2.0
@@ -146,7 +146,7 @@ class Rendezvous:
                     "Every rank of the process group must call instep.replicate. If that rank is only "
                     "slow, pass a longer timeout=."
                 )
-            if waited >= waits.LOG_START_AFTER_S and not logged:
+            if waited >= long_waits.LOG_START_AFTER_S and not logged:
                 logged = True
                 where = "" if (server := self._server) is None else f" The ranks meet at {server.host}:{server.port}."
                 alone = " To train alone, set RANK=0 and WORLD_SIZE=1." * (topic == "devices" and self._rank == 0)

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from instep._base.errors import InstepError
-from instep._base.source import user_line
-from instep._base.timings import named_range
 from instep._transport.peers import patience
 from instep._transport.peers.neighbours import Need, Neighbours, Verdict, gave_up
+from instep._utils.errors import InstepError
+from instep._utils.timings import named_range
+from instep._utils.user_code import user_line
 
 # Waits for at most the given seconds, and says whether the thing waited for has happened.
 Attempt = Callable[[float], bool]

@@ -1,0 +1,1 @@
+"""The public functions: their argument checks, and their calls into the packages below."""

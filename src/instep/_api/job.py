@@ -1,0 +1,114 @@
+"""`init`, and the job that it returns."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from instep._engine.collectives.checked import any_flag
+from instep._engine.group import ReplicaGroup
+from instep._engine.hooks.install import watch_steps
+from instep._engine.runtime import group_of, runtime
+from instep._protocol.sync_points import SyncReason
+from instep._torch import rng
+from instep._torch.autograd import untraced
+from instep._torch.distributed import libraries_of
+from instep._torch.requirements import require_supported_torch
+from instep._transport.devices import choose_devices, device_at, device_card
+from instep._utils.argument_checks import whole_number
+from instep._utils.errors import ArgumentError, MismatchError, rank_table
+from instep._utils.exit_status import end_with_status
+from instep._utils.launchers import can_be_restarted
+from instep._utils.stop_signals import Stopping
+from instep._utils.user_code import user_line
+
+
+class Job:
+    """This process's place among the ranks."""
+
+    def __init__(self, rank: int, size: int, device: torch.device, stopping: Stopping) -> None:
+        self.rank, self.size, self.device = rank, size, device
+        self._stopping = stopping
+        runtime.fault_tolerance.keep_up_to_date(self)
+
+    def __repr__(self) -> str:
+        return f"Job(rank={self.rank}, size={self.size}, device={str(self.device)!r})"
+
+    def print(self, *values: object, **options: Any) -> None:
+        """Print on rank 0 only."""
+        if self.rank == 0:
+            print(*values, **{"flush": True, **options})
+
+    def barrier(self) -> None:
+        """Wait until all ranks have come here. Collective."""
+        _any("job.barrier", False)
+
+    def any(self, flag: object) -> bool:
+        """Say whether the flag is true on any rank. Collective."""
+        return _any("job.any", bool(flag))
+
+    def stop_requested(self) -> bool:
+        """Say whether any rank has had SIGTERM, SIGUSR1 or Ctrl-C. Collective. The first call sets handlers."""
+        self._stopping.listen()
+        is_requested = _any("job.stop_requested", self._stopping.is_requested)
+        if is_requested and not self._stopping.is_requested and can_be_restarted():
+            # Another host is leaving. With a status of 0, this host's torchrun would take the job for finished.
+            end_with_status(os.EX_TEMPFAIL)
+        return is_requested
+
+    def seed_each_rank(self) -> None:
+        """Give each rank random numbers of its own from now on, also in a plain DataLoader's workers."""
+        rng.seed_from("rank", self.rank, int(torch.randint(2**62, (), device="cpu")))
+
+
+@untraced
+def _any(doing: str, flag: bool) -> bool:
+    return runtime.fault_tolerance.repeat(doing, lambda: any_flag(group_of(None), flag, doing))
+
+
+def init(seed: int | None = None) -> Job:
+    """Start the process group if there is none, pick this rank's device, and seed all ranks alike. Collective.
+
+    Without a seed, the first call takes rank 0's `torch.initial_seed()`, and a later one seeds nothing.
+    """
+    if seed is not None and (seed := whole_number("seed", seed, least=0)) >= 2**64:
+        raise ArgumentError(f"seed is {seed}.\nPass one below 2**64.")
+    require_supported_torch()
+    with runtime.outside_backward("init"):
+        watch_steps()
+        group = group_of(None)
+        control = group.control
+        with group.collective_scope():
+            group.barrier(SyncReason.JOB, "instep.init", "init")
+            reports = control.gather_by_rank([seed, user_line()])
+            first_seed = control.broadcast(torch.initial_seed(), 0)
+            device = _take_own_device(group)
+    if len({given for given, _ in reports.values()}) > 1:
+        table = rank_table({rank: [f"seed={given}", line] for rank, (given, line) in reports.items()})
+        raise MismatchError(
+            f"the ranks give instep.init different seeds.\n{table}\n"
+            "Pass the same on all. For a random stream of each rank's own, call job.seed_each_rank() afterwards."
+        )
+    stopping = runtime.run.stopping
+    if seed is not None or stopping is None:
+        seed = first_seed if seed is None else seed
+        stopping = runtime.run.begin(seed)
+        runtime.set_steps(0)
+        runtime.state.in_bitwise_batch = False
+        if control.size > 1:
+            runtime.diagnostics.same_seed.start()
+        rng.start(seed)
+    return Job(control.rank, control.size, device, stopping)
+
+
+def _take_own_device(group: ReplicaGroup) -> torch.device:
+    control, world = group.control, dist.group.WORLD
+    is_usable = world is None or device_at(0).type in libraries_of(world)
+    index = choose_devices(control.gather(device_card(ask_device=is_usable)))[control.rank]
+    device = device_at(index) if is_usable else torch.device("cpu")
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    return device

@@ -1,0 +1,92 @@
+"""`shard`: the checks that an optimizer can be spread over the ranks and still give one process's weights."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import TypeVar
+
+from torch.optim import Optimizer
+
+from instep._checkpoint import sharded_state
+from instep._engine.runtime import runtime
+from instep._engine.sharding import trial
+from instep._engine.sharding.shard import OptimizerShard, shard_of
+from instep._torch.autograd import untraced
+from instep._torch.optim import parameters_of, steers_by_loss
+from instep._torch.stock_ddp import flatten
+from instep._utils.argument_checks import whole_number
+from instep._utils.errors import ArgumentError, ArgumentTypeError, first_line, warn
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+@untraced
+def shard(optimizer: AnyOptimizer) -> AnyOptimizer:
+    """Let each rank keep the state of its share of the parameters alone, step those, and send the new weights.
+
+    The optimizer is changed in place, and returned. Call this on every rank, after `replicate`.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise ArgumentTypeError(
+            f"instep.shard takes a torch.optim.Optimizer, but got a {type(optimizer).__name__}.\n"
+            "Build the optimizer as usual, and pass that."
+        )
+    if shard_of(optimizer) is None:
+        _refuse_unfit(optimizer)
+        with runtime.outside_backward("shard"):
+            ids = set(map(id, parameters_of(optimizer)))
+            if all(ids.isdisjoint(replica.scan.ids) for replica in runtime.replicas()):
+                raise ArgumentError(
+                    f"instep.shard got a {type(optimizer).__name__} that holds no replicated parameter.\n"
+                    "Call instep.replicate on its model first."
+                )
+        OptimizerShard(optimizer, moves_without_gradient=_try_out(optimizer))
+        vars(optimizer)["consolidate_state_dict"] = functools.partial(_consolidate, weakref.ref(optimizer))
+    return optimizer
+
+
+def _consolidate(reference: weakref.ref[Optimizer], to: int = 0) -> None:
+    """Let `state_dict()` give the whole state on rank `to`, until the next step, as torch's ZeRO does. Collective."""
+    optimizer = reference()
+    assert optimizer is not None
+    with runtime.outside_backward("consolidate_state_dict"):
+        sharded_state.consolidate(optimizer, whole_number("to", to, least=0))
+
+
+def _refuse_unfit(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    if steers_by_loss(type(optimizer)):
+        raise _refusal(name, "it couples all its parameters, through the loss that its closure returns")
+    if callable(getattr(optimizer, "eval", None)):
+        raise _refusal(name, "its eval() would set the weights from its state, of which each rank has only a part")
+    attributes = [value for key, value in vars(optimizer).items() if key not in ("state", "param_groups")]
+    if inner := next((value for value in flatten(attributes)[0] if isinstance(value, Optimizer)), None):
+        raise ArgumentError(
+            f"{name} cannot be sharded: it leaves its steps to the {type(inner).__name__} inside it.\n"
+            "Pass that one to instep.shard, before you wrap it. Leave out any other wrapper that shards."
+        )
+    if extra := sorted(optimizer.state_dict().keys() - {"state", "param_groups"}):
+        raise _refusal(name, f"its state_dict has {extra[0]!r} beside the state of each parameter")
+
+
+def _try_out(optimizer: Optimizer) -> bool:
+    """Says whether it changes a parameter that has no gradient."""
+    name = type(optimizer).__name__
+    if type(optimizer).__module__.startswith("torch.optim."):
+        return False
+    try:
+        outcome = trial.step_in_halves(optimizer)
+    except Exception as error:
+        warn(
+            f"instep.shard could not try this {name} on small tensors ({first_line(error)}). It gives one process's "
+            "weights only if it treats each parameter on its own, with no norm or random number that they share."
+        )
+        return True
+    if not outcome.is_the_same:
+        raise _refusal(name, "it couples its parameters. In a trial, an update depended on others or on random numbers")
+    return outcome.moves_without_gradient
+
+
+def _refusal(name: str, reason: str) -> ArgumentError:
+    return ArgumentError(f"{name} cannot be sharded: {reason}.\nUse it without instep.shard.")

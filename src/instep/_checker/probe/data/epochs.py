@@ -1,0 +1,91 @@
+"""Notices a shuffling sampler whose order repeats in each epoch."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from instep._checker.journal import Line, Symptom
+from instep._checker.probe.recorder import here, recorder, users_frames
+from instep._checker.probe.script import syntax
+from instep._checker.probe.training import passes
+from instep._utils.wrapping import around
+
+
+@dataclass
+class _Pass:
+    """One iteration of a sampler. It counts once a backward trains on it: a peek or an evaluation may repeat."""
+
+    order: tuple[int, int]
+    line: Line
+    will_repeat: bool = False
+    evaluations_at_last_draw: int = 0
+    saw_backward: bool = False
+
+
+_untrained: weakref.WeakKeyDictionary[DistributedSampler[Any], _Pass] = weakref.WeakKeyDictionary()
+_last_orders: weakref.WeakKeyDictionary[DistributedSampler[Any], tuple[int, int]] = weakref.WeakKeyDictionary()
+# The user's calls that last built the sampler or set its epoch.
+_renewals: weakref.WeakKeyDictionary[DistributedSampler[Any], list[Line]] = weakref.WeakKeyDictionary()
+
+
+def _will_repeat(sampler: DistributedSampler[Any]) -> bool:
+    """Say whether a `for` takes this pass, within a loop that does nothing for the epoch."""
+    frames = users_frames()
+    if sampler in _last_orders or type(sampler).__iter__ is not DistributedSampler.__iter__:
+        return False
+    loops = [(frame.f_code.co_filename, loop) for frame in frames for loop in syntax.repeating_loops(frame)]
+    if not loops or not syntax.is_at_a_for(frames[0]):
+        return False
+    renewals = _renewals.get(sampler, ())
+    if any(file == own and number in syntax.lines_of(loop) for own, loop in loops for file, number in renewals):
+        return False
+    # The call may stand at the end of the epoch.
+    return not any(syntax.may_run(loop, file, r"\bset_epoch\b|sampler\.(epoch|seed) \+?=") for file, loop in loops)
+
+
+def _count(sampler: DistributedSampler[Any]) -> None:
+    latest = _untrained.pop(sampler)
+    if _last_orders.get(sampler) == latest.order:
+        recorder.report("same order", latest.line, [], f"its epoch stays at {latest.order[0]}")
+    elif latest.will_repeat:
+        recorder.write("forecast", symptom=Symptom("same order", latest.line, detail="nothing sets its epoch"))
+    _last_orders[sampler] = latest.order
+
+
+def _count_passes() -> None:
+    for sampler, latest in list(_untrained.items()):
+        latest.saw_backward = True
+        if latest.evaluations_at_last_draw == passes.State.evaluations:
+            _count(sampler)
+
+
+def _followed(sampler: DistributedSampler[Any], indices: Iterator[int]) -> Iterator[int]:
+    latest = _untrained[sampler] = _Pass((sampler.epoch, sampler.seed), here())
+    with recorder.aside():
+        latest.will_repeat = _will_repeat(sampler)
+    for index in indices:
+        # A training step may hold a forward pass without gradients too, as a teacher's or a generator's.
+        if latest.saw_backward and _untrained.get(sampler) is latest:
+            _count(sampler)
+        latest.evaluations_at_last_draw = passes.State.evaluations
+        yield index
+
+
+def install() -> None:
+    passes.on_backward.append(_count_passes)
+
+    @around(DistributedSampler, "__iter__")
+    def iterate(original: Any, sampler: DistributedSampler[Any]) -> Any:
+        return _followed(sampler, original(sampler)) if sampler.shuffle else original(sampler)
+
+    def renew(original: Any, sampler: DistributedSampler[Any], *args: Any, **kwargs: Any) -> None:
+        original(sampler, *args, **kwargs)
+        _renewals[sampler] = list(map(syntax.line_of, users_frames()))
+
+    for method in ("__init__", "set_epoch"):
+        around(DistributedSampler, method)(renew)

@@ -1,0 +1,140 @@
+"""Writes this process's journal, and holds the tools with which the probe listens."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import gc
+import json
+import multiprocessing.process
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from instep._checker import journal
+from instep._checker.journal import Branch, Line, Symptom
+from instep._torch.spying import without_overrides
+from instep._utils.user_code import is_users, main_frame, outward, user_frame
+from instep._utils.wrapping import around
+
+_HEARTBEAT_S = 0.25
+_MOST_TURNS = 2000  # between two entries
+_MISTAKES = (ArithmeticError, AttributeError, LookupError, NameError, TypeError)  # which no file system brings about
+
+
+def here(start: FrameType | None = None) -> Line:
+    frame = user_frame(start or sys._getframe(1))
+    return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+
+
+def users_frames() -> list[FrameType]:
+    """Innermost first."""
+    return [frame for frame in outward(sys._getframe()) if is_users(frame)]
+
+
+def users_stack() -> list[Line]:
+    return [(os.path.abspath(frame.f_code.co_filename), frame.f_lineno) for frame in users_frames()]
+
+
+class Recorder:
+    seeded_at: Line | None = None
+
+    def __init__(self) -> None:
+        self._writer: journal.Writer | None = None
+        self._rank = int(os.environ.get("RANK", 0))
+        self._told: set[Symptom] = set()
+        self._turns: list[tuple[Branch, int]] = []
+
+    @functools.cached_property
+    def settings(self) -> journal.Settings:
+        settings: journal.Settings = json.loads(os.environ[journal.SETTINGS])
+        return settings
+
+    def install(self) -> None:
+        self.settings  # noqa: B018 - read it before the script can change its environment
+        os.register_at_fork(after_in_child=self.__init__)  # type: ignore[misc]
+        atexit.register(lambda: self._end(hasattr(sys, "last_value")))
+        atexit.register(self._tell_of_own_mistake)
+
+        @around(multiprocessing.process.BaseProcess, "_bootstrap")
+        def run_process(original: Any, *args: Any, **kwargs: Any) -> Any:
+            status = original(*args, **kwargs)
+            self._end(status != 0)
+            return status
+
+    def write(self, kind: str, **fields: Any) -> None:
+        if dist.is_initialized():
+            self._rank = dist.get_rank()
+        if self._writer is None:
+            self._writer = journal.Writer(self.settings["folder"])
+            threading.Thread(target=self._beat, name="instep-check", daemon=True).start()
+        turns, self._turns = self._turns, []
+        self._writer.write({"kind": kind, "rank": self._rank, "turns": turns, **fields})
+
+    def note_turn(self, branch: Branch, next_line: int) -> None:
+        """It is written with the next entry."""
+        if len(self._turns) < _MOST_TURNS or branch.kind == "stop":
+            self._turns.append((branch, next_line))
+
+    def report(self, cause: str, line: Line, parameters: list[str], detail: str = "") -> None:
+        """A finding that needs no other rank."""
+        if (symptom := Symptom(cause, line, tuple(parameters), detail)) not in self._told:
+            self._told.add(symptom)
+            self.write("finding", symptom=symptom)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Surround the probe's own work. A fault in it spoils the check, and not the script."""
+        was_collecting = gc.isenabled()
+        gc.disable()  # its many short-lived tuples would set off full collections
+        try:
+            with torch.no_grad(), without_overrides():
+                yield
+        except Exception:
+            self.write("error", text=traceback.format_exc())
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def park(self) -> NoReturn:
+        """Go no further, and wait for the command to end this process."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        self.write("parked")
+        while True:
+            time.sleep(1)
+
+    def _tell_of_own_mistake(self) -> None:
+        if isinstance(error := getattr(sys, "last_value", None), _MISTAKES) and error.__context__ is None:
+            journal.post(self.settings["folder"], journal.OWN_MISTAKE)
+
+    def _end(self, failed: bool) -> None:
+        if self._writer is not None:
+            self.write("ended", failed=failed)
+            self._writer = None
+            time.sleep(0.1)  # a Gloo thread that is still at work when Python ends aborts the process
+
+    def _beat(self) -> None:
+        """Tell where the main thread is, in case it never gets anywhere else."""
+        last, writer = None, self._writer
+        while writer is not None and writer is self._writer:
+            if not psutil.pid_exists(self.settings["supervisor"]):
+                os._exit(1)
+            if (frame := main_frame()) is not None and is_users(user_frame(frame)) and (line := here(frame)) != last:
+                writer.write({"kind": "at", "rank": self._rank, "line": (last := line)})
+            del frame
+            time.sleep(_HEARTBEAT_S)
+
+
+recorder = Recorder()

@@ -1,0 +1,44 @@
+"""Notes which GPU each rank asks for, while all are mapped to the CPU."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from instep._checker.journal import Line
+from instep._checker.probe.recorder import here, recorder
+from instep._torch.distributed import WHERE_GROUPS_START
+from instep._utils.user_code import is_users
+from instep._utils.wrapping import around
+
+
+class Asked:
+    def __init__(self) -> None:
+        self.current = self.last = 0
+        self._lines: dict[int | None, Line] = {}  # by the GPU; None is whichever is current when it is used
+        self._is_own_choice = False  # a framework that starts the ranks' group would choose their GPUs too
+
+    def note(self, index: int | None, is_a_name: bool = False) -> None:
+        self.last = self.current if index is None else index
+        self._lines.setdefault(index if is_a_name else self.last, here())
+
+    def write(self) -> None:
+        if self._lines and self._is_own_choice:
+            lines = {self.current if index is None else index: line for index, line in reversed(self._lines.items())}
+            recorder.write("devices", lines=lines, visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
+        self._is_own_choice = False
+
+    def install(self) -> None:
+        def start_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(2)
+            while caller.f_back and caller.f_globals["__name__"].startswith("instep"):
+                caller = caller.f_back
+            self._is_own_choice |= is_users(caller)
+            return original(*args, **kwargs)
+
+        for owner in WHERE_GROUPS_START:
+            around(owner, "init_process_group")(start_group)
+
+
+asked = Asked()

@@ -1,0 +1,26 @@
+"""Notices a script that starts ranks of its own, although the command has started it as one."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from instep._torch.distributed import WHERE_GROUPS_START
+from instep._utils.wrapping import around
+
+
+def install(tell_the_command: Callable[[], None], variable: str) -> None:
+    """The variable is set until a process starts its own group. Any child of that is a helper, and no rank."""
+
+    def start_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+        while multiprocessing.parent_process() is not None and variable in os.environ:
+            tell_the_command()
+            signal.pause()  # the command starts again
+        os.environ.pop(variable, None)
+        return original(*args, **kwargs)
+
+    for owner in WHERE_GROUPS_START:
+        around(owner, "init_process_group")(start_group)

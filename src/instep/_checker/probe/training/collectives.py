@@ -1,0 +1,123 @@
+"""Notes each collective that the script calls, just before it can hang."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.join import Join
+
+from instep._checker.journal import Line
+from instep._checker.probe.recorder import here, recorder, users_stack
+from instep._checker.probe.script import held
+from instep._tensors.kinds import dtype_name, is_ordinary
+from instep._torch.autograd import in_backward
+from instep._torch.distributed import is_registered
+from instep._torch.spying import COLLECTIVES
+from instep._torch.stock_ddp import flatten
+from instep._utils.user_code import outward
+from instep._utils.wrapping import around
+
+
+class State:
+    calls = 0  # any one of them may be the script's own all-reduce of a gradient
+    joining = 0  # under join, ranks differ in their calls on purpose
+    joins = 0
+    reductions = 0  # of the calls, those that carry numbers
+    most_numbers = 0  # in one call
+    # Since the last step: by a tensor's address its line, and the size and line of the largest.
+    lines: dict[int, Line] = {}  # noqa: RUF012
+    largest: tuple[int, Line] | None = None
+
+
+def line_for(parameter: Tensor) -> Line | None:
+    """Give the line of the call that has most likely carried its gradient, perhaps flattened with others."""
+    if State.largest is None or (gradient := parameter.grad) is None or State.largest[0] < gradient.numel():
+        return None
+    return State.lines.get(gradient.data_ptr(), State.largest[1]) if is_ordinary(gradient) else None
+
+
+def may_have_carried(parameter: Tensor) -> bool:
+    """Say whether any call so far was large enough. Another optimizer may have stepped since."""
+    return State.most_numbers >= parameter.numel()
+
+
+def forget_lines() -> None:
+    State.lines, State.largest = {}, None
+
+
+def _note_numbers(arguments: tuple[Any, ...]) -> None:
+    tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor) and is_ordinary(leaf)]
+    if tensors := [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]:
+        line = here()
+        State.reductions += 1
+        State.lines.update((tensor.data_ptr(), line) for tensor in tensors)
+        State.largest = max((max(map(Tensor.numel, tensors)), line), State.largest or (0, line))
+        State.most_numbers = max(State.most_numbers, State.largest[0])
+
+
+def _numbers_sent(method: str, arguments: tuple[Any, ...]) -> list[float]:
+    """A call's input is its last tensor, unless it has several."""
+    tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor)]
+    return held.numbers_in(tensors[-1]) if tensors and "coalesced" not in method else []
+
+
+def note(group: dist.ProcessGroup, call: str, numbers: Sequence[float] = ()) -> None:
+    if not State.joining and is_registered(group):
+        members = dist.get_process_group_ranks(group)
+        place = {"line": here(), "stack": users_stack(), "evaluates": not torch.is_grad_enabled()}
+        recorder.write("collective", group=group.group_name, members=members, call=call, numbers=numbers, **place)
+
+
+def _describe(method: str, arguments: tuple[Any, ...]) -> str:
+    frames = [frame for frame in outward(sys._getframe()) if frame.f_code.co_filename.endswith("distributed_c10d.py")]
+    words = frames[-1].f_code.co_name if frames else method
+    leaves = flatten(arguments)[0]
+    if COLLECTIVES[method] and (tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
+        words += f" of {tensors[-1].numel()} {dtype_name(tensors[-1].dtype)}"
+    return words + "".join(f", root {leaf.rootRank}" for leaf in leaves if hasattr(leaf, "rootRank"))
+
+
+def _watch(method: str) -> None:
+    @around(dist.ProcessGroup, method)
+    def call(original: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        State.calls += 1
+        with recorder.aside():
+            _note_numbers(arguments := (*args, *kwargs.values()))
+            # In hooks and callbacks, the order depends on timing.
+            if threading.current_thread() is threading.main_thread() and not in_backward():
+                note(group, _describe(method, arguments), _numbers_sent(method, arguments))
+        return original(group, *args, **kwargs)
+
+
+def install() -> None:
+    for method in COLLECTIVES:
+        if hasattr(dist.ProcessGroup, method):
+            _watch(method)
+
+    @around(dist.ProcessGroup, "shutdown")
+    def shut_down(original: Any, group: dist.ProcessGroup) -> Any:
+        if group is dist.group.WORLD:
+            error = sys.exc_info()[1]
+            recorder.write("left", failed=error is not None and getattr(error, "code", 1) not in (0, None))
+        return original(group)
+
+    @around(Join, "__enter__")
+    def enter(original: Any, join: Join) -> Any:
+        State.joining += join._enable
+        return original(join)
+
+    @around(Join, "__exit__")
+    def leave(original: Any, join: Join, *error: Any) -> Any:
+        if not join._enable:
+            return original(join, *error)
+        recorder.write("joined")
+        try:
+            return original(join, *error)
+        finally:
+            State.joining, State.joins = State.joining - 1, State.joins + 1

@@ -1,0 +1,185 @@
+"""Works out, at each backward, how each parameter got into the graph and whether DDP will average it.
+
+Autograd numbers its nodes. A node that dates from a wrapper's forward came through that wrapper.
+For any other, the last read of the parameter from its module tells which line made it.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep._checker.analysis.ranks.mismatches import REDUCTION, short
+from instep._checker.journal import Line
+from instep._checker.probe import summaries
+from instep._checker.probe.model import buffers, wrappers
+from instep._checker.probe.model.wrappers import Wrapper
+from instep._checker.probe.recorder import here, recorder, users_stack
+from instep._checker.probe.script import branches
+from instep._checker.probe.training import collectives, local
+from instep._torch import spying
+from instep._torch.autograd import Roots, graph_clock, in_backward, intercept_backward
+from instep._utils.user_code import outward
+from instep._utils.wrapping import around
+
+
+@dataclass
+class Origin:
+    """The last backward that wrote a gradient."""
+
+    cause: str  # what is to blame, should the ranks' gradients differ
+    line: Line | None = None  # where that is not the step
+    detail: str = ""
+    calls_before: int = 0  # the script's collectives up to then
+
+
+class State:
+    evaluations = 0  # reads of a parameter with no graph being built
+    reductions: Counter[bool] = Counter()  # noqa: RUF012 - by `Wrapper.is_ddp`
+    loss = math.nan
+    backwards = 0
+
+
+origins: dict[int, Origin] = {}
+on_backward: list[Callable[[], None]] = []
+_reads: dict[int, deque[tuple[int, Line]]] = {}
+_hidden_uses: list[tuple[Tensor, int]] = []
+
+
+def _note_read(parameter: Tensor, frame: FrameType | None) -> None:
+    State.evaluations += not torch.is_grad_enabled()
+    if Wrapper.running or in_backward():
+        return
+    for wrapper in wrappers.newest_first():
+        if id(parameter) in wrapper.ids_at_start:
+            for inner in outward(frame):
+                owner = inner.f_locals.get("self") if inner.f_code.co_varnames[:1] == ("self",) else None
+                if isinstance(owner, nn.Module) and owner in wrapper.parts:
+                    frame = inner.f_back
+            _reads.setdefault(id(parameter), deque(maxlen=32)).append((graph_clock(), here(frame)))
+            return
+
+
+def _entry(parameter: Tensor, times: list[int]) -> tuple[int, Line] | None:
+    """Find the read from which the earliest of these nodes came."""
+    reads = _reads.get(id(parameter), ())
+    return next((read for read in reversed(reads) if read[0] <= min(times)), None) if times else None
+
+
+def _around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retains_graph: bool) -> Any:
+    uses: list[tuple[Tensor, int]] = []
+    with recorder.aside():
+        wanted = set(map(id, inputs))
+        uses = [use for use in spying.leaf_uses(roots) if not wanted or id(use[0]) in wanted]
+    if (time := spying.running_node_time()) is not None:
+        # A reentrant checkpoint made its node, and then read the parameters.
+        _hidden_uses.extend((leaf, time) for leaf, _ in uses)
+        return local.follow_backward(run, roots, [leaf for leaf, _ in uses])
+    calls_before, _hidden_uses[:] = collectives.State.calls, []
+    with recorder.aside():
+        _announce(uses, roots)
+    result = local.follow_backward(run, roots, [leaf for leaf, _ in uses])
+    with recorder.aside():
+        _attribute(uses, calls_before)
+        _hidden_uses.clear()
+        for listener in on_backward:
+            listener()
+    return result
+
+
+def _announce(uses: list[tuple[Tensor, int]], roots: Roots) -> None:
+    """Note the batches that a backward trains on, and its reductions in their order, before it can hang."""
+    times = [time for _, time in uses]
+    finishing: dict[Wrapper, int] = {}
+    for wrapper in wrappers.newest_first():
+        if own := [time for leaf, time in uses if id(leaf) in wrapper.awaited and wrapper.tracks(leaf)]:
+            finishing[wrapper] = min(own)
+        for forward in wrapper.forwards:
+            if not forward.trained_on and any(forward.start <= time < forward.end for time in times):
+                forward.trained_on = True
+                State.reductions[False] += not wrapper.is_ddp
+                forward.write()
+    entries = filter(None, (_entry(leaf, [time]) for leaf, time in uses if id(leaf) in _reads))
+    State.loss = sum(float(root.real.sum()) for root in roots if isinstance(root, Tensor))
+    line, loss = min(entries, default=(0, here()))[1], summaries.digest_all(list(roots))
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    place = {"line": line, "stack": users_stack(), "seeded_at": recorder.seeded_at}
+    recorder.write("backward", loss=loss, value=State.loss, random=summaries.digest_all(states), **place)
+    State.backwards += 1
+    branches.follow_the_scripts_frames()
+    # Backward runs the newest nodes first.
+    for wrapper in sorted(finishing, key=finishing.__getitem__, reverse=True):
+        if wrapper.unfinished_at is None:
+            collectives.note(wrapper.group, f"{REDUCTION} {wrapper.title}")
+
+
+def _attribute(uses: list[tuple[Tensor, int]], calls_before: int) -> None:
+    holders, line, averaged = wrappers.holders(), here(), Origin("edited", calls_before=calls_before)
+    reached: dict[Wrapper, dict[int, tuple[Tensor, list[int]]]] = {}
+    for leaf, time in (*uses, *_hidden_uses):
+        origins[key := id(leaf)] = averaged
+        if key in holders:
+            reached.setdefault(holders[key][0], {}).setdefault(key, (leaf, []))[1].append(time)
+    hidden = {id(leaf) for leaf, _ in _hidden_uses}
+    for wrapper, members in reached.items():
+        entries: dict[int, tuple[int, Line]] = {}
+        for key, (parameter, times) in members.items():
+            if key in wrapper.awaited and not wrapper.marks_unused:
+                continue
+            outside = [time + (key in hidden) for time in times if wrapper.forward_at(time) is None]
+            forwards = list(filter(None, map(wrapper.forward_at, times)))
+            entry = _entry(parameter, outside)
+            if key in wrapper.awaited and (forwards or not outside):
+                continue
+            if entry or not forwards:
+                entries[key] = entry or (sys.maxsize, line)
+            elif any(forward.syncs for forward in forwards):
+                origins[key] = Origin("second backward", None, f", at {short(line)}", calls_before)
+            else:
+                origins[key] = Origin("no_sync", calls_before=calls_before)
+        if entries:
+            first, *others = dict.fromkeys(place for _, place in sorted(entries.values()))
+            detail = f" So does {', '.join(map(short, others))}." if others else ""
+            origins.update(dict.fromkeys(entries, Origin("bypass", first, detail, calls_before)))
+        _feed_reducer(wrapper, {key for key, (parameter, _) in members.items() if wrapper.tracks(parameter)}, line)
+
+
+def _feed_reducer(wrapper: Wrapper, arrived: set[int], line: Line) -> None:
+    if wrapper.awaited & arrived:
+        wrapper.reductions[collectives.State.joins] += wrapper.unfinished_at is None
+        State.reductions[True] += wrapper.unfinished_at is None
+        wrapper.awaited = set() if wrapper.marks_unused else wrapper.awaited - arrived
+        wrapper.unfinished_at = line if wrapper.awaited else None
+
+
+def install() -> None:
+    intercept_backward(_around_backward, local.follow_grad)
+    original = nn.Module.__getattr__
+
+    @around(torch, "manual_seed")
+    def seed(original: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.seeded_at = here()
+        return original(*args, **kwargs)
+
+    # Parameters are not in a module's `__dict__`, so every read of one comes through here.
+    def read_attribute(module: nn.Module, name: str) -> Any:
+        value = original(module, name)
+        if torch.compiler.is_compiling():
+            return value
+        if isinstance(value, nn.Parameter):
+            _note_read(value, sys._getframe(1))
+        elif isinstance(value, Tensor):
+            buffers.note_read(module, name, sys._getframe(1))
+        elif name == "module":
+            wrappers.note_unwrapping(module)
+        return value
+
+    nn.Module.__getattr__ = read_attribute  # type: ignore[method-assign]

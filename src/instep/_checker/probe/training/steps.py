@@ -1,0 +1,202 @@
+"""Writes down each optimizer step: the gradients before it, the weights after it, and the suspects."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+import zlib
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from instep._checker.analysis.ranks.mismatches import short
+from instep._checker.journal import Line, Reading, Summary, Symptom
+from instep._checker.probe.model import buffers, loose, wrappers
+from instep._checker.probe.model.wrappers import Holders, Wrapper
+from instep._checker.probe.recorder import here, recorder
+from instep._checker.probe.summaries import summarise
+from instep._checker.probe.training import blame, collectives, gathers, local, passes
+from instep._tensors.kinds import is_lazy, is_ordinary, unsupported
+from instep._torch.autograd import in_backward, untraced
+from instep._torch.optim import around_closure, in_nested_step, parameters_of
+from instep._torch.spying import is_sharded
+from instep._torch.stock_ddp import parts_replicas_on_purpose
+from instep._utils.wrapping import around
+
+_shared_symptom = functools.cache(Symptom)  # a journal entry holds one object once
+_first_lines: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictionary()
+
+
+class State:
+    steps = 0
+    gradients: dict[int, Summary] = {}  # noqa: RUF012
+    weights: dict[int, int] = {}  # noqa: RUF012 - digests from before the step
+    calls = 0  # the script's collectives, up to the moment of `gradients`
+
+
+def _name(parameter: Tensor, holders: Holders) -> str:
+    return holders[id(parameter)][1] if id(parameter) in holders else loose.about(parameter).name
+
+
+def _is_comparable(parameter: Tensor) -> bool:
+    is_plain = is_ordinary(parameter) and not parameter.is_meta  # nearly all are, and this is quicker to ask
+    return (is_plain or not (is_lazy(parameter) or unsupported(parameter))) and not is_sharded(parameter)
+
+
+def _why_left_out(parameter: Tensor, wrapper: Wrapper | None, name: str) -> str:
+    if not _is_comparable(parameter):
+        return "sharded, or not yet made"
+    if wrapper and name in wrapper.ignored:
+        return "ignored by DDP"
+    return "local by its communication hook" if wrapper and parts_replicas_on_purpose(wrapper.hook) else ""
+
+
+def _take_gradients(optimizer: Optimizer) -> None:
+    with recorder.aside():
+        comparable = filter(_is_comparable, parameters_of(optimizer))
+        gradients = {id(p): gradient for p in comparable if (gradient := p.grad) is not None}
+        State.gradients = dict(zip(gradients, summarise(list(gradients.values())), strict=True))
+        State.calls = collectives.State.calls
+
+
+def _take_weights(optimizer: Optimizer) -> None:
+    """Note those that the script may have averaged since the last step, as local SGD does."""
+    with recorder.aside():
+        carried = [p for p in parameters_of(optimizer) if _is_comparable(p) and collectives.may_have_carried(p)]
+        State.weights = {id(p): summary.digest for p, summary in zip(carried, summarise(carried), strict=True)}
+
+
+@untraced
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if in_nested_step() or in_backward():
+        return None
+    _take_weights(optimizer)
+    _take_gradients(optimizer)
+
+    @untraced
+    def take_again(loss: Any) -> Any:
+        _take_gradients(optimizer)
+        return loss
+
+    return around_closure(args, kwargs, lambda closure: take_again(closure()))
+
+
+@untraced
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if in_nested_step() or in_backward():
+        return
+    State.steps += 1
+    with recorder.aside():
+        _write_step(optimizer)
+    if State.steps >= recorder.settings["steps"]:
+        recorder.park()
+
+
+def _write_step(optimizer: Optimizer) -> None:
+    line, holders, held = here(), wrappers.holders(), parameters_of(optimizer)
+    touched = list(dict.fromkeys(holders[id(p)][0] for p in held if id(p) in holders))
+    for replaced_at, orphans in blame.stale_in(optimizer):
+        recorder.report("stale", replaced_at, [_name(new, holders) for new in orphans], f" at {short(line)}")
+    for wrapper in touched:
+        if wrapper.unfinished_at is not None:
+            blame.report_unfinished(wrapper, ddp_has_raised=False)
+        if not wrapper.is_ddp:
+            _report_unsplit(wrapper, line)
+    first_line = _first_lines.setdefault(optimizer, line)
+    everything: dict[int, Tensor] = {}
+    # A script for nn.DataParallel knows of no ranks, so its copies have no cause to agree.
+    if dist.is_initialized() or all(wrapper.is_ddp for wrapper in wrappers.newest_first()):
+        everything = {id(p): p for p in held} | {key: p for key, (owner, _, p) in holders.items() if owner in touched}
+    readings, left_out = _read_all(list(everything.values()), holders, line, first_line)
+    for parameter in held:
+        passes.origins.pop(id(parameter), None)
+    local.close(held, blame.held_by_optimizers)
+    collectives.forget_lines()
+    joins, by_wrappers = collectives.State.joins, passes.State.reductions
+    owners = [(wrapper.title, wrapper.peers, wrapper.reductions[joins]) for wrapper in touched] or first_line
+    first = next(iter(readings), "")
+    recorder.write(
+        "step",
+        optimizer=f"{type(optimizer).__name__} {zlib.crc32(first.encode())} {owners} {joins}",
+        number=State.steps,
+        line=line,
+        world=dist.get_world_size() if dist.is_initialized() else 1,
+        joins=joins,
+        rates=[float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None] if readings else [],
+        reductions={
+            "ddp": by_wrappers[True],
+            "script": collectives.State.reductions,
+            "data_parallel": by_wrappers[False],
+        },
+        loss=passes.State.loss,
+        gather=gathers.take_latest(),
+        norm=math.hypot(*(reading.local.norm for reading in readings.values() if reading.local)),
+        parameters=readings,
+        left_out=left_out,
+        buffers={name: found for wrapper in touched for name, found in buffers.read(wrapper).items()},
+    )
+
+
+def _read_all(
+    parameters: list[Tensor], holders: Holders, line: Line, first_line: Line
+) -> tuple[dict[str, Reading], list[tuple[str, str]]]:
+    """The readings by a key that is the same on all ranks, and the reason and name of each that is left out."""
+    kept, left_out = [], []
+    for parameter in parameters:
+        wrapper, name, _ = holders.get(id(parameter)) or (None, loose.about(parameter).name, None)
+        if reason := _why_left_out(parameter, wrapper, name):
+            left_out.append((reason, name))
+        else:
+            kept.append((parameter, wrapper, name))
+    readings = {}
+    weights = summarise([parameter for parameter, *_ in kept])
+    for index, ((parameter, wrapper, name), weight) in enumerate(zip(kept, weights, strict=True)):
+        reading = _read(parameter, wrapper, name, weight, line)
+        if wrapper:
+            readings[f"{wrapper.title} {name}"] = reading
+        else:
+            key = f"{short(first_line)} {index}"
+            shape = None if loose.about(parameter).is_in_a_module else tuple(parameter.shape)
+            readings[key] = reading._replace(generation=loose.generation(key, parameter), bare_shape=shape)
+    return readings, left_out
+
+
+def _read(parameter: Tensor, wrapper: Wrapper | None, name: str, weight: Summary, step_line: Line) -> Reading:
+    gradient, origin = State.gradients.get(id(parameter)), blame.for_gradient(wrapper, name, parameter)
+    hooked_at = wrapper.hooked_at if wrapper else None
+    return Reading(
+        name=name,
+        owner=wrapper.title if wrapper else "",
+        peers=wrapper.peers if wrapper else (),
+        weight=weight,
+        gradient=gradient,
+        suspect=gradient and _shared_symptom(origin.cause, origin.line or step_line, (), origin.detail),
+        unsynced=origin.cause in ("bypass", "untracked") and origin.calls_before == State.calls,
+        local=gradient and local.account_of(parameter, gradient),
+        reduced_at=hooked_at or collectives.line_for(parameter),
+        has_hook=hooked_at is not None,
+        is_frozen=not parameter.requires_grad,
+        weight_before=State.weights.get(id(parameter)),
+    )
+
+
+def _report_unsplit(wrapper: Wrapper, step_line: Line) -> None:
+    for name, parameter in wrapper.named().items():
+        origin = passes.origins.get(id(parameter))
+        if origin is not None and origin.cause == "bypass" and id(parameter) in State.gradients:
+            recorder.report("bypass of DataParallel", origin.line or step_line, [name], origin.detail)
+
+
+def install() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    wrappers.on_unfinished.append(blame.report_unfinished)
+
+    @around(Optimizer, "add_param_group")
+    def add_group(original: Any, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+        original(optimizer, param_group)
+        blame.remember(optimizer)

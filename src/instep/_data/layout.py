@@ -1,0 +1,102 @@
+"""Says which samples make up each batch and part, and which rank takes them. Nothing here has a state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from instep._data import digests
+from instep._parts.part import Assignment, Part, RankBatch, even_assignment, even_split
+from instep._torch.rng import derive
+
+
+class BatchSizes(NamedTuple):
+    """The sizes of an epoch's batches: from each of these batches on, that many samples."""
+
+    changes: tuple[tuple[int, int], ...]
+
+    def of(self, batch: int) -> int:
+        return next(size for first, size in reversed(self.changes) if first <= batch)
+
+    def samples_before(self, batch: int) -> int:
+        ends = [*(first for first, _ in self.changes[1:]), batch]
+        return sum(
+            size * max(0, min(end, batch) - first) for (first, size), end in zip(self.changes, ends, strict=True)
+        )
+
+    def batches_for(self, samples: int, drop_last: bool) -> int:
+        first, size = next(each for each in reversed(self.changes) if self.samples_before(each[0]) <= samples)
+        whole, left = divmod(samples - self.samples_before(first), size)
+        return first + whole + (left > 0 and not drop_last)
+
+    def changed(self, batch: int, size: int) -> BatchSizes:
+        return BatchSizes((*(change for change in self.changes if change[0] < batch), (batch, size)))
+
+
+class EpochLayout(NamedTuple):
+    """All that decides how an epoch is cut, and who takes what."""
+
+    seed: int
+    epoch: int
+    sizes: BatchSizes
+    drop_last: bool
+    parts: int
+    rank: int
+    ranks: int
+    generation: int = 0  # of those ranks
+    assignment: Assignment = ()  # of a batch that has all its parts, if that goes by the ranks' speeds
+
+    def assignment_of(self, parts: int) -> Assignment:
+        return self.assignment if self.assignment and parts == self.parts else even_assignment(parts, self.ranks)
+
+    def own_parts_of(self, parts: int) -> range:
+        return range(*self.assignment_of(parts)[self.rank : self.rank + 2])
+
+    def part(self, batch: int, number: int, samples: Sequence[Any]) -> Part:
+        return Part((self.seed, self.epoch, batch, number), samples)
+
+    def rank_batch(self, index: int, parts: Sequence[Sequence[Any]]) -> RankBatch:
+        """Give this rank's portion of a batch that has been cut into these parts."""
+        own = self.own_parts_of(len(parts))
+        taken = [self.part(index, number, _as_list(parts[number])) for number in own]
+        sizes = list(map(len, parts))
+        return RankBatch(
+            index, sum(sizes), taken, sum(sizes[: own.start]), len(parts) < self.ranks, self.assignment_of(len(parts))
+        )
+
+    def cut(self, index: int, batch: Any) -> RankBatch:
+        count = min(self.parts, len(batch))
+        spans = (even_split(len(batch), count, number) for number in range(count))
+        return self.rank_batch(index, [batch[span.start : span.stop] for span in spans])
+
+    def of_dataset(self, length: int, shuffle: bool, first: int) -> Iterator[RankBatch]:
+        samples: Any = range(length)
+        if shuffle:
+            # Numpy promises that this generator never changes, so a checkpoint's place keeps its meaning.
+            samples = np.random.RandomState(divmod(derive("order", self.seed, self.epoch), 2**32)).permutation(length)
+        for index in range(first, self.sizes.batches_for(length, self.drop_last)):
+            start = self.sizes.samples_before(index)
+            yield self.cut(index, samples[start : start + self.sizes.of(index)])
+
+    def of_sampler(self, samples: Iterable[Any], first: int) -> Iterator[RankBatch]:
+        rest = itertools.islice(samples, self.sizes.samples_before(first), None)
+        for index in itertools.count(first):
+            batch = list(itertools.islice(rest, self.sizes.of(index)))
+            if not batch or (self.drop_last and len(batch) < self.sizes.of(index)):
+                return
+            yield self.cut(index, batch)._replace(digest=digests.of(batch))
+
+    def of_batch_sampler(self, lists: Iterable[Sequence[Any]], first: int) -> Iterator[RankBatch]:
+        rest = itertools.islice(filter(len, lists), first * self.parts, None)
+        for index in itertools.count(first):
+            parts = list(itertools.islice(rest, self.parts))
+            if not parts or (self.drop_last and len(parts) < self.parts):
+                return
+            yield self.rank_batch(index, parts)._replace(digest=digests.of(parts))
+
+
+def _as_list(samples: Any) -> list[Any]:
+    return list(samples.tolist() if hasattr(samples, "tolist") else samples)

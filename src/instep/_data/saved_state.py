@@ -1,0 +1,55 @@
+"""Reads a saved state of `Batches`, of version 1 or 2, and refuses one that does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from instep._data.layout import BatchSizes
+from instep._utils.errors import ArgumentError
+
+SETTINGS = ("dataset_size", "batch_size", "shuffle", "drop_last", "seed")
+State = Mapping[str, Any]
+
+
+def check_form(state: State) -> None:
+    if not isinstance(state, Mapping) or not {"version", "epoch", "batch", *SETTINGS} <= state.keys():
+        raise ArgumentError("this is no state of instep.Batches.\nPass what its state_dict() returned.")
+    if state["version"] not in (1, 2):
+        raise ArgumentError(f"this state of instep.Batches has version {state['version']}.\nUse a newer instep.")
+
+
+def sizes(state: State) -> BatchSizes:
+    return BatchSizes(tuple(map(tuple, state.get("sizes", [(0, state["batch_size"])]))))
+
+
+def _length_of_an_epoch(state: State) -> int:
+    return sizes(state).batches_for(state["dataset_size"], state["drop_last"])
+
+
+def is_at_end(state: State) -> bool:
+    """Only the state of a plain dataset can tell."""
+    return "source" not in state and bool(state["batch"] >= _length_of_an_epoch(state))
+
+
+def refuse_other_settings(state: State, own: Mapping[str, Any]) -> None:
+    """Between two epochs, any may change."""
+    if not state["batch"] or is_at_end(state):
+        return
+    for name, now in own.items():
+        if (was := state.get(name, "dataset" if name == "source" else None)) != now:
+            raise ArgumentError(
+                f"the batches' state was saved in mid-epoch with {name}={was}, but it is {now} now.\n"
+                f"Restore that, or leave the state out and set batches.epoch = {state['epoch']}."
+            )
+
+
+def step(state: State) -> int | None:
+    """For a state that has none, it is worked out. That needs the lengths of its earlier epochs."""
+    if "step" in state:
+        return int(state["step"])
+    if not state["epoch"]:
+        return int(state["batch"])
+    if "source" in state or "sizes" in state:
+        return None
+    return int(state["epoch"] * _length_of_an_epoch(state) + state["batch"])

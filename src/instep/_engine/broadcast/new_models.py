@@ -1,0 +1,130 @@
+"""Brings the ranks to one view of a model that is new or has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from instep._engine.buffers import buffer_sync
+from instep._engine.managed_model import ManagedModel
+from instep._engine.model.replica import Replica
+from instep._protocol import explain, plan
+from instep._protocol.agreed import AgreedModel
+from instep._protocol.masks import NOTHING, ModelMask
+from instep._tensors import checksum
+from instep._tensors.kinds import is_lazy
+from instep._torch.tensors import plain_parts
+from instep._transport.connect import Transport
+from instep._transport.control import Control
+from instep._utils.errors import MismatchError, name_some
+from instep._utils.user_code import user_line
+
+
+class Agreement(NamedTuple):
+    model: AgreedModel
+    usable: list[str]  # parameters that have values on every rank
+    new: list[str]  # those of them that are new on any rank
+    sources: dict[str, int]  # for lazy parameters that the usual source has not made yet
+    lazy: set[str]  # those that only some ranks have made
+
+
+def agree(transport: Transport, model: ManagedModel, source: int, with_buffers: bool) -> Agreement:
+    """Raise on all ranks unless their models match. No value is read or written."""
+    replica, scan, options = model.replica, model.replica.scan, model.replica.options
+    shared = {name: f"shared with {owner}" for name, owner in replica.owners.items()}
+    reports = transport.control.gather(
+        {
+            "parameters": {s.name: [s.shape, s.form, f"on {s.place}", shared.get(s.name, "")] for s in scan.specs},
+            "buffers": buffer_sync.describe(scan.buffers()) if with_buffers else {},
+            "options": options._asdict(),
+            "orders": [spec.order for spec in scan.specs],
+            "for_reducer": replica.comm_hook_order(),
+            "new": sorted(scan.new),
+            "absent": replica.absent().select(replica.names),
+            "unsupported": replica.unsupported_tensors(),
+        }
+    )
+    _refuse_differences(transport.control, replica.title, reports)
+    parameters, specs, sources = replica.named_parameters(), [], {}
+    for spec, order in zip(scan.specs, reports[0]["orders"], strict=True):
+        shapes = [report["parameters"][spec.name][0] for report in reports]
+        made = [rank for rank, shape in enumerate(shapes) if shape is not None]
+        if made and source not in made:
+            sources[spec.name] = made[0]
+        if made and spec.shape is None and spec.name in parameters:
+            parameters[spec.name].materialize(shapes[made[0]])  # type: ignore[attr-defined]
+        specs.append(spec._replace(shape=tuple(shapes[made[0]]) if made else None, order=order and tuple(order)))
+    lazy = {name for report in reports for name, (shape, *_) in report["parameters"].items() if shape is None}
+    absent, new = ({name for report in reports for name in report[key]} for key in ("absent", "new"))
+    usable = [spec.name for spec in specs if spec.shape is not None and spec.name not in absent]
+    # A hook has collectives of its own, which run in the background whatever the transport.
+    has_hook = bool(options.comm_hook_name) and transport.link is not None
+    overlaps = (has_hook or transport.overlaps(scan.devices[spec.place].type) for spec in specs)
+    plannable = ModelMask.of(overlaps) if options.overlap else NOTHING
+    reduced = dict.fromkeys(position for report in reports for position in report["for_reducer"])
+    in_order = (position for position in reduced if specs[position].shape is not None)
+    for_reducer = plan.cut_for_comm_hook(specs, in_order, options.comm_hook_caps)
+    agreed_model = AgreedModel(model.number, tuple(specs), options, replica.owned, plannable, for_reducer)
+    return Agreement(agreed_model, usable, [name for name in usable if name in new], sources, lazy)
+
+
+def _refuse_differences(control: Control, title: str, reports: list[Any]) -> None:
+    def of_all(key: str) -> dict[int, Any]:
+        return {name: report[key] for name, report in zip(control.global_ranks, reports, strict=True)}
+
+    for reasons in filter(None, of_all("unsupported").values()):
+        raise explain.cannot_replicate(title, reasons)
+    for key, noun in (("parameters", "parameter"), ("buffers", "buffer")):
+        if explain.differing(list(of_all(key).values())):
+            raise explain.different_models(title, noun, of_all(key), control.gather_by_rank(user_line()))
+    if any(report["options"] != reports[0]["options"] for report in reports):
+        raise explain.different_options(title, of_all("options"), control.gather_by_rank(user_line()))
+
+
+def copy_parameters(
+    transport: Transport, replica: Replica, names: list[str], sources: Mapping[str, int], source: int
+) -> None:
+    parameters = replica.named_parameters()
+    for rank in sorted({sources.get(name, source) for name in names}):
+        chosen = [parameters[name] for name in names if sources.get(name, source) == rank]
+        transport.data.broadcast([part for parameter in chosen for part in plain_parts(parameter)], rank)
+
+
+def compare(control: Control, tensors: Mapping[str, Tensor]) -> dict[str, list[Any]]:
+    """Give, for each tensor that differs between ranks, every rank's checksum."""
+    differing = list(tensors)
+    found: dict[str, list[Any]] = {}
+    for same_nans in (False, True):  # the second look is dearer, and only for what failed the first
+        named = [tensors[name] for name in differing]
+        sums = iter(checksum.of_groups(([tensor] for tensor in named if not is_lazy(tensor)), same_nans))
+        own = [None if is_lazy(tensor) else [next(sums), tensor.shape] for tensor in named]
+        columns = zip(differing, zip(*control.gather(own), strict=True), strict=True)
+        found = {name: list(column) for name, column in columns if column.count(column[0]) < len(column)}
+        if not (differing := list(found)):
+            break
+    return found
+
+
+def adopt_new(
+    transport: Transport, model: ManagedModel, agreement: Agreement, source: int, used: Collection[str]
+) -> str | None:
+    """Make the values of new parameters equal. If they were not, raise if a rank has `used` them, or give a warning."""
+    replica, parameters = model.replica, model.replica.named_parameters()
+    differing = list(compare(transport.control, {name: parameters[name] for name in agreement.new}))
+    copy_parameters(transport, replica, differing, agreement.sources, source)
+    replica.scan.note_compared()
+    differing = [name for name in differing if name not in agreement.lazy]  # a rank without them has used none
+    spoiled = differing and any(transport.control.gather(not set(differing).isdisjoint(used)))
+    if not (names := differing if spoiled else model.not_yet_warned_of(differing)):
+        return None
+    text = (
+        f"new parameters of {replica.title} differed between the ranks: {name_some(names)}, so this gradient "
+        f"{'was' if spoiled else 'may have been'} taken at differing weights. All now have rank "
+        f"{transport.control.global_ranks[source]}'s.\nCall instep.sync(model) on every rank after the change. For a lazy "
+        "module, run one forward pass before instep.replicate."
+    )
+    if spoiled:
+        raise MismatchError(text)
+    return text

@@ -1,0 +1,1 @@
+"""Collective operations on values other than gradients."""

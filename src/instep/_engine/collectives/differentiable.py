@@ -1,0 +1,34 @@
+"""A sum over the ranks through which gradients flow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep._engine.collectives.checked import sum_rows
+from instep._engine.group import ReplicaGroup
+from instep._engine.runtime import runtime
+from instep._torch.autograd import applied
+
+
+class SumOverRanks(torch.autograd.Function):
+    """Every rank's loss depends on every rank's term, so the gradients are summed too."""
+
+    @staticmethod
+    def forward(context: Any, term: Tensor, stand_in: Tensor | None, group: ReplicaGroup, doing: str) -> Tensor:
+        context.group, context.doing = group, doing
+        if any(context.needs_input_grad):
+            runtime.diagnostics.same_seed.note_shared_loss()
+        return sum_rows(group, term, doing)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        total = sum_of_gradients(gradient, context.group, context.doing)
+        return total if context.needs_input_grad[0] else None, None, None, None
+
+
+def sum_of_gradients(gradient: Tensor, group: ReplicaGroup, doing: str) -> Tensor:
+    """Add up what all ranks' losses ask of a result that they share. This can be differentiated again."""
+    return applied(SumOverRanks, gradient, None, group, f"the backward pass of {doing}")

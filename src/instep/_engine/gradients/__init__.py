@@ -1,0 +1,1 @@
+"""The gradient sync: the ranks exchange headers, and average the gradients that the reduced header calls for."""

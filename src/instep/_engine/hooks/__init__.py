@@ -1,0 +1,1 @@
+"""Where torch calls into the engine: around backward passes, optimizer steps and gradient clipping."""

@@ -1,0 +1,25 @@
+"""Finds the user's module inside `torch.compile` and instep's own wrappers."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from instep._torch.tensors import uncompiled
+from instep._utils.argument_checks import kind_of
+from instep._utils.errors import ArgumentTypeError
+
+
+class Wrapper:
+    """Marks instep's own wrappers. The public functions act on the `module` inside."""
+
+    module: nn.Module
+
+
+def unwrapped(module: object, name: str) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise ArgumentTypeError(
+            f"instep.{name} takes a torch.nn.Module, but got {kind_of(module)}.\n"
+            "Pass the model itself. Loose parameters can go in an nn.ParameterList."
+        )
+    module = uncompiled(module)
+    return unwrapped(module.module, name) if isinstance(module, Wrapper) else module

@@ -1,1 +1,0 @@
-"""What a training job needs beside its model."""

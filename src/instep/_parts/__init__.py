@@ -1,0 +1,1 @@
+"""Runs the parts (microbatches) of a batch: `batch.backward` and `batch.map`."""

@@ -1,0 +1,119 @@
+"""What `.grad` holds while a rank runs its parts of a batch.
+
+Outside the loop, the true gradient is the *mean* of the ranks' `.grad`. Inside, it is their *sum*, so that each part's
+backward pass has the numbers that it has in one process. So gradients that the loop finds are divided by the number of
+ranks, and those that it leaves unreduced, as under `no_sync`, are multiplied by it. Neither takes any memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from instep._engine.model.gradient_state import GradientSnapshot, TensorVersions
+from instep._engine.model.replica import Replica
+from instep._engine.runtime import runtime
+from instep._protocol.masks import NOTHING, ModelMask
+from instep._tensors.kinds import is_ordinary
+from instep._torch.tensors import are_in_borrowed_memory, set_gradients
+from instep._utils.errors import RefusalError, name_some
+
+
+def write_refusal(what: str) -> RefusalError:
+    return RefusalError(
+        f"the function of a part wrote to .grad of {what}, as zero_grad() does, so the gradient would depend on which "
+        "parts a rank has.\nCall zero_grad() before batch.backward, and edit gradients after it. For a gradient that "
+        "does not train, use torch.autograd.grad."
+    )
+
+
+class PartGradients:
+    """Models that hold none of `input_ids` get no gradient, and are left alone."""
+
+    def __init__(self, input_ids: frozenset[int] | None, ranks: int) -> None:
+        self._input_ids, self._ranks = input_ids, ranks
+        self._before_part: dict[Replica, ModelMask] = {}
+        self.summed: Mapping[Replica, ModelMask] = {}  # over the ranks, by the end of the loop
+        self._found: dict[Replica, ModelMask] = {}
+        for replica in self._trained():
+            if (now := replica.read_gradients()).present:
+                self._found[replica] = now.present
+                borrowed = replica.gradient_state.maybe_borrowed - replica.gradient_state.assigned
+                self._rescale(replica, now, now.present, borrowed, torch._foreach_div_)
+
+    def _trained(self) -> list[Replica]:
+        return [each for each in runtime.replicas() if self._input_ids is None or each.mask_of_ids(self._input_ids)]
+
+    def _rescale(
+        self, replica: Replica, now: GradientSnapshot, mask: ModelMask, borrowed: ModelMask, by: Callable[..., None]
+    ) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            _own_memory(now, mask & borrowed)
+            if self._ranks > 1 and mask & replica.owned:
+                by(now.chosen(mask & replica.owned), self._ranks)
+        replica.gradient_state.record_versions(now)
+
+    @contextlib.contextmanager
+    def unchanged(self, with_placeholders: bool) -> Iterator[list[Tensor]]:
+        """Surround the function of a part, and raise if it writes to `.grad`. This gives the gradients.
+
+        A rank's first part finds none, so `zero_grad()` would show only on ranks that have a second. Placeholders
+        show it on all.
+        """
+        snapshots = {replica: GradientSnapshot(replica.scan.parameters()) for replica in runtime.replicas()}
+        self._before_part = {replica: now.present for replica, now in snapshots.items()}
+        filled = [each for now in snapshots.values() for each in _fill_in(now)] if with_placeholders else []
+        versions_then = {replica: TensorVersions.of(now.gradients) for replica, now in snapshots.items() if now.present}
+        try:
+            yield [each for now in snapshots.values() for each in now.chosen(now.present)] if with_placeholders else []
+            for replica, before in snapshots.items():
+                now = GradientSnapshot(before.parameters)
+                written, everything = now.present, ModelMask.full(len(now.gradients))
+                if replica in versions_then:
+                    written = versions_then[replica].changed_in(TensorVersions.of(now.gradients), everything)
+                if written:
+                    raise write_refusal(f"{name_some(written.select(replica.names))} of {replica.title}")
+        finally:
+            set_gradients(filled, [None] * len(filled))
+
+    def own_new_memory(self) -> None:
+        """Make the gradients that a part has made safe from the next part's forward and backward passes."""
+        with torch.no_grad():
+            for replica, before in self._before_part.items():
+                now = GradientSnapshot(replica.scan.parameters())
+                _own_memory(now, now.present - before)
+
+    def close(self) -> None:
+        for replica in self._trained():
+            now, summed = GradientSnapshot(replica.scan.parameters()), self.summed.get(replica, NOTHING)
+            new = now.present - self._before_part.get(replica, now.present) - self._found.get(replica, NOTHING)
+            # Most are dropped before another batch could harm them.
+            replica.gradient_state.maybe_borrowed = new & summed
+            if unreduced := now.present - summed:
+                replica.gradient_state.observe(now)
+                self._rescale(replica, now, unreduced, new, torch._foreach_mul_)
+
+
+def _own_memory(now: GradientSnapshot, mask: ModelMask) -> None:
+    """Autograd takes a gradient's memory as `.grad`. A CUDA graph would write its next gradient over that."""
+    if mask:
+        for position in mask.where(are_in_borrowed_memory(now.chosen(mask))).positions():
+            gradient = now.gradients[position]
+            assert gradient is not None
+            now.replace(position, gradient.clone())
+
+
+def _fill_in(now: GradientSnapshot) -> list[Tensor]:
+    """Give each parameter that trains and has no gradient one of zeros, in no memory. List those parameters."""
+    zero, filled = functools.cache(lambda dtype, device: torch.zeros((), dtype=dtype, device=device)), []
+    with torch.inference_mode(False):
+        for position, (parameter, gradient) in enumerate(zip(now.parameters, now.gradients, strict=True)):
+            if gradient is None and parameter is not None and parameter.requires_grad and is_ordinary(parameter):
+                placeholder = zero(parameter.grad_dtype or parameter.dtype, parameter.device).expand(parameter.shape)
+                now.replace(position, placeholder)
+                filled.append(parameter)
+    return filled

@@ -1,0 +1,94 @@
+"""Lets gradients flow from a whole batch's result back into the parts, each on the rank that ran it.
+
+Such a result's backward pass is collective, so it must run on all ranks or on none, whatever their own parts reach.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from instep._engine.collectives.differentiable import sum_of_gradients
+from instep._engine.runtime import runtime
+from instep._parts.loop_end import LoopEnd
+from instep._torch.autograd import applied, graph_nodes, keeps_graph
+
+Needs = list[str] | None  # the earlier results that a tensor's graph reaches, or None if it has no graph
+# The results whose graphs are still there, by their labels. These are nodes of autograd.
+_awaiting_backward: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+class Origin(NamedTuple):
+    rank: int
+    own: Tensor | None  # on that rank, the tensor with its graph
+    needs: Needs
+
+
+def describe(tensors: Sequence[Tensor]) -> list[Needs]:
+    labels = {node: label for label, node in _awaiting_backward.items()}
+
+    def needs(tensor: Tensor) -> list[str]:
+        return [labels[node] for node in graph_nodes([tensor]) if node in labels] if labels else []
+
+    return [needs(tensor) if tensor.requires_grad else None for tensor in tensors]
+
+
+class _Tie(NamedTuple):
+    ended: LoopEnd
+    label: str
+    whole: Tensor
+    spans: list[tuple[int, torch.Size]]  # where each of this rank's pieces starts among the elements, and its shape
+
+
+class _Whole(torch.autograd.Function):
+    """Its second output is a handle, by which a later result can lead to this one on a rank whose parts do not."""
+
+    @staticmethod
+    def forward(context: Any, tie: _Tie, *pieces_and_handles: Tensor) -> tuple[Tensor, Tensor]:
+        context.group, context.label, context.spans = tie.ended.group, tie.label, tie.spans
+        context.recomputed_norms = tie.ended.recomputed_norms
+        context.save_for_backward(handle := tie.whole.new_empty(0))
+        return tie.whole, handle
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if not keeps_graph():
+            _awaiting_backward.pop(context.label, None)
+        context.recomputed_norms.begin()
+        total = sum_of_gradients(gradient, context.group, f"batch.map ({context.label})").reshape(-1)
+        own = [total[start : start + shape.numel()].view(shape) for start, shape in context.spans]
+        return None, *own, *[None] * (len(context.needs_input_grad) - 1 - len(own))
+
+
+class Joiner:
+    """`origins` has all ranks' tensors, by their ids."""
+
+    def __init__(self, ended: LoopEnd, label: str, origins: Mapping[int, Origin]) -> None:
+        self._ended, self._group, self._label, self._origins = ended, ended.group, label, origins
+        self._count = 0
+
+    def __call__(self, whole: Tensor, pieces: Sequence[Tensor]) -> Tensor:
+        origins = [self._origins[id(piece)] for piece in pieces]
+        with_graphs = [origin for origin in origins if origin.needs is not None]
+        if not with_graphs or not torch.is_grad_enabled():
+            return whole
+        own, spans, start = [], [], 0
+        for piece, origin in zip(pieces, origins, strict=True):
+            if origin.own is not None and origin.needs is not None:
+                own.append(origin.own)
+                spans.append((start, piece.shape))
+            start += piece.numel()
+        earlier = sorted({label for origin in with_graphs for label in origin.needs or ()})
+        handles = [node.saved_tensors[0] for label in earlier if (node := _awaiting_backward.get(label)) is not None]
+        if len({origin.rank for origin in with_graphs}) < self._group.control.size:
+            handles.append(self._group.dummy_leaf)
+        self._count += 1
+        label = f"{self._label}, result {self._count}"
+        result = applied(_Whole, _Tie(self._ended, label, whole, spans), *own, *handles)[0]
+        _awaiting_backward[label] = result.grad_fn
+        runtime.diagnostics.same_seed.note_shared_loss()
+        return result

@@ -1,1 +1,0 @@
-"""Averages gradients in rounds, in which the ranks report, decide and commit."""
