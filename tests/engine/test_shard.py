@@ -318,7 +318,7 @@ def test_a_share_never_passes_for_the_whole(take):
         job.train(model, optimizer=optimizer)
         take(optimizer)
 
-    assert_raised(launch(scenario), instep.InstepError, "only a part of its state", "instep.save")
+    assert_raised(launch(scenario), instep.InstepError, "only a shard of its state", "instep.save")
 
 
 @pytest.mark.parametrize("loaders", ["all", "first, then sync", "first"])

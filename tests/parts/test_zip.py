@@ -46,7 +46,7 @@ def test_it_uses_all_its_batches_and_each_knows_its_part():
     [
         (lambda: instep.Batches(range(8), 8, parts=2), "they have 4 and 2 parts"),
         (lambda: instep.Batches(range(3), 8, parts=4), "drop_last=True"),
-        (lambda: instep.Batches(lambda index, _: iter(range(3 - index)), 8, parts=4), "a share of a stream has ended"),
+        (lambda: instep.Batches(lambda index, _: iter(range(3 - index)), 8, parts=4), "a shard of a stream has ended"),
     ],
 )
 def test_parts_that_have_no_partner_are_refused(other, phrase, size):

@@ -1,4 +1,4 @@
-"""`batch.backward`: each part's loss is weighted and differentiated, and the losses are added up."""
+"""What `batch.backward` does with each part's loss: it weights it, runs its backward pass, and adds the losses up."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from instep._parts.loop_end import LoopEnd, LoopReport
 from instep._parts.outputs import Results
 from instep._parts.outside_graphs import outside_graphs
 from instep._parts.purity.denominators import Denominators
-from instep._parts.unreplicated_inputs import LooseInputs
+from instep._parts.unreplicated_inputs import UnreplicatedInputs
 from instep._utils.errors import ArgumentError, ArgumentTypeError, MismatchError
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_FORMS = [(dtype, is_cpu) for dtype in _DTYPES for is_cpu in (True, False)]  # a loss's is its place here, plus one
+# A header names a loss's type by its index here, plus one.
+_LOSS_TYPES = [(dtype, is_cpu) for dtype in _DTYPES for is_cpu in (True, False)]
 
 
 class BackwardOptions(NamedTuple):
@@ -29,7 +30,7 @@ class BackwardOptions(NamedTuple):
 
     @property
     def input_ids(self) -> frozenset[int] | None:
-        """Identify the only tensors that can get a gradient, if they are known."""
+        """The ids of the only tensors that can get a gradient, if they are known."""
         are_tensors = self.inputs is not None and all(isinstance(each, Tensor) for each in self.inputs)
         return frozenset(map(id, self.inputs or ())) if are_tensors else None
 
@@ -47,86 +48,92 @@ def checked_options(reduction: str, inputs: Any, scaler: Any) -> BackwardOptions
     return BackwardOptions(reduction == "mean", inputs, scaler)
 
 
-class Backward:
-    """`label` names this pass, in the same words on all ranks."""
+class BackwardCollector:
+    """The collector of `batch.backward`. `label` names the pass, in the same words on all ranks."""
 
     def __init__(
         self, options: BackwardOptions, label: str, device: torch.device | None, compares_denominators: bool
     ) -> None:
         self._options, self._device = options, device
-        self._outputs, self._form = Results("batch.backward", label), 0
-        self._shares: list[Tensor | None] = []  # of the batch's loss, for each part
-        self._loose_inputs = LooseInputs(options.inputs or ())
+        self._outputs, self._loss_type = Results("batch.backward", label), 0
+        self._weighted_losses: list[Tensor | None] = []  # one for each part
+        self._inputs = UnreplicatedInputs(options.inputs or ())
         self._denominators, self._compares_denominators = Denominators(), compares_denominators
         self._result: Any = None
         outside_graphs.begin_pass()
 
     def add(self, result: Any, part: LocalPart, data: Any, loop: LoopContext) -> None:
         has_outputs = isinstance(result, tuple) and len(result) == 2
-        loss, share = result[0] if has_outputs else result, part.fraction if self._options.is_mean else 1.0
+        loss, weight = result[0] if has_outputs else result, part.fraction if self._options.is_mean else 1.0
         if has_outputs:
             with torch.no_grad():
                 self._outputs.add(result[1])
-        self._shares.append(None)
-        earlier = self._loose_inputs.set_aside()
+        self._weighted_losses.append(None)
+        earlier = self._inputs.set_aside()
         try:
             if loss is not None:
-                self._add_loss(_checked(loss), share, part, data, loop)
+                self._add_loss(_checked(loss), weight, part, data, loop)
         finally:
-            self._loose_inputs.take_part(earlier, keeps_apart=loop.settings.summation.is_exact)
+            self._inputs.collect(earlier, keeps_terms=loop.settings.summation.is_exact)
             outside_graphs.end_part()
 
-    def _add_loss(self, loss: Tensor, share: float, part: LocalPart, data: Any, loop: LoopContext) -> None:
-        self._form = 1 + _FORMS.index((loss.dtype, loss.is_cpu))
+    def _add_loss(self, loss: Tensor, weight: float, part: LocalPart, data: Any, loop: LoopContext) -> None:
+        self._loss_type = 1 + _LOSS_TYPES.index((loss.dtype, loss.is_cpu))
         if self._compares_denominators:
             self._denominators.note_part(loss, part.fraction, part.sizes, data)
-        # A part with no tokens has no share, and its mean may be NaN. The ranks may still need its backward pass.
-        if share or loop.running.has_called_collectives:
+        # A part with no tokens has no weight, and its mean may be NaN. The ranks may still need its backward pass.
+        if weight or loop.running.has_called_collectives:
             with loop.backward():
-                self._differentiate(share * loss, not part.is_last and outside_graphs.are_reached_by(loss))
-        if share:
-            self._shares[-1] = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
+                self._differentiate(weight * loss, not part.is_last and outside_graphs.are_reached_by(loss))
+        if weight:
+            self._weighted_losses[-1] = (
+                loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * weight
+            )
 
     def _differentiate(self, loss: Tensor, retains_graph: bool) -> None:
-        kind, (_, inputs, scaler) = loss.device.type, self._options
+        device_type, (_, inputs, scaler) = loss.device.type, self._options
         # The caller may have put the whole call under autocast, which is for forward passes alone.
-        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
+        with (
+            torch.autocast(device_type, enabled=False)
+            if torch.is_autocast_enabled(device_type)
+            else contextlib.nullcontext()
+        ):
             (loss if scaler is None else scaler.scale(loss)).backward(inputs=inputs, retain_graph=retains_graph)
 
     def report(self) -> LoopReport:
-        number = sum(share.item() for share in self._shares if share is not None and share.is_cpu)
-        return LoopReport(number, self._form, bool(self._outputs), bool(self._denominators))
+        cpu_loss = sum(loss.item() for loss in self._weighted_losses if loss is not None and loss.is_cpu)
+        return LoopReport(cpu_loss, self._loss_type, bool(self._outputs), bool(self._denominators))
 
-    def join(self, ended: LoopEnd) -> None:
-        if ended.fields.has_denominators:
-            self._denominators.compare(ended.group)
-        if self._loose_inputs:
-            self._loose_inputs.add_up(ended)
-        loss = self._whole_loss(ended)
+    def join(self, end: LoopEnd) -> None:
+        if end.fields.has_denominators:
+            self._denominators.compare(end.group)
+        if self._inputs:
+            self._inputs.add_up(end)
+        loss = self._whole_loss(end)
         with torch.no_grad():
-            self._result = (loss, self._outputs.joined(ended)) if ended.fields.has_outputs else loss
+            self._result = (loss, self._outputs.joined(end)) if end.fields.has_outputs else loss
 
     def finish(self) -> Any:
-        self._loose_inputs.finish()
+        self._inputs.finish()
         return self._result
 
-    def _whole_loss(self, ended: LoopEnd) -> Tensor:
-        if ended.fields.loss_type.differs:
+    def _whole_loss(self, end: LoopEnd) -> Tensor:
+        if end.fields.loss_type.differs:
             raise MismatchError(
                 "the parts' losses differ in their dtype, or in their kind of device.\nReturn None for a part that "
                 "has no loss, and not a tensor that is made up."
             )
-        if not ended.fields.loss_type:
+        if not end.fields.loss_type:
             return torch.zeros((), device=self._device or "cpu")
-        dtype, is_cpu = _FORMS[ended.fields.loss_type.value - 1]
-        if is_cpu and not ended.summation.is_exact:
-            return torch.tensor(ended.cpu_loss, dtype=torch.float64, device="cpu").to(dtype)
+        dtype, is_cpu = _LOSS_TYPES[end.fields.loss_type.value - 1]
+        if is_cpu and not end.summation.is_exact:
+            return torch.tensor(end.cpu_loss, dtype=torch.float64, device="cpu").to(dtype)
         accelerator = None if is_cpu else torch.accelerator.current_accelerator()
-        device = ended.group.device_of("cpu" if accelerator is None else accelerator.type)
-        device = next((share.device for share in self._shares if share is not None), device)
+        device = end.group.device_of("cpu" if accelerator is None else accelerator.type)
+        device = next((loss.device for loss in self._weighted_losses if loss is not None), device)
         zero = torch.zeros((), dtype=torch.promote_types(dtype, torch.float32), device=device)
-        with ended.group.collective_scope():
-            return ended.summation.add_up(ended.exchange.transport, self._shares, zero).to(dtype)
+        with end.group.collective_scope():
+            return end.summation.add_up(end.exchange.transport, self._weighted_losses, zero).to(dtype)
 
 
 def _checked(loss: Any) -> Tensor:

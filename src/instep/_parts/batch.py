@@ -1,4 +1,7 @@
-"""One batch. It runs this rank's parts, and gives back the whole batch's result."""
+"""`Batch`, whose methods run this rank's parts and return the whole batch's result.
+
+One call of `backward` or `map` is a *pass* over the batch. A script may make several, as a GAN does.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from instep._engine import shared_errors
 from instep._engine.collectives.checked import gather_numbers
 from instep._engine.hooks.install import watch_steps
 from instep._engine.runtime import group_of, runtime
-from instep._parts.backward import Backward, BackwardOptions, checked_options
+from instep._parts.backward import BackwardCollector, BackwardOptions, checked_options
 from instep._parts.balance import Balance
 from instep._parts.bitwise.summation import BitwiseSummation
 from instep._parts.context import LoopSettings
@@ -40,10 +43,10 @@ To evaluate, use batch.map(function). For the parts of two batches side by side,
 
 
 class BatchContext(NamedTuple):
-    """What the batches of one pass have in common."""
+    """What a `Batch` knows about the `Batches` that made it."""
 
-    owner: object
-    title: str  # the same words on all ranks
+    owner: object  # that `Batches`
+    title: str  # its epoch and settings, in the same words on all ranks
     rank: int
     epoch: int
     generation: int  # of the ranks, which changes when one is lost or joins
@@ -54,15 +57,13 @@ class BatchContext(NamedTuple):
     note_used: Callable[[int], None]
     note_trained: Callable[[], None]
     step_of: Callable[[int], int]
-    read_again: Callable[
-        [int], tuple[RankBatch, list[Collated], BatchContext]
-    ]  # a batch, for the ranks that there are now
-    count_in: Callable[[Any], Any] | None  # a part's data
+    read_again: Callable[[int], tuple[RankBatch, list[Collated], BatchContext]]  # after the ranks have changed
+    count_in: Callable[[Any], Any] | None  # the `count=` argument
     has_indices: bool
     is_bitwise: bool
     checks_purity: bool
     balance: Balance | None
-    can_move: Callable[[], bool]  # to another rank, cheaply
+    can_move: Callable[[], bool]  # whether a part can cheaply go to another rank
 
 
 class Batch:
@@ -73,20 +74,20 @@ class Batch:
         size: Its samples, on all ranks together.
     """
 
-    def __init__(self, rank_batch: RankBatch, data: list[Collated], source: BatchContext) -> None:
+    def __init__(self, rank_batch: RankBatch, data: list[Collated], context: BatchContext) -> None:
         self.index, self.size = rank_batch.index, rank_batch.size
-        self._passes = 0  # over its parts, that went to the end
-        self._place: int | None = None  # of the present part among this rank's
-        self._take(rank_batch, data, source)
+        self._passes = 0  # that have ended without an error
+        self._position: int | None = None  # of the running part among this rank's
+        self._set_parts(rank_batch, data, context)
 
-    def _take(self, rank_batch: RankBatch, data: list[Collated], source: BatchContext) -> None:
-        self._rank_batch, self._data, self._source = rank_batch, data, source
+    def _set_parts(self, rank_batch: RankBatch, data: list[Collated], context: BatchContext) -> None:
+        self._rank_batch, self._data, self._context = rank_batch, data, context
         self._own_counts: list[float] = [len(part.samples) for part in rank_batch.parts]
-        self._total: float | None = self.size if source.count_in is None else None
+        self._total: float | None = self.size if context.count_in is None else None
 
-    def _follow_the_ranks(self) -> None:
-        if self._source.generation != runtime.fault_tolerance.generation:
-            self._take(*self._source.read_again(self.index))
+    def _read_again_if_outdated(self) -> None:
+        if self._context.generation != runtime.fault_tolerance.generation:
+            self._set_parts(*self._context.read_again(self.index))
 
     @untraced
     def backward(
@@ -118,7 +119,7 @@ class Batch:
         return self._run("batch.map", function, None)
 
     def zip(self, *others: Batch) -> Batch:
-        """Give a batch whose function gets one argument for each batch: their parts with the same number.
+        """Return a batch whose function gets one argument for each batch: their parts with the same number.
 
         The batches need equally many parts. The losses are weighted as this batch's are, and a pass uses them all.
         """
@@ -127,119 +128,128 @@ class Batch:
     def __iter__(self) -> NoReturn:
         raise ArgumentTypeError(_NO_LOOP)
 
-    def _members(self) -> list[Batch]:
+    def _batches_in_a_pass(self) -> list[Batch]:
         """List the batches whose parts a pass runs. The first decides the weights and the random numbers."""
         return [self]
 
-    def _begin_part(self, place: int) -> Collated:
-        self._place, (data, is_arguments) = place, self._data[place]
-        return Collated(moved(data, self._source.device), is_arguments)
+    def _load_part(self, position: int) -> Collated:
+        self._position, (data, is_arguments) = position, self._data[position]
+        return Collated(moved(data, self._context.device), is_arguments)
 
     def _run(self, name: str, function: Callable[..., Any], options: BackwardOptions | None) -> Any:
-        _refuse_unfit(name, function)
-        watch_steps()  # a model that nobody has replicated shows there
-        members, collectors = self._members(), list[Collector]()
-        is_checked = all(each._source.checks_purity for each in members) and is_due(function)
+        _check_call(name, function)
+        watch_steps()  # which notices a model that nobody has replicated
+        batches, collectors = self._batches_in_a_pass(), list[Collector]()
+        is_checked = all(each._context.checks_purity for each in batches) and is_due(function)
 
         def attempt() -> None:
-            for each in members:
-                each._follow_the_ranks()
-            parts, terms = self._own_parts(), self._terms(name, options)
-            source, label = self._source, f"{terms.batch}, pass {self._passes}"
+            for each in batches:
+                each._read_again_if_outdated()
+            parts, settings = self._local_parts(), self._loop_settings(name, options)
+            context, label = self._context, f"{settings.batch}, pass {self._passes}"
             expects_means = is_checked and options is not None and options.is_mean
-            check = PassCheck(checks_purity=is_checked and terms.has_fixed_parts, expects_means=expects_means)
-            compares = expects_means and source.count_in is None
-            collectors[:] = [Map(label) if options is None else Backward(options, label, source.device, compares)]
-            timing = contextlib.nullcontext() if source.balance is None else source.balance.timing(len(parts))
-            ended = run_parts(parts, function, collectors[0], check, terms, timing)
-            for each in members if ended.fields.trained else ():
-                each._source.note_trained()
-            if source.balance is not None and len(members) == 1:  # zipped batches must be dealt alike
-                source.balance.reconsider(ended.group, source.epoch, source.can_move())
+            check = PassCheck(checks_purity=is_checked and settings.has_fixed_parts, expects_means=expects_means)
+            compares = expects_means and context.count_in is None
+            collectors[:] = [
+                Map(label) if options is None else BackwardCollector(options, label, context.device, compares)
+            ]
+            timing = contextlib.nullcontext() if context.balance is None else context.balance.timing(len(parts))
+            end = run_parts(parts, function, collectors[0], check, settings, timing)
+            for each in batches if end.fields.trained else ():
+                each._context.note_trained()
+            if context.balance is not None and len(batches) == 1:  # zipped batches must keep equal assignments
+                context.balance.reconsider(end.group, context.epoch, context.can_move())
 
         try:
             with shared_errors.like_the_original():
-                runtime.fault_tolerance.run_parts(self._source.owner, attempt)
+                runtime.fault_tolerance.run_parts(self._context.owner, attempt)
         finally:
-            for each in members:
-                each._place = None
-        for each in members:
+            for each in batches:
+                each._position = None
+        for each in batches:
             each._passes += 1
-            each._source.note_used(each.index)
+            each._context.note_used(each.index)
         return collectors[0].finish()
 
-    def _own_parts(self) -> list[LocalPart]:
-        total, members, counts = self.count, self._members(), self._own_counts
-        whose = id(self._source.owner), self._passes if runtime.fault_tolerance.may_move_parts else None
+    def _local_parts(self) -> list[LocalPart]:
+        total, batches, counts = self.count, self._batches_in_a_pass(), self._own_counts
+        owner = id(self._context.owner), self._passes if runtime.fault_tolerance.may_move_parts else None
         return [
             LocalPart(
-                identity=(*whose, *part.key),
+                identity=(*owner, *part.key),
                 seed_key=(*part.key, self._passes),
-                sizes=tuple(len(one.samples) for each in members for one in each._rank_batch.parts[place : place + 1]),
+                sizes=tuple(
+                    len(one.samples) for each in batches for one in each._rank_batch.parts[position : position + 1]
+                ),
                 weight=count,
                 fraction=count / total if total else 0.0,
-                is_last=place == len(counts) - 1,
-                load=functools.partial(self._begin_part, place),
+                is_last=position == len(counts) - 1,
+                load=functools.partial(self._load_part, position),
             )
-            for place, (part, count) in enumerate(zip(self._rank_batch.parts, counts, strict=True))
+            for position, (part, count) in enumerate(zip(self._rank_batch.parts, counts, strict=True))
         ]
 
-    def _terms(self, name: str, options: BackwardOptions | None) -> LoopSettings:
-        members, source, rank_batch, summation = self._members(), self._source, self._rank_batch, Summation()
-        if any(each._source.is_bitwise for each in members):
+    def _loop_settings(self, name: str, options: BackwardOptions | None) -> LoopSettings:
+        batches, context, rank_batch, summation = (
+            self._batches_in_a_pass(),
+            self._context,
+            self._rank_batch,
+            Summation(),
+        )
+        if any(each._context.is_bitwise for each in batches):
             summation = BitwiseSummation(
-                rank_batch.assignment, source.rank, self._numbers(), trains=options is not None
+                rank_batch.assignment, context.rank, self._part_numbers(), trains=options is not None
             )
         return LoopSettings(
-            batch=f"{name} of {' zipped with '.join(each._title() for each in members)}",
-            process_group=source.process_group,
-            ranks=source.ranks,
+            batch=f"{name} of {' zipped with '.join(each._title() for each in batches)}",
+            process_group=context.process_group,
+            ranks=context.ranks,
             has_own_parts=bool(rank_batch.parts),
             leaves_ranks_out=rank_batch.leaves_ranks_out,
-            has_fixed_parts=any(each._source.has_fixed_parts for each in members),
+            has_fixed_parts=any(each._context.has_fixed_parts for each in batches),
             trains=options is not None,
             input_ids=None if options is None else options.input_ids,
             summation=summation,
         )
 
-    def _numbers(self) -> list[int]:
+    def _part_numbers(self) -> list[int]:
         return [part.key[-1] for part in self._rank_batch.parts]
 
     def _title(self) -> str:
         samples = f", whose samples have the digest {self._rank_batch.digest:08x}" if self._rank_batch.digest else ""
-        return f"batch {self.index} of {self._source.title}{samples}"
+        return f"batch {self.index} of {self._context.title}{samples}"
 
     @property
     def step(self) -> int:
-        """The batches before this one, over all epochs."""
-        return self._source.step_of(self.index)
+        """The number of batches before this one, over all epochs."""
+        return self._context.step_of(self.index)
 
-    def _present(self, name: str) -> Part:
-        if self._place is None:
+    def _running_part(self, name: str) -> Part:
+        if self._position is None:
             raise InstepError(
                 f"batch.{name} was used outside the batch's parts.\nUse it in the function that batch.map or "
                 "batch.backward gets."
             )
-        return self._rank_batch.parts[self._place]
+        return self._rank_batch.parts[self._position]
 
     @property
     def part(self) -> int:
-        """The number of the present part."""
-        return self._present("part").key[-1]
+        """The number of the running part."""
+        return self._running_part("part").key[-1]
 
     @property
     def rows(self) -> slice:
-        """The present part's rows of the whole batch, as `map` joins them."""
-        length = len(self._present("rows").samples)
-        start = self._rank_batch.start + sum(len(part.samples) for part in self._rank_batch.parts[: self._place])
+        """The running part's rows of the whole batch, as `map` joins them."""
+        length = len(self._running_part("rows").samples)
+        start = self._rank_batch.start + sum(len(part.samples) for part in self._rank_batch.parts[: self._position])
         return slice(start, start + length)
 
     @property
     def indices(self) -> list[Any]:
-        """The places in the dataset of the present part's samples."""
-        if not self._source.has_indices:
+        """The dataset's indices of the running part's samples."""
+        if not self._context.has_indices:
             raise InstepError("the samples of a stream have no indices.\nLet each of its items carry an id.")
-        return list(self._present("indices").samples)
+        return list(self._running_part("indices").samples)
 
     @property
     def count(self) -> float:
@@ -255,29 +265,29 @@ class Batch:
         return self._total
 
     def _add_up_counts(self) -> float:
-        self._follow_the_ranks()
-        assert self._source.count_in is not None
-        group = group_of(self._source.process_group)
+        self._read_again_if_outdated()
+        assert self._context.count_in is not None
+        group = group_of(self._context.process_group)
         try:
-            self._own_counts = [float(self._source.count_in(data)) for data, _ in self._data]
+            self._own_counts = [float(self._context.count_in(data)) for data, _ in self._data]
         except Exception as error:
             shared_errors.raise_on_all(group, "the function in count=", error)
         own = sum(self._own_counts) if all(0 <= each < math.inf for each in self._own_counts) else math.nan
         total = sum(each for (each,) in gather_numbers(group, [own], f"the count of batch {self.index}"))
-        if self._source.is_bitwise and not math.isnan(total):  # counts need not be whole numbers
+        if self._context.is_bitwise and not math.isnan(total):  # counts need not be whole numbers
             with group.collective_scope():
                 return math.fsum(count for counts in group.control.gather(self._own_counts) for count in counts)
         return total
 
 
 class _Zipped(Batch):
-    """It has no state of its own, and reads that of its first batch."""
+    """The result of `Batch.zip`. It has no state of its own, and reads that of its first batch."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         for each in batches:
             if not isinstance(each, Batch):
                 raise ArgumentTypeError(f"batch.zip got a {type(each).__name__}.\nPass a batch of instep.Batches.")
-            if each._source.ranks != batches[0]._source.ranks:
+            if each._context.ranks != batches[0]._context.ranks:
                 raise ArgumentError("batch.zip got batches that different ranks share.\nUse one process_group for all.")
         self._batches = batches
 
@@ -288,23 +298,26 @@ class _Zipped(Batch):
     def count(self) -> float:
         return self._batches[0].count
 
-    def _members(self) -> list[Batch]:
-        return list(dict.fromkeys(member for each in self._batches for member in each._members()))
+    def _batches_in_a_pass(self) -> list[Batch]:
+        return list(dict.fromkeys(batch for each in self._batches for batch in each._batches_in_a_pass()))
 
-    def _begin_part(self, place: int) -> Collated:
-        return Collated(tuple(each._begin_part(place).data for each in self._batches), is_arguments=True)
+    def _load_part(self, position: int) -> Collated:
+        return Collated(tuple(each._load_part(position).data for each in self._batches), is_arguments=True)
 
-    def _own_parts(self) -> list[LocalPart]:
-        parts = super()._own_parts()
+    def _local_parts(self) -> list[LocalPart]:
+        parts = super()._local_parts()
         try:
             self._refuse_unpaired_parts()
-        except RefusalError as error:  # the shares of a stream may have ended on one rank alone
-            shared_errors.raise_on_all(group_of(self._source.process_group), "batch.zip", error)
+        except RefusalError as error:  # the shards of a stream may have ended on one rank alone
+            shared_errors.raise_on_all(group_of(self._context.process_group), "batch.zip", error)
         return parts
 
     def _refuse_unpaired_parts(self) -> None:
-        for other in self._members():
-            if other._numbers() != self._numbers() or other._rank_batch.assignment != self._rank_batch.assignment:
+        for other in self._batches_in_a_pass():
+            if (
+                other._part_numbers() != self._part_numbers()
+                or other._rank_batch.assignment != self._rank_batch.assignment
+            ):
                 counts = self._rank_batch.assignment[-1], other._rank_batch.assignment[-1]
                 cause = "they have {} and {} parts".format(*counts) if len(set(counts)) > 1 else _OTHER_PARTS
                 raise RefusalError(
@@ -314,10 +327,10 @@ class _Zipped(Batch):
                 )
 
 
-_OTHER_PARTS = "a share of a stream has ended, or their parts have gone to different ranks"
+_OTHER_PARTS = "a shard of a stream has ended, or their parts have gone to different ranks"
 
 
-def _refuse_unfit(name: str, function: object) -> None:
+def _check_call(name: str, function: object) -> None:
     if not callable(function):
         raise ArgumentTypeError(
             f"{name} got a {type(function).__name__}.\nPass a function of one part, such as "
@@ -327,6 +340,6 @@ def _refuse_unfit(name: str, function: object) -> None:
         raise InstepError(f"{name} was called during a backward pass.\nCall it before or after.")
     if runtime.state.loop is not None:
         raise RefusalError(
-            f"{name} runs inside one of another batch's parts, and so would see only this rank's share.\n"
+            f"{name} runs inside one of another batch's parts, and so would see only this rank's samples.\n"
             "Run one batch after the other. For their parts side by side, use a.zip(b)."
         )

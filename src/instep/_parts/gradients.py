@@ -32,7 +32,7 @@ def write_refusal(what: str) -> RefusalError:
 
 
 class PartGradients:
-    """Models that hold none of `input_ids` get no gradient, and are left alone."""
+    """Rescales and guards `.grad` for one loop. Models that hold none of `input_ids` are left alone."""
 
     def __init__(self, input_ids: frozenset[int] | None, ranks: int) -> None:
         self._input_ids, self._ranks = input_ids, ranks
@@ -59,22 +59,24 @@ class PartGradients:
 
     @contextlib.contextmanager
     def unchanged(self, with_placeholders: bool) -> Iterator[list[Tensor]]:
-        """Surround the function of a part, and raise if it writes to `.grad`. This gives the gradients.
+        """Surround the function of a part, and raise if it writes to `.grad`. The context's value lists the gradients.
 
         A rank's first part finds none, so `zero_grad()` would show only on ranks that have a second. Placeholders
         show it on all.
         """
         snapshots = {replica: GradientSnapshot(replica.scan.parameters()) for replica in runtime.replicas()}
         self._before_part = {replica: now.present for replica, now in snapshots.items()}
-        filled = [each for now in snapshots.values() for each in _fill_in(now)] if with_placeholders else []
-        versions_then = {replica: TensorVersions.of(now.gradients) for replica, now in snapshots.items() if now.present}
+        filled = [each for now in snapshots.values() for each in _add_placeholders(now)] if with_placeholders else []
+        versions_before = {
+            replica: TensorVersions.of(now.gradients) for replica, now in snapshots.items() if now.present
+        }
         try:
             yield [each for now in snapshots.values() for each in now.chosen(now.present)] if with_placeholders else []
             for replica, before in snapshots.items():
                 now = GradientSnapshot(before.parameters)
                 written, everything = now.present, ModelMask.full(len(now.gradients))
-                if replica in versions_then:
-                    written = versions_then[replica].changed_in(TensorVersions.of(now.gradients), everything)
+                if replica in versions_before:
+                    written = versions_before[replica].changed_in(TensorVersions.of(now.gradients), everything)
                 if written:
                     raise write_refusal(f"{name_some(written.select(replica.names))} of {replica.title}")
         finally:
@@ -88,6 +90,7 @@ class PartGradients:
                 _own_memory(now, now.present - before)
 
     def close(self) -> None:
+        """Scale back the gradients that have not been summed over the ranks."""
         for replica in self._trained():
             now, summed = GradientSnapshot(replica.scan.parameters()), self.summed.get(replica, NOTHING)
             new = now.present - self._before_part.get(replica, now.present) - self._found.get(replica, NOTHING)
@@ -99,7 +102,7 @@ class PartGradients:
 
 
 def _own_memory(now: GradientSnapshot, mask: ModelMask) -> None:
-    """Autograd takes a gradient's memory as `.grad`. A CUDA graph would write its next gradient over that."""
+    """Copy any of these gradients that lies in a CUDA graph's own memory, which the next replay would overwrite."""
     if mask:
         for position in mask.where(are_in_borrowed_memory(now.chosen(mask))).positions():
             gradient = now.gradients[position]
@@ -107,8 +110,8 @@ def _own_memory(now: GradientSnapshot, mask: ModelMask) -> None:
             now.replace(position, gradient.clone())
 
 
-def _fill_in(now: GradientSnapshot) -> list[Tensor]:
-    """Give each parameter that trains and has no gradient one of zeros, in no memory. List those parameters."""
+def _add_placeholders(now: GradientSnapshot) -> list[Tensor]:
+    """Give each trained parameter without a gradient one of zeros, which takes no memory. Return those parameters."""
     zero, filled = functools.cache(lambda dtype, device: torch.zeros((), dtype=dtype, device=device)), []
     with torch.inference_mode(False):
         for position, (parameter, gradient) in enumerate(zip(now.parameters, now.gradients, strict=True)):

@@ -23,12 +23,15 @@ _awaiting_backward: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDic
 
 
 class Origin(NamedTuple):
+    """Where one tensor of a part's result comes from."""
+
     rank: int
     own: Tensor | None  # on that rank, the tensor with its graph
     needs: Needs
 
 
 def describe(tensors: Sequence[Tensor]) -> list[Needs]:
+    """Say, for each tensor, whether it has a graph, and which results of earlier passes that graph reaches."""
     labels = {node: label for label, node in _awaiting_backward.items()}
 
     def needs(tensor: Tensor) -> list[str]:
@@ -37,22 +40,25 @@ def describe(tensors: Sequence[Tensor]) -> list[Needs]:
     return [needs(tensor) if tensor.requires_grad else None for tensor in tensors]
 
 
-class _Tie(NamedTuple):
-    ended: LoopEnd
+class _Joining(NamedTuple):
+    end: LoopEnd
     label: str
     whole: Tensor
     spans: list[tuple[int, torch.Size]]  # where each of this rank's pieces starts among the elements, and its shape
 
 
-class _Whole(torch.autograd.Function):
-    """Its second output is a handle, by which a later result can lead to this one on a rank whose parts do not."""
+class _JoinedResult(torch.autograd.Function):
+    """Makes a joined result depend on this rank's pieces of it.
+
+    The second output is a handle, by which a later result can lead to this one on a rank whose parts do not.
+    """
 
     @staticmethod
-    def forward(context: Any, tie: _Tie, *pieces_and_handles: Tensor) -> tuple[Tensor, Tensor]:
-        context.group, context.label, context.spans = tie.ended.group, tie.label, tie.spans
-        context.recomputed_norms = tie.ended.recomputed_norms
-        context.save_for_backward(handle := tie.whole.new_empty(0))
-        return tie.whole, handle
+    def forward(context: Any, joining: _Joining, *pieces_and_handles: Tensor) -> tuple[Tensor, Tensor]:
+        context.group, context.label, context.spans = joining.end.group, joining.label, joining.spans
+        context.recomputed_norms = joining.end.recomputed_norms
+        context.save_for_backward(handle := joining.whole.new_empty(0))
+        return joining.whole, handle
 
     @staticmethod
     def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -65,10 +71,10 @@ class _Whole(torch.autograd.Function):
 
 
 class Joiner:
-    """`origins` has all ranks' tensors, by their ids."""
+    """Connects each joined tensor to the graphs of its pieces. `origins` has all ranks' pieces, by their ids."""
 
-    def __init__(self, ended: LoopEnd, label: str, origins: Mapping[int, Origin]) -> None:
-        self._ended, self._group, self._label, self._origins = ended, ended.group, label, origins
+    def __init__(self, end: LoopEnd, label: str, origins: Mapping[int, Origin]) -> None:
+        self._end, self._group, self._label, self._origins = end, end.group, label, origins
         self._count = 0
 
     def __call__(self, whole: Tensor, pieces: Sequence[Tensor]) -> Tensor:
@@ -88,7 +94,7 @@ class Joiner:
             handles.append(self._group.dummy_leaf)
         self._count += 1
         label = f"{self._label}, result {self._count}"
-        result = applied(_Whole, _Tie(self._ended, label, whole, spans), *own, *handles)[0]
+        result = applied(_JoinedResult, _Joining(self._end, label, whole, spans), *own, *handles)[0]
         _awaiting_backward[label] = result.grad_fn
         runtime.diagnostics.same_seed.note_shared_loss()
         return result

@@ -14,7 +14,7 @@ _PASSES_WATCHED = 16  # after the script has made a graph outside the parts
 
 
 class OutsideGraphs:
-    """The search takes a Python step for each node. A script that makes no graph outside the parts is spared it."""
+    """Searches a loss's graph for older nodes. That is slow, so it is done only if the script has lately made any."""
 
     def __init__(self) -> None:
         self._start = self._last_seen = -1

@@ -1,4 +1,4 @@
-"""How the parts of one loop are added up. The engine knows `bitwise` only through this."""
+"""How the results of a loop's parts are added up. `bitwise=True` replaces this class by a subclass."""
 
 from __future__ import annotations
 
@@ -16,28 +16,28 @@ from instep._transport.connect import Transport
 
 
 class Summation:
-    """This one lets autograd add up a rank's parts, and the engine add up the ranks, in any order."""
+    """Lets autograd add up a rank's parts, and an all-reduce add up the ranks, in any order."""
 
     is_exact = False
 
     def begin(self, models: Sequence[ManagedModel], others: Sequence[ManagedModel]) -> None:
-        """`others` are the models of other process groups."""
+        """Called before the first part. `others` are the models of other process groups."""
 
     def end_part(self) -> None:
-        pass
+        """Called after each part."""
 
     def end_parts(self) -> None:
-        """This rank has run its last part, and is about to meet the others."""
+        """Called after this rank's last part, before the header exchange."""
 
     def add_gradients(
         self, transport: Transport, model: ManagedModel, now: GradientSnapshot, wanted: ModelMask
     ) -> None:
-        """Take the place of the mean, in a loop that `is_exact`."""
+        """Sum a model's gradients over the ranks, in place of the all-reduce. Called only if `is_exact`."""
 
     def close(self, is_done: bool) -> None:
-        pass
+        """Called when the loop has ended, or has failed."""
 
     def add_up(self, transport: Transport, rows: Sequence[Tensor | None], zeros: Tensor) -> Tensor:
-        """Add up a tensor like `zeros` for each part of the batch, given this rank's. The ranks have met."""
+        """Sum a tensor like `zeros` for each part of the batch, given this rank's. Call it after a header exchange."""
         own = [row for row in rows if row is not None]
         return added_up(transport, functools.reduce(torch.add, own) if own else zeros)

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def cache_by_equality(function: Function) -> Function:
     """Keep the last few results of a function whose arguments describe whole models.
 
-    A hash would visit every parameter's spec. A comparison skips each part that is the very same object.
+    A hash would visit every parameter's spec. A comparison skips each item that is the very same object.
     Use it where a timing shows its worth: on 500 tensors it saves `decide` 32 µs a step, and `learn` 15.
     """
     recent: deque[tuple[tuple[Any, ...], Any]] = deque(maxlen=8)

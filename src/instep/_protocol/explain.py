@@ -1,4 +1,4 @@
-"""Puts the ranks' disagreements into words. Everything here is a pure function of their reports."""
+"""The error messages for ranks that disagree. Everything here is a pure function of their reports."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def error_for(mismatch: Mismatch, reports: Mapping[int, Report], steps: int) -> 
         table = rank_table({rank: [report["batch"] or "no batch", report["line"]] for rank, report in reports.items()})
         return MismatchError(
             f"the ranks are in different batches, so samples would be lost.\n{table}\n"
-            "Give instep.Batches the same arguments on every rank. Go through a batch's parts, set the epoch\n"
+            "Give instep.Batches the same arguments on every rank. Run a batch's parts, set the epoch\n"
             "or load a state on all ranks or on none. If only the digests differ, each rank has its own order or\n"
             "noise: give every shuffle a seed, or let it draw from the global generators, which instep seeds.\n"
             "If the seeds differ, some ranks alone have made a Batches before this one: pass seed= to that one.\n"
@@ -129,7 +129,7 @@ def _in_words(facts: Facts | None) -> str:
 
 
 def differing(descriptions: Sequence[Mapping[str, Facts]]) -> list[str]:
-    """Give the names on which descriptions differ. A lazy tensor fits any shape."""
+    """Return the names on which the descriptions differ. A lazy tensor fits any shape."""
     distinct = list({id(description): description for description in descriptions}.values())
     names = []
     for name in sorted(set().union(*distinct)):
@@ -162,7 +162,7 @@ def different_options(title: str, options: Mapping[int, Mapping[str, Any]], line
     keys = [key for key in first if any(other[key] != first[key] for other in options.values())]
     rows = {rank: [", ".join(f"{k}={own[k]!r}" for k in keys), lines[rank]] for rank, own in options.items()}
     return MismatchError(
-        f"the ranks follow {title} with different settings.\n{rank_table(rows)}\nPass the same ones on every rank."
+        f"the ranks replicate {title} with different settings.\n{rank_table(rows)}\nPass the same ones on every rank."
     )
 
 

@@ -32,7 +32,7 @@ class Mask(int):
 
     @classmethod
     def present(cls: type[Same], items: Iterable[object]) -> Same:
-        """The items that are not None."""
+        """Return the mask of the items that are not None."""
         flags = bytes(map(is_not, items, repeat(None)))
         return cls.of(flags) if 0 in flags else cls.full(len(flags))
 
@@ -62,7 +62,7 @@ class Mask(int):
         return self.select(range(self.bit_length()))
 
     def where(self: Same, flags: Iterable[bool]) -> Same:
-        """The part that is flagged, given one flag for each member."""
+        """Return the members that are flagged, given one flag for each."""
         chosen = bytes(flags)
         if 0 not in chosen:
             return self
@@ -70,13 +70,13 @@ class Mask(int):
 
 
 class ModelMask(Mask):
-    """Over one model's parameters, sorted by name. A bucket's members are one of these too."""
+    """A set of one model's parameters, which are sorted by name."""
 
     __slots__ = ()
 
 
 class GroupMask(Mask):
-    """Over the parameters of all models of a process group, numbered through."""
+    """A set of the parameters of all models on a process group, which are numbered one model after the other."""
 
     __slots__ = ()
 

@@ -1,7 +1,7 @@
-"""Predicts which gradients the next backward will bring, and in which buckets they can leave early.
+"""Predicts which gradients the next backward will bring, and in which buckets they can be sent during it.
 
 All ranks derive the same plan, and so never launch collectives of different sizes. A wrong guess
-costs time, never correctness. Here the parameters of all models are numbered through.
+costs time, never correctness. Here the parameters are numbered one model after the other.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ def cap_bytes(cap_mb: float | None, on_cpu: bool) -> int:
 def cut_for_comm_hook(
     specs: Sequence[ParameterSpec], order: Iterable[int], caps: Sequence[int]
 ) -> tuple[tuple[int, ...], ...]:
-    """Give the positions in each bucket of a communication hook, cut as stock DDP cuts them."""
+    """Return the positions in each bucket of a communication hook, cut as stock DDP cuts them."""
     buckets: list[list[int]] = []
     filling: dict[tuple[str, str], tuple[list[int], int]] = {}
     for position in order:
@@ -126,18 +126,21 @@ def comm_hook_bucket(models: Sequence[AgreedModel], number: int, index: int) -> 
     return Bucket(number, ModelMask.at(positions), nbytes, positions[-1], True, on_cpu, comm_hook_index=index)
 
 
-def _reducer_buckets(
-    models: Sequence[AgreedModel], turn: Mapping[tuple[int, int], int]
+def _comm_hook_buckets(
+    models: Sequence[AgreedModel], moment: Mapping[tuple[int, int], int]
 ) -> Iterator[tuple[int, Bucket]]:
-    """Each with the turn at which it can leave. A hook gets its buckets in order, so the first gap ends them."""
+    """Yield the communication hooks' buckets, each with the moment at which it is ready.
+
+    A hook gets its buckets in order, so the first that is not predicted ends them.
+    """
     for number, model in enumerate(models):
-        leaves_at = 0
+        ready_at = 0
         for index, positions in enumerate(model.comm_hook_buckets):
-            if any((number, position) not in turn for position in positions):
+            if any((number, position) not in moment for position in positions):
                 break
-            last = max(positions, key=lambda position: turn[number, position])
-            leaves_at = max(leaves_at, turn[number, last])
-            yield leaves_at, comm_hook_bucket(models, number, index)._replace(last=last)
+            last = max(positions, key=lambda position: moment[number, position])
+            ready_at = max(ready_at, moment[number, last])
+            yield ready_at, comm_hook_bucket(models, number, index)._replace(last=last)
 
 
 def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[AgreedModel]) -> tuple[Bucket, ...]:
@@ -156,7 +159,7 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Agr
         on_cpu = spec.place == "cpu"
         cap = cap_bytes(options.bucket_cap_mb, on_cpu)
         if on_cpu and spec.nbytes >= max(cap // 4, _ALONE_FROM_BYTES):
-            # One that comes last is averaged in place at the close, with no second copy in memory.
+            # One that comes last is averaged in place after the pass, with no second copy in memory.
             groups += [] if (number, position) in coming[-2:] else [(number, [position])]
             continue
         if not on_cpu and not groups:  # a small first bucket puts the link to work early
@@ -166,13 +169,13 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Agr
         members.append(position)
         if size + spec.nbytes < limit:
             filling[number, spec.place, spec.dtype] = members, size + spec.nbytes, limit
-    turn = {place: turn for turn, place in enumerate(coming)}
-    buckets = list(_reducer_buckets(models, turn))
+    moment = {place: moment for moment, place in enumerate(coming)}
+    buckets = list(_comm_hook_buckets(models, moment))
     for number, members in groups:
         specs, last = [models[number].specs[position] for position in members], members[-1]
         on_cpu, nbytes = specs[0].place == "cpu", sum(spec.nbytes for spec in specs)
         # A launch from a hook needs checks of its own, which on the CPU take time from the step itself.
         early = not (on_cpu and (number, last) in last_layer)
         bucket = Bucket(number, ModelMask.at(members), nbytes, last, early, on_cpu)
-        buckets.append((turn[number, last], bucket))
+        buckets.append((moment[number, last], bucket))
     return tuple(bucket for _, bucket in sorted(buckets, key=operator.itemgetter(0)))

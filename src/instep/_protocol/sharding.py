@@ -35,7 +35,7 @@ def balance(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
 
 
 def _to_the_emptiest(order: Sequence[int], sizes: Sequence[int], loads: Sequence[int]) -> tuple[list[int], int]:
-    """This evens out the numbers of tensors too. Also gives the largest load."""
+    """Put each on the emptiest rank, which evens out the counts too. Return the ranks and the largest load."""
     heap, ranks = sorted((load, rank) for rank, load in enumerate(loads)), [0] * len(sizes)
     for index in order:
         load, ranks[index] = heap[0]
@@ -46,7 +46,7 @@ def _to_the_emptiest(order: Sequence[int], sizes: Sequence[int], loads: Sequence
 def _to_the_first_with_room(
     order: Sequence[int], sizes: Sequence[int], loads: Sequence[int], capacity: float
 ) -> list[int] | None:
-    """This does better when each rank gets only a few tensors."""
+    """Put each on the first rank that has room, which does better when each rank gets only a few tensors."""
     rooms, ranks = [capacity - load for load in loads], [0] * len(sizes)
     for index in order:
         if (rank := next((rank for rank, room in enumerate(rooms) if room >= sizes[index]), None)) is None:
