@@ -1,4 +1,4 @@
-"""Parameters that are in no replicated model, and train apart, are an error whose advice works."""
+"""Parameters that are in no replicated model, and diverge, are an error whose advice works."""
 
 import copy
 
@@ -27,21 +27,27 @@ def test_one_beside_a_model_raises_on_every_rank(closure, ranks):
     results = launch(
         lambda job: train(job, job.replicate(net()), torch.ones(3, requires_grad=True), 3, closure, ranks), 3
     )
-    assert_raised(results, instep.DriftError, "shape [3]", "test_unreplicated_parameters.py:", "instep.replicate(", "ignore=")
+    assert_raised(
+        results, instep.DriftError, "shape [3]", "test_unreplicated_parameters.py:", "instep.replicate(", "ignore="
+    )
 
 
-@pytest.mark.parametrize("meets", ["in batches", "for a log", "for another model"])
-def test_a_model_that_was_never_replicated(meets, transport):
+@pytest.mark.parametrize("headers_come_from", ["batches", "a barrier", "another model"])
+def test_a_model_that_was_never_replicated(headers_come_from, transport):
     def scenario(job):
-        whole, optimizer = instep.init(seed=0), sgd(model := net())
-        other = instep.replicate(net()) if "model" in meets else None
+        real_job, optimizer = instep.init(seed=0), sgd(model := net())
+        other = instep.replicate(net()) if headers_come_from == "another model" else None
         for step, batch in enumerate(batches_of(job, rows=48)):
             optimizer.zero_grad()
-            batch.backward(lambda x: error(model(x))) if "batches" in meets else error(
-                model(data(job.rank, 0))
-            ).backward()
+            if headers_come_from == "batches":
+                batch.backward(lambda x: error(model(x)))
+            else:
+                error(model(data(job.rank, 0))).backward()
             optimizer.step()
-            job.train(other, steps=1, first=step) if other else whole.barrier() if "log" in meets else None
+            if other:
+                job.train(other, steps=1, first=step)
+            elif headers_come_from == "a barrier":
+                real_job.barrier()
 
     assert_raised(launch(scenario), instep.DriftError, "4 parameters", "instep.replicate")
 
@@ -89,7 +95,7 @@ def stock_ddp(job, model):
 @pytest.mark.parametrize(
     "make", [a_head_for_each_ranks_classes, a_probe_on_one_rank, an_inner_loop, local_steps, stock_ddp]
 )
-def test_what_is_no_fault(make):
+def test_what_differs_on_purpose_is_no_error(make):
     def scenario(job):
         beside = make(job, model := job.replicate(net()))
         for step in range(10):
@@ -99,7 +105,7 @@ def test_what_is_no_fault(make):
     run(scenario)
 
 
-def test_one_that_began_unequal_draws_a_warning_in_the_models_own_optimizer():
+def test_one_that_began_unequal_warns_in_the_models_own_optimizer():
     def scenario(job):
         with pytest.warns(instep.InstepWarning, match="began unequal") as caught:
             train(job, job.replicate(net()), nn.Parameter(torch.full((3,), 1.0 + job.rank)))
@@ -109,7 +115,7 @@ def test_one_that_began_unequal_draws_a_warning_in_the_models_own_optimizer():
 
 
 @like_one_process
-def test_the_advice_to_share_it(job):
+def test_the_advice_to_replicate_it(job):
     model, gain = job.replicate(net()), nn.Parameter(torch.ones(3))
     job.replicate(nn.ParameterList([gain]))
     train(job, model, gain)
@@ -117,14 +123,17 @@ def test_the_advice_to_share_it(job):
 
 
 @pytest.mark.parametrize("way", ["advice", "ignore", "release"])
-def test_one_that_is_local_on_purpose_draws_none(way):
+def test_one_that_is_local_on_purpose_does_not_warn(way):
     def scenario(job):
         model, holder = net(), nn.ParameterList([gain := nn.Parameter(torch.ones(3))])
         if way == "ignore":
             instep.replicate(nn.ModuleList([model, holder]), ignore="1.*")
         else:
             instep.replicate(model)
-            instep.replicate(holder, ignore="*") if way == "advice" else instep.release(instep.replicate(holder))
+            if way == "advice":
+                instep.replicate(holder, ignore="*")
+            else:
+                instep.release(instep.replicate(holder))
         del holder
         train(job, model, gain)
         return gain
@@ -132,7 +141,7 @@ def test_one_that_is_local_on_purpose_draws_none(way):
     assert not torch.equal(*run(scenario))
 
 
-def test_one_that_stays_equal_draws_none():
+def test_one_that_stays_equal_does_not_warn():
     def scenario(job):
         model, gain = job.replicate(net()), nn.Parameter(torch.ones(3))
         gain.register_hook(torch.ones_like)  # as the user's own all-reduce would make it equal

@@ -1,4 +1,4 @@
-"""What `instep.init` and a checkpoint have settled about this run."""
+"""The state of a run that `instep.init` sets up, and `instep.load` restores."""
 
 from __future__ import annotations
 
@@ -8,45 +8,60 @@ from instep._engine.shared_rng import SharedRng
 from instep._torch.loaders import after_worker_signals, import_in_forkserver
 from instep._utils.stop_signals import Stopping
 
-Ranks = tuple[int, ...]  # of a process group, and none for the default one
+Ranks = tuple[int, ...]  # the global ranks of a process group, or () for the default group
 
 
 class RunState:
+    """The run's seed, what else the default seeds of `Batches` depend on, and the listener for requests to stop."""
+
     def __init__(self) -> None:
-        self.seed: int | None = None
+        self.seed: int | None = None  # None until `instep.init` or `instep.load` sets it
         self.stopping: Stopping | None = None
         self.uses_batches = False  # the script has made an `instep.Batches`
         self.draws = SharedRng()
-        self._batches: Counter[tuple[int, Ranks]] = Counter()  # those with a default seed, by step and process group
-
-    def count_batches(self, steps: int, ranks: Ranks) -> int:
-        """Count one more `Batches`, and say how many were made before it at this step."""
-        self._batches = Counter({key: count for key, count in self._batches.items() if key[0] in (0, steps)})
-        self._batches[steps, ranks] += 1
-        return self._batches[steps, ranks] - 1
-
-    def batches_made(self, steps: int) -> int:
-        return self._batches[steps if self.seed is not None else 0, ()]
-
-    def resume(self, seed: int | None, steps: int, batches_made: int) -> None:
-        self.seed = self.seed if seed is None else seed
-        self.draws.note_loaded()
-        key = steps if self.seed is not None else 0, ()
-        # The script's first ones are made before it loads, and a file of weights alone has not counted them.
-        self._batches[key] = batches_made if key[0] else max(batches_made, self._batches[key])
+        # How many `Batches` with a default seed have been made, by optimizer step and process group.
+        self._batches_made: Counter[tuple[int, Ranks]] = Counter()
 
     def begin(self, seed: int) -> Stopping:
+        """Start a run, for `instep.init`. One process may have several, one after the other."""
         self.seed = seed
         self.draws.start(seed)
-        if self.stopping is not None:
-            self._batches.clear()
+        if self.stopping is not None:  # so this is not the first
+            self._batches_made.clear()
         else:
             self.stopping = Stopping()
             import_in_forkserver("instep._torch.in_forkserver")
         self.stopping.start_afresh()
         return self.stopping
 
+    def resume(self, seed: int | None, steps: int, batches_made: int) -> None:
+        """Continue from what a checkpoint has recorded."""
+        if seed is not None:
+            self.seed = seed
+        self.draws.after_load()
+        step, _ = key = self._default_group_key(steps)
+        if step == 0:
+            # The script makes its first `Batches` before it loads, and a file of weights alone has not counted them.
+            batches_made = max(batches_made, self._batches_made[key])
+        self._batches_made[key] = batches_made
+
+    def count_batches(self, steps: int, ranks: Ranks) -> int:
+        """Count one more `Batches`, and return how many were made before it at this step on these ranks."""
+        for step, others in list(self._batches_made):
+            if step not in (0, steps):
+                del self._batches_made[step, others]
+        self._batches_made[steps, ranks] += 1
+        return self._batches_made[steps, ranks] - 1
+
+    def batches_made(self, steps: int) -> int:
+        """Return how many `Batches` were made at this step on the default group, for a checkpoint to record."""
+        return self._batches_made[self._default_group_key(steps)]
+
+    def _default_group_key(self, steps: int) -> tuple[int, Ranks]:
+        return steps if self.seed is not None else 0, ()  # in a run with no seed, all count as made at step 0
+
     def forget_in_child(self) -> None:
+        """Stop listening for requests to stop in a forked process, and let a DataLoader's worker outlive SIGTERM."""
         if self.stopping is not None:
             self.stopping.stop_listening()
             after_worker_signals(self.stopping.shield.raise_in_worker)

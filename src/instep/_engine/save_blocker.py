@@ -14,7 +14,10 @@ from instep._utils.errors import InstepError
 
 
 class SaveBlocker:
-    """A hook of `state_dict`, until it is lifted. A pickle or a copy of an owner trips over it too."""
+    """A pre-hook of `state_dict` that raises, on some modules and optimizers.
+
+    It also raises when it is pickled or copied, and so does a module that holds it.
+    """
 
     def __init__(
         self,
@@ -24,8 +27,8 @@ class SaveBlocker:
         weights: Iterable[Tensor],
     ) -> None:
         self._cause = cause
-        solid = (weight for weight in weights if not nn.parameter.is_lazy(weight))
-        self._addresses = {part.untyped_storage().data_ptr() for weight in solid for part in plain_parts(weight)}
+        materialized = (weight for weight in weights if not nn.parameter.is_lazy(weight))
+        self._addresses = {each.untyped_storage().data_ptr() for weight in materialized for each in plain_parts(weight)}
         # Through the base class, since a scripted module forbids its own method.
         self._hooks = [nn.Module.register_state_dict_pre_hook(module, self) for module in modules]
         self._hooks += [optimizer.register_state_dict_pre_hook(self) for optimizer in optimizers]
@@ -42,10 +45,10 @@ class SaveBlocker:
         self()
 
     def check(self, storage: UntypedStorage) -> None:
-        """Refuse to save this storage if it is spoiled. It may belong to a `state_dict` that was taken before."""
+        """Raise if this storage holds one of the weights. That catches a `state_dict` which was taken earlier."""
         if storage.data_ptr() in self._addresses:
             self()
 
-    def lift(self) -> None:
+    def remove_hooks(self) -> None:
         for hook in self._hooks:
             hook.remove()

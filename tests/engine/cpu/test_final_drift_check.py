@@ -1,4 +1,4 @@
-"""Weights that part late in a run fail the job at its end. Those that a rank sets after training do not."""
+"""Weights that diverge late in a run fail the job at its end. Those that a rank sets after training do not."""
 
 import pytest
 

@@ -1,1 +1,1 @@
-"""Sends gradients on their way while backward still runs."""
+"""Overlaps the all-reduce of gradients with the backward pass, a bucket at a time."""

@@ -1,7 +1,10 @@
-"""Runs communication hooks on their buckets, in place of the mean.
+"""Runs DDP communication hooks on their buckets, in place of instep's own all-reduce.
 
-A hook uses the user's own group, where collectives pair in the order of their launch. One that starts a
-collective when another ends, as PowerSGD does, keeps that order only while nothing else is under way.
+A hook uses the user's own process group, where collectives pair up in the order of their launch. So a bucket must not
+start at a moment that depends on this rank's timing while anything else may use that group. Two things may:
+
+- The bucket before it, if the hook starts one collective when another ends, as PowerSGD does. That one is waited for.
+- The user's code, if it calls collectives inside the backward pass. Once that has been seen, hooks only run afterwards.
 """
 
 from __future__ import annotations
@@ -21,66 +24,76 @@ from instep._transport.data import Finish
 
 
 class CommHookRunner:
-    """Those of all models of a group. A rank that runs alone has no link."""
+    """Runs the hooks of all models of one group. `link` is None for a rank that runs alone."""
 
     def __init__(self, link: Link | None) -> None:
         self._link = link
-        self._under_way: torch.futures.Future[Any] | None = None  # which the next bucket must follow
-        self._collectives_before: int | None = None  # known from the start of a backward until a hook runs
-        self._have_the_group_alone = True
+        self._in_flight: torch.futures.Future[Any] | None = None  # the next bucket must wait for this
+        # The count of collectives on the user's group when this backward pass began. None once a hook has added to it.
+        self._collectives_before: int | None = None
+        self._backward_has_collectives = False
 
     def begin_backward(self) -> None:
         self._collectives_before = self._link.users_collectives() if self._link else None
 
     def end_backward(self) -> None:
-        self._look_for_users_collectives()
+        self._detect_users_collectives()
         self._collectives_before = None
 
-    def _look_for_users_collectives(self) -> None:
-        """Once backward has been seen to hold some, hooks run only after it, or the two could pair."""
+    def _detect_users_collectives(self) -> None:
         if self._link is not None and self._collectives_before is not None:
-            self._have_the_group_alone &= self._collectives_before == self._link.users_collectives()
+            self._backward_has_collectives |= self._collectives_before != self._link.users_collectives()
 
     def may_start_early(self) -> bool:
-        self._look_for_users_collectives()
-        return self._have_the_group_alone and (self._under_way is None or self._under_way.done())
+        """Say whether a bucket can start now, before the header exchange, safely and without blocking."""
+        self._detect_users_collectives()
+        return not self._backward_has_collectives and (self._in_flight is None or self._in_flight.done())
 
     def start(
-        self, model: ManagedModel, agreed_model: AgreedModel, index: int, chosen: Sequence[Tensor | None], factor: int
+        self,
+        model: ManagedModel,
+        agreed_model: AgreedModel,
+        index: int,
+        gradients: Sequence[Tensor | None],
+        factor: int,
     ) -> Finish:
-        """Gradients come and go in the order of their positions, which is not the bucket's.
+        """Call the model's hook on a copy of bucket `index`. Return the call that waits, and writes the result.
 
-        A hook averages. For a sum, its input is multiplied by `factor`, the number of ranks.
+        Both take the bucket's gradients in the order of their positions in the model, which is not the hook's order.
+        A hook averages, so a caller that wants the sum passes the world size as `factor`.
         """
         assert model.comm_hook is not None
-        if self._under_way is not None and self._link is not None:
-            self._link.wait_until_done(self._under_way)
-        positions, self._collectives_before = agreed_model.comm_hook_buckets[index], None
-        places = {position: place for place, position in enumerate(sorted(positions))}
-        in_order = packing.picker([places[position] for position in positions])
-        parameters = _parameters(model, positions)
+        if self._in_flight is not None and self._link is not None:
+            self._link.wait_until_done(self._in_flight)
+        self._collectives_before = None
+        positions = agreed_model.comm_hook_buckets[index]
+        given_at = {position: at for at, position in enumerate(sorted(positions))}
+        in_hook_order = packing.picker([given_at[position] for position in positions])
+        parameters = _parameters_at(model, positions)
         shapes = [parameter.shape for parameter in parameters]
         dtype = dtype_named(agreed_model.specs[positions[0]].dtype)
-        flat = packing.end_to_end(in_order(chosen), shapes, dtype, parameters[0].device)
-        flat = flat if factor == 1 else flat.mul_(factor)
-        future = model.comm_hook.start(index, index == len(agreed_model.comm_hook_buckets) - 1, parameters, flat)
-        self._under_way = None if model.comm_hook.has_one_collective else future
-        result = future.wait if self._link is None else self._link.follow(future, flat.device)
-        maker = packing.current_stream(flat.device)
+        flat = packing.end_to_end(in_hook_order(gradients), shapes, dtype, parameters[0].device)
+        if factor != 1:
+            flat.mul_(factor)
+        is_last = index == len(agreed_model.comm_hook_buckets) - 1
+        future = model.comm_hook.start(index, is_last, parameters, flat)
+        self._in_flight = None if model.comm_hook.has_one_collective else future
+        wait = future.wait if self._link is None else self._link.follow(future, flat.device)
+        allocating_stream = packing.current_stream(flat.device)
 
         def finish(targets: Sequence[Tensor | None]) -> None:
-            value: Any = result()
+            value: Any = wait()
             reduced = value[0] if isinstance(value, list | tuple) else value
-            packing.copy_present(in_order(targets), packing.views(reduced.reshape(-1), shapes))
-            packing.give_back(flat, maker)
-            if self._under_way is future:
-                self._under_way = None
+            packing.copy_present(in_hook_order(targets), packing.views(reduced.reshape(-1), shapes))
+            packing.give_back(flat, allocating_stream)
+            if self._in_flight is future:
+                self._in_flight = None
 
         return finish
 
 
-def _parameters(model: ManagedModel, positions: Sequence[int]) -> list[Tensor]:
-    """If the model has changed on this rank alone, likenesses of what the others have stand in for them."""
+def _parameters_at(model: ManagedModel, positions: Sequence[int]) -> list[Tensor]:
+    """Return a bucket's parameters. If the model has changed on this rank, return placeholders of the agreed shapes."""
     replica, reducer = model.replica, model.dense_reducer
     if not replica.changed and not replica.absent():
         return list(packing.picker(positions)(replica.scan.parameters()))

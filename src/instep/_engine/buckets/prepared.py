@@ -1,4 +1,4 @@
-"""Works out once what a planned bucket needs at every launch, and keeps that from round to round."""
+"""Computes once what a planned bucket needs at every launch, and caches that from step to step."""
 
 from __future__ import annotations
 
@@ -13,53 +13,58 @@ from instep._transport.c10d.bucket import Mean, mean_in_background
 from instep._transport.c10d.link import Link
 from instep._transport.data import Finish
 
-_MOST_KEPT = 256
+_MAX_CACHED = 256
 
 
 class PreparedBucket:
-    """`pick` takes the bucket's part from any list that has an item for each parameter of its model."""
+    """A bucket of the plan, ready to be launched on this rank."""
 
     def __init__(self, bucket: Bucket, model: ManagedModel) -> None:
         reducer = model.dense_reducer
         self.bucket, self.model = bucket, model
+        # Takes the bucket's items from any list that has an item for each of the model's parameters.
         self.pick = packing.picker(bucket.mask.positions())
         self.device = reducer.devices[reducer.specs[bucket.last].place]
         self.sent_bytes = reducer.sent_bytes(bucket.mask)
-        self.nothing: Sequence[None] = [None] * bucket.mask.bit_count()
+        self.no_gradients: Sequence[None] = [None] * bucket.mask.bit_count()
         self._mean: Mean | None = None
 
-    def start_mean(self, link: Link, gradients: Sequence[Tensor | None], divisor: int) -> Finish:
+    def start_all_reduce(self, link: Link, gradients: Sequence[Tensor | None], divisor: int) -> Finish:
+        """Start reducing a copy of the bucket's gradients. Return the call that waits, and writes the result."""
         reducer, mask = self.model.dense_reducer, self.bucket.mask
         if self._mean is None:
-            self._mean = mean_in_background(link, *reducer.layout(mask))
-        if not mask & reducer.reordered:
+            self._mean = mean_in_background(link, *reducer.wire_format(mask))
+        if not mask & reducer.permuted:
             return self._mean.start(gradients, divisor)
         finish = self._mean.start(reducer.oriented(gradients, mask), divisor)
         return lambda targets: finish(reducer.oriented(targets, mask))
 
 
-class PreparedBuckets:
-    """A bucket on the CPU keeps its memory. Together they never take more than the gradients do."""
+class PreparedBucketCache:
+    """The buckets of recent plans. Those on the CPU keep their memory, so the cache is held to the gradients' size."""
 
     def __init__(self) -> None:
-        self._kept: dict[Bucket, PreparedBucket] = {}  # the least recent first
+        self._cached: dict[Bucket, PreparedBucket] = {}  # the least recently used first
 
-    def free_memory(self) -> None:
-        self._kept.clear()
+    def clear(self) -> None:
+        self._cached.clear()
 
     def for_plan(self, agreed: AgreedState, models: Sequence[ManagedModel]) -> list[PreparedBucket]:
-        planned, has_grown = agreed.plan.buckets, not self._kept.keys() >= set(agreed.plan.buckets)
+        """Return the buckets of the agreed plan, and prepare those that are new."""
+        planned = agreed.plan.buckets
+        has_new = not self._cached.keys() >= set(planned)
         for bucket in planned:
-            known = self._kept.pop(bucket, None)
-            self._kept[bucket] = known or PreparedBucket(bucket, models[bucket.model])
-        if has_grown:
-            self._make_room(agreed)
-        return [self._kept[bucket] for bucket in planned]
+            cached = self._cached.pop(bucket, None)
+            self._cached[bucket] = cached or PreparedBucket(bucket, models[bucket.model])
+        if has_new:
+            self._evict(agreed)
+        return [self._cached[bucket] for bucket in planned]
 
-    def _make_room(self, agreed: AgreedState) -> None:
-        excess = sum(bucket.nbytes for bucket in self._kept)
-        excess -= sum(spec.nbytes for model in agreed.models for spec in model.specs)
-        for bucket in list(self._kept)[: -len(agreed.plan.buckets)]:
-            if excess > 0 or len(self._kept) > _MOST_KEPT:
-                excess -= bucket.nbytes
-                del self._kept[bucket]
+    def _evict(self, agreed: AgreedState) -> None:
+        """Drop the oldest buckets while there are too many. Those of the present plan come last, and always stay."""
+        gradient_bytes = sum(spec.nbytes for model in agreed.models for spec in model.specs)
+        excess_bytes = sum(bucket.nbytes for bucket in self._cached) - gradient_bytes
+        for bucket in list(self._cached)[: -len(agreed.plan.buckets)]:
+            if excess_bytes > 0 or len(self._cached) > _MAX_CACHED:
+                excess_bytes -= bucket.nbytes
+                del self._cached[bucket]

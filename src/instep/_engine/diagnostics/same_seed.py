@@ -1,4 +1,8 @@
-"""Warns of what `init`'s one seed does to a script with a loader of its own: all ranks get the same rows, or noise."""
+"""Warns if all ranks train on the same rows, or draw the same noise.
+
+`instep.init` gives all ranks one seed. That is right with `Batches`, but a script with a loader of its own then does
+the same work on every rank. It shows as a loss, or an RNG state, that changes at each step and is equal on all ranks.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,8 @@ from torch import Tensor
 from instep._torch import rng
 from instep._utils.errors import warn
 
-_ROUNDS_LOOKED_AT, _ROUNDS_OF_EVIDENCE = 6, 4
-_MOST_BACKWARDS = 200  # for a script whose backward passes are all local
+_SYNCS_CHECKED, _SYNCS_TO_WARN = 6, 4
+_MAX_BACKWARDS = 200  # ends the check in a script whose backward passes are all local
 _WARNINGS = {
     "rows": "all ranks have the same loss at each step, so they train on the same rows, and do the work of one. "
     "Use instep.Batches, or give the loader an instep.DistributedSampler.",
@@ -23,46 +27,49 @@ _WARNINGS = {
 
 
 class SameSeedCheck:
-    """A topic of the ranks' remarks. After a run's first rounds it costs nothing."""
+    """Compares the ranks' losses and RNG states at a run's first gradient syncs. After those it costs nothing."""
 
     def __init__(self) -> None:
-        self._rounds_left = self._backwards_left = 0
-        self._posted: dict[str, Any] | None = None
-        self._last: dict[str, Any] = {}
-        self._evidence = dict.fromkeys(_WARNINGS, 0)
+        self._syncs_left = self._backwards_left = 0
+        self._report: dict[str, Any] | None = None  # of the latest backward pass, with a value for each warning
+        self._previous_report: dict[str, Any] = {}
+        self._equal_syncs = dict.fromkeys(_WARNINGS, 0)
 
     def start(self) -> None:
-        self._rounds_left, self._backwards_left = _ROUNDS_LOOKED_AT, _MOST_BACKWARDS
+        self._syncs_left, self._backwards_left = _SYNCS_CHECKED, _MAX_BACKWARDS
 
     def note_backward(self, roots: Iterable[object]) -> None:
-        if self._rounds_left <= 0:
+        """Record the loss of a backward pass that starts from these `roots`, and the state of torch's RNGs."""
+        if self._syncs_left <= 0:
             return
         self._backwards_left -= 1
         if self._backwards_left < 0:
-            self._rounds_left = 0
+            self._syncs_left = 0
         loss = sum(float(root.detach().real.sum()) for root in roots if isinstance(root, Tensor))
         states = [state for name, state in rng.state().items() if name not in ("numpy", "python")]
-        self._posted = {"rows": loss if math.isfinite(loss) else None, "noise": zlib.crc32(repr(states).encode())}
+        self._report = {"rows": loss if math.isfinite(loss) else None, "noise": zlib.crc32(repr(states).encode())}
 
     def note_shared_loss(self) -> None:
-        """A loss that is made of all ranks' rows is equal on purpose."""
-        self._evidence["rows"] = -_ROUNDS_LOOKED_AT
+        """Turn off the warning about rows. A loss that is computed from all ranks' rows is equal on purpose."""
+        self._equal_syncs["rows"] = -_SYNCS_CHECKED
 
-    def has_news(self) -> bool:
-        return self._posted is not None
+    def has_report(self) -> bool:
+        return self._report is not None
 
     def report(self) -> Any:
-        return self._posted
+        return self._report
 
-    def hear(self, reports: Mapping[int, Any]) -> None:
-        if (own := self._posted) is None:
+    def compare(self, reports: Mapping[int, Any]) -> None:
+        """Count the values that are equal in all ranks' reports, and warn of one that has been so often enough."""
+        if (own := self._report) is None:
             return
-        self._posted, self._rounds_left = None, self._rounds_left - 1
+        self._report = None
+        self._syncs_left -= 1
         for kind, text in _WARNINGS.items():
             is_equal = len(reports) > 1 and all(report and report[kind] == own[kind] for report in reports.values())
-            # A value that stands still, such as an unused generator's, shows nothing.
-            if is_equal and own[kind] != self._last.get(kind, own[kind]):
-                self._evidence[kind] += 1
-                if self._evidence[kind] == _ROUNDS_OF_EVIDENCE:
+            # A value that never changes, such as the state of an unused RNG, shows nothing.
+            if is_equal and own[kind] != self._previous_report.get(kind, own[kind]):
+                self._equal_syncs[kind] += 1
+                if self._equal_syncs[kind] == _SYNCS_TO_WARN:
                     warn(text)
-        self._last = own
+        self._previous_report = own

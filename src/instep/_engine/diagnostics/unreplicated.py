@@ -1,10 +1,14 @@
-"""Finds parameters that no replicated model holds, that began equal on all ranks, that all step, and that have parted.
+"""Detects a trained parameter that the script has forgotten to replicate.
 
-They have no names, so the ranks know them by their shapes and first values.
+A parameter that is in no replicated model may be each rank's own on purpose. But if it began equal on all ranks, all of
+them step it, and it has diverged, then it was meant to be one parameter, and that is an error. Such parameters have no
+names, so the ranks match them by a *key*: the shape, and the checksum before the first step.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,119 +26,141 @@ from instep._utils.classes import all_instances
 from instep._utils.errors import DriftError, counted, name_some
 from instep._utils.user_code import user_line
 
-_SHARE = (
+_FIX = (
     "Call instep.replicate on its model, or instep.replicate(nn.ParameterList([it])) for a loose nn.Parameter, before "
     "training. If it is each rank's own on purpose, add ignore='*' to that call."
 )
 
 
 @dataclass
-class _Watch:
-    """The strays of one optimizer."""
+class _TrackedOptimizer:
+    """The unreplicated parameters of one optimizer. Each list has an item for each of them."""
 
     title: str
     parameters: Sequence[Tensor]
     keys: list[str]
-    is_blank: list[bool]  # a tensor of zeros or ones is equal on all ranks by chance, even in a sharded layer
-    is_beside_replicas: bool
-    clock: object
-    turns: int = 0
-    sums: list[int] = field(default_factory=list)  # at the last turn whose number was a power of two
+    began_constant: list[bool]  # a tensor of zeros or ones is equal on all ranks by chance, even in a sharded layer
+    warns_if_unequal: bool  # the optimizer steps replicated parameters too, and has not been checked for this yet
+    last_iteration: object
+    iterations: int = 0  # in which it has stepped, not counting the first
+    checksums: list[int] = field(default_factory=list)  # from when that count was last a power of two
 
 
 class UnreplicatedParameters:
+    """Takes checksums of the unreplicated parameters that optimizers step, and compares them between the ranks."""
+
     def __init__(self) -> None:
-        self._watches: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
-        self._heard_by: set[int] | None = None  # the ids of controls; None until there is something to hear
+        self._tracked: weakref.WeakKeyDictionary[Optimizer, _TrackedOptimizer] = weakref.WeakKeyDictionary()
+        # The ids of the controls, one for each group, that have compared the latest checksums. None before the first.
+        self._compared_by: set[int] | None = None
 
     def note_step(
-        self, optimizer: Optimizer, unreplicated: Sequence[Tensor], is_beside_replicas: bool, clock: object
+        self, optimizer: Optimizer, parameters: Sequence[Tensor], is_beside_replicas: bool, iteration: object
     ) -> None:
-        """Call this before the update. Steps at one `clock` are one turn, so an inner loop gets only one."""
-        watch = self._watches.get(optimizer)
-        if watch is None or list(map(id, watch.parameters)) != list(map(id, unreplicated)):
-            keys = [
-                f"{list(each.shape)} {value}" for each, value in zip(unreplicated, _sums(unreplicated), strict=True)
-            ]
-            title = f"the {type(optimizer).__name__} that steps at {user_line()}"
-            self._watches[optimizer] = _Watch(
-                title, unreplicated, keys, _blank(unreplicated), is_beside_replicas, clock
+        """Track the unreplicated `parameters` that an optimizer is about to update.
+
+        `iteration` changes with each iteration of training, so all steps of an inner loop count as one.
+        """
+        tracked = self._tracked.get(optimizer)
+        if tracked is None or list(map(id, tracked.parameters)) != list(map(id, parameters)):
+            pairs = zip(parameters, _checksums(parameters), strict=True)
+            self._tracked[optimizer] = _TrackedOptimizer(
+                title=f"the {type(optimizer).__name__} that steps at {user_line()}",
+                parameters=parameters,
+                keys=[f"{list(parameter.shape)} {value}" for parameter, value in pairs],
+                began_constant=_are_constant(parameters),
+                warns_if_unequal=is_beside_replicas,
+                last_iteration=iteration,
             )
-        elif clock != watch.clock:
-            watch.clock, watch.turns = clock, watch.turns + 1
-            if watch.turns.bit_count() == 1:  # a checksum waits for the device, so it is taken ever more seldom
-                watch.sums, self._heard_by = _sums(unreplicated), set()
+        elif iteration != tracked.last_iteration:
+            tracked.last_iteration = iteration
+            tracked.iterations += 1
+            if tracked.iterations.bit_count() == 1:  # a checksum waits for the device, so it is taken ever more seldom
+                tracked.checksums, self._compared_by = _checksums(parameters), set()
 
     def forget(self, optimizer: Optimizer) -> None:
-        self._watches.pop(optimizer, None)
+        self._tracked.pop(optimizer, None)
 
     def have_news_for(self, control: Control) -> bool:
-        return self._heard_by is not None and control.size > 1 and id(control) not in self._heard_by
+        """Say whether there are checksums that the ranks of this group have not compared."""
+        return self._compared_by is not None and control.size > 1 and id(control) not in self._compared_by
 
     def compare(self, control: Control, warn: Callable[[str], None]) -> None:
-        """Raise on all ranks if any have parted. Collective."""
-        self._heard_by = None if self._heard_by is None else self._heard_by | {id(control)}
-        watches = [watch for watch in self._watches.values() if watch.sums]
-        reports = control.gather([[each.turns.bit_length(), each.keys, each.sums] for each in watches])
-        parted, everywhere = _parted(reports), set.intersection(*map(_keys_in, reports))
-        findings = control.gather(_finding(watches, parted, everywhere)) if parted else [""]
-        if all(findings):
-            self._watches.clear()
-            raise DriftError(findings[0])
-        for watch in watches:
-            unequal = {place for place, key in enumerate(watch.keys) if key not in everywhere}
-            if watch.is_beside_replicas and (trained := {n for n in unequal if watch.parameters[n].grad is not None}):
-                watch.is_beside_replicas = False  # once is enough
-                if trained.intersection(_unwrapped(watch)):
+        """Raise on all ranks if a parameter has diverged, and warn of one that began unequal. Collective."""
+        if self._compared_by is not None:
+            self._compared_by.add(id(control))
+        optimizers = [tracked for tracked in self._tracked.values() if tracked.checksums]
+        # Checksums are comparable if they were taken at the same power of two.
+        reports = control.gather([[each.iterations.bit_length(), each.keys, each.checksums] for each in optimizers])
+        on_all_ranks = set.intersection(*({key for _, keys, _ in report for key in keys} for report in reports))
+        if diverged := _diverged_keys(reports):
+            errors = control.gather(_error_text(optimizers, diverged, on_all_ranks))
+            if all(errors):
+                self._tracked.clear()
+                raise DriftError(errors[0])
+        for tracked in optimizers:
+            if not tracked.warns_if_unequal:
+                continue
+            unequal = (index for index, key in enumerate(tracked.keys) if key not in on_all_ranks)
+            if trained := {index for index in unequal if tracked.parameters[index].grad is not None}:
+                tracked.warns_if_unequal = False  # once is enough
+                if trained.intersection(_outside_stock_ddp(tracked)):
                     warn(
-                        f"{watch.title} trains a parameter that began unequal, and is in no replicated model. {_SHARE}"
+                        f"{tracked.title} trains a parameter that began unequal, and is in no replicated model. {_FIX}"
                     )
 
 
-def _sums(tensors: Sequence[Tensor]) -> list[int]:
+def _checksums(tensors: Sequence[Tensor]) -> list[int]:
     return checksum.of_groups(([tensor.detach()] for tensor in tensors), same_nans=True)
 
 
-def _blank(tensors: Sequence[Tensor]) -> list[bool]:
+def _are_constant(tensors: Sequence[Tensor]) -> list[bool]:
+    """Say of each tensor whether it has several elements, which are all equal."""
     with torch.no_grad():
         return [each.numel() > 1 and bool((each == each[(0,) * each.dim()]).all()) for each in tensors]
 
 
-def _keys_in(report: list[Any]) -> set[str]:
-    return {key for _, keys, _ in report for key in keys}
+def _diverged_keys(reports: list[Any]) -> set[str]:
+    """Return the keys of the parameters that all ranks have, with checksums that differ.
 
-
-def _parted(reports: list[Any]) -> set[str]:
-    """Give the keys under which every rank has more tensors than all ranks have alike."""
+    Several parameters may share a key. It counts if every rank has one of them whose checksum is not on all ranks.
+    """
+    # For each rank: how often each checksum occurs, by when it was taken and by key.
     tables: list[dict[tuple[int, str], Counter[int]]] = [{} for _ in reports]
     for table, report in zip(tables, reports, strict=True):
-        for turn, keys, sums in report:
-            for key, value in zip(keys, sums, strict=True):
-                table.setdefault((turn, key), Counter())[value] += 1
-    parted = set()
-    for turn_and_key, alike in tables[0].items():
-        counts = [table.get(turn_and_key, Counter()) for table in tables]
-        for count in counts:
-            alike = alike & count
-        if alike.total() < min(count.total() for count in counts):
-            parted.add(turn_and_key[1])
-    return parted
+        for when, keys, checksums in report:
+            for key, value in zip(keys, checksums, strict=True):
+                table.setdefault((when, key), Counter())[value] += 1
+    diverged = set()
+    for when, key in tables[0]:
+        of_ranks = [table.get((when, key), Counter()) for table in tables]
+        in_common = functools.reduce(operator.and_, of_ranks)
+        if in_common.total() < min(own.total() for own in of_ranks):
+            diverged.add(key)
+    return diverged
 
 
-def _unwrapped(watch: _Watch) -> list[int]:
-    """List the places of those that stock DDP does not look after. Only the collector knows of its wrappers."""
+def _outside_stock_ddp(tracked: _TrackedOptimizer) -> list[int]:
+    """Return the indices of the parameters that no stock DDP wrapper syncs. Only the garbage collector lists those."""
     wrappers = (each for each in all_instances(StockDDP) if "reducer" in vars(each))
     wrapped = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
-    return [place for place, parameter in enumerate(watch.parameters) if id(parameter) not in wrapped]
+    return [index for index, parameter in enumerate(tracked.parameters) if id(parameter) not in wrapped]
 
 
-def _finding(watches: Sequence[_Watch], parted: set[str], everywhere: set[str]) -> str:
-    for watch in (watch for watch in watches if parted.intersection(watch.keys)):
-        began_equal = everywhere.issuperset(watch.keys)
-        places = [n for n in _unwrapped(watch) if watch.keys[n] in parted and (began_equal or not watch.is_blank[n])]
-        if shapes := [str(list(watch.parameters[place].shape)) for place in places]:
+def _error_text(optimizers: Sequence[_TrackedOptimizer], diverged: set[str], on_all_ranks: set[str]) -> str:
+    """Describe this rank's first optimizer with parameters that should not have diverged, if it has one."""
+    for tracked in optimizers:
+        if diverged.isdisjoint(tracked.keys):
+            continue
+        all_began_equal = on_all_ranks.issuperset(tracked.keys)
+        shapes = [
+            str(list(tracked.parameters[index].shape))
+            for index in _outside_stock_ddp(tracked)
+            if tracked.keys[index] in diverged and (all_began_equal or not tracked.began_constant[index])
+        ]
+        if shapes:
             return (
-                f"{watch.title} trains {counted(len(shapes), 'parameter')} apart on each rank, with shape "
-                f"{name_some(shapes)}. Each began equal on all ranks, and is in no replicated model.\n{_SHARE}"
+                f"{tracked.title} trains {counted(len(shapes), 'parameter')} apart on each rank, with shape "
+                f"{name_some(shapes)}. Each began equal on all ranks, and is in no replicated model.\n{_FIX}"
             )
     return ""

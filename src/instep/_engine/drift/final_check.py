@@ -1,7 +1,11 @@
 """Compares all weights once more when the process, or its process group, ends.
 
-One rank may by then have loaded other weights on purpose, for an evaluation or an export. So what a version counter
-shows to be written after the last step is left out, and so is a model whose witness was equal at that step and is not.
+The rolling checksums would miss a drift in a run's last steps. But by now, one rank may have loaded other weights on
+purpose, for an evaluation or an export. So two things are left out:
+
+- a weight whose version counter shows a write after the last step;
+- a whole model whose sentinel (see `rolling`) was equal at the last step and differs now. That shows a later write
+  through `.data`, which no version counter sees.
 """
 
 from __future__ import annotations
@@ -9,53 +13,54 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from typing import Any
 
 from instep._engine.drift import diagnosis
+from instep._engine.drift.rolling import FinalReport
 from instep._engine.group import ReplicaGroup
 from instep._engine.managed_model import ManagedModel
 from instep._utils.errors import DriftError, InstepError, warn
 from instep._utils.exit_status import end_with_status
 
-_PATIENCE_S = 10.0  # a rank with more to do is not waited for, since it may be waiting for this one
+_TIMEOUT_S = 10.0  # a rank with more to do is not waited for, since it may be waiting for this one
 
 
 def take(group: ReplicaGroup) -> None:
-    """No caller could catch an error here, so this prints it and sets the exit status."""
-    link, models = group.link, [model for model in group.models if model.checksums.turns]
+    """Run the check. On a drift, print the error and set the exit status, since no caller could catch it."""
+    link, models = group.link, [model for model in group.models if model.checksums.checks]
     is_failing = hasattr(sys, "last_value") or isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
     if link is None or group.closed or link.waiter.neighbours.verdict or is_failing:
         return
     if not models and not group.diagnostics.unreplicated.have_news_for(group.control):
         return
-    link.waiter.set_timeout(min(link.waiter.timeout, _PATIENCE_S))
+    link.waiter.set_timeout(min(link.waiter.timeout, _TIMEOUT_S))
     with contextlib.suppress(InstepError):
         try:
             with group.collective_scope():
-                own = [model.last_word() for model in models]
-                if group.optional_barrier("the end of the program"):
-                    for model, *words in zip(models, *group.control.gather(own), strict=True):
-                        _judge(model, dict(zip(group.control.global_ranks, words, strict=True)))
+                own = [model.final_report() for model in models]
+                if group.optional_barrier("the end of the program"):  # this also compares unreplicated parameters
+                    for model, *reports in zip(models, *group.control.gather(own), strict=True):
+                        by_rank = zip(group.control.global_ranks, reports, strict=True)
+                        _compare(model, {rank: report for rank, report in by_rank if report})
         except DriftError as error:
             sys.stderr.write(f"instep.DriftError: {error}\n")
             end_with_status(1)
 
 
-def _judge(model: ManagedModel, words: dict[int, Any]) -> None:
-    if len(words := {rank: word for rank, word in words.items() if word}) < 2:
+def _compare(model: ManagedModel, by_rank: dict[int, FinalReport]) -> None:
+    """Raise or warn if the ranks' reports show weights that differ by more than rounding."""
+    if len(reports := list(by_rank.values())) < 2:
         return
-    first, differing = next(iter(words.values())), {}
-    common = set(first["weights"]).intersection(*(word["weights"] for word in words.values()))
-    for name in sorted(common):
-        sums, totals, tolerances = zip(*(word["weights"][name] for word in words.values()), strict=True)
-        if len(set(sums)) > 1 and not all(math.isclose(t, totals[0], abs_tol=tolerances[0]) for t in totals):
-            differing[name] = sums
-    was_equal = all(word["samples"] == first["samples"] for word in words.values())
-    if not differing or (was_equal and first["witness"] in differing):
+    first, differing = reports[0], {}
+    for name in sorted(set.intersection(*(set(report["weights"]) for report in reports))):
+        checksums, sums, tolerances = zip(*(report["weights"][name] for report in reports), strict=True)
+        if len(set(checksums)) > 1 and not all(math.isclose(own, sums[0], abs_tol=tolerances[0]) for own in sums):
+            differing[name] = checksums
+    equal_at_last_step = all(report["pending"] == first["pending"] for report in reports)
+    if not differing or (equal_at_last_step and first["sentinel"] in differing):
         return
     text = (
         f"at the end of the program, the ranks' copies of {model.replica.title} have drifted apart.\n"
-        f"{diagnosis.odd_table(list(words), differing)}\n"
+        f"{diagnosis.outlier_table(list(by_rank), differing)}\n"
         "Something changed a weight's or a gradient's .data on some ranks only, late in the run. Do that on every "
         "rank. If it is done on purpose after training, first call instep.release(model)."
     )

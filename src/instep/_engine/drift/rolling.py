@@ -1,143 +1,196 @@
-"""The rolling check of one model: a checksum of another slice of its weights at each turn."""
+"""Checksums of a model's weights, taken a slice at a time, by which the ranks notice that their copies differ.
+
+A checksum of all weights at every step would cost too much. So the weights are cut into slices, which are spread over
+`PERIOD` *checks*, and there is usually one check at each optimizer step. Three additions find the usual faults sooner:
+
+- Every check covers the first bytes of one weight that is being stepped, the *sentinel*. A fault that affects all
+  weights, such as another learning rate, shows there at once.
+- A few early checks cover all weights.
+- The caller can add whole weights, such as those that were written outside an optimizer step.
+
+The host never waits for a checksum. The device computes it in the background, and it goes into the header of the first
+later check at which every rank's device has finished it. The last checksums of a run would never be compared that way,
+so they go into a `FinalReport`.
+"""
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
+import torch
 from torch import Tensor
 
+from instep._engine.model.replica import Replica
 from instep._protocol.agreed import ParameterSpec
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.must_match import MustMatch, digest
 from instep._tensors import checksum, packing
-from instep._tensors.kinds import is_ordinary
+from instep._tensors.kinds import has_values, is_ordinary
+from instep._tensors.tolerance import is_rounded, tolerances
 from instep._torch.tensors import plain_parts
 from instep._utils.device_events import DeviceEvent
 
-PERIOD = 80  # turns in which every byte is summed once
-_PIECE_BYTES, _WITNESS_BYTES = 256 << 10, 4 << 10
-_WHOLE_TURNS = (1, 2, 4, 8)  # at turn 0 the ranks compare everything on the spot
+PERIOD = 80  # in so many checks, every byte is covered once
+_SLICE_BYTES, _SENTINEL_BYTES = 256 << 10, 4 << 10
+_FULL_CHECKS = (1, 2, 4, 8)  # these cover all weights. At check 0 the ranks compare all weights directly
 
-# A parameter's position, which piece of it, and of how many.
-Piece = tuple[int, int, int]
+# A parameter's position, the index of one of its slices, and the number of its slices.
+Slice = tuple[int, int, int]
 
 
-def schedule(specs: Sequence[ParameterSpec]) -> list[list[Piece]]:
-    """Say what each turn sums. A piece's turn follows from its name, so changes elsewhere leave it alone."""
-    turns: list[list[Piece]] = [[] for _ in range(PERIOD)]
+def schedule(specs: Sequence[ParameterSpec]) -> list[list[Slice]]:
+    """Return the slices for each check of a period.
+
+    A slice's check follows from its parameter's name, so a change elsewhere in the model does not move it.
+    """
+    checks: list[list[Slice]] = [[] for _ in range(PERIOD)]
     for position, spec in enumerate(specs):
-        pieces = min(PERIOD, -(-spec.nbytes // _PIECE_BYTES))
-        for piece in range(pieces):
-            turns[(digest(spec.name) + piece) % PERIOD].append((position, piece, pieces))
-    return turns
+        count = min(PERIOD, -(-spec.nbytes // _SLICE_BYTES))
+        for index in range(count):
+            checks[(digest(spec.name) + index) % PERIOD].append((position, index, count))
+    return checks
 
 
-class _Sum(NamedTuple):
-    parts: list[tuple[Tensor | int, DeviceEvent | None]]  # one for each device
-    whole: ModelMask  # the weights that are in it beside the turn's slice
+class FinalReport(TypedDict):
+    """What a rank says about a model's weights at the end of the program, so that no tensor has to be sent."""
+
+    weights: dict[str, tuple[int, float, float]]  # each one's checksum, its sum, and how far rounding can move the sum
+    pending: list[int]  # the rolling checksums that have not been compared
+    sentinel: str  # the name of the last check's
+
+
+class _PendingChecksum(NamedTuple):
+    """The checksum of one check, until the ranks have compared it."""
+
+    by_device: list[tuple[Tensor | int, DeviceEvent | None]]  # a tensor is valid once its event has completed
+    whole_weights: ModelMask  # those that it covers in full, beside the check's slices
 
 
 class RollingChecksums:
-    """A sum is compared at the first later turn at which every rank's device has finished it.
-
-    Each also has the start of one weight that is being stepped, the witness. What parts them all shows there at once.
-    """
+    """One model's pending checksums, and what is known to have happened to its weights since they were last equal."""
 
     def __init__(self) -> None:
-        self.silenced = False  # one warning is enough, until the weights are copied
-        # What a difference can be blamed on, until a sum of the whole weight has been found equal.
-        self.written = self.stepped_apart = NOTHING
-        self.turns = 0  # of this model
-        self.witness = ""  # of the last turn
-        self._healings = 0
-        self._sums: deque[_Sum] = deque()
+        self.checks = 0  # so far
+        self.silenced = False  # the user has been warned, which is enough until the weights are broadcast
+        self.rounding_repairs = 0  # how often the weights differed by rounding alone
+        # Possible causes of a difference. Each weight is cleared once a checksum of all of it has been found equal.
+        self.written = NOTHING  # outside an optimizer step, on any rank
+        self.stepped_by_some = NOTHING  # of the ranks, and not by all
+        self._pending: deque[_PendingChecksum] = deque()
+        self._sentinel = ""  # its name, at the last check
         self._specs: Sequence[ParameterSpec] = ()
-        self._turns, self._block_bytes = schedule(()), _PIECE_BYTES
+        self._schedule, self._block_bytes = schedule(()), _SLICE_BYTES
 
-    def due(self) -> MustMatch | None:
-        """The oldest sum, or None while the device is still behind it."""
-        if not self._sums:
-            return MustMatch()
-        if any(copied is not None and not copied.event.query() for _, copied in self._sums[0].parts):
-            return None
-        return MustMatch.of(checksum.fold(int(value) for value, _ in self._sums[0].parts))
-
-    def uncompared(self) -> list[int]:
-        """Give all sums that are left. This waits for the device."""
-        parts = [part for each in self._sums for part in each.parts]
-        for copied in filter(None, (copied for _, copied in parts)):
-            copied.event.synchronize()
-        return [int(value) for value, _ in parts]
-
-    @property
-    def is_watching(self) -> bool:
-        """Say whether the last turn has taken a sum. None does while the weights may differ on purpose."""
-        return bool(self._sums) and not self.silenced
-
-    def note_healed(self) -> int:
-        self._healings += 1
-        return self._healings
-
-    def suspect(self, written: ModelMask, stepped_apart: ModelMask) -> None:
-        self.written |= written
-        self.stepped_apart |= stepped_apart
-
-    def note_equal(self, written_since: ModelMask) -> None:
-        """The oldest sum has been compared."""
-        cleared = self._sums.popleft().whole - written_since if self._sums else NOTHING
-        self.written -= cleared
-        self.stepped_apart -= cleared
-
-    def clear(self) -> None:
-        self._sums.clear()
-
-    def silence(self) -> None:
-        self.silenced = True
-
-    def start_afresh(self) -> None:
-        self.silenced, self.written, self.stepped_apart = False, NOTHING, NOTHING
-        self.clear()
-
-    def take(
+    def start_check(
         self,
         parameters: Sequence[Tensor | None],
         specs: Sequence[ParameterSpec],
-        wanted: ModelMask,
-        whole: ModelMask,
+        checked: ModelMask,
+        whole_weights: ModelMask,
         stepped: ModelMask,
     ) -> None:
+        """Start computing the next checksum.
+
+        It covers the scheduled slices, the `whole_weights`, and a sentinel from among the `stepped` weights. Parameters
+        that are not in `checked` are left out.
+        """
         if specs is not self._specs:
-            self._specs, self._turns = specs, schedule(specs)
-            # A device needs three times a block to sum it, which must not raise a step's peak.
-            self._block_bytes = max(_PIECE_BYTES, sum(spec.nbytes for spec in specs) // 16)
-        pieces: dict[str, list[Tensor]] = {}
-        whole = wanted if self.turns in _WHOLE_TURNS else whole
-        due = self._turns[self.turns % PERIOD] + [(position, 0, 1) for position in whole.positions()]
+            self._specs, self._schedule = specs, schedule(specs)
+            # A device needs three times a block's memory to sum it, which must not raise a step's peak.
+            self._block_bytes = max(_SLICE_BYTES, sum(spec.nbytes for spec in specs) // 16)
+        if self.checks in _FULL_CHECKS:
+            whole_weights = checked
+        slices = self._schedule[self.checks % PERIOD] + [(position, 0, 1) for position in whole_weights.positions()]
         if stepped:
-            witness = specs[position := stepped.bit_length() - 1]
-            due, self.witness = [*due, (position, 0, witness.nbytes // _WITNESS_BYTES)], witness.name
-        self.turns += 1
-        for position, piece, count in due:
+            last = stepped.bit_length() - 1
+            slices.append((last, 0, specs[last].nbytes // _SENTINEL_BYTES))
+            self._sentinel = specs[last].name
+        self.checks += 1
+
+        bytes_by_device: dict[str, list[Tensor]] = {}
+        for position, index, count in slices:
             parameter, spec = parameters[position], specs[position]
-            if parameter is None or position not in wanted:
+            if parameter is None or position not in checked:
                 continue
             if spec.order is not None and len(spec.order) == parameter.dim():
-                parameter = parameter.permute(spec.order)
-            for part in [parameter] if is_ordinary(parameter) else plain_parts(parameter):
-                if not part.untyped_storage().nbytes():
+                parameter = parameter.permute(spec.order)  # so that all ranks read it in rank 0's order
+            for tensor in [parameter] if is_ordinary(parameter) else plain_parts(parameter):
+                if not tensor.untyped_storage().nbytes():
                     continue  # offloaded just now
-                data = packing.as_bytes(part)
+                data = packing.as_bytes(tensor)
                 if count > 1:
-                    data = data[data.numel() * piece // count : data.numel() * (piece + 1) // count]
-                pieces.setdefault(spec.place, []).append(data)
-        self._sums.append(_Sum([_start_sum(own, self._block_bytes) for own in pieces.values()], whole))
+                    data = data[data.numel() * index // count : data.numel() * (index + 1) // count]
+                bytes_by_device.setdefault(spec.place, []).append(data)
+        by_device = [_start_checksum(tensors, self._block_bytes) for tensors in bytes_by_device.values()]
+        self._pending.append(_PendingChecksum(by_device, whole_weights))
+
+    def due(self) -> MustMatch | None:
+        """Return the oldest pending checksum, for the header, or None if a device has not finished it."""
+        if not self._pending:
+            return MustMatch()
+        by_device = self._pending[0].by_device
+        if any(copied is not None and not copied.event.query() for _, copied in by_device):
+            return None
+        return MustMatch.of(checksum.fold(int(value) for value, _ in by_device))
+
+    def after_match(self, written_since: ModelMask) -> None:
+        """Drop the oldest checksum, which was equal on all ranks. That clears the weights that it covered in full."""
+        cleared = self._pending.popleft().whole_weights - written_since if self._pending else NOTHING
+        self.written -= cleared
+        self.stepped_by_some -= cleared
+
+    def suspect(self, written: ModelMask, stepped_by_some: ModelMask) -> None:
+        """Record what could explain a difference that a later check finds."""
+        self.written |= written
+        self.stepped_by_some |= stepped_by_some
+
+    def drop_pending(self) -> None:
+        self._pending.clear()
+
+    def start_afresh(self) -> None:
+        """Forget all that concerns the old weights, now that all ranks have the same ones."""
+        self.silenced, self.written, self.stepped_by_some = False, NOTHING, NOTHING
+        self.drop_pending()
+
+    def final_report(self, replica: Replica) -> FinalReport | None:
+        """Describe the weights that have not been written since the last step. This waits for the device.
+
+        Return None if the weights may differ on purpose. The last check has then taken no checksum.
+        """
+        if replica.released or replica.trains_locally or self.silenced or not self._pending:
+            return None
+        replica.weight_writes.observe(replica.scan.parameters())
+        parameters = replica.named_parameters()
+        weights = {
+            name: parameters[name].detach()
+            for name in (replica.owned - replica.weight_writes.written).select(replica.names)
+            if name in parameters and is_rounded(parameters[name]) and has_values(parameters[name])
+        }
+        checksums = checksum.of_groups(([weight] for weight in weights.values()), same_nans=True)
+        rows = zip(weights.items(), checksums, tolerances(list(weights.values())), strict=True)
+        summaries = {
+            name: (value, float(weight.sum(dtype=torch.float64)), tolerance * math.sqrt(weight.numel()))
+            for (name, weight), value, tolerance in rows
+        }
+        return FinalReport(weights=summaries, pending=self._wait_for_pending(), sentinel=self._sentinel)
+
+    def _wait_for_pending(self) -> list[int]:
+        values = []
+        for pending in self._pending:
+            for value, copied in pending.by_device:
+                if copied is not None:
+                    copied.event.synchronize()
+                values.append(int(value))
+        return values
 
 
-def _start_sum(pieces: list[Tensor], block_bytes: int) -> tuple[Tensor | int, DeviceEvent | None]:
-    value = checksum.of_bytes(pieces, block_bytes)
+def _start_checksum(tensors: list[Tensor], block_bytes: int) -> tuple[Tensor | int, DeviceEvent | None]:
+    """Return a checksum of tensors on one device. For an accelerator, also return the event of its copy to the host."""
+    value = checksum.of_bytes(tensors, block_bytes)
     if isinstance(value, int):
         return value, None
-    copy = value.to("cpu", non_blocking=True)
-    return copy, DeviceEvent(value.device)
+    on_host = value.to("cpu", non_blocking=True)
+    return on_host, DeviceEvent(value.device)

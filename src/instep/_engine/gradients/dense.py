@@ -1,9 +1,14 @@
-"""Averages the dense gradients of one model in place, with what can be prepared for that kept from step to step."""
+"""Averages a model's dense gradients in place, and caches from step to step what can be prepared for that.
+
+A gradient is *regular* if it is a plain dense tensor with the shape and dtype in its parameter's spec. All ranks then
+know its size without asking. `sparse` averages the others.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,67 +26,83 @@ from instep._transport.data import Averager, Data
 class GradientLayouts(NamedTuple):
     """What follows from the types, shapes and strides of some gradients."""
 
-    irregular: ModelMask  # sparse, or otherwise not what their specs say
+    irregular: ModelMask
     dense: ModelMask
-    folded: ModelMask  # those that may overlap themselves
-    extents: aliasing.Numbers  # of the dense ones
+    self_overlapping: ModelMask  # several elements may share one address, as in the result of `expand`
+    extents: aliasing.Numbers  # how much memory each dense one spans
 
 
 def _is_regular(gradient: Tensor, spec: ParameterSpec) -> bool:
-    """Say whether other ranks can know this gradient's size from the spec, and a bulk copy can write it."""
-    if gradient.is_conj() or gradient.is_neg():
+    if gradient.is_conj() or gradient.is_neg():  # a bulk copy could not write such a view
         return False
     return is_ordinary(gradient) and gradient.shape == spec.shape and gradient.dtype == dtype_named(spec.dtype)
 
 
-def sharing_memory(snapshots: Sequence[GradientSnapshot], forms_by_index: Mapping[int, GradientLayouts]) -> set[int]:
-    """Give the ids of the gradients that overlap themselves, or another of any of these readings."""
-    dense, folded, extents = [], [], []
-    for index, forms in forms_by_index.items():
-        snapshot = snapshots[index]
-        dense += snapshot.chosen(forms.dense)
-        folded += snapshot.chosen(forms.folded) if forms.folded else []
-        extents.append(forms.extents)
-    return set(map(id, folded + aliasing.overlapping(dense, np.concatenate(extents)))) if dense else set()
+def sharing_memory(snapshots: Sequence[GradientSnapshot], layouts_by_model: Mapping[int, GradientLayouts]) -> set[int]:
+    """Return the ids of the gradients that overlap themselves or each other, and so cannot be averaged in place."""
+    dense, self_overlapping, extents = [], [], []
+    for index, layouts in layouts_by_model.items():
+        dense += snapshots[index].chosen(layouts.dense)
+        if layouts.self_overlapping:
+            self_overlapping += snapshots[index].chosen(layouts.self_overlapping)
+        extents.append(layouts.extents)
+    if not dense:
+        return set()
+    return set(map(id, self_overlapping + aliasing.overlapping(dense, np.concatenate(extents))))
+
+
+@dataclass(slots=True)
+class _LayoutCacheEntry:
+    """The last layouts of the gradients in one mask."""
+
+    was_used: bool = False
+    last: tuple[LayoutSnapshot, GradientLayouts] | None = None
 
 
 class DenseReducer:
-    """For the specs that the ranks have agreed on. A list called `chosen` has just the gradients in the mask."""
+    """Averages the regular gradients of one model, for the specs that the ranks have agreed on.
+
+    An argument called `selected` has just the gradients in the mask.
+    """
 
     def __init__(
         self, data: Data, specs: Sequence[ParameterSpec], devices: Mapping[str, torch.device], reduce_dtype: str
     ) -> None:
         self.specs, self.devices = specs, devices
+        self.permuted = ModelMask.of(spec.order is not None for spec in specs)  # in memory, as by channels_last
         self._data, self._reduce_dtype = data, dtype_named(reduce_dtype) if reduce_dtype else None
+        # Each of these caches its results by mask.
         self.sent_bytes = functools.lru_cache(1024)(self._count_bytes)
-        self.reordered = ModelMask.of(spec.order is not None for spec in specs)  # such as channels_last
-        self._seen: Callable[[ModelMask], list[Any]] = functools.lru_cache(256)(lambda mask: [])
-        self._averagers, self.by_kind = functools.lru_cache(8)(self._prepare), functools.lru_cache(8)(self._by_kind)
+        self.by_kind = functools.lru_cache(8)(self._split_by_device_and_dtype)
+        self._averagers = functools.lru_cache(8)(self._make_averagers)
+        self._layout_cache = functools.lru_cache(256)(lambda mask: _LayoutCacheEntry())
 
-    def forms(self, chosen: Sequence[Tensor], mask: ModelMask) -> GradientLayouts:
-        seen: list[tuple[LayoutSnapshot, GradientLayouts] | None] = self._seen(mask)
-        if seen and (known := seen[-1]) is not None and known[0].matches(chosen):
-            return known[1]
-        dense, dense_mask = list(filter(is_ordinary, chosen)), mask.where(map(is_ordinary, chosen))
-        forms = GradientLayouts(
-            irregular=mask - mask.where(map(_is_regular, chosen, mask.select(self.specs))),
+    def forms(self, selected: Sequence[Tensor], mask: ModelMask) -> GradientLayouts:
+        """Classify the gradients in `mask`. That is quick if they are laid out as they were last time."""
+        entry = self._layout_cache(mask)
+        if (last := entry.last) is not None and last[0].matches(selected):
+            return last[1]
+        dense, dense_mask = list(filter(is_ordinary, selected)), mask.where(map(is_ordinary, selected))
+        layouts = GradientLayouts(
+            irregular=mask - mask.where(map(_is_regular, selected, mask.select(self.specs))),
             dense=dense_mask,
-            folded=dense_mask.where(map(aliasing.may_overlap_itself, dense)),
+            self_overlapping=dense_mask.where(map(aliasing.may_overlap_itself, dense)),
             extents=np.fromiter(map(aliasing.extent, dense), np.int64, len(dense)),
         )
-        # A snapshot pays only for a set that comes again, which a random path does not.
-        seen[:] = [(LayoutSnapshot(chosen), forms) if seen and not forms.irregular else None]
-        return forms
+        # A `LayoutSnapshot` is worth its cost only for a mask that recurs. A model that takes random paths has few.
+        entry.last = (LayoutSnapshot(selected), layouts) if entry.was_used and not layouts.irregular else None
+        entry.was_used = True
+        return layouts
 
-    def regular_only(self, chosen: Sequence[Any], mask: ModelMask) -> Sequence[Tensor | None]:
-        """Give the gradients, with None in the place of each irregular one."""
-        if ModelMask.present(chosen).bit_count() == len(chosen) and not self.forms(chosen, mask).irregular:
-            return chosen
-        pairs = zip(chosen, mask.select(self.specs), strict=True)
+    def regular_only(self, selected: Sequence[Any], mask: ModelMask) -> Sequence[Tensor | None]:
+        """Return the gradients, with None in the place of each irregular one."""
+        if ModelMask.present(selected).bit_count() == len(selected) and not self.forms(selected, mask).irregular:
+            return selected
+        pairs = zip(selected, mask.select(self.specs), strict=True)
         return [gradient if gradient is not None and _is_regular(gradient, spec) else None for gradient, spec in pairs]
 
     def make_writable(self, snapshot: GradientSnapshot, mask: ModelMask, shared: set[int]) -> None:
-        """Give each of these parameters a gradient, in memory that is its own."""
+        """Fill in zeros for the missing gradients in `mask`, and clone those whose ids are in `shared`."""
         for position in (mask if shared else mask - snapshot.present).positions():
             parameter, gradient = snapshot.parameters[position], snapshot.gradients[position]
             assert parameter is not None
@@ -91,37 +112,38 @@ class DenseReducer:
                 with torch.enable_grad():  # under create_graph it has a history to keep
                     snapshot.replace(position, gradient.clone())
 
-    def oriented(self, chosen: Sequence[Tensor | None], mask: ModelMask) -> Sequence[Any]:
-        """Views that are contiguous where a gradient is laid out like rank 0's parameter."""
-        if not mask & self.reordered:
-            return chosen
-        pairs = zip(chosen, mask.select(self.specs), strict=True)
-        return [one if one is None or spec.order is None else one.permute(spec.order) for one, spec in pairs]
+    def average(self, gradients: Sequence[Tensor | None], mask: ModelMask, divisor: int) -> None:
+        """Replace the model's `gradients` that are in `mask` by their sum over the ranks, divided. Collective."""
+        for alike, averager in self._averagers(mask):
+            averager(self.oriented(alike.select(gradients), alike), divisor)
 
-    def layout(self, mask: ModelMask) -> tuple[list[torch.Size], torch.dtype, torch.device]:
-        """The oriented shapes of some gradients that have one dtype and one device, and how they travel."""
-        specs = mask.select(self.specs)
-        shapes = [(spec.shape or (), spec.order) for spec in specs]
-        sizes = [torch.Size(shape if order is None else [shape[dim] for dim in order]) for shape, order in shapes]
-        return sizes, self._travels_as(specs[0]), self.devices[specs[0].place]
+    def oriented(self, selected: Sequence[Tensor | None], mask: ModelMask) -> Sequence[Any]:
+        """Return views with the dims in the memory order of rank 0's parameters, in which all ranks send them."""
+        if not mask & self.permuted:
+            return selected
+        pairs = zip(selected, mask.select(self.specs), strict=True)
+        return [each if each is None or spec.order is None else each.permute(spec.order) for each, spec in pairs]
 
-    def _travels_as(self, spec: ParameterSpec) -> torch.dtype:
+    def wire_format(self, mask: ModelMask) -> tuple[list[torch.Size], torch.dtype, torch.device]:
+        """Return the shapes, dtype and device with which these gradients are sent. They share a dtype and a device."""
+        specs, shapes = mask.select(self.specs), []
+        for spec in specs:
+            shape = spec.shape or ()
+            shapes.append(torch.Size(shape if spec.order is None else [shape[dim] for dim in spec.order]))
+        return shapes, self._wire_dtype(specs[0]), self.devices[specs[0].place]
+
+    def _wire_dtype(self, spec: ParameterSpec) -> torch.dtype:
         own, asked = dtype_named(spec.dtype), self._reduce_dtype
         return asked if asked is not None and own.is_floating_point and asked.itemsize < own.itemsize else own
 
     def _count_bytes(self, mask: ModelMask) -> int:
-        return sum(spec.nbytes // spec.itemsize * self._travels_as(spec).itemsize for spec in mask.select(self.specs))
+        return sum(spec.nbytes // spec.itemsize * self._wire_dtype(spec).itemsize for spec in mask.select(self.specs))
 
-    def average(self, gradients: Sequence[Tensor | None], mask: ModelMask, divisor: int) -> None:
-        for part, averager in self._averagers(mask):
-            averager(self.oriented(part.select(gradients), part), divisor)
+    def _make_averagers(self, mask: ModelMask) -> list[tuple[ModelMask, Averager]]:
+        return [(alike, self._data.averager(*self.wire_format(alike))) for alike in self.by_kind(mask)]
 
-    def _prepare(self, mask: ModelMask) -> list[tuple[ModelMask, Averager]]:
-        return [(part, self._data.averager(*self.layout(part))) for part in self.by_kind(mask)]
-
-    def _by_kind(self, mask: ModelMask) -> list[ModelMask]:
-        """Split a mask into those of one device and dtype."""
-        kinds: dict[tuple[str, str], list[int]] = {}
+    def _split_by_device_and_dtype(self, mask: ModelMask) -> list[ModelMask]:
+        positions: dict[tuple[str, str], list[int]] = {}
         for position in mask.positions():
-            kinds.setdefault((self.specs[position].place, self.specs[position].dtype), []).append(position)
-        return list(map(ModelMask.at, kinds.values()))
+            positions.setdefault((self.specs[position].place, self.specs[position].dtype), []).append(position)
+        return list(map(ModelMask.at, positions.values()))

@@ -1,4 +1,7 @@
-"""Averages gradients whose size no spec gives: sparse ones, and those of an unexpected dtype."""
+"""Averages irregular gradients: sparse ones, and those of an unexpected dtype.
+
+No spec gives their size, so the ranks first describe them to each other.
+"""
 
 from __future__ import annotations
 
@@ -20,49 +23,50 @@ from instep._utils.errors import MismatchError, rank_table
 def average(
     transport: Transport, now: GradientSnapshot, specs: Sequence[ParameterSpec], mask: ModelMask, divisor: int
 ) -> None:
-    """Add up these gradients over the ranks, and divide them.
+    """Replace the gradients in `mask` by their sum over the ranks, divided. Collective.
 
     As in one process, a sum of sparse gradients is sparse, and one dense gradient makes it dense.
     """
-    gradients = [_normalised(gradient) for gradient in mask.select(now.gradients)]
-    reports = transport.control.gather([_report(gradient) for gradient in gradients])
+    gradients = [_dense_or_coo(gradient) for gradient in mask.select(now.gradients)]
+    reports = transport.control.gather([_describe(gradient) for gradient in gradients])
     for index, (position, gradient) in enumerate(zip(mask.positions(), gradients, strict=True)):
-        parameter, named = now.parameters[position], zip(transport.control.global_ranks, reports, strict=True)
+        parameter, descriptions = now.parameters[position], [report[index] for report in reports]
         assert parameter is not None
-        known = {name: report[index] for name, report in named if report[index]}
-        _check_shapes(specs[position], known)
-        dtype = functools.reduce(torch.promote_types, (dtype_named(r["dtype"]) for r in known.values()))
-        sparse_dims = {report["sparse_dims"] for report in known.values()}
+        by_rank = {rank: own for rank, own in zip(transport.control.global_ranks, descriptions, strict=True) if own}
+        _check_shapes(specs[position], by_rank)
+        dtype = functools.reduce(torch.promote_types, (dtype_named(own["dtype"]) for own in by_rank.values()))
+        sparse_dims = {own["sparse_dims"] for own in by_rank.values()}  # 0 stands for a dense gradient
         if 0 in sparse_dims or len(sparse_dims) > 1:
             mean = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
             if gradient is not None:
                 mean += gradient
             transport.data.averager([mean.shape], dtype, mean.device)([mean], divisor)
-            mean = mean if 0 in sparse_dims else mean.to_sparse(max(sparse_dims))
+            if 0 not in sparse_dims:
+                mean = mean.to_sparse(max(sparse_dims))
         else:
-            counts = [report[index]["count"] if report[index] else 0 for report in reports]
+            counts = [own["count"] if own else 0 for own in descriptions]
             mean = _average_sparse(transport, parameter, gradient, dtype, sparse_dims.pop(), counts, divisor)
         if parameter.layout not in (torch.strided, torch.sparse_coo):
             mean = mean.to_sparse(layout=parameter.layout)
-        now.replace(position, _in_place_of(parameter.grad, mean))
+        now.replace(position, _with_graph_of(parameter.grad, mean))
 
 
-def _in_place_of(local: Tensor | None, mean: Tensor) -> Tensor:
-    """Under `create_graph`, the mean inherits the graph of this rank's own gradient."""
+def _with_graph_of(local: Tensor | None, mean: Tensor) -> Tensor:
+    """Return the mean, with the graph that this rank's own gradient has under `create_graph`."""
     if local is None or not local.requires_grad or local.layout != mean.layout:
         return mean
     with torch.enable_grad():
         return mean + (local - local.detach())
 
 
-def _normalised(gradient: Tensor | None) -> Tensor | None:
+def _dense_or_coo(gradient: Tensor | None) -> Tensor | None:
     if gradient is None or gradient.layout == torch.strided:
         return gradient
     sparse: Tensor = gradient.detach().to_sparse_coo()
     return sparse.coalesce()
 
 
-def _report(gradient: Tensor | None) -> dict[str, Any] | None:
+def _describe(gradient: Tensor | None) -> dict[str, Any] | None:
     if gradient is None:
         return None
     return {
@@ -73,9 +77,9 @@ def _report(gradient: Tensor | None) -> dict[str, Any] | None:
     }
 
 
-def _check_shapes(spec: ParameterSpec, reports: dict[int, dict[str, Any]]) -> None:
-    if any(tuple(report["shape"]) != spec.shape for report in reports.values()):
-        table = rank_table({name: [f"gradient {report['shape']}"] for name, report in reports.items()})
+def _check_shapes(spec: ParameterSpec, by_rank: dict[int, dict[str, Any]]) -> None:
+    if any(tuple(own["shape"]) != spec.shape for own in by_rank.values()):
+        table = rank_table({rank: [f"gradient {own['shape']}"] for rank, own in by_rank.items()})
         raise MismatchError(
             f"{spec.name} has shape {list(spec.shape or ())}, but its gradient has not.\n{table}\n"
             "Set .grad to None when you resize a parameter."
@@ -87,18 +91,20 @@ def _average_sparse(
     parameter: Tensor,
     gradient: Tensor | None,
     dtype: torch.dtype,
-    dims: int,
+    sparse_dims: int,
     counts: list[int],
     divisor: int,
 ) -> Tensor:
-    indices = torch.zeros(max(counts), dims, dtype=torch.int64, device=parameter.device)
-    values = torch.zeros(max(counts), *parameter.shape[dims:], dtype=dtype, device=parameter.device)
+    """Gather all ranks' indices and values, and add them up. `counts` has each rank's number of entries."""
+
+    def gather_unpadded(padded: Tensor) -> Tensor:
+        return torch.cat([own[:count] for own, count in zip(transport.data.all_gather(padded), counts, strict=True)])
+
+    indices = torch.zeros(max(counts), sparse_dims, dtype=torch.int64, device=parameter.device)
+    values = torch.zeros(max(counts), *parameter.shape[sparse_dims:], dtype=dtype, device=parameter.device)
     if gradient is not None:
         indices[: counts[transport.control.rank]] = gradient.indices().T
         values[: counts[transport.control.rank]] = gradient.values()
-    indices, values = (
-        torch.cat([row[:count] for row, count in zip(transport.data.all_gather(padded), counts, strict=True)])
-        for padded in (indices, values)
-    )
-    shares = values.to(torch.promote_types(dtype, torch.float32)) / divisor
-    return torch.sparse_coo_tensor(indices.T, shares, parameter.shape, check_invariants=False).coalesce().to(dtype)
+    indices, values = gather_unpadded(indices), gather_unpadded(values)
+    terms = values.to(torch.promote_types(dtype, torch.float32)) / divisor
+    return torch.sparse_coo_tensor(indices.T, terms, parameter.shape, check_invariants=False).coalesce().to(dtype)

@@ -1,4 +1,4 @@
-"""One model on this rank: its scan, its ledger and its policy. Masks index `scan.specs`."""
+"""This rank's copy of a replicated model: its parameters, the state of its gradients, and its options."""
 
 from __future__ import annotations
 
@@ -19,50 +19,62 @@ from instep._torch.tensors import without_compile_prefix
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Say whether the name fits a name or a glob pattern, with or without what `torch.compile` puts in names."""
+    """Say whether a name equals or fits a glob pattern. The prefix that `torch.compile` adds is ignored in both."""
     pattern, name = without_compile_prefix(pattern), without_compile_prefix(name)
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
 class Replica:
+    """All that this rank knows about one model by itself. Every mask has a bit for each of `names`."""
+
     def __init__(self, module: nn.Module, ignores: Callable[[str], bool], options: ReplicaOptions) -> None:
-        self.title = type(module).__name__
-        self.scan, self.gradient_state, self.sync_policy = ModuleScan(module, ignores), GradientState(), SyncPolicy()
-        self.weight_writes = WeightWrites()
+        self.title = type(module).__name__  # for messages
         self.options = options
+        self.scan = ModuleScan(module, ignores)
+        self.gradient_state = GradientState()
+        self.weight_writes = WeightWrites()
+        self.sync_policy = SyncPolicy()
         self.released = False
-        self.trains_locally = False  # it has been stepped under no_sync since the weights were last copied
-        self.owners: dict[str, str] = {}  # for parameters that an earlier model holds too
-        self.owned = NOTHING  # all others
-        self.names: list[str] = []
-        self._accepted: tuple[Any, ...] | None = None  # its description when the ranks last agreed on it
-        self._differs = True
-        self._ever_trained: frozenset[str] = frozenset()  # kept only for a communication hook
+        self.trains_locally = False  # it has been stepped under `no_sync` since the weights were last broadcast
+        self.names: list[str] = []  # of the parameters, sorted
+        # A parameter that is in several models is synced by the first of them, which owns it.
+        self.owners: dict[str, str] = {}  # for each parameter that an earlier model owns, what it is called there
+        self.owned = NOTHING  # all other parameters
+        self._agreed_description: tuple[Any, ...] | None = None
+        self._differs_from_agreed = True
+        self._ever_trained: frozenset[str] = frozenset()  # what a communication hook's buckets hold, if there is one
         self.update_from_scan({}, 0)
+
+    # Changes to the model
 
     @property
     def changed(self) -> bool:
-        return self._differs or bool(self.scan.new)
+        """Whether the ranks must agree on this model again before they can sync its gradients."""
+        return self._differs_from_agreed or bool(self.scan.new)
 
     def _description(self) -> tuple[Any, ...]:
         return self.scan.specs, self.scan.devices, self.owners, self.options, self._ever_trained
 
-    def accept(self) -> None:
-        self._accepted, self._differs = self._description(), False
+    def mark_agreed(self) -> None:
+        """Record that the ranks have agreed on the model as it is now."""
+        self._agreed_description, self._differs_from_agreed = self._description(), False
 
     def change_options(self, **changes: Any) -> None:
         self.options = self.options._replace(**changes)
-        self._differs = self._description() != self._accepted
+        self._differs_from_agreed = self._description() != self._agreed_description
 
     def update_from_scan(self, first_holders: dict[int, str], number: int) -> None:
-        """Catch up with the scan. `first_holders` has the parameters of earlier models, and gains ours."""
+        """Bring the names, the masks and the owners up to date after a scan.
+
+        `first_holders` describes the parameters of all earlier models, by id. This adds those of model `number`.
+        """
         if (names := [spec.name for spec in self.scan.specs]) != self.names:
-            self.gradient_state.rename(self.names, names)
-            self.weight_writes.forget(self.scan.parameters())
+            self.gradient_state.reindex(self.names, names)
+            self.weight_writes.reset(self.scan.parameters())
             self.names = names
         owners = {}
         for name, parameter in zip(names, self.scan.parameters(), strict=True):
-            if parameter is None:
+            if parameter is None:  # garbage-collected, which must change nothing that the ranks have agreed on
                 if name in self.owners:
                     owners[name] = self.owners[name]
             elif id(parameter) in first_holders:
@@ -70,63 +82,26 @@ class Replica:
             else:
                 first_holders[id(parameter)] = f"{name} of model {number}"
         self.owners, self.owned = owners, ModelMask.of(name not in owners for name in names)
-        self._differs = self._description() != self._accepted
+        self._differs_from_agreed = self._description() != self._agreed_description
 
-    def read_gradients(self) -> GradientSnapshot:
-        """Read the gradients, with the ledger brought up to date."""
-        now = GradientSnapshot(self.scan.parameters())
-        self.gradient_state.observe(now)
-        return now
+    def release(self) -> None:
+        self.released = True
+        self.scan.release()
 
-    def has_unsynced_gradients(self, mask: ModelMask, or_dropped: bool = False) -> bool:
-        """Say whether one of these gradients may differ from the other ranks'."""
-        now = self.read_gradients()
-        dropped = self.gradient_state.fresh - now.present if or_dropped else NOTHING
-        return bool(mask & (self.gradient_state.unsynced(now) | dropped)) and not self.options.replicas_may_differ
+    # Parameters and buffers
 
-    def has_assigned_gradients(self) -> bool:
-        self.read_gradients()
-        return bool(self.gradient_state.assigned & self.owned) and not self.options.replicas_may_differ
-
-    def has_written_weights(self) -> bool:
-        return bool(self.weight_writes.observe(self.scan.parameters()) | self.weight_writes.written)
-
-    def rule_for(self, buffer: str) -> BufferRule | None:
-        """Give the rule by which the ranks' values are combined, if they are."""
-        return None if (rule := self.given_rule_for(buffer)) == "rank0" else rule
-
-    def given_rule_for(self, buffer: str) -> BufferRule | None:
-        return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)
-
-    def comm_hook_order(self) -> list[int]:
-        """Give the positions of a hook's gradients, last parameter first, much as stock DDP orders them."""
-        root, parameters = self.scan.root(), self.scan.parameters()
-        defined = {id(parameter): number for number, parameter in enumerate(root.parameters() if root else ())}
-        positions = (self.mask_of_names(self._ever_trained) & self.owned).positions()
-        return sorted(positions, key=lambda position: -defined.get(id(parameters[position]), -1))
-
-    def begin_backward(self, parameters: Sequence[Tensor | None]) -> bool:
-        if self.options.comm_hook_name:
-            named = zip(self.names, parameters, strict=True)
-            if not self._ever_trained.issuperset(trained := [n for n, p in named if p is not None and p.requires_grad]):
-                self._ever_trained, self._differs = self._ever_trained.union(trained), True
-        self.weight_writes.begin_backward(parameters)
-        return self.gradient_state.begin_backward(GradientSnapshot(parameters))
-
-    def end_backward(self, now: GradientSnapshot, is_local: bool) -> ModelMask:
-        self.weight_writes.end_backward(now.parameters)
-        if written := self.gradient_state.end_backward(now, is_local):
-            self.sync_policy.end_backward(was_averaged=not is_local)
-        return written
+    def named_parameters(self) -> dict[str, Tensor]:
+        named = zip(self.names, self.scan.parameters(), strict=True)
+        return {name: parameter for name, parameter in named if parameter is not None}
 
     def absent(self) -> ModelMask:
-        """The parameters that are collected or released."""
+        """Return the parameters that have been garbage-collected or released."""
         if len(self.scan.ids) == len(self.names) and not self.scan.outdated:
             return NOTHING
         return ModelMask.full(len(self.names)) - ModelMask.present(self.scan.parameters())
 
     def mask_of_ids(self, ids: frozenset[int]) -> ModelMask:
-        """Say which of this model's parameters are among `ids`."""
+        """Return those of this model's parameters whose `id` is in `ids`."""
         if not ids or self.scan.ids.isdisjoint(ids):
             return NOTHING
         if ids is self.scan.ids or self.scan.ids <= ids:
@@ -136,13 +111,71 @@ class Replica:
     def mask_of_names(self, names: Collection[str]) -> ModelMask:
         return ModelMask.of(name in names for name in self.names)
 
-    def named_parameters(self) -> dict[str, Tensor]:
-        named = zip(self.names, self.scan.parameters(), strict=True)
-        return {name: parameter for name, parameter in named if parameter is not None}
-
     def unsupported_tensors(self) -> dict[str, str]:
+        """Return the name of each parameter or buffer that cannot be replicated, with the reason."""
         named = self.named_parameters() | self.scan.buffers(transient=True)
         return {name: reason for name, tensor in named.items() if (reason := unsupported(tensor))}
+
+    def has_written_weights(self) -> bool:
+        """Say whether a weight has been written outside an optimizer step since the last gradient sync."""
+        self.weight_writes.observe(self.scan.parameters())
+        return bool(self.weight_writes.written)
+
+    def given_rule_for(self, buffer: str) -> BufferRule | None:
+        """Return the rule that the option `buffers` has for the buffer of this name, if any."""
+        return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)
+
+    def rule_for(self, buffer: str) -> BufferRule | None:
+        """Like `given_rule_for`, but return None for "rank0", which does not combine the ranks' values."""
+        return None if (rule := self.given_rule_for(buffer)) == "rank0" else rule
+
+    def comm_hook_order(self) -> list[int]:
+        """Return the positions of a communication hook's gradients, last parameter first, much as in stock DDP."""
+        root, parameters = self.scan.root(), self.scan.parameters()
+        order = {id(parameter): index for index, parameter in enumerate(root.parameters() if root else ())}
+        positions = (self.mask_of_names(self._ever_trained) & self.owned).positions()
+        return sorted(positions, key=lambda position: -order.get(id(parameters[position]), -1))
+
+    # Gradients
+
+    def read_gradients(self) -> GradientSnapshot:
+        """Return the present gradients, and bring the gradient state up to date."""
+        now = GradientSnapshot(self.scan.parameters())
+        self.gradient_state.observe(now)
+        return now
+
+    def has_unsynced_gradients(self, mask: ModelMask, or_dropped: bool = False) -> bool:
+        """Say whether a gradient in `mask` may differ from the other ranks', and should not.
+
+        With `or_dropped`, one also counts that was averaged and then set to None before any step.
+        """
+        now = self.read_gradients()
+        dropped = self.gradient_state.fresh - now.present if or_dropped else NOTHING
+        return bool(mask & (self.gradient_state.unsynced(now) | dropped)) and not self.options.replicas_may_differ
+
+    def has_assigned_gradients(self) -> bool:
+        """Say whether a gradient is another tensor than the one that was last averaged, and so needs a sync."""
+        self.read_gradients()
+        return bool(self.gradient_state.assigned & self.owned) and not self.options.replicas_may_differ
+
+    # The events of a training step
+
+    def begin_backward(self, parameters: Sequence[Tensor | None]) -> bool:
+        """Say whether the coming pass accumulates into gradients that nothing has cleared or edited."""
+        if self.options.comm_hook_name:
+            named = zip(self.names, parameters, strict=True)
+            trained = [name for name, parameter in named if parameter is not None and parameter.requires_grad]
+            if not self._ever_trained.issuperset(trained):
+                self._ever_trained, self._differs_from_agreed = self._ever_trained.union(trained), True
+        self.weight_writes.begin_backward(parameters)
+        return self.gradient_state.begin_backward(GradientSnapshot(parameters))
+
+    def end_backward(self, now: GradientSnapshot, is_local: bool) -> ModelMask:
+        """Return the gradients that the pass has written."""
+        self.weight_writes.end_backward(now.parameters)
+        if written := self.gradient_state.end_backward(now, is_local):
+            self.sync_policy.end_backward(was_averaged=not is_local)
+        return written
 
     def after_step(self, mask: ModelMask, locally: bool) -> None:
         self.gradient_state.after_step(mask, locally)
@@ -150,11 +183,7 @@ class Replica:
         self.trains_locally |= locally
 
     def after_broadcast(self) -> None:
-        """All ranks have the same weights now."""
+        """Record that all ranks have the same weights now."""
         self.scan.note_compared()
-        self.weight_writes.forget(self.scan.parameters())
+        self.weight_writes.reset(self.scan.parameters())
         self.trains_locally = False
-
-    def release(self) -> None:
-        self.released = True
-        self.scan.forget()

@@ -16,6 +16,7 @@ class Wrapper:
 
 
 def unwrapped(module: object, name: str) -> nn.Module:
+    """Return the module inside all wrappers. `name` is the public function that was given `module`."""
     if not isinstance(module, nn.Module):
         raise ArgumentTypeError(
             f"instep.{name} takes a torch.nn.Module, but got {kind_of(module)}.\n"

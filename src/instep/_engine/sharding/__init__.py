@@ -1,1 +1,1 @@
-"""Spreads an optimizer's state and work over the ranks."""
+"""Shards an optimizer's state and work over the ranks, for `instep.shard`, as ZeRO's first stage does."""

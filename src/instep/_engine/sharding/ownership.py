@@ -1,9 +1,10 @@
-"""One group's part in a sharded optimizer: who owns each parameter, and the sending of new weights."""
+"""Chooses the rank that owns each parameter of a sharded optimizer, and sends out the weights that it updates."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from operator import and_, sub
 from typing import Any
 
 from torch import Tensor
@@ -16,119 +17,129 @@ from instep._tensors.kinds import is_ordinary
 from instep._transport.connect import Transport
 
 
-class Ownership:
-    """Masks are by model. Sparse parameters and tensor subclasses get no owner, so every rank steps them."""
+class ShardOwnership:
+    """The owners of one optimizer's parameters within one group. Each list of masks has one for each model.
 
-    _transport: Transport  # from the round before the update
+    A parameter gets an owner once it has state, or a step first updates it. Sparse parameters and tensor subclasses
+    never get one, and every rank steps them.
+    """
+
+    _transport: Transport  # from the header exchange before the update
 
     def __init__(self, group: ReplicaGroup, moves_without_gradient: bool) -> None:
-        self.elsewhere: frozenset[int] = frozenset()  # the ids of the parameters that this rank must not step
+        self.unowned_ids: frozenset[int] = frozenset()  # of the parameters that this rank must not step
         self._group, self._moves_without_gradient = group, moves_without_gradient
-        self._settled_for: object = None
-        self._assigned: list[ModelMask] = []
-        self._ownerless: list[ModelMask] = []  # they have had no gradient yet
-        self._senders = functools.lru_cache(4)(self._prepare_sending)
-        self._coming: list[Callable[[], None]] = []
+        self._assigned_for: object = None  # the `_cache_key` when the owners were last chosen
+        self._assigned: list[ModelMask] = []  # the parameters that have an owner
+        self._unassigned: list[ModelMask] = []  # those that will get one with their first gradient
+        self._senders_for = functools.lru_cache(4)(self._make_senders)
+        self._senders: list[Callable[[], None]] = []  # for the coming update
 
-    def _situation(self, ids: frozenset[int]) -> object:
+    def _cache_key(self, ids: frozenset[int]) -> object:
         return ids, [(model.number, model.specs, model.state_owners) for model in self._group.agreed.models]
 
-    def unsettle(self) -> None:
-        self._settled_for = None
+    def invalidate(self) -> None:
+        """Have the next step choose the owners again."""
+        self._assigned_for = None
 
     def is_outdated(self, ids: frozenset[int]) -> bool:
         """Say whether the optimizer's parameters, a model or its owners have changed since the owners were chosen."""
-        return self._settled_for != self._situation(ids)
+        return self._assigned_for != self._cache_key(ids)
 
-    def follow(
+    def prepare_update(
         self, reduced: Header, transport: Transport, ids: frozenset[int], state: dict[Tensor, Any]
     ) -> list[Tensor]:
-        """Prepare for an update, in the round before it.
+        """Choose owners if that is needed, and prepare to send the weights. Collective.
 
-        If that chooses owners, return the parameters that have one.
+        If owners were chosen, return all parameters that have one. `ids` and `state` are the optimizer's.
         """
         self._transport = transport
-        moving = [
-            fields.stepping if self._moves_without_gradient else fields.stepping & fields.present
-            for fields in reduced.models
-        ]
-        assigned = []
-        # The round itself may have found a change in a model, of which all ranks then know.
+        held = [header.stepping for header in reduced.models]
+        updated = held if self._moves_without_gradient else [each.stepping & each.present for each in reduced.models]
+        with_owner = []
         if (
             reduced.sharding.needs_owners
-            or self.is_outdated(ids)
-            or any(map(ModelMask.__and__, moving, self._ownerless))
+            or self.is_outdated(ids)  # this very sync may have found a change in a model, of which all ranks then know
+            or any(map(and_, updated, self._unassigned))
         ):
-            assigned = self._settle([fields.stepping for fields in reduced.models], moving, state)
-            self._settled_for = self._situation(ids)
-        self._coming = self._senders(tuple(map(ModelMask.__and__, moving, self._assigned)))
-        return assigned
+            with_owner = self._assign_owners(held, updated, state)
+            self._assigned_for = self._cache_key(ids)
+        self._senders = self._senders_for(tuple(map(and_, updated, self._assigned)))
+        return with_owner
 
-    def _settle(self, held: Sequence[ModelMask], moving: Sequence[ModelMask], state: dict[Tensor, Any]) -> list[Tensor]:
-        """Agree on the owners, and drop the `state` that other ranks keep."""
+    def _assign_owners(
+        self, held: Sequence[ModelMask], updated: Sequence[ModelMask], state: dict[Tensor, Any]
+    ) -> list[Tensor]:
+        """Agree on the owners, drop the `state` that other ranks keep, and return the parameters that have an owner."""
         group, control = self._group, self._group.control
-        parameters: list[Any] = [model.replica.scan.parameters() for model in group.models]
-        shardable = [m.where(map(is_ordinary, m.select(own))) for m, own in zip(held, parameters, strict=True)]
-        pairs = list(zip(shardable, parameters, strict=True))
-        own_kept = [f"{mask.where(bool(state.get(p)) for p in mask.select(own)):x}" for mask, own in pairs]
-        kept = [[ModelMask(digits, 16) for digits in theirs] for theirs in control.gather(own_kept)]
-        group.set_agreed(sharding.assign(group.agreed, shardable, moving, kept))
+        shardable: list[ModelMask] = []
+        selected: list[list[Tensor]] = []  # the parameters in each of those masks
+        with_state_here: list[str] = []  # masks in hexadecimal
+        for model, mask in zip(group.models, held, strict=True):
+            parameters: list[Any] = model.replica.scan.parameters()
+            mask = mask.where(map(is_ordinary, mask.select(parameters)))
+            shardable.append(mask)
+            selected.append(mask.select(parameters))
+            with_state_here.append(f"{mask.where(bool(state.get(parameter)) for parameter in selected[-1]):x}")
+        with_state = [[ModelMask(digits, 16) for digits in of_rank] for of_rank in control.gather(with_state_here)]
+        group.set_agreed(sharding.assign(group.agreed, shardable, updated, with_state))
 
-        self._assigned, owned_by = [], dict[Tensor, int | None]()
-        for agreed_model, (mask, own) in zip(group.agreed.models, pairs, strict=True):
+        owners: dict[Tensor, int | None] = {}
+        self._assigned = []
+        for agreed_model, mask, parameters in zip(group.agreed.models, shardable, selected, strict=True):
             ranks = mask.select(agreed_model.state_owners)
             self._assigned.append(mask.where(rank is not None for rank in ranks))
-            owned_by.update(zip(mask.select(own), ranks, strict=True))
-        self._ownerless = list(map(ModelMask.__sub__, shardable, self._assigned))
-        self.elsewhere = frozenset(id(parameter) for parameter, rank in owned_by.items() if rank != control.rank)
-        for parameter in [parameter for parameter in state if id(parameter) in self.elsewhere]:
+            owners.update(zip(parameters, ranks, strict=True))
+        self._unassigned = list(map(sub, shardable, self._assigned))
+        self.unowned_ids = frozenset(id(parameter) for parameter, rank in owners.items() if rank != control.rank)
+        for parameter in [parameter for parameter in state if id(parameter) in self.unowned_ids]:
             del state[parameter]
-        self._senders.cache_clear()
-        return [parameter for parameter, rank in owned_by.items() if rank is not None]
+        self._senders_for.cache_clear()
+        return [parameter for parameter, rank in owners.items() if rank is not None]
 
     def send_weights(self) -> None:
+        """Copy each updated weight from its owner to all other ranks. Collective."""
         with self._group.collective_scope():
-            for send in self._coming:
+            for send in self._senders:
                 send()
 
-    def _prepare_sending(self, masks: Sequence[ModelMask]) -> list[Callable[[], None]]:
-        """A call for each device and dtype, in an order that is the same on all ranks."""
-        kinds: dict[object, list[tuple[Tensor, Sequence[int] | None, int]]] = {}
+    def _make_senders(self, masks: Sequence[ModelMask]) -> list[Callable[[], None]]:
+        """Return a call that sends these weights for each device and dtype, in the same order on all ranks."""
+        alike: dict[object, list[tuple[Tensor, Sequence[int] | None, int]]] = {}
         for model, agreed_model, mask in zip(self._group.models, self._group.agreed.models, masks, strict=True):
             parameters = model.replica.scan.parameters()
             for position in mask.positions():
-                parameter, spec, owner = (
-                    parameters[position],
-                    agreed_model.specs[position],
-                    agreed_model.state_owners[position],
-                )
+                parameter, spec = parameters[position], agreed_model.specs[position]
+                owner = agreed_model.state_owners[position]
                 assert parameter is not None and owner is not None
-                kinds.setdefault((spec.place, parameter.dtype), []).append((parameter, spec.order, owner))
-        return [self._sender(*zip(*entries, strict=True)) for entries in kinds.values()]
+                alike.setdefault((spec.place, parameter.dtype), []).append((parameter, spec.order, owner))
+        return [self._make_sender(*zip(*entries, strict=True)) for entries in alike.values()]
 
-    def _sender(
-        self, weights: Sequence[Tensor], orders: Sequence[Sequence[int] | None], ranks: Sequence[int]
+    def _make_sender(
+        self, weights: Sequence[Tensor], dim_orders: Sequence[Sequence[int] | None], owners: Sequence[int]
     ) -> Callable[[], None]:
         transport, clock = self._transport, self._group.clock
-        reordered: Mapping[int, Sequence[int]] = {index: order for index, order in enumerate(orders) if order}
+        permuted = {index: order for index, order in enumerate(dim_orders) if order}
 
-        def as_rank_0_holds_them() -> list[Tensor]:
+        def in_memory_order() -> list[Tensor]:
+            """Return views with the dims in the memory order of rank 0's parameters."""
             views = list(weights)
-            for index, order in reordered.items():
+            for index, order in permuted.items():
                 views[index] = views[index].permute(*order)
             return views
 
-        shapes = [view.shape for view in as_rank_0_holds_them()]
-        publish = transport.data.publisher(shapes, weights[0].dtype, weights[0].device, ranks)
-        own_bytes = sum(w.nbytes for w, rank in zip(weights, ranks, strict=True) if rank == transport.control.rank)
+        shapes = [view.shape for view in in_memory_order()]
+        publish = transport.data.publisher(shapes, weights[0].dtype, weights[0].device, owners)
+        rank = transport.control.rank
+        own_bytes = sum(weight.nbytes for weight, owner in zip(weights, owners, strict=True) if owner == rank)
 
         def send() -> None:
-            views = as_rank_0_holds_them()
-            dense = list(map(Tensor.contiguous, views))
-            publish(dense)
-            for view, copy in zip(views, dense, strict=True):
-                if copy is not view:
-                    view.copy_(copy)
+            views = in_memory_order()
+            contiguous = list(map(Tensor.contiguous, views))
+            publish(contiguous)
+            for view, sent in zip(views, contiguous, strict=True):
+                if sent is not view:
+                    view.copy_(sent)
             clock.count_bytes(own_bytes)
 
         return send

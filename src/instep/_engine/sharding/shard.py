@@ -1,4 +1,10 @@
-"""A sharded optimizer. For the time of its update, its groups hold only the parameters that this rank owns."""
+"""Turns any optimizer into a sharded one, by hooks on the instance.
+
+Each parameter has an owner, the one rank that steps it and keeps its state. For the time of the update, the optimizer's
+`param_groups` hold only this rank's parameters. Afterwards they are restored, and the owners send out the new weights.
+So the script, and its schedulers, always see the whole optimizer. Only `state_dict` and pickling would show that some
+state is missing, and they raise.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +19,7 @@ from torch.optim import Optimizer
 
 from instep._engine.gradients.request import SyncRequest
 from instep._engine.group import ReplicaGroup
-from instep._engine.sharding.ownership import Ownership
+from instep._engine.sharding.ownership import ShardOwnership
 from instep._protocol.header import Header
 from instep._protocol.must_match import MustMatch, digest
 from instep._protocol.sharding import ShardingFields
@@ -24,58 +30,61 @@ from instep._utils.errors import InstepError, counted
 from instep._utils.timings import Activity
 
 _ATTRIBUTE = "_instep_shard"
-_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+_sharded_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
 
 def shard_of(thing: object) -> OptimizerShard | None:
-    """Give an optimizer's shard, if it has one. This avoids `getattr`, which a wrapper of an optimizer may pass on."""
+    """Return the shard of a sharded optimizer, and None for anything else."""
+    # A wrapper of an optimizer may pass `getattr` on to the inner one.
     return vars(thing).get(_ATTRIBUTE) if isinstance(thing, Optimizer) else None
 
 
 def all_sharded() -> list[Optimizer]:
-    """List them in the order of their sharding, which is the same on all ranks."""
-    return list(_optimizers.values())
+    """List the sharded optimizers in the order of their sharding, which is the same on all ranks."""
+    return list(_sharded_optimizers.values())
 
 
 class OptimizerShard:
-    """It lives on its optimizer, and holds no reference to that."""
+    """This rank's side of one sharded optimizer. It is stored on the optimizer, and holds no reference back.
+
+    `moves_without_gradient` says that a step changes even the parameters whose `.grad` is None.
+    """
 
     def __init__(self, optimizer: Optimizer, moves_without_gradient: bool) -> None:
-        self._name, self._moves_without_gradient = type(optimizer).__name__, moves_without_gradient
-        self._ownerships: dict[ReplicaGroup, Ownership] = {}
-        self._spread: dict[int, Tensor] = {}  # by id: the parameters whose state only some ranks have
         self.gathered: dict[int, Any] | None = None  # the whole state, from `consolidate_state_dict` to the next step
-        self._may_show_a_part = False
-        self._hidden: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each group, with what it held
-        vars(optimizer).update({_ATTRIBUTE: self, "__getstate__": _Pickling(optimizer, self)})
-        _optimizers[id(optimizer)] = optimizer
-        guard_step(optimizer, self._give_up)
+        self._name, self._moves_without_gradient = type(optimizer).__name__, moves_without_gradient
+        self._ownerships: dict[ReplicaGroup, ShardOwnership] = {}
+        self._sharded: dict[int, Tensor] = {}  # by id: the parameters whose state only some ranks have
+        self._allows_partial_state = False
+        self._full_lists: list[tuple[dict[str, Any], dict[str, Any]]] = []  # in an update: what each param group held
+        vars(optimizer).update({_ATTRIBUTE: self, "__getstate__": _GuardedGetState(optimizer, self)})
+        _sharded_optimizers[id(optimizer)] = optimizer
+        guard_step(optimizer, self._on_step_error)
         register_first_post_hook(optimizer, self._after_update)
         optimizer.register_state_dict_pre_hook(self.refuse_if_partial, prepend=True)
-        optimizer.register_state_dict_post_hook(self._with_gathered, prepend=True)
-        optimizer.register_load_state_dict_post_hook(lambda _: self.note_new_state(spread=()), prepend=True)
+        optimizer.register_state_dict_post_hook(self._with_consolidated_state, prepend=True)
+        optimizer.register_load_state_dict_post_hook(lambda _: self.note_new_state(()), prepend=True)
 
-    @property
-    def is_whole(self) -> bool:
-        """Say whether this rank has all the state.
+    # The step
 
-        It has until the first step, and from `load_state_dict` to the next.
+    def begin_step(
+        self, optimizer: Optimizer, groups: Collection[ReplicaGroup], replicated_ids: frozenset[int]
+    ) -> None:
+        """Prepare for a step that syncs the parameters with these ids, in these groups.
+
+        Raise if it would update another parameter, of which this rank may not have the state.
         """
-        return not self._spread
-
-    def begin_step(self, optimizer: Optimizer, groups: Collection[ReplicaGroup], followed: frozenset[int]) -> None:
-        """These groups keep the `followed` parameters equal in it."""
         self.gathered = None
-        if alone := self._spread.keys() - followed:
-            alone &= set(map(id, parameters_of(optimizer)))  # it may have been given a new head in place of an old
-        if any(self._spread[key].grad is not None for key in alone):
+        if local_ids := self._sharded.keys() - replicated_ids:
+            local_ids &= set(map(id, parameters_of(optimizer)))  # it may have been given a new head in place of an old
+        if any(self._sharded[key].grad is not None for key in local_ids):
             raise InstepError(
                 f"this sharded {self._name} would step on its own, inside no_sync or on a model that is no longer "
                 "replicated, but its state is spread over the ranks.\nUse an optimizer that is not sharded for that. "
                 "instep.save and instep.load carry the state over."
             )
         self._ownerships = {
-            group: self._ownerships.get(group) or Ownership(group, self._moves_without_gradient)
+            group: self._ownerships.get(group) or ShardOwnership(group, self._moves_without_gradient)
             for group in groups
             if group.control.size > 1
         }
@@ -84,80 +93,94 @@ class OptimizerShard:
         return group in self._ownerships
 
     def add_to(
-        self, request: SyncRequest, optimizer: Optimizer, group: ReplicaGroup, followed: frozenset[int]
+        self, request: SyncRequest, optimizer: Optimizer, group: ReplicaGroup, replicated_ids: frozenset[int]
     ) -> SyncRequest:
-        """Have the round before an update compare the ranks' optimizers, and choose owners where needed."""
-        ownership, description = self._ownerships[group], self._describe(optimizer, followed)
-        claim = MustMatch.of(digest(description) << 2 | self._moves_without_gradient << 1 | 1)
+        """Extend the request for the sync before an update, so that it compares the optimizers and chooses owners."""
+        ownership, description = self._ownerships[group], self._describe(optimizer, replicated_ids)
+        # The lowest bit tells it from the 0 that an unsharded optimizer sends.
+        must_match = MustMatch.of(digest(description) << 2 | self._moves_without_gradient << 1 | 1)
 
-        def follow(reduced: Header, transport: Transport) -> None:
-            if assigned := ownership.follow(reduced, transport, followed, optimizer.state):
-                still_held = set(map(id, parameters_of(optimizer)))
-                self._spread = {id(p): p for p in (*self._spread.values(), *assigned) if id(p) in still_held}
+        def prepare_update(reduced: Header, transport: Transport) -> None:
+            if with_owner := ownership.prepare_update(reduced, transport, replicated_ids, optimizer.state):
+                held = set(map(id, parameters_of(optimizer)))
+                self._sharded = {id(each): each for each in (*self._sharded.values(), *with_owner) if id(each) in held}
 
-        header = request.header._replace(sharding=ShardingFields(claim, ownership.is_outdated(followed)))
-        return request._replace(doing=f"step of a {description}", header=header, before_commit=follow)
+        header = request.header._replace(sharding=ShardingFields(must_match, ownership.is_outdated(replicated_ids)))
+        return request._replace(doing=f"step of a {description}", header=header, before_commit=prepare_update)
 
     def _describe(self, optimizer: Optimizer, ids: frozenset[int]) -> str:
-        """Describe what must be the same on all ranks.
+        """Describe what must be the same in all ranks' optimizers.
 
-        The owners' weights would hide any difference from the drift check.
+        The drift check could not find a difference, since every rank gets the owners' weights.
         """
-        groups = (group for group in optimizer.param_groups if not ids.isdisjoint(map(id, group["params"])))
-        settings = [plain_settings(optimizer, group) for group in groups]
+        param_groups = (each for each in optimizer.param_groups if not ids.isdisjoint(map(id, each["params"])))
+        settings = [plain_settings(optimizer, param_group) for param_group in param_groups]
         text = f"lr {settings[0].get('lr')}, settings {digest(repr(settings)):08x}"
         if self.is_whole:
-            count = sum(bool(optimizer.state.get(p)) for p in parameters_of(optimizer) if id(p) in ids)
+            count = sum(bool(optimizer.state.get(each)) for each in parameters_of(optimizer) if id(each) in ids)
             text += f", given the state of {counted(count, 'parameter')}"
         return f"sharded {self._name} ({text})"
 
     def hide_others(self, optimizer: Optimizer) -> None:
-        elsewhere = frozenset[int]().union(*(ownership.elsewhere for ownership in self._ownerships.values()))
-        for group in optimizer.param_groups:
-            is_own = [id(parameter) not in elsewhere for parameter in group["params"]]
-            lists: dict[str, Any] = {key: group[key] for key in ("params", "param_names") if key in group}
-            self._hidden.append((group, lists))
-            group.update({key: list(itertools.compress(items, is_own)) for key, items in lists.items()})
+        """Take the parameters that this rank must not step out of the optimizer's `param_groups`."""
+        unowned_ids = frozenset[int]().union(*(ownership.unowned_ids for ownership in self._ownerships.values()))
+        for param_group in optimizer.param_groups:
+            stays = [id(parameter) not in unowned_ids for parameter in param_group["params"]]
+            lists: dict[str, Any] = {key: param_group[key] for key in ("params", "param_names") if key in param_group}
+            self._full_lists.append((param_group, lists))
+            param_group.update({key: list(itertools.compress(items, stays)) for key, items in lists.items()})
 
     def show_all(self) -> None:
-        while self._hidden:
-            group, lists = self._hidden.pop()
-            group.update(lists)
+        """Put back the parameters that were taken out of the optimizer's `param_groups`."""
+        while self._full_lists:
+            param_group, lists = self._full_lists.pop()
+            param_group.update(lists)
 
     @untraced
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        """Send the new weights, before the user's own hooks, which may read the new weights."""
-        if self._hidden and not in_own_step(optimizer):
+        """Send out the new weights. This is the first post-hook, since the user's own may read them."""
+        if self._full_lists and not in_own_step(optimizer):
             self.show_all()
             for group, ownership in self._ownerships.items():
                 with group.clock.doing(Activity.TRANSFER, "instep.send_weights"):
                     ownership.send_weights()
 
-    def _give_up(self, error: BaseException) -> None:
-        """The others are about to wait for this rank's weights."""
-        if self._hidden:
+    def _on_step_error(self, error: BaseException) -> None:
+        """If the update itself has raised, tell the other ranks not to wait for this one's weights."""
+        if self._full_lists:
             for group in self._ownerships:
                 group.abandon(error)
         self.show_all()
 
-    def note_new_state(self, spread: Collection[Tensor]) -> None:
-        """This rank has all of it, but for the parameters in `spread`."""
-        self._spread, self.gathered = {id(parameter): parameter for parameter in spread}, None
-        for ownership in self._ownerships.values():
-            ownership.unsettle()
+    # The state
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this rank has all the state, as it does until the first step, and after `load_state_dict`."""
+        return not self._sharded
 
     def spread(self) -> list[Tensor]:
-        return list(self._spread.values())
+        """List the parameters whose state only some ranks have."""
+        return list(self._sharded.values())
 
-    def _with_gathered(self, _: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-        return state if self.gathered is None else state | {"state": self.gathered}
+    def note_new_state(self, spread: Collection[Tensor]) -> None:
+        """Record that the optimizer's state has been replaced. This rank has it all, except for these parameters."""
+        self._sharded, self.gathered = {id(parameter): parameter for parameter in spread}, None
+        for ownership in self._ownerships.values():
+            ownership.invalidate()
+
+    def _with_consolidated_state(self, _: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return state_dict if self.gathered is None else state_dict | {"state": self.gathered}
 
     def refuse_if_partial(self, optimizer: Optimizer | None = None) -> None:
-        """Without an optimizer it is for a pickle, which would not hold the gathered state."""
-        is_gathered = optimizer is not None and self.gathered is not None
-        if not self.is_whole and not self._may_show_a_part and not is_gathered:
+        """Raise if a `state_dict` of the `optimizer` would lack some state.
+
+        With no argument, ask the same of a pickle, which would not hold the consolidated state.
+        """
+        is_consolidated = optimizer is not None and self.gathered is not None
+        if not (self.is_whole or self._allows_partial_state or is_consolidated):
             raise InstepError(
-                f"this {self._name} is sharded, so this rank has only a part of its state.\n"
+                f"this {self._name} is sharded, so this rank has only a shard of its state.\n"
                 "Call instep.save(path, optimizer=optimizer) on every rank. The file holds the whole state, "
                 "in the plain optimizer's form. Or call optimizer.consolidate_state_dict() on every rank, "
                 "and then state_dict() on rank 0."
@@ -165,15 +188,16 @@ class OptimizerShard:
 
     @contextlib.contextmanager
     def showing_its_part(self) -> Iterator[None]:
-        before, self._may_show_a_part = self._may_show_a_part, True
+        """Let `state_dict` return just this rank's shard, for `instep.save`."""
+        before, self._allows_partial_state = self._allows_partial_state, True
         try:
             yield
         finally:
-            self._may_show_a_part = before
+            self._allows_partial_state = before
 
 
-class _Pickling:
-    """Takes the place of `__getstate__`, through which a pickle or a copy would get past `state_dict`."""
+class _GuardedGetState:
+    """Takes the place of an optimizer's `__getstate__`, through which a pickle or a copy would bypass `state_dict`."""
 
     def __init__(self, optimizer: Optimizer, shard: OptimizerShard) -> None:
         self._optimizer, self._shard = weakref.ref(optimizer), shard
