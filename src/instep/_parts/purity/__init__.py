@@ -1,5 +1,7 @@
-"""Checks that the function of a part is pure, and that it returns a mean over samples.
+"""Checks that the user's function is pure on each part (microbatch), and that it returns a mean over samples.
 
-On a few passes, a dispatch mode marks the memory that depends on a part's data. A result that carries another part's
-mark is an error, since which parts a rank has run before depends on the number of ranks.
+The check is a taint analysis, and runs on a few passes only. A `TorchDispatchMode` records which storages depend on a
+part's data, and each operator passes its inputs' taint on to its outputs. If one part's result depends on a value that
+another part has written, that is a *leak*. A leak is an error, since which parts a rank has run before depends on the
+number of ranks.
 """

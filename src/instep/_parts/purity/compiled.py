@@ -1,4 +1,8 @@
-"""Follows the marks through a compiled graph, by running its operators on tensors that have no values."""
+"""Tracks taint through a graph of `torch.compile`, whose kernels no dispatch mode sees.
+
+The graph's operators first run on fake tensors under the tracker. Then the compiled graph runs, and its outputs take
+over the histories of the fake outputs.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from instep._engine.runtime import runtime
-from instep._parts.purity.marks import Memory, storage_of
+from instep._parts.purity.marks import StorageHistory
 from instep._parts.purity.tracker import Tracker
-from instep._torch.compiled_graphs import Graph, intercept_compiled_graphs, on_fake_tensors
+from instep._torch.compiled_graphs import Graph, intercept_compiled_graphs, run_on_fake_tensors
 from instep._torch.operators import tensors_among
 from instep._torch.tensors import version_of
 from instep._utils.errors import RefusalError, first_line
@@ -19,40 +23,34 @@ from instep._utils.user_code import user_line
 
 
 def watch_compiled_graphs() -> None:
-    runtime.hook_once("compiled graphs", lambda: intercept_compiled_graphs(Tracker, _follow))
+    runtime.hook_once("compiled graphs", lambda: intercept_compiled_graphs(Tracker, _run_tracked))
 
 
-def _follow(tracker: Tracker, traced: Graph, compiled: Graph, arguments: Sequence[Any]) -> Any:
+def _run_tracked(tracker: Tracker, traced: Graph, compiled: Graph, arguments: Sequence[Any]) -> Any:
     table, inputs = tracker.table, [each for each in arguments if isinstance(each, Tensor)]
-    memories = [tracker.current(each) or table.find_or_add(each) for each in inputs]
+    input_histories = [tracker.valid_history(tensor) or table.find_or_add(tensor) for tensor in inputs]
 
-    def run(fakes: list[Any]) -> list[Memory | None]:
-        for fake, memory in zip((each for each in fakes if isinstance(each, Tensor)), memories, strict=True):
-            _give(tracker, fake, memory)
+    def run_traced(fake_arguments: list[Any]) -> list[StorageHistory | None]:
+        fake_inputs = (each for each in fake_arguments if isinstance(each, Tensor))
+        for fake, history in zip(fake_inputs, input_histories, strict=True):
+            table.share(history, fake)
         with tracker:
-            outputs = traced(*fakes)
-        return list(map(table.find, tensors_among(outputs)))
+            fake_outputs = traced(*fake_arguments)
+        return list(map(table.find, tensors_among(fake_outputs)))
 
     try:
-        with tracker.without_values(user_line()):
-            of_outputs = on_fake_tensors(arguments, run)
+        with tracker.in_compiled_graph(user_line()):
+            output_histories = run_on_fake_tensors(arguments, run_traced)
     except RefusalError:
         raise
     except Exception as error:  # the real call may well succeed, and the check must not stop it
         logging.getLogger("instep").info("instep: the purity check cannot see into a graph: %s", first_line(error))
-        of_outputs = []
+        output_histories = []
     result = compiled(*arguments)
     outputs = tensors_among(result)
-    for tensor, memory in zip(outputs, of_outputs, strict=False):
-        if memory is not None and (storage := storage_of(tensor)) is not None:
-            memory.move_to(storage)
-            _give(tracker, tensor, memory)
-    for tensor in (*inputs, *outputs):
-        if (memory := table.find(tensor)) is not None and memory.version is not None:
-            memory.version = version_of(tensor)
+    for tensor, history in zip(outputs, output_histories, strict=False):
+        table.transfer(history, tensor)
+    for tensor in (*inputs, *outputs):  # or else the real graph's writes would pass for those of untracked code
+        if (history := table.find(tensor)) is not None and history.version is not None:
+            history.version = version_of(tensor)
     return result
-
-
-def _give(tracker: Tracker, tensor: Tensor, memory: Memory | None) -> None:
-    if memory is not None and (storage := storage_of(tensor)) is not None:
-        tracker.table.by_storage[storage] = memory

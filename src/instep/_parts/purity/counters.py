@@ -1,7 +1,8 @@
-"""Finds state that each part updates without any of its data, such as a counter or a momentum encoder.
+"""Finds state that each part updates without using its data, such as a counter or a momentum encoder.
 
-That is a value which one line makes from its own result in an earlier part, and which keeps changing. A cache is made
-only once, and a second clamp changes nothing.
+Such state has no taint of its own, yet depends on how many parts the rank has run. It shows as a value that one line
+computes from its own result in an earlier part, and that keeps changing. That rules out a cache, which is computed only
+once, and a clamp, which changes nothing the second time.
 """
 
 from __future__ import annotations
@@ -10,37 +11,46 @@ from collections.abc import Callable, Collection, Iterable
 
 import torch
 
-from instep._parts.purity.marks import OF_A_PART, Mark, Memory
+from instep._parts.purity.marks import PART_TAINT, Mark, StorageHistory
 from instep._tensors import checksum
 
-Update = tuple[Memory, Mark]
+_SelfUpdate = tuple[StorageHistory, Mark]
 
 
-class Counters:
+class CounterDetector:
+    """Taints such state, so that it counts as a leak once a later part's result depends on it."""
+
     def __init__(self) -> None:
-        self._candidates: list[Update] = []
+        self._candidates: list[_SelfUpdate] = []
 
     def before_part(self) -> None:
-        """Take the checksums as the part finds them, since the script may have written through `.data`."""
-        self._candidates = _still_there(self._candidates)
-        for memory, mark in self._candidates:
-            mark.checksum = _checksum_of(memory)
+        """Take the candidates' checksums. The script may have written through `.data` since the last part ended."""
+        self._candidates = _still_current(self._candidates)
+        for history, write in self._candidates:
+            write.checksum = _checksum_of(history)
 
-    def after_part(self, updates: Iterable[Update], exempt: Callable[[], Collection[Memory | None]]) -> None:
-        alive = _still_there(updates)
-        left_alone = exempt() if alive else ()
-        for memory, mark in alive:
-            if memory not in left_alone and mark.predecessor is not None:
-                self._candidates.append((memory, mark))
-                if mark.predecessor.checksum is not None and mark.predecessor.checksum != _checksum_of(memory):
-                    mark.origin = OF_A_PART
+    def after_part(
+        self, updates: Iterable[_SelfUpdate], find_exempt: Callable[[], Collection[StorageHistory | None]]
+    ) -> None:
+        """Make the part's updates candidates, and taint those that have changed an earlier candidate's value."""
+        current = _still_current(updates)
+        exempt = find_exempt() if current else ()
+        for history, write in current:
+            if history not in exempt and write.predecessor is not None:
+                self._candidates.append((history, write))
+                if write.predecessor.checksum is not None and write.predecessor.checksum != _checksum_of(history):
+                    write.origin = PART_TAINT
 
 
-def _still_there(updates: Iterable[Update]) -> list[Update]:
-    return [(memory, mark) for memory, mark in updates if memory.whole is mark and memory.storage() is not None]
+def _still_current(updates: Iterable[_SelfUpdate]) -> list[_SelfUpdate]:
+    """Leave out the updates whose storage has been overwritten or freed."""
+    return [
+        (history, write) for history, write in updates if history.full_write is write and history.storage() is not None
+    ]
 
 
-def _checksum_of(memory: Memory) -> int | None:
-    if (storage := memory.storage()) is None or storage.device.type == "meta":
+def _checksum_of(history: StorageHistory) -> int | None:
+    if (storage := history.storage()) is None or storage.device.type == "meta":
         return None
-    return checksum.of_groups([[torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)]])[0]
+    data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return checksum.of_groups([[data]])[0]

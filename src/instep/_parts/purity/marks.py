@@ -1,4 +1,4 @@
-"""What is known of the values in each storage: which part wrote them, and what they depend on."""
+"""The data of the taint analysis: for each storage, which call wrote its values, and what they depend on."""
 
 from __future__ import annotations
 
@@ -10,133 +10,150 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from instep._torch.operators import Indexing, without_modes
+from instep._torch.operators import Indexing, disable_dispatch_modes
 
 
 @dataclass(eq=False, slots=True)
-class Call:
-    """One call of a function on one part."""
+class PartCall:
+    """One call of the user's function on one part. Two passes over the same part are two calls."""
 
     part: Hashable
 
 
 class Origin(NamedTuple):
-    """What a value depends on. A weight, a constant or a cache depends on nothing here."""
+    """What a value depends on. A weight, a constant or a cache depends on none of these."""
 
-    is_of_a_part: bool = False  # on its data or its random numbers
-    leftover: Mark | None = None  # on what another part has left behind
-    buffers: frozenset[Hashable] = frozenset()  # on the values that this call found in these buffers
+    is_of_a_part: bool = False  # on a part's data or random numbers
+    leak: Mark | None = None  # on this write, which another part made
+    buffers: frozenset[Hashable] = frozenset()  # on the values that these buffers had when the call began
 
-    def merged(self, other: Origin) -> Origin:
-        if other is self or other is CONSTANT:
+    def union(self, other: Origin) -> Origin:
+        if other is self or other is UNTAINTED:
             return self
-        if self is CONSTANT:
+        if self is UNTAINTED:
             return other
-        return Origin(
-            self.is_of_a_part or other.is_of_a_part, self.leftover or other.leftover, self.buffers | other.buffers
-        )
+        return Origin(self.is_of_a_part or other.is_of_a_part, self.leak or other.leak, self.buffers | other.buffers)
 
 
-CONSTANT, OF_A_PART = Origin(), Origin(is_of_a_part=True)
+UNTAINTED, PART_TAINT = Origin(), Origin(is_of_a_part=True)
 
 
 @dataclass(eq=False, slots=True)
 class Mark:
-    """One write."""
+    """The record of one write to a storage."""
 
-    call: Call
+    call: PartCall
     origin: Origin
-    line: str  # of the user's code, or "" for a part's data
+    line: str  # of the user's code, or "" if the values are a part's data
     predecessor: Mark | None = None  # an earlier part's write that this one updates without any data, as a counter does
-    checksum: int | None = None  # of its values, as the latest part found them
-    is_a_summed_loss: bool = False
+    checksum: int | None = None  # of the storage when the latest part began; only for what may be a counter
+    is_summed_loss: bool = False  # the value comes from a loss function with `reduction="sum"`
 
-    def origin_for(self, reader: Call) -> Origin:
+    def taint_for(self, reader: PartCall) -> Origin:
+        """Return the taint that a call picks up by reading the written values."""
         if reader is self.call:
             return self.origin
         if not self.origin.is_of_a_part:
-            return CONSTANT
-        return Origin(True, self.origin.leftover if reader.part == self.call.part else self)
+            return UNTAINTED
+        is_same_part = reader.part == self.call.part
+        return Origin(is_of_a_part=True, leak=self.origin.leak if is_same_part else self)
 
 
 class _Region(NamedTuple):
-    """Some elements of a storage."""
+    """The elements of a storage that a view covers, or those of them that an index selects."""
 
     itemsize: int
-    layout: tuple[torch.Size, tuple[int, ...], int]
+    layout: tuple[torch.Size, tuple[int, ...], int]  # the arguments of `as_strided`
     indexing: Indexing | None
 
     @classmethod
     def of(cls, tensor: Tensor, indexing: Indexing | None) -> _Region:
         return cls(tensor.itemsize, (tensor.shape, tensor.stride(), int(tensor.storage_offset())), indexing)
 
-    def within(self, elements: Tensor) -> Tensor:
+    def select(self, elements: Tensor) -> Tensor:
+        """Take this region from a flat tensor that has one entry for each element of the storage."""
         view = elements.as_strided(*self.layout)
         return view if self.indexing is None else self.indexing(view)
 
 
-class Memory:
-    """The marks of one storage. Writes to some of its elements lie on top of the last write to all of them."""
+class StorageHistory:
+    """The writes that make up one storage's values: the last write to all its elements, and the partial ones since."""
 
-    __slots__ = ("_kinds", "_replayed", "_writers", "_writes", "storage", "version", "whole")
+    __slots__ = ("_distinct", "_last_writer", "_partial_writes", "_replayed", "full_write", "storage", "version")
 
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage = weakref.ref(storage)
         self.overwrite(None)
 
-    def move_to(self, storage: UntypedStorage) -> None:
-        self.storage = weakref.ref(storage)
+    def overwrite(self, write: Mark | None) -> None:
+        """Forget all earlier writes. With None, the storage becomes untainted."""
+        self.full_write = write
+        self.version: int | None = None  # of the tensor that was written last, just after that write
+        self._partial_writes: list[tuple[_Region, Mark]] = []
+        self._distinct: dict[tuple[PartCall, Origin], Mark] = {}  # the last partial write of each call and taint
+        # For each element, the number of the last partial write to it, from 1, or else 0. It is built on demand.
+        self._last_writer: Tensor | None = None
+        self._replayed = 0  # the count of partial writes that `_last_writer` includes
 
-    def overwrite(self, mark: Mark | None) -> None:
-        self.whole = mark
-        self.version: int | None = None  # of the tensor that was written last, afterwards
-        self._writes: list[tuple[_Region, Mark]] = []
-        self._kinds: dict[tuple[Call, Origin], Mark] = {}  # one of each kind among those writes
-        self._writers: Tensor | None = None  # for each element, its last write's place in that list, plus one
-        self._replayed = 0
-
-    def write(self, tensor: Tensor, indexing: Indexing | None, mark: Mark) -> None:
-        whole = self.whole
+    def add_write(self, tensor: Tensor, indexing: Indexing | None, write: Mark) -> None:
+        full = self.full_write
         if indexing is None and covers_its_storage(tensor):
-            self.overwrite(mark)
-        elif whole is not None and whole.call is mark.call and whole.origin.is_of_a_part:
-            self.whole = Mark(mark.call, whole.origin.merged(mark.origin), mark.line)
+            self.overwrite(write)
+        elif full is not None and full.call is write.call and full.origin.is_of_a_part:
+            self.full_write = Mark(write.call, full.origin.union(write.origin), write.line)
         else:
-            self._writes.append((_Region.of(tensor, indexing), mark))
-            self._kinds[mark.call, mark.origin] = mark
+            self._partial_writes.append((_Region.of(tensor, indexing), write))
+            self._distinct[write.call, write.origin] = write
+
+    @property
+    def has_partial_writes(self) -> bool:
+        return bool(self._partial_writes)
+
+    def is_fully_written_by(self, call: PartCall) -> bool:
+        return self.full_write is not None and self.full_write.call is call
 
     def marks(self) -> list[Mark]:
-        return [*filter(None, [self.whole]), *self._kinds.values()]
+        """List the full write, and one partial write for each call and taint."""
+        return [*filter(None, [self.full_write]), *self._distinct.values()]
 
-    def origin_for(self, reader: Call, tensor: Tensor, indexing: Indexing | None) -> Origin:
-        if not self._writes:
-            return CONSTANT if self.whole is None else self.whole.origin_for(reader)
-        origin = _merged(self.marks(), reader)
-        # Parts may each keep their own rows in one tensor. So only the elements that are read can show a leftover.
-        return origin if origin.leftover is None else _merged(self._marks_in(_Region.of(tensor, indexing)), reader)
+    def taint_for(self, reader: PartCall, tensor: Tensor, indexing: Indexing | None) -> Origin:
+        """Return the taint that a call picks up by reading a tensor in this storage."""
+        if not self._partial_writes:
+            return UNTAINTED if self.full_write is None else self.full_write.taint_for(reader)
+        taint = _taint_of_all(self.marks(), reader)
+        if taint.leak is None:
+            return taint
+        # Parts may each keep their own rows in one tensor. So only the elements that are read can show a leak.
+        return _taint_of_all(self._writes_in(_Region.of(tensor, indexing)), reader)
 
-    def _marks_in(self, region: _Region) -> list[Mark]:
-        storage = self.storage()
-        if storage is None or any(each.itemsize != region.itemsize for each, _ in self._writes[self._replayed :]):
+    def _writes_in(self, region: _Region) -> list[Mark]:
+        """List the last writes to a region's elements, or all writes if the elements cannot be told apart."""
+        storage, new_writes = self.storage(), self._partial_writes[self._replayed :]
+        if storage is None or any(written.itemsize != region.itemsize for written, _ in new_writes):
             return self.marks()
-        length = storage.nbytes() // region.itemsize
-        with without_modes(), torch.inference_mode(False), torch.device("cpu"):
-            if self._writers is None or len(self._writers) != length:
-                self._writers, self._replayed = torch.zeros(length, dtype=torch.int32), 0
-            for place, (written, _) in enumerate(self._writes[self._replayed :], self._replayed + 1):
-                if written.indexing is None:
-                    written.within(self._writers).fill_(place)
-                else:
-                    self._writers[written.within(torch.arange(length))] = place
-            self._replayed, places = len(self._writes), region.within(self._writers).unique().tolist()
-        return [mark for place in places if (mark := self._writes[place - 1][1] if place else self.whole)]
+        with disable_dispatch_modes(), torch.inference_mode(False), torch.device("cpu"):
+            last_writer = self._update_last_writer(storage.nbytes() // region.itemsize)
+            numbers = region.select(last_writer).unique().tolist()
+        writes = (self._partial_writes[number - 1][1] if number else self.full_write for number in numbers)
+        return list(filter(None, writes))
+
+    def _update_last_writer(self, length: int) -> Tensor:
+        if self._last_writer is None or len(self._last_writer) != length:
+            self._last_writer, self._replayed = torch.zeros(length, dtype=torch.int32), 0
+        for number, (written, _) in enumerate(self._partial_writes[self._replayed :], self._replayed + 1):
+            if written.indexing is None:
+                written.select(self._last_writer).fill_(number)
+            else:
+                self._last_writer[written.select(torch.arange(length))] = number
+        self._replayed = len(self._partial_writes)
+        return self._last_writer
 
 
-def _merged(marks: list[Mark], reader: Call) -> Origin:
-    origin = CONSTANT
-    for mark in marks:
-        origin = origin.merged(mark.origin_for(reader))
-    return origin
+def _taint_of_all(writes: list[Mark], reader: PartCall) -> Origin:
+    taint = UNTAINTED
+    for write in writes:
+        taint = taint.union(write.taint_for(reader))
+    return taint
 
 
 def covers_its_storage(tensor: Tensor) -> bool:
@@ -144,25 +161,35 @@ def covers_its_storage(tensor: Tensor) -> bool:
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
-    """A sparse or lazy tensor has none, and is not followed."""
+    """Return a tensor's storage. A sparse or lazy tensor has none, and so is not tracked."""
     try:
         return tensor.untyped_storage()
     except (NotImplementedError, ValueError):
         return None
 
 
-class Table:
-    """The marks of all storages. It keeps none of them alive."""
+class HistoryTable:
+    """Maps each tracked storage to its history, and keeps no storage alive."""
 
     def __init__(self) -> None:
-        self.by_storage: weakref.WeakKeyDictionary[UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+        self._by_storage: weakref.WeakKeyDictionary[UntypedStorage, StorageHistory] = weakref.WeakKeyDictionary()
 
-    def find(self, tensor: Tensor) -> Memory | None:
-        return None if (storage := storage_of(tensor)) is None else self.by_storage.get(storage)
+    def find(self, tensor: Tensor) -> StorageHistory | None:
+        return None if (storage := storage_of(tensor)) is None else self._by_storage.get(storage)
 
-    def find_or_add(self, tensor: Tensor) -> Memory | None:
+    def find_or_add(self, tensor: Tensor) -> StorageHistory | None:
         if (storage := storage_of(tensor)) is None:
             return None
-        if (memory := self.by_storage.get(storage)) is None:
-            memory = self.by_storage[storage] = Memory(storage)
-        return memory
+        if (history := self._by_storage.get(storage)) is None:
+            history = self._by_storage[storage] = StorageHistory(storage)
+        return history
+
+    def share(self, history: StorageHistory | None, tensor: Tensor) -> None:
+        """Let a fake tensor use the history of the real one that it stands for."""
+        if history is not None and (storage := storage_of(tensor)) is not None:
+            self._by_storage[storage] = history
+
+    def transfer(self, history: StorageHistory | None, tensor: Tensor) -> None:
+        """Give a real tensor the history of the fake one that stood for it."""
+        if history is not None and (storage := storage_of(tensor)) is not None:
+            history.storage, self._by_storage[storage] = weakref.ref(storage), history

@@ -1,4 +1,4 @@
-"""Chooses the passes that are checked: the first of each function, and later ones ever more seldom."""
+"""Chooses the passes over a batch that are checked: a function's first few, and later ones less and less often."""
 
 from __future__ import annotations
 
@@ -10,18 +10,21 @@ from typing import Any
 
 from instep._engine.runtime import runtime
 
-_IN_A_ROW = 3  # with one part on each rank, it takes several passes to see one read what another has left
-# By the function's code, since a lambda in a loop is a new object each time. A new model starts the count again.
+_IN_A_ROW = 3  # with one part on each rank, a leak from one part to the next shows only over several passes
+# For each function: the number of models at its last pass, and its passes so far. The key is the function's code, since
+# a lambda in a loop is a new object each time.
 _passes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 def is_due(function: Callable[..., Any]) -> bool:
-    """Count a pass of this function, and say whether to check it: passes 0-6, 8-10, 16-18, 32-34 and so on."""
+    """Count a pass of this function, and return whether to check it: passes 0-6, 8-10, 16-18, 32-34 and so on."""
     code, models = _code_of(function), sum(group.agreed.models_ever for group in runtime.groups)
     known_models, count = _passes.get(code, (models, 0))
-    count *= models <= known_models
+    if models > known_models:  # a new model starts the count again
+        count = 0
     _passes[code] = models, count + 1
-    return count - (1 << count.bit_length() >> 1) < _IN_A_ROW
+    last_power_of_two = (1 << count.bit_length()) // 2
+    return count - last_power_of_two < _IN_A_ROW
 
 
 def _code_of(function: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Follows one call of a part's function. Each operator passes its inputs' marks on to what it writes."""
+"""Tracks taint through one call of the user's function: each operator passes its inputs' taint on to what it writes."""
 
 from __future__ import annotations
 
@@ -10,149 +10,168 @@ import torch
 from torch import Tensor, nn
 
 from instep._parts.purity.marks import (
-    CONSTANT,
-    OF_A_PART,
-    Call,
+    PART_TAINT,
+    UNTAINTED,
+    HistoryTable,
     Mark,
-    Memory,
     Origin,
-    Table,
+    PartCall,
+    StorageHistory,
     covers_its_storage,
     storage_of,
 )
 from instep._torch.operators import (
-    Access,
+    ArgumentAccess,
     Indexing,
-    OperatorWatch,
-    is_in_a_summed_loss,
-    operator_of,
+    InterceptingMode,
+    disable_dispatch_modes,
+    in_summed_loss,
+    operator_info,
     tensors_among,
-    without_modes,
 )
 from instep._torch.tensors import version_of
 from instep._utils.user_code import user_line
 
 
-class Tracker(OperatorWatch):
-    """A context in which operators are followed. `before_collective` gets their ranks and their name, and may raise."""
+class Tracker(InterceptingMode):
+    """The dispatch mode that records the writes of one call in `table`.
 
-    def __init__(self, table: Table, call: Call, before_collective: Callable[[Collection[int], str], None]) -> None:
-        super().__init__(self._run)
+    `before_collective` gets the ranks and the name of each collective that the call makes, and may raise.
+    """
+
+    def __init__(
+        self, table: HistoryTable, call: PartCall, before_collective: Callable[[Collection[int], str], None]
+    ) -> None:
+        super().__init__(self._run_operator)
         self.table, self.call, self._before_collective = table, call, before_collective
-        self.trained_on: Mark | None = None  # a leftover that has gone into a parameter, as through an inner optimizer
         self._seed = torch.initial_seed()
-        self._sources: dict[Memory, Origin] = {}  # what the values that this call found there stand for
-        self._before_write: dict[Memory, Callable[[], None]] = {}
-        self.updates: list[tuple[Memory, Mark]] = []  # writes that one line has made from its own earlier result
-        self.updated_statistics: list[tuple[Tensor, str]] = []  # of norm layers that this call has not made or reset
-        self._compiled_at = ""  # the line, while a compiled graph is followed on tensors that have no values
+        self._sources: dict[StorageHistory, Origin] = {}  # the taint of storages until this call overwrites them
+        self._before_write: dict[StorageHistory, Callable[[], None]] = {}
+        self._compiled_graph_line = ""  # where a compiled graph was called, while it runs on fake tensors
 
-    def add_data(self, tensors: Iterable[Tensor]) -> None:
+        # The findings, for `PurityCheck` to read after the call.
+        self.leak_into_parameter: Mark | None = None  # as through an optimizer inside the function
+        self.self_updates: list[tuple[StorageHistory, Mark]] = []  # a line has updated its result of an earlier part
+        self.updated_statistics: list[tuple[Tensor, str]] = []  # of norm layers that this call has not made or reset
+
+    def taint_data(self, tensors: Iterable[Tensor]) -> None:
+        """Mark these tensors as the part's data."""
         for tensor in tensors:
-            if (memory := self.table.find_or_add(tensor)) is None:
+            if (history := self.table.find_or_add(tensor)) is None:
                 continue
             if covers_its_storage(tensor):
-                memory.overwrite(Mark(self.call, OF_A_PART, ""))
-                memory.version = version_of(tensor)
+                history.overwrite(Mark(self.call, PART_TAINT, line=""))
+                history.version = version_of(tensor)
             else:  # a view of the whole dataset, which any part may read
-                self._sources[memory] = OF_A_PART
+                self._sources[history] = PART_TAINT
 
     def add_buffer(self, name: Hashable, buffer: Tensor) -> None:
-        """Have what depends on this buffer's present value say so."""
-        if (memory := self.table.find_or_add(buffer)) is not None:
-            self._sources[memory] = Origin(buffers=frozenset([name]))
+        """Mark a buffer, so that `name` is in the taint of whatever is computed from its present value."""
+        if (history := self.table.find_or_add(buffer)) is not None:
+            self._sources[history] = Origin(buffers=frozenset([name]))
 
     def call_before_write(self, tensor: Tensor, callback: Callable[[], None]) -> None:
-        if (memory := self.table.find_or_add(tensor)) is not None:
-            self._before_write[memory] = callback
+        """Run `callback` once, just before an operator first writes to the tensor's storage."""
+        if (history := self.table.find_or_add(tensor)) is not None:
+            self._before_write[history] = callback
 
     def origin_of(self, tensor: Tensor, indexing: Indexing | None = None) -> Origin:
-        return CONSTANT if (memory := self.current(tensor)) is None else self._origin_in(memory, tensor, indexing)
+        """Return the taint that this call picks up by reading a tensor, or the elements that `indexing` selects."""
+        if (history := self.valid_history(tensor)) is None:
+            return UNTAINTED
+        if indexing is not None and self._compiled_graph_line and history.has_partial_writes:
+            return PART_TAINT  # a fake index does not show which elements are read
+        taint = history.taint_for(self.call, tensor, indexing)
+        if history in self._sources and not history.is_fully_written_by(self.call):
+            return taint.union(self._sources[history])
+        return taint
 
-    def current(self, tensor: Tensor) -> Memory | None:
-        """Give its marks. They are void once code outside the checked passes has written it."""
-        memory = self.table.find(tensor)
-        if memory and memory.version is not None and not self._compiled_at and version_of(tensor) > memory.version:
-            is_own = memory.whole is not None and memory.whole.call is self.call
-            memory.overwrite(memory.whole if is_own else None)
-        return memory
-
-    def _origin_in(self, memory: Memory, tensor: Tensor, indexing: Indexing | None) -> Origin:
-        if indexing is not None and self._compiled_at and len(memory.marks()) > (memory.whole is not None):
-            return OF_A_PART  # which elements it reads is not known
-        origin, whole = memory.origin_for(self.call, tensor, indexing), memory.whole
-        is_as_found = memory in self._sources and (whole is None or whole.call is not self.call)
-        return origin.merged(self._sources[memory]) if is_as_found else origin
+    def valid_history(self, tensor: Tensor) -> StorageHistory | None:
+        """Return a tensor's history, which is first cleared if untracked code has written to the tensor since."""
+        history = self.table.find(tensor)
+        if history is None or history.version is None or self._compiled_graph_line:
+            return history
+        if version_of(tensor) > history.version:
+            history.overwrite(history.full_write if history.is_fully_written_by(self.call) else None)
+        return history
 
     @contextlib.contextmanager
-    def without_values(self, line: str) -> Iterator[None]:
-        self._compiled_at = line
+    def in_compiled_graph(self, line: str) -> Iterator[None]:
+        """Expect fake tensors in this block, and attribute all writes to the line that called the graph."""
+        self._compiled_graph_line = line
         try:
             yield
         finally:
-            self._compiled_at = ""
+            self._compiled_graph_line = ""
 
-    def _run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        operator = operator_of(function)
-        if not operator.moves_values:
-            return function(*args, **kwargs)
-        if operator.is_collective:
-            self._before_collective(operator.ranks(args, kwargs), f"torch.distributed's {operator.name.strip('_')}")
-        access = operator.access(args, kwargs)
-        origin, first = self._origin_of_call(access), args[0] if args else None
-        read_indexing = None if access.writes else access.indexing
-        for tensor in access.reads:
-            origin = origin.merged(self.origin_of(tensor, read_indexing if tensor is first else None))
+    def _run_operator(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        info = operator_info(operator)
+        if not info.moves_values:
+            return operator(*args, **kwargs)
+        if info.is_collective:
+            self._before_collective(info.ranks(args, kwargs), f"torch.distributed's {info.name.strip('_')}")
+        access = info.access(args, kwargs)
+        taint = self._taint_of_inputs(access, first_argument=args[0] if args else None)
         versions = [self._prepare_write(tensor) for tensor in (*access.writes, *access.statistics)]
-        result = function(*args, **kwargs)
-        line = self._compiled_at or user_line()
+
+        result = operator(*args, **kwargs)
+
+        line = self._compiled_graph_line or user_line()
         for tensor, version in zip(access.writes, versions, strict=False):
-            # Torch counts the write when this has returned.
-            self._write(tensor, access.indexing, self._mark(tensor, origin, line, [tensor, *access.reads]), version + 1)
+            write = self._new_record(tensor, taint, line, [tensor, *access.reads])
+            self._record_in_place(tensor, access.indexing, write, version + 1)  # torch adds the 1 after this returns
         for tensor in access.statistics:
-            if (found := self.current(tensor)) is None or found.whole is None or found.whole.call is not self.call:
+            if (history := self.valid_history(tensor)) is None or not history.is_fully_written_by(self.call):
                 self.updated_statistics.append((tensor, line))
-            self._write(tensor, None, Mark(self.call, origin.merged(self.origin_of(tensor)), line), 0)
-        given = set(map(storage_of, (*access.reads, *access.others)))
+            self._record_in_place(tensor, None, Mark(self.call, taint.union(self.origin_of(tensor)), line), 0)
+        input_storages = set(map(storage_of, (*access.reads, *access.unread)))
         for tensor in tensors_among(result):
-            if storage_of(tensor) not in given and (memory := self.table.find_or_add(tensor)) is not None:
-                memory.overwrite(mark := self._mark(tensor, origin, line, access.reads))
-                self._note_written(memory, mark, version_of(tensor))
+            if storage_of(tensor) not in input_storages and (history := self.table.find_or_add(tensor)) is not None:
+                write = self._new_record(tensor, taint, line, access.reads)
+                history.overwrite(write)
+                self._after_write(history, write, version_of(tensor))
         return result
 
-    def _origin_of_call(self, access: Access) -> Origin:
-        # Each part has a seed of its own, unless the function has set another.
-        return OF_A_PART if access.is_random and torch.initial_seed() == self._seed else CONSTANT
+    def _taint_of_inputs(self, access: ArgumentAccess, first_argument: object) -> Origin:
+        # Random numbers belong to the part, since each has a seed of its own, unless the function has set another.
+        taint = PART_TAINT if access.is_random and torch.initial_seed() == self._seed else UNTAINTED
+        indexing = None if access.writes else access.indexing
+        for tensor in access.reads:
+            taint = taint.union(self.origin_of(tensor, indexing if tensor is first_argument else None))
+        return taint
 
     def _prepare_write(self, tensor: Tensor) -> int:
-        if (memory := self.current(tensor)) is not None and memory in self._before_write:
-            with without_modes():
-                self._before_write.pop(memory)()
+        """Run the tensor's callback from `call_before_write`, if it has one, and return its version."""
+        if (history := self.valid_history(tensor)) is not None and history in self._before_write:
+            with disable_dispatch_modes():
+                self._before_write.pop(history)()
         return version_of(tensor)
 
-    def _mark(self, tensor: Tensor, origin: Origin, line: str, inputs: Sequence[Tensor]) -> Mark:
-        predecessor = None if origin.is_of_a_part else self._predecessor(tensor, inputs)
-        return Mark(self.call, origin, line, predecessor, is_a_summed_loss=not tensor.dim() and is_in_a_summed_loss())
+    def _new_record(self, tensor: Tensor, taint: Origin, line: str, inputs: Sequence[Tensor]) -> Mark:
+        predecessor = None if taint.is_of_a_part else self._predecessor(tensor, inputs)
+        return Mark(self.call, taint, line, predecessor, is_summed_loss=not tensor.dim() and in_summed_loss())
 
-    def _predecessor(self, tensor: Tensor, inputs: Sequence[Tensor]) -> Mark | None:
-        for each in inputs:
-            if (memory := self.table.find(each)) is not None and (mark := memory.whole) is not None:
-                earlier = mark.predecessor if mark.call is self.call else mark
-                if earlier is not None and earlier.call.part != self.call.part and _are_alike(each, tensor):
+    def _predecessor(self, output: Tensor, inputs: Sequence[Tensor]) -> Mark | None:
+        """Find another part's write that the output is computed from, through an input of its shape and dtype."""
+        for tensor in inputs:
+            if (history := self.table.find(tensor)) is not None and (write := history.full_write) is not None:
+                earlier = write.predecessor if write.call is self.call else write
+                if earlier is not None and earlier.call.part != self.call.part and _are_alike(tensor, output):
                     return earlier
         return None
 
-    def _write(self, tensor: Tensor, indexing: Indexing | None, mark: Mark, least_version: int) -> None:
+    def _record_in_place(self, tensor: Tensor, indexing: Indexing | None, write: Mark, min_version: int) -> None:
         if isinstance(tensor, nn.Parameter):
-            self.trained_on = self.trained_on or mark.origin.leftover
-        if (memory := self.table.find_or_add(tensor)) is not None and not (indexing and self._compiled_at):
-            memory.write(tensor, indexing, mark)
-            self._note_written(memory, mark, max(least_version, version_of(tensor)))
+            self.leak_into_parameter = self.leak_into_parameter or write.origin.leak
+        has_fake_index = indexing is not None and self._compiled_graph_line
+        if (history := self.table.find_or_add(tensor)) is not None and not has_fake_index:
+            history.add_write(tensor, indexing, write)
+            self._after_write(history, write, max(min_version, version_of(tensor)))
 
-    def _note_written(self, memory: Memory, mark: Mark, version: int) -> None:
-        memory.version = version
-        if mark.predecessor is not None and mark.predecessor.line == mark.line:
-            self.updates.append((memory, mark))
+    def _after_write(self, history: StorageHistory, write: Mark, version: int) -> None:
+        history.version = version
+        if write.predecessor is not None and write.predecessor.line == write.line:
+            self.self_updates.append((history, write))
 
 
 def _are_alike(first: Tensor, second: Tensor) -> bool:
