@@ -1,4 +1,4 @@
-"""Reads a file of `torch.save` as `torch.load` does. No public call gives the bytes of one entry."""
+"""Reads single entries of the zip file that `torch.save` writes, as `torch.load` does. No public call does that."""
 
 from __future__ import annotations
 
@@ -9,5 +9,5 @@ import torch
 
 
 def entry_reader(file: BinaryIO) -> Callable[[str], bytes]:
-    """Give the call that reads an entry, by its name within the archive's one folder."""
+    """Return a function that reads an entry's bytes, given its name within the archive's one folder."""
     return torch._C.PyTorchFileReader(file).get_record

@@ -1,4 +1,4 @@
-"""The points in torch at which instep sees training happen."""
+"""Hooks into autograd: intercepts backward passes, walks their graphs, and adds cheap gradient hooks."""
 
 from __future__ import annotations
 
@@ -19,37 +19,44 @@ from instep._torch.requirements import refuse_torch
 from instep._utils.errors import InstepError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Roots = Sequence[Tensor | GradientEdge]
+Roots = Sequence[Tensor | GradientEdge]  # where a backward pass starts
 AroundBackward = Callable[[Callable[..., Any], Roots, Roots, bool], Any]
+
+_RUN_BACKWARD_ARGUMENTS = (
+    "tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable", "accumulate_grad"
+)  # fmt: skip
 
 
 def untraced(function: Function, recursive: bool = True) -> Function:
-    """Keep `torch.compile` out. Unlike `torch.compiler.disable`, this imports dynamo on first use."""
+    """Keep `torch.compile` out of a function, like `torch.compiler.disable`, but import dynamo only on first use."""
     return cast(Function, torch._disable_dynamo(function, recursive))
 
 
 def applied(function: Any, *arguments: object) -> Tensor:
-    """An autograd function's `apply`, which has no types."""
+    """Call `apply` of a `torch.autograd.Function`, which has no type annotations."""
     return cast(Tensor, function.apply(*arguments))
 
 
 def intercept_backward(around: AroundBackward, around_grad: AroundBackward | None = None) -> None:
-    """Send every backward that writes `.grad` through `around(run, roots, inputs, retains_graph)`.
+    """Send every backward pass that writes `.grad` through `around(run, roots, inputs, retains_graph)`.
 
-    Gradient hooks cannot do this job. They miss a backward that fails before its first parameter,
-    and a parameter that came without notice; they cost a Python call for each tensor; and on an
-    accelerator they run on another thread than the user's. All of torch calls the engine through this attribute.
-    `around_grad` gets the calls of `torch.autograd.grad`.
+    `around_grad` gets the calls of `torch.autograd.grad`. This replaces `Variable._execution_engine`, through which all
+    of torch calls the autograd engine.
+
+    Gradient hooks cannot do this job. They miss a backward pass that fails before its first parameter, and a parameter
+    that was added later. They cost a Python call for each tensor. And on an accelerator they run on another thread than
+    the user's.
     """
     engine, probed = Variable._execution_engine, []
     with torch.inference_mode(False):
         probe = torch.zeros((), device="cpu", requires_grad=True)
 
-    class Engine(torch._C._ImperativeEngine):
+    class InterceptingEngine(torch._C._ImperativeEngine):
+        """Stands in for torch's engine, and runs each backward pass on the real one."""
+
         @untraced
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable")
-            call = dict(zip((*names, "accumulate_grad"), args, strict=False), **kwargs)
+            call = dict(zip(_RUN_BACKWARD_ARGUMENTS, args, strict=False), **kwargs)
             run = functools.partial(engine.run_backward, **call)
             if not call.get("accumulate_grad"):
                 return around_grad(run, call["tensors"], call["inputs"], call["keep_graph"]) if around_grad else run()
@@ -57,28 +64,29 @@ def intercept_backward(around: AroundBackward, around_grad: AroundBackward | Non
                 return probed.append(True)  # the engine's threads must not start yet, or a fork would lose them
             return around(run, call["tensors"], call.get("inputs") or (), call["keep_graph"])
 
-    Variable._execution_engine = Engine()
+    Variable._execution_engine = InterceptingEngine()
     probe.backward()
     if not probed:
         refuse_torch("does not let instep see backward passes")
 
 
 def in_backward() -> bool:
-    """True on every thread that a backward uses, which no thread-local flag of ours could be."""
+    """Return whether this thread is running a backward pass, which includes autograd's own threads for devices."""
     return graph_task() != -1
 
 
 def graph_task() -> int:
-    """Give the number of the backward pass that is running."""
+    """Return the id of the backward pass that is running, or -1."""
     return torch._C._current_graph_task_id()
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
+    """Have autograd call this when the running backward pass ends."""
     Variable._execution_engine.queue_callback(callback)
 
 
 def keeps_graph() -> bool:
-    """Say whether the backward pass that is running retains its graph."""
+    """Return whether the backward pass that is running retains its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
@@ -92,7 +100,7 @@ def refuse_compiled_autograd() -> None:
 
 
 def graph_nodes(roots: Roots) -> Iterator[Any]:
-    """Go through each node once, nearest first."""
+    """Yield each node of the autograd graph once, breadth first."""
     nodes: list[Any] = []
     for root in roots:
         if (node := root.node if isinstance(root, GradientEdge) else root.grad_fn) is not None:
@@ -100,24 +108,24 @@ def graph_nodes(roots: Roots) -> Iterator[Any]:
     seen: set[Node | None] = {None, *nodes}
     for node in nodes:
         yield node
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                nodes.append(following)
+        for next_node, _ in node.next_functions:
+            if next_node not in seen:
+                seen.add(next_node)
+                nodes.append(next_node)
 
 
 def graph_clock() -> int:
-    """Counts this thread's autograd nodes, and so dates a node without touching the graph."""
+    """Return the sequence number of this thread's next autograd node. It serves as a clock that dates the nodes."""
     return int(torch.autograd._get_sequence_nr())
 
 
-def reaches_nodes_before(root: Tensor, time: int) -> bool:
-    """Say whether the graph has a node that is older than this reading of `graph_clock`. A leaf's node never is."""
-    return any(node._sequence_nr() < time for node in graph_nodes([root]))
+def reaches_nodes_before(root: Tensor, sequence_nr: int) -> bool:
+    """Return whether the graph has a node from before this value of `next_sequence_nr`. Leaves never count."""
+    return any(node._sequence_nr() < sequence_nr for node in graph_nodes([root]))
 
 
 def graph_leaves(roots: Roots) -> Iterator[Tensor | None]:
-    """The leaves of a graph, nearest first, and None for a node that may run a backward of its own."""
+    """Yield a graph's leaves, breadth first, and None for each node that may run a backward pass of its own."""
     for root in roots:
         if isinstance(root, Tensor) and root.grad_fn is None:
             yield root
@@ -130,29 +138,29 @@ def graph_leaves(roots: Roots) -> Iterator[Tensor | None]:
 
 
 class GradientHooks:
-    """Hooks that run after `.grad` is written, and after the user's own hooks.
+    """A set of hooks that run after a parameter's `.grad` is written, and after the user's own hooks.
 
-    They skip the public call's handle, which costs ten times as much.
+    `register_post_accumulate_grad_hook` does the same, but its handles make it cost ten times as much.
     """
 
     def __init__(self) -> None:
         self._added: list[tuple[list[dict[Any, Any]], Callable[[Tensor], object]]] = []
 
     def add(self, parameters: Iterable[Tensor | None], hook: Callable[[Tensor], object]) -> None:
-        tables: list[dict[Any, Any]] = []
-        self._added.append((tables, hook))
+        hook_dicts: list[dict[Any, Any]] = []
+        self._added.append((hook_dicts, hook))
         for parameter in parameters:
             if parameter is None or issubclass(type(parameter), UninitializedParameter):
                 continue
-            table = parameter._post_accumulate_grad_hooks
-            if table is None:
-                table = OrderedDict()
-            table[hook] = hook
-            parameter._post_accumulate_grad_hooks = table  # this also mends the link that `swap_tensors` cuts
-            tables.append(table)
+            hooks = parameter._post_accumulate_grad_hooks
+            if hooks is None:
+                hooks = OrderedDict()
+            hooks[hook] = hook
+            parameter._post_accumulate_grad_hooks = hooks  # this also restores the link that `swap_tensors` cuts
+            hook_dicts.append(hooks)
 
     def remove_all(self) -> None:
         while self._added:
-            tables, hook = self._added.pop()
-            for table in tables:
-                table.pop(hook, None)
+            hook_dicts, hook = self._added.pop()
+            for hooks in hook_dicts:
+                hooks.pop(hook, None)

@@ -1,7 +1,7 @@
 """Sends torch's gradient clipping, norms and unscaling through instep. None of them has a hook.
 
-The functions in `nn.utils` are wrappers that call through a closure cell, so changing the cell
-also reaches names that are already imported.
+The functions in `nn.utils` are wrappers that call through a closure cell. Patching the cell, and not the module's
+attribute, also reaches a script that has already imported them by name.
 """
 
 from __future__ import annotations
@@ -22,79 +22,89 @@ from instep._torch.autograd import untraced
 from instep._torch.optim import parameters_of
 from instep._torch.requirements import refuse_torch
 
-Measure = Callable[[list[Tensor]], Tensor]
+Measure = Callable[[list[Tensor]], Tensor]  # `get_total_norm`, with the caller's other arguments bound
 
 
 class Call(NamedTuple):
-    run: Callable[[], Any]
+    """An intercepted call that clips or unscales gradients."""
+
+    run: Callable[[], Any]  # makes the original call
     parameters: list[Tensor]
-    words: str  # what it does to the gradients, or nothing if it only measures them
-    takes_a_norm: bool = False
-    given_norm: Tensor | None = None
-    scaler: Any = None
+    words: str  # what the call does to the gradients, for the ranks to compare; "" if it only measures their norm
+    takes_a_norm: bool = False  # as `clip_grad_norm_` does
+    given_norm: Tensor | None = None  # the argument of `clip_grads_with_norm_`
+    scaler: Any = None  # the `GradScaler` that unscales
 
 
-class _Watch(threading.local):
-    is_inside = False  # `clip_grad_norm_` calls the other functions
-    probed: list[str] | None = None  # at start-up, calls are only recorded
+class _InterceptionState(threading.local):
+    """What the patched functions share on one thread."""
+
+    is_inside = False  # one of them is running. `clip_grad_norm_` calls the others, which must then pass through
+    probed: list[str] | None = None  # while the patches are probed, they only add their names here
 
 
-def _listed(tensors: Any) -> list[Tensor]:
+def _as_list(tensors: Any) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
 def start_scalers_late(may_have_scaled_nothing: Callable[[], bool]) -> None:
-    """A loss scaler starts at its first loss, which a rank that has had no part has never seen."""
-    scalers: Any = torch.amp.GradScaler
-    require_start = scalers._check_scale_growth_tracker
+    """Let a `GradScaler` unscale and step before it has scaled any loss, whenever the given function returns True.
 
-    def started(scaler: Any, *args: Any) -> Any:
+    A scaler initialises itself at its first loss, which a rank that has had no part of a batch has never seen.
+    """
+    scaler_class: Any = torch.amp.GradScaler
+    check_initialised = scaler_class._check_scale_growth_tracker
+
+    def initialise_and_check(scaler: Any, *args: Any) -> Any:
         if scaler._scale is None and may_have_scaled_nothing():
             scaler.scale(torch.zeros((), device=scaler._device))
-        return require_start(scaler, *args)
+        return check_initialised(scaler, *args)
 
-    scalers._check_scale_growth_tracker = started
+    scaler_class._check_scale_growth_tracker = initialise_and_check
 
 
 def intercept_clipping(
     around_clipping: Callable[[Call], Any], around_norm: Callable[[Measure, list[Tensor]], Tensor]
 ) -> None:
-    watch = _Watch()
+    """Send clipping and unscaling through `around_clipping`, and `get_total_norm` through `around_norm`."""
+    state = _InterceptionState()
 
     def by_norm(original: Any, parameters: Any, max_norm: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Any:
-        # Torch warns of an exhausted generator, so it gets the original of an empty one.
-        listed, words = _listed(parameters), "" if (limit := float(max_norm)) == math.inf else f"{limit} {norm_type}"
-        run = lambda: original(listed or parameters, max_norm, norm_type, *args, **kwargs)  # noqa: E731
-        return around_clipping(Call(run, listed, words, takes_a_norm=True))
+        clipped, limit = _as_list(parameters), float(max_norm)
+        effect = "" if limit == math.inf else f"{limit} {norm_type}"
+        # If there are no parameters, torch gets the caller's own argument, so that it warns of an exhausted generator.
+        run = lambda: original(clipped or parameters, max_norm, norm_type, *args, **kwargs)  # noqa: E731
+        return around_clipping(Call(run, clipped, effect, takes_a_norm=True))
 
     def by_value(original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any) -> Any:
-        listed = _listed(parameters)
-        return around_clipping(Call(lambda: original(listed, clip_value, *args, **kwargs), listed, f"{clip_value}"))
+        clipped = _as_list(parameters)
+        run = lambda: original(clipped, clip_value, *args, **kwargs)  # noqa: E731
+        return around_clipping(Call(run, clipped, f"{clip_value}"))
 
     def with_norm(original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        listed = _listed(parameters)
-        run = lambda: original(listed, max_norm, total_norm, *args, **kwargs)  # noqa: E731
-        return around_clipping(Call(run, listed, f"{float(max_norm)} given", given_norm=total_norm))
+        clipped = _as_list(parameters)
+        run = lambda: original(clipped, max_norm, total_norm, *args, **kwargs)  # noqa: E731
+        return around_clipping(Call(run, clipped, f"{float(max_norm)} given", given_norm=total_norm))
 
     def total_norm(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        return around_norm(lambda listed: original(listed, *args, **kwargs), _listed(tensors))
+        return around_norm(lambda gradients: original(gradients, *args, **kwargs), _as_list(tensors))
 
     def unscale(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         run = lambda: original(scaler, optimizer, *args, **kwargs)  # noqa: E731
         return around_clipping(Call(run, parameters_of(optimizer), "unscale", scaler=scaler))
 
-    def watched(original: Any, handle: Callable[..., Any]) -> Any:
+    def patched(original: Any, handle: Callable[..., Any]) -> Any:
         @untraced
         def function(*args: Any, **kwargs: Any) -> Any:
-            if watch.probed is not None:
-                return watch.probed.append(handle.__name__)
-            if watch.is_inside:
+            if state.probed is not None:
+                return state.probed.append(handle.__name__)
+            if state.is_inside:
                 return original(*args, **kwargs)
-            watch.is_inside = True
+            state.is_inside = True
             try:
                 return handle(original, *args, **kwargs)
             finally:
-                watch.is_inside = False
+                state.is_inside = False
 
         return functools.wraps(original)(function)
 
@@ -107,16 +117,20 @@ def intercept_clipping(
     for wrapper, handle in handlers.items():
         for cell in wrapper.__closure__ or ():
             if inspect.unwrap(cell.cell_contents) is inspect.unwrap(wrapper):  # the checker may have been here first
-                cell.cell_contents = watched(cell.cell_contents, handle)
-    scalers: Any = torch.amp.GradScaler
-    scalers._unscale_grads_ = watched(scalers._unscale_grads_, unscale)
+                cell.cell_contents = patched(cell.cell_contents, handle)
+    scaler_class: Any = torch.amp.GradScaler
+    scaler_class._unscale_grads_ = patched(scaler_class._unscale_grads_, unscale)
+    _probe_patches(list(handlers), state)
 
-    scaler = scalers("cpu")
+
+def _probe_patches(functions: list[Any], state: _InterceptionState) -> None:
+    """Check that calling each of these functions, and `GradScaler.unscale_`, reaches a patch."""
+    scaler: Any = torch.amp.GradScaler("cpu")
     scaler.scale(torch.ones((), device="cpu"))
-    for function in (*handlers, scaler.unscale_):
-        watch.probed = []
+    for function in (*functions, scaler.unscale_):
+        state.probed = []
         with contextlib.suppress(Exception):  # only torch's own code looks at the argument
             function([])
-        is_watched, watch.probed = bool(watch.probed), None
-        if not is_watched:
+        is_patched, state.probed = bool(state.probed), None
+        if not is_patched:
             refuse_torch(f"does not let instep see calls of {function.__name__}")

@@ -1,4 +1,4 @@
-"""Shows instep each call of a graph that `torch.compile` has compiled, whose kernels no dispatch mode can see."""
+"""Intercepts the calls of graphs that `torch.compile` has compiled, whose kernels no dispatch mode can see."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ AroundGraph = Callable[[Any, Graph, Graph, Sequence[Any]], Any]
 
 
 def intercept_compiled_graphs(mode_class: type, around_graph: AroundGraph) -> None:
-    """From now on, a graph that is compiled and later called under such a mode goes through `around_graph`.
+    """Send a compiled graph's calls through `around_graph` whenever a dispatch mode of this class is on.
 
-    The mode is off meanwhile. Nothing of this reaches the compiler, so nothing is compiled again.
+    That holds for graphs that are compiled from now on. The mode is off during `around_graph`. The compiler sees none
+    of this, so nothing is recompiled.
     """
     from torch._dynamo import convert_frame
     from torch._dynamo.output_graph import OutputGraph
@@ -32,7 +33,7 @@ def intercept_compiled_graphs(mode_class: type, around_graph: AroundGraph) -> No
     def is_on() -> bool:
         return isinstance(_get_current_dispatch_mode(), mode_class)
 
-    # Dynamo turns modes off while it compiles, except where it cuts graphs at the buckets.
+    # Dynamo turns modes off while it compiles, except where it splits graphs at the buckets.
     @around(convert_frame, "_compile")
     def _(compile_frame: Any, *args: Any, **kwargs: Any) -> Any:
         with _pop_mode_temporarily() if is_on() else contextlib.nullcontext():
@@ -51,8 +52,8 @@ def intercept_compiled_graphs(mode_class: type, around_graph: AroundGraph) -> No
         return compiled if output.export else call
 
 
-def on_fake_tensors(arguments: Sequence[Any], run: Callable[[list[Any]], Any]) -> Any:
-    """Call `run` with stand-ins for the tensors that have no values, so that it computes nothing and changes nothing.
+def run_on_fake_tensors(arguments: Sequence[Any], run: Callable[[list[Any]], Any]) -> Any:
+    """Call `run` with fake tensors in place of the real ones, so that it computes nothing and changes nothing.
 
     It runs on a thread of its own, since a graph may change the grad mode, and the caller may have saved-tensor hooks.
     """
@@ -73,21 +74,26 @@ def on_fake_tensors(arguments: Sequence[Any], run: Callable[[list[Any]], Any]) -
 
 
 def _settings_for_another_thread(devices: set[torch.device]) -> contextlib.AbstractContextManager[None]:
+    """Return a context that gives another thread this one's grad mode, autocast and current device."""
     is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
-    casts = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    device_types = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
+    autocast_dtypes = {
+        device_type: torch.get_autocast_dtype(device_type)
+        for device_type in device_types
+        if torch.is_autocast_enabled(device_type)
+    }
     has_accelerator = any(device.type not in ("cpu", "meta") for device in devices)
     index = torch.accelerator.current_device_index() if has_accelerator else None
 
     @contextlib.contextmanager
-    def applied() -> Iterator[None]:
+    def settings() -> Iterator[None]:
         if index is not None:
             torch.accelerator.set_device_index(index)
         with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
             torch.set_autocast_cache_enabled(False)
-            for kind, dtype in casts.items():
-                torch.set_autocast_enabled(kind, True)
-                torch.set_autocast_dtype(kind, dtype)
+            for device_type, dtype in autocast_dtypes.items():
+                torch.set_autocast_enabled(device_type, True)
+                torch.set_autocast_dtype(device_type, dtype)
             yield
 
-    return applied()
+    return settings()

@@ -1,4 +1,4 @@
-"""Learns which of a device's streams write gradients, without a Python call for each gradient."""
+"""Records which of a device's streams write gradients, without a Python call for each gradient."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ _current_stream = torch._C._accelerator_getStream
 
 
 class GradientStreams:
-    """Autograd writes each gradient on the stream that ran its part of the forward pass."""
+    """The streams that have written gradients in one backward pass. Use `record` as a gradient hook.
+
+    Autograd writes each gradient on the stream that ran the matching operator in the forward pass.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
-        self._seen = {_current_stream(self._index)}  # what was there before backward is in order with this one
-        # A gradient hook that adds the current stream to the set. Every part of it is written in C.
+        self._seen = {_current_stream(self._index)}  # gradients from before this pass are ready on this stream
+        # The hook adds the current stream to the set, and is composed of C functions only.
         additions = map(self._seen.add, map(_current_stream, repeat(self._index)))
         self.record: Callable[[Tensor], object] = functools.partial(next, additions)
 

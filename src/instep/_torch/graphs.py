@@ -1,4 +1,4 @@
-"""A device's graphs, whose replays run no Python and change no tensor's version."""
+"""Detects CUDA graphs, whose replays run no Python and change no tensor's version counter."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def count_replays() -> None:
 
 
 def replays() -> int:
-    """Count the replays of CUDA graphs since `count_replays`."""
+    """Return how often CUDA graphs have been replayed since `start_counting_replays`."""
     return _replays
 
 
 def compiler_captures_graphs(devices: Iterable[torch.device]) -> bool:
-    """Say whether `torch.compile` uses CUDA graphs on one of these devices, as with `mode="reduce-overhead"`."""
+    """Return whether `torch.compile` uses CUDA graphs on one of these devices, as with `mode="reduce-overhead"`."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     return trees is not None and any(
         trees.get_manager(each.index, False) for each in set(devices) if each.type == "cuda"
@@ -37,6 +37,7 @@ def compiler_captures_graphs(devices: Iterable[torch.device]) -> bool:
 
 
 def refuse_capture(doing: str, devices: Iterable[torch.device]) -> None:
+    """Raise if a graph is being captured on one of these devices. `doing` names the call for the message."""
     for device in devices:
         if device.type != "cpu" and is_capturing_a_graph(device):
             raise InstepError(

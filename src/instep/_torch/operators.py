@@ -1,4 +1,4 @@
-"""Says which tensors one of torch's operators reads and writes, from its schema. A dispatch mode sees each call."""
+"""Intercepts torch's operators with a dispatch mode, and works out from their schemas what each reads and writes."""
 
 from __future__ import annotations
 
@@ -15,45 +15,49 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from instep._utils.user_code import is_users, outward
 
-# These replace their first argument, which their schemas do not tell from an update of it.
+# These overwrite their first argument without reading it, which their schemas do not tell apart from an update.
 _OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_", "index_put_", "index_copy_"}
 _OVERWRITES |= {"normal_", "uniform_", "random_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_"}
 _MOVE_NO_VALUES = {"set_", "resize_", "resize_as_", "record_stream", "wait_tensor", "_wrap_tensor_autograd"}
 _READ_BY_INDEX = {"index", "index_select", "gather", "embedding"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional"}
 _STATISTICS = {"running_mean", "running_var"}
-_TURNS_NOISE_OFF = {"p", "dropout", "dropout_p", "train", "training"}  # when it is zero or false
+_RANDOMNESS_SWITCHES = {"p", "dropout", "dropout_p", "train", "training"}  # arguments; zero or False means no draws
 
-without_modes = _disable_current_modes
-Indexing = Callable[[Tensor], Tensor]  # takes the elements that a call has addressed, from a CPU tensor of that shape
+disable_dispatch_modes = _disable_current_modes
+# Repeats a call's indexing on a CPU tensor of the same shape, and so selects the elements that the call addressed.
+Indexing = Callable[[Tensor], Tensor]
 
 
-class Access(NamedTuple):
-    """What one call does to its arguments."""
+class ArgumentAccess(NamedTuple):
+    """What one call of an operator does to its tensor arguments."""
 
     reads: list[Tensor]
-    writes: list[Tensor]  # one that it updates is in `reads` too
-    statistics: list[Tensor]  # of a norm layer in training: it updates them, and its result does not depend on them
-    others: list[Tensor]  # of which only the shape counts
-    indexing: Indexing | None  # if it addresses only some elements of its first argument
-    is_random: bool
+    writes: list[Tensor]  # a tensor that the call updates is in `reads` too
+    statistics: list[Tensor]  # a training norm layer's running statistics: updated, but no input of the result
+    unread: list[Tensor]  # whose values do not matter to the call
+    indexing: Indexing | None  # if the call addresses only some elements of its first argument
+    is_random: bool  # the call draws from a global RNG
 
 
-class Operator:
+class OperatorInfo:
+    """What an operator's schema and tags say about it. Get one from `operator_info`, which caches them."""
+
     def __init__(self, operator: Any) -> None:
-        self._operator, schema = operator, getattr(operator, "_schema", None)  # one that takes functions has none
-        self._arguments = [] if schema is None else schema.arguments
+        self._operator = operator
+        schema = getattr(operator, "_schema", None)  # a higher-order operator has none
+        arguments = [] if schema is None else schema.arguments
+        tags = getattr(operator, "tags", ())
         self.name = "" if schema is None else schema.name.partition("::")[2]
-        tags, is_plain_view = getattr(operator, "tags", ()), False
-        if schema is not None and operator.namespace == "aten":  # in inference mode, `reshape` or `to` may yet copy
-            is_plain_view = operator.is_view and not operator._can_decompose()
-        self.moves_values = not (is_plain_view or torch.Tag.inplace_view in tags or self.name in _MOVE_NO_VALUES)
-        self.moves_values &= operator.namespace not in ("prim", "profiler")
+        is_aten = schema is not None and operator.namespace == "aten"
+        # A view that can be decomposed, such as `reshape` or `to`, arrives whole in inference mode, and may copy.
+        is_view = (is_aten and operator.is_view and not operator._can_decompose()) or torch.Tag.inplace_view in tags
+        self.moves_values = not (is_view or self.name in _MOVE_NO_VALUES or operator.namespace in ("prim", "profiler"))
         self.is_collective = operator.namespace in _COLLECTIVES
         self._may_be_random = torch.Tag.nondeterministic_seeded in tags
-        self._names = [argument.name for argument in self._arguments]
-        self._written = {each.name for each in self._arguments if each.alias_info and each.alias_info.is_write}
-        self._unread = {each.name for each in self._arguments if each.is_out}
+        self._names = [argument.name for argument in arguments]
+        self._written = {each.name for each in arguments if each.alias_info and each.alias_info.is_write}
+        self._unread = {each.name for each in arguments if each.is_out}
         if self.name in _OVERWRITES or self.name.endswith("_like") or self.name.startswith(("new_", "_new_")):
             self._unread.add(self._names[0])
         if self.name.endswith("_as") or self.name == "to":
@@ -62,30 +66,37 @@ class Operator:
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, Any]:
         return dict(zip(self._names or range(len(args)), args, strict=False), **kwargs)
 
-    def access(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Access:
+    def access(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ArgumentAccess:
+        """Sort the tensors among one call's arguments by what the call does to them."""
         named, unread = self._by_name(args, kwargs), self._unread
         if named.get("accumulate"):
             unread = set()
-        updates_statistics = "running_mean" in named and (
-            named.get("training", named.get("use_input_stats", "running_mean" in self._written))
+        updates_statistics = "running_mean" in named and self._is_training_norm(named)
+        access = ArgumentAccess(
+            [], [], [], [], self._indexing(args, kwargs), self._may_be_random and _draws_from_global_rng(named)
         )
-        access = Access([], [], [], [], self._indexing(args, kwargs), self._may_be_random and _draws(named))
         for name, value in named.items():
             if tensors := [value] if isinstance(value, Tensor) else tensors_among(value):
                 if updates_statistics and name in _STATISTICS:
                     access.statistics.extend(tensors)
                     continue
-                (access.others if name in unread else access.reads).extend(tensors)
+                (access.unread if name in unread else access.reads).extend(tensors)
                 if name in self._written:
                     access.writes.extend(tensors)
         return access
 
+    def _is_training_norm(self, named: Mapping[Any, Any]) -> bool:
+        """Return whether a call of a norm operator updates its running statistics."""
+        return bool(named.get("training", named.get("use_input_stats", "running_mean" in self._written)))
+
     def _indexing(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Indexing | None:
         if self.name in _READ_BY_INDEX and "out" not in kwargs:
-            return functools.partial(_on_the_host, self._operator, args[1:2] if self.name == "embedding" else args[1:])
+            return functools.partial(_index_on_cpu, self._operator, args[1:2] if self.name == "embedding" else args[1:])
         if self.name == "index_put_":
-            return functools.partial(_on_the_host, torch.ops.aten.index, args[1:2])
-        return functools.partial(_on_the_host, torch.index_select, args[1:3]) if self.name == "index_copy_" else None
+            return functools.partial(_index_on_cpu, torch.ops.aten.index, args[1:2])
+        if self.name == "index_copy_":
+            return functools.partial(_index_on_cpu, torch.index_select, args[1:3])
+        return None
 
     def ranks(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int]:
         """List the ranks that take part in a collective call."""
@@ -98,22 +109,24 @@ class Operator:
         return dist.get_process_group_ranks(group)
 
 
-operator_of = functools.cache(Operator)
+operator_info = functools.cache(OperatorInfo)
 
 
-def _draws(named: Mapping[Any, Any]) -> bool:
-    """Say whether a call that may be random draws from a global generator."""
-    is_off = any(not isinstance(named[name], Tensor) and named[name] == 0 for name in _TURNS_NOISE_OFF & named.keys())
+def _draws_from_global_rng(named: Mapping[Any, Any]) -> bool:
+    """Return whether this call of an operator that may be random really draws from a global RNG."""
+    switches = (named[name] for name in _RANDOMNESS_SWITCHES & named.keys())
+    is_off = any(not isinstance(value, Tensor) and value == 0 for value in switches)
     return named.get("generator") is None and not is_off
 
 
-def _on_the_host(index: Callable[..., Tensor], arguments: Sequence[Any], source: Tensor) -> Tensor:
-    def moved(value: Any) -> Any:
-        return (
-            list(map(moved, value)) if isinstance(value, list) else value.cpu() if isinstance(value, Tensor) else value
-        )
+def _index_on_cpu(index: Callable[..., Tensor], arguments: Sequence[Any], source: Tensor) -> Tensor:
+    return index(source, *map(_to_cpu, arguments))
 
-    return index(source, *map(moved, arguments))
+
+def _to_cpu(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_to_cpu, value))
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def tensors_among(value: Any) -> list[Tensor]:
@@ -123,10 +136,10 @@ def tensors_among(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def is_in_a_summed_loss() -> bool:
-    """Say whether this runs for one of `torch.nn.functional`'s losses with `reduction="sum"`.
+def in_summed_loss() -> bool:
+    """Return whether this runs inside one of `torch.nn.functional`'s losses with `reduction="sum"`.
 
-    Several of them are made of other operators, so only the call shows it.
+    Several of those losses are composed of other operators, so only the Python stack shows it.
     """
     for frame in outward(sys._getframe()):
         if frame.f_globals is vars(F):
@@ -136,8 +149,8 @@ def is_in_a_summed_loss() -> bool:
     return False
 
 
-class OperatorWatch(TorchDispatchMode):
-    """Sends every operator of this thread through `around(operator, args, kwargs)`."""
+class InterceptingMode(TorchDispatchMode):
+    """A dispatch mode that sends every operator of this thread through `around(operator, args, kwargs)`."""
 
     supports_higher_order_operators = True
 
@@ -147,7 +160,7 @@ class OperatorWatch(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise `torch.compile` would run its function eagerly under this mode, with other bits."""
+        """Let `torch.compile` work as usual. Otherwise it would run eagerly under this mode, with other rounding."""
         return True
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""What a hook of `optimizer.step` can learn of the step."""
+"""Inspects optimizers and their steps, and controls the order of step hooks."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+_HOOK_KEY = "instep"  # under which `set_last_pre_hook` stores its hook in the optimizer
+
 
 def import_what_optimizers_need() -> None:
-    """Do the import that takes the first optimizer of a process about a second."""
+    """Import dynamo ahead of time. Otherwise a process's first optimizer does so, which takes about a second."""
     importlib.import_module("torch._dynamo")
 
 
@@ -31,35 +33,35 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-    """Take the closure from the arguments of a step hook."""
+    """Return the closure among the arguments that a step hook gets, if there is one."""
     closure = kwargs.get("closure", args[1] if args[1:] else None)
     return closure if callable(closure) else None
 
 
 def around_closure(args: tuple[Any, ...], kwargs: dict[str, Any], around: Callable[[Callable[[], Any]], Any]) -> Any:
-    """Give what a step's pre-hook returns so that each call of the closure, if there is one, goes through `around`."""
+    """Return the result for a step's pre-hook that sends each call of the closure, if any, through `around`."""
     if (closure := closure_of(args, kwargs)) is None:
         return None
 
-    def followed(*args: Any, **kwargs: Any) -> Any:
+    def wrapped_closure(*args: Any, **kwargs: Any) -> Any:
         return around(functools.partial(closure, *args, **kwargs))
 
     if "closure" in kwargs:
-        return args, {**kwargs, "closure": followed}
-    return (args[0], followed, *args[2:]), kwargs
+        return args, {**kwargs, "closure": wrapped_closure}
+    return (args[0], wrapped_closure, *args[2:]), kwargs
 
 
-def steers_by_loss(kind: type[Optimizer]) -> bool:
-    """Say whether the loss steers this kind of optimizer.
+def steers_by_loss(cls: type[Optimizer]) -> bool:
+    """Return whether this class of optimizer makes decisions from the value of the loss, as LBFGS does.
 
-    An optimizer that cannot do without a closure, like LBFGS, decides by the value that it returns.
+    Any optimizer whose step requires a closure is taken to do so.
     """
-    closure = inspect.signature(kind.step).parameters.get("closure")
-    return issubclass(kind, LBFGS) or (closure is not None and closure.default is closure.empty)
+    closure = inspect.signature(cls.step).parameters.get("closure")
+    return issubclass(cls, LBFGS) or (closure is not None and closure.default is closure.empty)
 
 
 def plain_settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """Give the settings of a group that can be read without waiting for a device."""
+    """Return a parameter group's hyperparameters as plain values, and None for any that is on a device or opaque."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -72,47 +74,53 @@ def plain_settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any
 
 
 def has_later_pre_hooks(optimizer: Optimizer, hook: object) -> bool:
-    """Say whether any pre-hook runs after this global one: a global one that came later, or the optimizer's own."""
+    """Return whether any pre-hook runs after this global one: a later global one, or the optimizer's own."""
     last_global = next(reversed(_global_optimizer_pre_hooks.values()))
-    return last_global != hook or bool(optimizer._optimizer_step_pre_hooks.keys() - {"instep"})
+    return last_global != hook or bool(optimizer._optimizer_step_pre_hooks.keys() - {_HOOK_KEY})
 
 
 def set_last_pre_hook(optimizer: Optimizer, hook: Callable[..., None] | None) -> None:
-    """Have `hook` follow all other pre-hooks.
+    """Make `hook` run after all of the optimizer's other pre-hooks, in place of the last such hook. None removes it.
 
-    Call this from a global hook, since the optimizer's own run after those.
+    Call this from a global pre-hook, since an optimizer's own hooks run after the global ones.
     """
-    own: Any = optimizer._optimizer_step_pre_hooks
-    own.pop("instep", None)
+    hooks: Any = optimizer._optimizer_step_pre_hooks
+    hooks.pop(_HOOK_KEY, None)
     if hook is not None:
-        own["instep"] = hook
+        hooks[_HOOK_KEY] = hook
 
 
 def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
-    own: Any = optimizer._optimizer_step_post_hooks
-    own.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
 
 
 def guard_step(optimizer: Optimizer, on_error: Callable[[BaseException], None]) -> None:
-    """Torch runs no hook after an exception, so this wraps `step` on the instance, as schedulers do."""
-    reference, earlier = weakref.ref(optimizer), vars(optimizer).get("step")
+    """Call `on_error` whenever the optimizer's step raises.
+
+    Torch runs no hook after an exception, so this wraps `step` on the instance, as schedulers do.
+    """
+    reference, earlier_step = weakref.ref(optimizer), vars(optimizer).get("step")
 
     @functools.wraps(type(optimizer).step)
     def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        own: Any = reference()
+        instance: Any = reference()
         try:
-            return earlier(*args, **kwargs) if earlier else type(own).step(own, *args, **kwargs)
+            return earlier_step(*args, **kwargs) if earlier_step else type(instance).step(instance, *args, **kwargs)
         except BaseException as error:
             on_error(error)
             raise
 
-    vars(step).update(getattr(earlier, "__dict__", {}))  # a scheduler looks for its mark
+    vars(step).update(getattr(earlier_step, "__dict__", {}))  # a scheduler looks for the flag that it has set on `step`
     # A later scheduler needs a method. A strong reference would leave the state's memory to the cycle collector.
     vars(optimizer)["step"] = MethodType(step, weakref.proxy(optimizer))
 
 
-def _steps_under_way() -> list[FrameType]:
-    """A counter would stay raised after an exception, since torch then runs no post-hook."""
+def _running_steps() -> list[FrameType]:
+    """List the frames of the optimizer steps on this thread's stack, innermost first.
+
+    A counter in the hooks would stay raised after an exception, since torch then runs no post-hook.
+    """
     steps, frame = [], sys._getframe().f_back
     while frame is not None:
         if frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer":
@@ -122,22 +130,22 @@ def _steps_under_way() -> list[FrameType]:
 
 
 def in_step() -> bool:
-    return bool(_steps_under_way())
+    return bool(_running_steps())
 
 
 def in_nested_step() -> bool:
-    """Say, inside a step hook, whether another `step()` made this call, as ZeRO and subclasses do."""
-    return len(_steps_under_way()) > 1
+    """Return, inside a step hook, whether another `step()` made this call, as ZeRO and subclasses do."""
+    return len(_running_steps()) > 1
 
 
 def in_own_step(optimizer: Optimizer) -> bool:
-    """Say, inside a step hook, whether the same optimizer's `step()` made this call, as through `super()`."""
-    return any(frame.f_locals.get("self") is optimizer for frame in _steps_under_way()[1:])
+    """Return, inside a step hook, whether the same optimizer's `step()` made this call, as through `super()`."""
+    return any(frame.f_locals.get("self") is optimizer for frame in _running_steps()[1:])
 
 
 @contextlib.contextmanager
 def only_global_hook(hook: Callable[..., None]) -> Iterator[None]:
-    """Make this the only global hook, for trial steps of which no other must hear."""
+    """Make this the only global hook, for trial steps that no other hook may see."""
     with (
         mock.patch.dict(_global_optimizer_pre_hooks, {0: hook}, True),
         mock.patch.dict(_global_optimizer_post_hooks, (), True),

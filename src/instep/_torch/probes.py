@@ -1,4 +1,4 @@
-"""Shows, at the first `replicate`, that torch behaves as instep reads it. Each of these could fail in silence."""
+"""Tests, before instep relies on them, the behaviours of torch that could otherwise change without any error."""
 
 from __future__ import annotations
 
@@ -18,37 +18,38 @@ from instep._torch.tensors import identities, in_functional_call, versions
 
 
 def probe_observations() -> None:
+    """Check that instep can see writes to gradients, nested optimizer steps and `functional_call`."""
     with torch.inference_mode(False):
         if not _sees_writes():
             refuse_torch("does not show when a gradient is written or replaced")
         if _nesting_of_steps() != [(False, False), (True, False), (False, False), (True, True)]:
             refuse_torch("does not show when an optimizer steps, or steps inside another")
-        if _Asker()() or not torch.func.functional_call(_Asker(), {}, ()):
-            refuse_torch("does not show when functional_call has lent a module other tensors")
+        if _FunctionalCallProbe()() or not torch.func.functional_call(_FunctionalCallProbe(), {}, ()):
+            refuse_torch("does not show when functional_call has swapped a module's tensors")
 
 
 def probe_callers() -> None:
-    """Show that torch calls the three patches that nothing else tries."""
+    """Check that torch calls the three patches that do not probe themselves when they are installed."""
     from torch._dynamo import convert_frame  # this takes seconds, which the first optimizer would take anyway
 
     if not _asks_packages_when_saving():
         refuse_torch("does not let instep see torch.save")
-    if not _mentions(worker._worker_loop, "_set_worker_signal_handlers"):
+    if not _refers_to(worker._worker_loop, "_set_worker_signal_handlers"):
         refuse_torch("does not let instep keep a DataLoader's workers alive at SIGTERM")
-    if not _mentions(convert_frame.CatchErrorsWrapper.__call__, "_get_active_ddp_module"):
-        refuse_torch("does not let instep cut compiled graphs")
+    if not _refers_to(convert_frame.CatchErrorsWrapper.__call__, "_get_active_ddp_module"):
+        refuse_torch("does not let instep split compiled graphs")
 
 
 def probe_compiler() -> None:
-    """Show that dynamo compiles through the two calls that the purity check steps in front of."""
+    """Check that dynamo compiles through the two functions that the purity check patches."""
     from torch._dynamo import convert_frame, output_graph
 
-    compiles_frames = _mentions(convert_frame.ConvertFrameAssert.__call__, "_compile")
-    if not (compiles_frames and _mentions(output_graph.OutputGraph.compile_and_call_fx_graph, "call_user_compiler")):
-        refuse_torch("does not let instep follow a part's data through compiled graphs")
+    compiles_frames = _refers_to(convert_frame.ConvertFrameAssert.__call__, "_compile")
+    if not (compiles_frames and _refers_to(output_graph.OutputGraph.compile_and_call_fx_graph, "call_user_compiler")):
+        refuse_torch("does not let instep track a part's data through compiled graphs")
 
 
-def _mentions(function: Any, name: str) -> bool:
+def _refers_to(function: Any, name: str) -> bool:
     return name in inspect.unwrap(function).__code__.co_names
 
 
@@ -73,18 +74,24 @@ def _sees_writes() -> bool:
 
 
 def _nesting_of_steps() -> list[tuple[bool, bool]]:
-    class Outer(Optimizer):
+    """Nest a step in another optimizer's, and then in its own. Return what a pre-hook sees at each of the four."""
+
+    class NestingOptimizer(Optimizer):
+        """Does nothing but call the step of the optimizer that it is given."""
+
         def step(self, inner: Any = None) -> Any:
             return inner and inner.step()
 
     seen: list[tuple[bool, bool]] = []
-    outer, inner = (Outer([torch.zeros(1, device="cpu")], {}) for _ in range(2))
+    outer, inner = (NestingOptimizer([torch.zeros(1, device="cpu")], {}) for _ in range(2))
     with only_global_hook(lambda optimizer, *_: seen.append((in_nested_step(), in_own_step(optimizer)))):
         outer.step(inner)
         outer.step(outer)
     return seen
 
 
-class _Asker(nn.Module):
+class _FunctionalCallProbe(nn.Module):
+    """Reports whether it is called through `functional_call`."""
+
     def forward(self) -> bool:
         return in_functional_call()

@@ -1,4 +1,7 @@
-"""Refuses a torch that lacks something the engine leans on."""
+"""Refuses a torch that lacks a private or recent attribute which the engine needs.
+
+Other private names in this package fail loudly where they are used. What could fail in silence is in `probes`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import torch
 
 from instep._utils.errors import InstepError
 
-NEEDED = (
+_REQUIRED = (
     "autograd.Variable._execution_engine.run_backward",
     "_C._ImperativeEngine",
     "_C._accelerator_getStream",
@@ -44,15 +47,16 @@ NEEDED = (
 
 
 def require_supported_torch() -> None:
-    for name in NEEDED:
+    for name in _REQUIRED:
         try:
             attrgetter(name)(torch)
         except AttributeError:
             refuse_torch(f"has no torch.{name}")
 
 
-def refuse_torch(fault: str) -> NoReturn:
+def refuse_torch(problem: str) -> NoReturn:
+    """Raise that this torch is not supported. `problem` continues the sentence "torch 2.x ..."."""
     raise InstepError(
-        f"torch {torch.__version__} {fault}, which instep needs.\n"
+        f"torch {torch.__version__} {problem}, which instep needs.\n"
         "Install a torch from 2.11 to 2.16 that was built with Gloo, or a newer instep."
     ) from None

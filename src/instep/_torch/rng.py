@@ -1,10 +1,12 @@
-"""The global random generators: torch's on the CPU and the accelerator, numpy's and Python's."""
+"""Seeds, saves and restores the global RNGs: torch's on the CPU and on the accelerator, NumPy's and Python's.
+
+Their names here are "torch", "numpy", "python" and that of the accelerator's module, such as "torch.cuda".
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import marshal
 import random
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,14 +17,20 @@ import torch
 
 from instep._torch.distributed import accelerator_count
 
+# One RNG's state as bytes and numbers, which can be compared, and whose checksum is the same in every process.
+_PlainState = tuple[bytes, tuple[Any, ...]]
+
 
 def derive(*key: object) -> int:
-    """Compute a seed of 63 bits, which depends on numbers and strings alone, and never on the process."""
+    """Compute a 63-bit seed from a key of numbers and strings. Every process gets the same seed from the same key."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
 
 
 def started_accelerator() -> Any:
-    """Its module, once it is in use. A forked worker cannot use it, and not every backend has generators."""
+    """Return the accelerator's module, such as `torch.cuda`, if it is initialised and has RNGs, or else None.
+
+    A forked worker cannot use the accelerator, and gets None.
+    """
     device = torch.accelerator.current_accelerator()
     module = None if device is None else torch.get_device_module(device)
     has_started = hasattr(module, "get_rng_state") and getattr(module, "is_initialized", bool)()
@@ -30,15 +38,15 @@ def started_accelerator() -> Any:
 
 
 def start(seed: int) -> None:
-    """Seed all generators, as users do by hand."""
+    """Give all RNGs this seed, as users do by hand."""
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
 
 def seed_from(*key: object) -> None:
-    """Each gets a seed of its own, since three of them are the same algorithm. `torch.manual_seed` is far slower."""
-    torch.default_generator.manual_seed(derive("torch", *key))
+    """Seed all RNGs from a key. Each gets a seed of its own, since three of them are the same algorithm."""
+    torch.default_generator.manual_seed(derive("torch", *key))  # `torch.manual_seed` is far slower
     np.random.seed(derive("numpy", *key) % 2**32)
     random.seed(derive("python", *key))
     if accelerator := started_accelerator():
@@ -46,89 +54,101 @@ def seed_from(*key: object) -> None:
 
 
 class RngSnapshot:
-    """The generators' states at one moment. Each generator has the name that it has in `state`."""
+    """The states of all RNGs at one moment. It restores every device's RNG, and compares only the current device's."""
 
     def __init__(self) -> None:
-        self.seed, self._accelerator = torch.initial_seed(), (accelerator := started_accelerator())
+        self.seed = torch.initial_seed()
+        self._accelerator = accelerator = started_accelerator()
         self._of_torch, self._of_python = torch.get_rng_state(), random.getstate()
-        name, key, *rest = np.random.get_state()
-        self._of_numpy: Any = (name, np.asarray(key).tolist(), *rest)  # it reads a list 20 times as fast as an array
+        self._of_numpy: Any = np.random.get_state()
         devices = range(accelerator.device_count() if accelerator else 0)
         self._of_devices = [accelerator.get_rng_state(index) for index in devices]
-        self._states: dict[str, Any] = {
-            "torch": self._of_torch.numpy().tobytes(),
-            "numpy": self._of_numpy,
-            "python": self._of_python,
-        }
+        tensors = {"torch": self._of_torch}
         if accelerator:
-            self._states[accelerator.__name__] = self._of_devices[accelerator.current_device()].numpy().tobytes()
+            tensors[accelerator.__name__] = self._of_devices[accelerator.current_device()]
+        self._states = _plain_states(tensors, self._of_numpy, self._of_python)
         self.names = self._states.keys()
 
     def put_back(self) -> None:
         torch.set_rng_state(self._of_torch)
-        np.random.set_state(self._of_numpy)
+        algorithm, key, *rest = self._of_numpy
+        np.random.set_state((algorithm, key.tolist(), *rest))  # NumPy reads a list 20 times as fast as an array
         random.setstate(self._of_python)
-        for index, state in enumerate(self._of_devices):
-            self._accelerator.set_rng_state(state, index)
+        for index, of_device in enumerate(self._of_devices):
+            self._accelerator.set_rng_state(of_device, index)
 
     def changed_since(self, earlier: RngSnapshot) -> list[str]:
-        return [name for name, state in self._states.items() if state != earlier._states.get(name, state)]
+        """Name the RNGs that are in both snapshots, and whose states differ."""
+        return [name for name, now in self._states.items() if now != earlier._states.get(name, now)]
 
     def checksum(self, name: str) -> int:
-        return zlib.crc32(marshal.dumps(self._states[name], 2))  # later versions write equal values in several ways
+        return _checksum(self._states[name])
+
+
+def fingerprint() -> int:
+    """Return a checksum of all RNGs, which any draw changes. This is quicker than taking a snapshot."""
+    states = _plain_states(_torch_states(), np.random.get_state(), random.getstate())
+    return hash(tuple(map(_checksum, states.values()))) % 2**32
+
+
+def _torch_states() -> dict[str, torch.Tensor]:
+    """Read torch's RNGs on the CPU and on the current device."""
+    tensors = {"torch": torch.get_rng_state()}
+    if accelerator := started_accelerator():
+        tensors[accelerator.__name__] = accelerator.get_rng_state(accelerator.current_device())
+    return tensors
+
+
+def _plain_states(of_torch: dict[str, torch.Tensor], of_numpy: Any, of_python: Any) -> dict[str, _PlainState]:
+    states: dict[str, _PlainState] = {name: (tensor.numpy().tobytes(), ()) for name, tensor in of_torch.items()}
+    states["numpy"] = of_numpy[1].tobytes(), of_numpy[2:]
+    _, words, next_gauss = of_python
+    states["python"] = b"", (words,) if next_gauss is None else (words, next_gauss)  # `hash(None)` varies by process
+    return states
+
+
+def _checksum(plain: _PlainState) -> int:
+    data, numbers = plain
+    return zlib.crc32(data, hash(numbers) % 2**32)
 
 
 def keep() -> Callable[[], None]:
-    """Give the call that puts them back as they are now."""
+    """Return a function that restores the RNGs to their present states."""
     return RngSnapshot().put_back
 
 
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
-    put_back = keep()
+    """Undo all draws and seeding in this block, like `torch.random.fork_rng` for all RNGs."""
+    snapshot = RngSnapshot()
     try:
         yield
     finally:
-        put_back()
-
-
-def fingerprint() -> int:
-    """Give a number that changes with any draw, and is the same wherever the states are."""
-    _, key, place, *_ = np.random.get_state()
-    tensors = [torch.get_rng_state()]
-    if accelerator := started_accelerator():
-        tensors.append(accelerator.get_rng_state(accelerator.current_device()))
-    words = hash((random.getstate()[1], int(key[0]), place))
-    return zlib.crc32(b"".join(each.numpy().tobytes() for each in tensors), words % 2**32)
+        snapshot.put_back()
 
 
 def state() -> dict[str, Any]:
-    """Give the generators' state in hexadecimal, so that it travels as JSON, and opens wherever a checkpoint does."""
+    """Return the RNGs' states by name, as hexadecimal text and numbers, which fit in JSON and in any checkpoint."""
     _, key, *numpy_rest = np.random.get_state()
     version, words, next_gauss = random.getstate()
-    own = {
-        "torch": _hex(torch.get_rng_state()),
+    of_torch = {name: tensor.numpy().tobytes().hex() for name, tensor in _torch_states().items()}
+    return {
+        "torch": of_torch.pop("torch"),
         "numpy": [np.asarray(key, "<u4").tobytes().hex(), *numpy_rest],
         "python": [version, np.asarray(words, "<u4").tobytes().hex(), next_gauss],
+        **of_torch,
     }
-    if accelerator := started_accelerator():
-        own[accelerator.__name__] = _hex(accelerator.get_rng_state(accelerator.current_device()))
-    return own
 
 
 def set_state(saved: dict[str, Any]) -> None:
-    """The generator of another kind of accelerator is left out."""
-    (key, place, has_gauss, gauss), (version, words, next_gauss) = saved["numpy"], saved["python"]
-    torch.set_rng_state(_bytes(saved["torch"]))
-    np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(key), "<u4"), place, has_gauss, gauss))
+    """Load what `get_state` has returned. A state from another kind of accelerator is ignored."""
+    (key, position, has_gauss, gauss), (version, words, next_gauss) = saved["numpy"], saved["python"]
+    torch.set_rng_state(_tensor_from_hex(saved["torch"]))
+    np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(key), "<u4"), position, has_gauss, gauss))
     random.setstate((version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), next_gauss))
     if (accelerator := started_accelerator()) and accelerator.__name__ in saved:
-        accelerator.set_rng_state(_bytes(saved[accelerator.__name__]), accelerator.current_device())
+        accelerator.set_rng_state(_tensor_from_hex(saved[accelerator.__name__]), accelerator.current_device())
 
 
-def _hex(state: torch.Tensor) -> str:
-    return state.numpy().tobytes().hex()
-
-
-def _bytes(text: str) -> torch.Tensor:
+def _tensor_from_hex(text: str) -> torch.Tensor:
     return torch.tensor(list(bytes.fromhex(text)), dtype=torch.uint8, device="cpu")

@@ -1,4 +1,4 @@
-"""Private facts about tensors and modules."""
+"""Reads what torch keeps private about tensors and modules, mostly for whole lists without a loop in Python."""
 
 from __future__ import annotations
 
@@ -15,15 +15,19 @@ from torch import Tensor, nn
 from instep._torch.graphs import compiler_captures_graphs
 from instep._utils.user_code import outward
 
-# A module's own tables. The public iterators are ten times slower, and hide ties and empty places.
+# Returns a module's own dicts of parameters, buffers and children. The public iterators are ten times slower, and hide
+# tied tensors and entries that are None.
 module_tables: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parameters", "_buffers", "_modules")
 
+# Copies each source into its target, with few kernels.
+foreach_copy: Callable[[Any, Any], object] = torch._foreach_copy_
 
 _gradient, _version, _attributes = attrgetter("grad"), attrgetter("_version"), attrgetter("__dict__")
-_handle, _device = attrgetter("_cdata"), attrgetter("device")
+_cdata, _device = attrgetter("_cdata"), attrgetter("device")
 
 
 def gradients(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Return each parameter's `.grad`, and None for a None."""
     try:
         return list(map(_gradient, parameters))  # this is a third quicker than the line below
     except AttributeError:
@@ -31,27 +35,30 @@ def gradients(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 def set_gradients(parameters: Iterable[Tensor], values: Iterable[Tensor | None]) -> None:
-    """Do so without a loop in Python."""
+    """Assign each parameter's `.grad`, without a loop in Python."""
     collections.deque(map(setattr, parameters, itertools.repeat("grad"), values), maxlen=0)
 
 
 def versions(tensors: Sequence[Tensor | None]) -> list[object]:
-    """Each counts the in-place writes to a tensor and its views, and so shows a change without reading values."""
+    """Return each tensor's version counter, which shows an in-place write to it or to a view without reading values.
+
+    An inference tensor has no counter. It gets an object that equals no other, and so always seems written.
+    """
     try:
         return list(map(_version, tensors))
-    except (AttributeError, RuntimeError):  # one made in inference mode has no count, and so always seems written
-        return [None if one is None else object() if one.is_inference() else one._version for one in tensors]
+    except (AttributeError, RuntimeError):
+        return [None if each is None else object() if each.is_inference() else each._version for each in tensors]
 
 
 def version_of(tensor: Tensor) -> int:
-    """Give the count of a tensor's in-place writes, or 0 if it was made in inference mode and so has none."""
+    """Return a tensor's version counter, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def identities(tensors: Sequence[Tensor | None]) -> list[object]:
-    """Give, for each tensor, an object that no other tensor will ever have, and that does not keep it alive.
+    """Return, for each tensor, an object that identifies it for good under `is`, and that does not keep it alive.
 
-    An `id` is given out again once its tensor is freed, and `swap_tensors` refuses a weakly held tensor.
+    That is its `__dict__`. An `id` is reused once its tensor is freed, and a weak reference would break `swap_tensors`.
     """
     try:
         return list(map(_attributes, tensors))
@@ -60,17 +67,17 @@ def identities(tensors: Sequence[Tensor | None]) -> list[object]:
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:
-    """Buffers that `state_dict` leaves out. No public call lists them."""
+    """Name the module's own buffers that `state_dict` leaves out. No public call lists them."""
     return getattr(module, "_non_persistent_buffers_set", set())
 
 
 def is_held_by_torch(tensor: Tensor) -> bool:
-    """Say whether a graph or a view refers to the tensor, beside its one Python object."""
+    """Return whether an autograd graph or a view refers to the tensor, besides its own Python object."""
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def owns_memory_alone(gradient: Tensor) -> bool:
-    """Say whether a gradient's memory is plain, and no view, array, graph or other process can see it."""
+    """Return whether a gradient fills an ordinary storage that no view, array, graph or other process can see."""
     if gradient.requires_grad or gradient._use_count() > 2:  # type: ignore[attr-defined]  # its parameter, and Python
         return False
     storage = gradient.untyped_storage()
@@ -81,24 +88,24 @@ def owns_memory_alone(gradient: Tensor) -> bool:
 
 
 def are_in_borrowed_memory(gradients: Sequence[Tensor]) -> list[bool]:
-    """Say of each whether another tensor shares its memory, or the CUDA graphs of `torch.compile` may have lent it."""
+    """Return, for each gradient, whether its memory may belong to another tensor or to a CUDA graph as well."""
     if compiler_captures_graphs(map(_device, gradients)):
-        return [True] * len(gradients)  # they keep no reference, so a count would not show it
+        return [True] * len(gradients)  # the CUDA graphs of `torch.compile` keep no reference that could be counted
     try:
         storages = list(map(Tensor.untyped_storage, gradients))
-    except NotImplementedError:  # a sparse one has no storage
+    except NotImplementedError:  # a sparse gradient has no storage
         return [each.layout == torch.strided and are_in_borrowed_memory([each])[0] for each in gradients]
-    counts = map(torch._C._storage_Use_Count, map(_handle, storages))
+    counts = map(torch._C._storage_Use_Count, map(_cdata, storages))
     return list(map(gt, counts, itertools.repeat(2)))  # the tensor, and the list above
 
 
 def joined(tensors: Sequence[Tensor | None]) -> Tensor:
-    """End to end, with one kernel and no loop in Python. A single contiguous tensor is not copied."""
+    """Concatenate the flattened tensors with one kernel. A single contiguous tensor is not copied."""
     return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
 
 
-def shape_watcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that tensors still have today's type, dtype, device, shape and strides.
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a function that tests its arguments for these tensors' types, dtypes, devices, shapes and strides.
 
     Dynamo's guard does this in C++, ten times faster than Python reads the attributes.
     """
@@ -106,23 +113,18 @@ def shape_watcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
-    """Give the dense tensors that hold this one's values. Writing to them bumps no version."""
+    """Return the dense tensors that hold the data of any tensor, such as a sparse one. Writes bump no version."""
     tensor = tensor.data
     if hasattr(tensor, "__tensor_flatten__"):
         names, _ = tensor.__tensor_flatten__()
-        return [part for name in names for part in plain_parts(getattr(tensor, name))]
+        return [inner for name in names for inner in plain_parts(getattr(tensor, name))]
     if tensor.layout == torch.strided:
         return [tensor]
     if tensor.is_sparse:
-        return list(sparse_parts(tensor))
+        return [tensor._indices(), tensor._values()]  # the public accessors refuse a tensor that is not coalesced
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-
-
-def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Indices and values. The public accessors refuse a tensor that is not coalesced."""
-    return tensor._indices(), tensor._values()
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -131,9 +133,9 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """Give the module inside what `torch.compile` returned."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    while frames is not None and isinstance(module, frames.OptimizedModule):
+    """Return the module inside a wrapper of `torch.compile`, or else the module itself."""
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    while eval_frame is not None and isinstance(module, eval_frame.OptimizedModule):
         module = module._orig_mod
     return module
 
@@ -143,7 +145,7 @@ def without_compile_prefix(name: str) -> str:
 
 
 def in_functional_call() -> bool:
-    """Say whether `torch.func.functional_call` has lent a module other tensors for now."""
+    """Return whether this runs inside `torch.func.functional_call`, which swaps a module's tensors for a while."""
     return any(
         frame.f_code.co_name == "_functional_call" and frame.f_globals.get("__name__") == "torch.nn.utils.stateless"
         for frame in outward(sys._getframe())
