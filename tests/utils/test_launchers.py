@@ -16,7 +16,7 @@ OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "6", "PMIX_RANK
 
 
 @pytest.fixture
-def given(monkeypatch):
+def set_environment(monkeypatch):
     return lambda variables: monkeypatch.setattr(os, "environ", dict(variables))
 
 
@@ -36,8 +36,8 @@ def given(monkeypatch):
         ({**BATCH_SCRIPT, "PMI_RANK": "1", "PMI_SIZE": "2"}, (1, 2)),
     ],
 )
-def test_the_innermost_launcher_gives_the_rank(given, variables, expected):
-    given(variables)
+def test_the_innermost_launcher_gives_the_rank(set_environment, variables, expected):
+    set_environment(variables)
     assert rank_and_size() == expected
 
 
@@ -45,8 +45,8 @@ def test_the_innermost_launcher_gives_the_rank(given, variables, expected):
     ("variables", "phrase"),
     [({"PMIX_RANK": "1"}, "Set RANK and WORLD_SIZE"), ({**STEP, "SLURM_PROCID": "x"}, "SLURM_PROCID is 'x'")],
 )
-def test_variables_that_give_no_rank_are_refused(given, variables, phrase):
-    given(variables)
+def test_variables_that_give_no_rank_are_refused(set_environment, variables, phrase):
+    set_environment(variables)
     with pytest.raises(instep.InstepError, match=phrase):
         this_launch()
 
@@ -55,61 +55,62 @@ def test_variables_that_give_no_rank_are_refused(given, variables, phrase):
     ("nodes", "first"),
     [("a", "a"), ("a,b[1-2]", "a"), ("gpu[07,09-12],b", "gpu07"), ("rack[3-4]-gpu[010-020].lab", "rack3-gpu010.lab")],
 )
-def test_ranks_meet_on_the_first_node_of_their_step(given, nodes, first):
-    given({**STEP, "SLURM_STEP_NODELIST": nodes})
+def test_the_master_address_is_the_first_node_of_the_step(set_environment, nodes, first):
+    set_environment({**STEP, "SLURM_STEP_NODELIST": nodes})
     assert meeting_point(this_launch())[0] == first
 
 
-def test_the_users_address_comes_first_and_each_step_has_its_own_port(given):
-    def point(**variables):
-        given({**STEP, **variables})
+def test_the_users_address_comes_first_and_each_step_has_its_own_port(set_environment):
+    def address(**variables):
+        set_environment({**STEP, **variables})
         return meeting_point(this_launch())
 
-    assert point(MASTER_ADDR="mine", MASTER_PORT="1234") == ("mine", 1234)
-    assert point(MASTER_PORT="1234") == ("gpu07", 1234)
-    assert point(SLURM_PROCID="0") == point()
-    assert len({point(), point(SLURM_STEP_ID="1"), point(SLURM_JOB_ID="78")}) == 3
-    assert point(**OPEN_MPI, SLURM_STEP_NODELIST="gpu08")[0] == "gpu07"
+    assert address(MASTER_ADDR="mine", MASTER_PORT="1234") == ("mine", 1234)
+    assert address(MASTER_PORT="1234") == ("gpu07", 1234)
+    assert address(SLURM_PROCID="0") == address()
+    assert len({address(), address(SLURM_STEP_ID="1"), address(SLURM_JOB_ID="78")}) == 3
+    assert address(**OPEN_MPI, SLURM_STEP_NODELIST="gpu08")[0] == "gpu07"
 
 
-def test_a_heterogeneous_step_meets_on_the_first_node_of_its_first_component(given):
+def test_a_heterogeneous_step_uses_the_first_node_of_its_first_component(set_environment):
     components = {"SLURM_JOB_NODELIST_HET_GROUP_0": "n[09-11]", "SLURM_JOB_NODELIST_HET_GROUP_1": "a,n[01-02]"}
     for nodes, first in (("a,n[01-02,09-11]", "n09"), ("n[02,10-11]", "n10"), ("n[01-02]", "n01")):
-        given({**STEP, **components, "SLURM_HET_SIZE": "2", "SLURM_STEP_NODELIST": nodes})
+        set_environment({**STEP, **components, "SLURM_HET_SIZE": "2", "SLURM_STEP_NODELIST": nodes})
         assert meeting_point(this_launch())[0] == first
 
 
-def test_all_ranks_of_one_mpirun_have_one_port_whatever_step_their_helpers_are_in(given):
-    def point(**variables):
-        given({**BATCH_SCRIPT, **OPEN_MPI, **variables})
+def test_all_ranks_of_one_mpirun_have_one_port_whatever_step_their_helpers_are_in(set_environment):
+    def address(**variables):
+        set_environment({**BATCH_SCRIPT, **OPEN_MPI, **variables})
         return meeting_point(this_launch())
 
     helpers = {"SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "6", "SLURM_STEP_NODELIST": "gpu08"}
-    assert point(PMIX_NAMESPACE="12") == point(PMIX_NAMESPACE="12", **helpers) != point(PMIX_NAMESPACE="13")
+    assert address(PMIX_NAMESPACE="12") == address(PMIX_NAMESPACE="12", **helpers) != address(PMIX_NAMESPACE="13")
 
 
-def test_lent_variables_are_taken_back(given):
-    given({"A": "1"})
+def test_temporary_variables_are_restored(set_environment):
+    set_environment({"A": "1"})
     with pytest.raises(KeyError), variables_set({"A": "2", "B": "3"}):
         assert os.environ == {"A": "2", "B": "3"}
         raise KeyError
     assert os.environ == {"A": "1"}
 
 
-def cards(hosts, current=None, local_ranks=None):
+def rank_reports(hosts, current=None, local_ranks=None):
+    """Build what each rank reports about itself for the choice of devices."""
     columns = zip(hosts, current or [0] * len(hosts), local_ranks or [None] * len(hosts), strict=True)
     return [{"host": host, "current": index, "local_rank": local_rank} for host, index, local_rank in columns]
 
 
 def test_device_0_is_a_choice_where_another_rank_of_the_host_chose_another():
-    assert choose_devices(cards("aabb", [1, 0, 0, 0])) == [1, 0, 0, 1]
-    assert choose_devices(cards("aa", local_ranks=["1", "0"])) == [1, 0]
+    assert choose_devices(rank_reports("aabb", [1, 0, 0, 0])) == [1, 0, 0, 1]
+    assert choose_devices(rank_reports("aa", local_ranks=["1", "0"])) == [1, 0]
 
 
 def test_the_ranks_of_a_host_get_its_devices_one_each_in_any_order_of_hosts():
     for seed in range(20):
         hosts = random.Random(seed).choices("abc", k=12)
-        indices = choose_devices(cards(hosts))
+        indices = choose_devices(rank_reports(hosts))
         for host in set(hosts):
             taken = [index for own, index in zip(hosts, indices, strict=True) if own == host]
             assert taken == list(range(len(taken)))

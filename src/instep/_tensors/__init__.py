@@ -1,1 +1,1 @@
-"""Work on plain tensors, with no model and no other rank."""
+"""Helpers for tensors and pytrees of them, which know nothing of models or of other ranks."""

@@ -1,6 +1,6 @@
-"""Finds the gradients that cannot take a mean in place, because they overlap themselves or each other.
+"""Finds the gradients that cannot be averaged in place, because they overlap themselves or each other.
 
-Autograd hands the same memory to both sides of a sum of views, and expands the gradient of `sum()`.
+Autograd gives the same memory to both sides of a sum of views, and the gradient of `sum()` is an expanded tensor.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ Numbers = NDArray[np.int64]
 
 
 def extent(tensor: Tensor) -> int:
-    """Give the bytes from a dense tensor's first element to the end of its last."""
+    """Return the number of bytes from a dense tensor's first element to the end of its last."""
     if tensor.is_contiguous():  # as every empty tensor is
         return tensor.nbytes
     last = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
@@ -23,9 +23,10 @@ def extent(tensor: Tensor) -> int:
 
 
 def may_overlap_itself(tensor: Tensor) -> bool:
+    """Return False only if each element is sure to have an address of its own."""
     if tensor.is_contiguous():
         return False
-    reach = 1
+    reach = 1  # the elements that the dimensions with smaller strides span
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < reach:
             return True
@@ -33,13 +34,14 @@ def may_overlap_itself(tensor: Tensor) -> bool:
     return False
 
 
-def overlapping(tensors: Sequence[Tensor], extents: Numbers) -> list[Tensor]:
-    """Find the tensors whose span of memory meets another's."""
+def overlapping(tensors: Sequence[Tensor], spans: Numbers) -> list[Tensor]:
+    """Return the tensors whose span of memory overlaps another's. `spans` has the `span_bytes` of each."""
     starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
-    ends = starts + extents
+    ends = starts + spans
     if not (np.sort(ends)[:-1] > np.sort(starts)[1:]).any():
         return []
-    solid = extents > 0
-    # A span meets those that start before it ends, less those that end before it starts. One is itself.
-    met = np.searchsorted(np.sort(starts[solid]), ends) - np.searchsorted(np.sort(ends[solid]), starts, "right")
-    return [tensors[index] for index in np.flatnonzero(solid & (met > 1)).tolist()]
+    nonempty = spans > 0
+    # A span overlaps the spans that start before it ends, less those that end before it starts. That includes itself.
+    started = np.searchsorted(np.sort(starts[nonempty]), ends)
+    ended = np.searchsorted(np.sort(ends[nonempty]), starts, "right")
+    return [tensors[index] for index in np.flatnonzero(nonempty & (started - ended > 1)).tolist()]

@@ -1,4 +1,4 @@
-"""What kind of tensor one is, in words, and a quick way to see that this has changed."""
+"""Classifies and describes tensors (lazy, sparse, subclassed, ...), and detects a change of shape, dtype or layout."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from instep._torch import tensors as torch_tensors
 
 
 def is_lazy(tensor: Tensor) -> bool:
+    """Return whether this belongs to a lazy module, and has not been initialised yet."""
     return isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
+    """Return whether this is a strided tensor or parameter, and of no subclass."""
     return type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
 
 
@@ -32,20 +34,21 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def unsupported(tensor: Tensor) -> str | None:
-    """Say why this tensor cannot be replicated, if it cannot."""
+    """Return the reason why this tensor cannot be replicated, or None if it can."""
     if torch_tensors.is_dtensor(tensor):
         return "a DTensor"
     return "on the meta device" if tensor.device.type == "meta" else None
 
 
 def form(tensor: Tensor) -> str:
-    words = dtype_name(tensor.dtype)
+    """Describe a tensor's dtype and, if it is not a plain dense one, how it is stored. The ranks compare this text."""
+    dtype = dtype_name(tensor.dtype)
     if reason := unsupported(tensor):
-        return f"{words}, {reason}"
+        return f"{dtype}, {reason}"
     if is_lazy(tensor) or is_ordinary(tensor):
-        return words
-    parts = [(dtype_name(part.dtype), *part.shape) for part in torch_tensors.plain_parts(tensor)]
-    return words if parts == [(words, *tensor.shape)] else f"{words}, stored as {parts}"
+        return dtype
+    components = [(dtype_name(each.dtype), *each.shape) for each in torch_tensors.plain_parts(tensor)]
+    return dtype if components == [(dtype, *tensor.shape)] else f"{dtype}, stored as {components}"
 
 
 def _signature(tensor: Tensor) -> tuple[Any, ...]:
@@ -55,29 +58,29 @@ def _signature(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class LayoutSnapshot:
-    """Remembers what kinds of tensors a list held, and holds none of them."""
+    """The shapes, dtypes, devices and strides of a list of tensors at one moment. It keeps no tensor alive."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        alike: dict[object, tuple[Any, ...]] = {}  # equal signatures are kept once
-        self._signatures = [alike.setdefault(signature, signature) for signature in map(_signature, tensors)]
-        self._quick = self._quick_test(tensors)
+        distinct: dict[object, tuple[Any, ...]] = {}  # equal signatures are kept once
+        self._signatures = [distinct.setdefault(signature, signature) for signature in map(_signature, tensors)]
+        self._guard = self._make_guard(tensors)
 
     @staticmethod
-    def _quick_test(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-        return torch_tensors.shape_watcher(tensors) if all(map(is_ordinary, tensors)) else None
+    def _make_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+        return torch_tensors.layout_guard(tensors) if all(map(is_ordinary, tensors)) else None
 
     def matches(self, tensors: Sequence[Tensor]) -> bool:
         if len(tensors) != len(self._signatures):
             return False
-        if self._quick is not None and self._quick(*tensors):
+        if self._guard is not None and self._guard(*tensors):
             return True
-        # The quick test also fails on what does not matter here, such as `requires_grad`.
+        # The guard also fails on a change that does not matter here, such as `requires_grad`.
         if any(map(ne, map(_signature, tensors), self._signatures)):
             return False
-        self._quick = self._quick_test(tensors)
+        self._guard = self._make_guard(tensors)
         return True
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Say whether it can be read: it is not offloaded just now."""
+    """Return whether a tensor can be read, which it cannot while offloading has freed its storage."""
     return not is_ordinary(tensor) or not tensor.numel() or bool(tensor.untyped_storage().nbytes())

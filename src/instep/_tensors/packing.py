@@ -1,4 +1,4 @@
-"""Lays several tensors side by side in one."""
+"""Copies many tensors into one flat tensor and back, so that one collective can carry them all."""
 
 from __future__ import annotations
 
@@ -10,54 +10,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._torch.tensors import joined
+from instep._torch.tensors import foreach_copy, joined
 from instep._utils.device_events import DeviceEvent
 
-_JOINED_FROM = 8  # on the CPU, one `cat` of so many tensors takes half the time of their copies
+_MIN_TENSORS_FOR_CAT = 8  # on the CPU, one `cat` of so many tensors takes half the time of their copies
 
 
 def runs(sizes: Iterable[tuple[int, int]], limit: int) -> Iterator[list[int]]:
-    """Cut (index, size) pairs into runs of indices that hold at most `limit`, or one big item."""
-    run: list[int] = []
+    """Group (index, size) pairs, in order, into lists of indices of total size at most `limit`, or of one item."""
+    chunk: list[int] = []
     total = 0
     for index, size in sizes:
-        if run and total + size > limit:
-            yield run
-            run, total = [], 0
-        run.append(index)
+        if chunk and total + size > limit:
+            yield chunk
+            chunk, total = [], 0
+        chunk.append(index)
         total += size
-    if run:
-        yield run
+    if chunk:
+        yield chunk
 
 
 def views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """Split the start of a flat tensor into consecutive views of these shapes."""
     sizes = list(map(torch.Size.numel, shapes))
     return list(map(Tensor.view, flat[: sum(sizes)].split_with_sizes(sizes), shapes))
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Do as `itemgetter`, but always to a sequence."""
+    """Return an `itemgetter` for these indices that returns a sequence even for one index or none."""
     return itemgetter(*indices) if indices[1:] else lambda items: [items[index] for index in indices]
 
 
 class Pack:
-    """Places for tensors of given shapes at the start of `memory`, with those of one shape together."""
+    """A flat tensor at the start of `memory`, with a view for each of the given shapes. Equal shapes lie together."""
 
     def __init__(self, memory: Tensor, shapes: Sequence[torch.Size]) -> None:
-        alike: dict[torch.Size, list[int]] = {}
+        by_shape: dict[torch.Size, list[int]] = {}
         for index, shape in enumerate(shapes):
-            alike.setdefault(shape, []).append(index)
+            by_shape.setdefault(shape, []).append(index)
         self.flat = memory[: sum(shape.numel() for shape in shapes)]
-        blocks = views(self.flat, [torch.Size((len(indices), *shape)) for shape, indices in alike.items()])
-        places: dict[int, Tensor] = {}
-        self._joined, copied = [], []
-        for block, indices in zip(blocks, alike.values(), strict=True):
-            places.update(zip(indices, block.unbind(), strict=True))
-            if block.is_cpu and len(indices) >= _JOINED_FROM and block.dim() > 1 and block.numel():
-                self._joined.append((picker(indices), block.flatten(0, 1)))
+        blocks = views(self.flat, [torch.Size((len(indices), *shape)) for shape, indices in by_shape.items()])
+        by_index: dict[int, Tensor] = {}
+        self._cat_blocks = []  # the blocks that are filled by one `cat`, each with the getter of its tensors
+        copied = []
+        for block, indices in zip(blocks, by_shape.values(), strict=True):
+            by_index.update(zip(indices, block.unbind(), strict=True))
+            if block.is_cpu and len(indices) >= _MIN_TENSORS_FOR_CAT and block.dim() > 1 and block.numel():
+                self._cat_blocks.append((picker(indices), block.flatten(0, 1)))
             else:
                 copied += indices
-        self.places = [places[index] for index in range(len(shapes))]
+        self.places = [by_index[index] for index in range(len(shapes))]
         self._pick_copied = picker(copied)
 
     @classmethod
@@ -65,8 +67,8 @@ class Pack:
         return cls(torch.empty(sum(shape.numel() for shape in shapes), dtype=dtype, device=device), shapes)
 
     def places_in(self, flat: Tensor) -> list[Tensor]:
-        """Give the same places in a copy of `flat`."""
-        return Pack(flat, [place.shape for place in self.places]).places
+        """Return the matching views of another flat tensor, such as a clone of this pack's."""
+        return Pack(flat, [view.shape for view in self.places]).places
 
     def load(self, tensors: Sequence[Tensor | None]) -> None:
         """Copy the tensors in. None stands for zeros."""
@@ -74,11 +76,12 @@ class Pack:
             self.flat.zero_()
             copy_present(self.places, tensors)
             return
-        for pick, block in self._joined:
+        for pick, block in self._cat_blocks:
             torch.cat(pick(tensors), out=block)  # type: ignore[arg-type]
         copy_present(self._pick_copied(self.places), self._pick_copied(tensors))
 
     def store(self, tensors: Sequence[Tensor | None]) -> None:
+        """Copy the values out into these tensors, and skip each None."""
         copy_present(tensors, self.places)
 
 
@@ -87,18 +90,18 @@ def all_present(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def copy_present(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
-    """A pair that has a None is left out."""
+    """Copy each source into its target, and skip the pairs that have a None."""
     if not all_present([*targets, *sources]):
         pick = picker([index for index, pair in enumerate(zip(targets, sources, strict=True)) if all_present(pair)])
         targets, sources = pick(targets), pick(sources)
     if targets:
-        torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+        foreach_copy(targets, sources)
 
 
 def end_to_end(
     tensors: Sequence[Tensor | None], shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Make a copy in new memory, with zeros for None."""
+    """Concatenate the flattened tensors in new memory, with zeros for each None."""
     if all_present(tensors):
         flat = joined(tensors)
         return flat.to(dtype, copy=True) if flat.dtype != dtype or len(tensors) == 1 else flat
@@ -111,27 +114,32 @@ def current_stream(device: torch.device) -> torch.Stream | None:
     return None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
 
-def give_back(memory: Tensor, maker: torch.Stream | None) -> None:
-    """Call this after the last use of memory. The stream that made it may hand it out as soon as it is freed."""
-    if maker is not None and maker != torch.accelerator.current_stream(maker.device_index):
-        DeviceEvent(memory.device).hold_up(maker)
+def give_back(memory: Tensor, owner: torch.Stream | None) -> None:
+    """Make `owner`, the stream that allocated a tensor, wait for the current stream. Call this after the last use.
+
+    The caching allocator may reuse the memory on that stream as soon as the tensor is freed.
+    """
+    if owner is not None and owner != torch.accelerator.current_stream(owner.device_index):
+        DeviceEvent(memory.device).make_stream_wait(owner)
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Say whether the tensor's memory holds just its values, in order."""
+def _is_materialised(tensor: Tensor) -> bool:
+    """Return whether the tensor's memory holds exactly its values, in order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def plain(tensor: Tensor) -> Tensor:
-    return tensor if is_plain(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
+    """Return the tensor, or a copy if it is not contiguous, or is conjugated or negated lazily."""
+    return tensor if _is_materialised(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
 
 
 def as_real(flat: Tensor) -> Tensor:
+    """View a flat complex tensor as twice as many real numbers. A real tensor is returned as it is."""
     return flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """The values in their logical order: a view where that is possible, or else a copy."""
+    """Return the values as a flat tensor of bytes, in their logical order: a view if possible, or else a copy."""
     # One element counts as contiguous with any stride, but cannot be reinterpreted with it.
     return plain(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
@@ -141,33 +149,40 @@ def to_bytes(tensor: Tensor) -> bytes:
 
 
 def stacked(data: bytes, like: Tensor) -> Tensor:
-    """CPU tensors of one shape and dtype, from their joined bytes."""
+    """Rebuild CPU tensors like `like` from their concatenated bytes, stacked along a new first dimension."""
     return torch.frombuffer(bytearray(data), dtype=like.dtype).view(-1, *like.shape)
 
 
-def write_bytes(tensor: Tensor, data: Tensor) -> None:
-    if is_plain(tensor):
+def _write_bytes(tensor: Tensor, data: Tensor) -> None:
+    """Overwrite a tensor of any strides with bytes from `as_bytes`."""
+    if _is_materialised(tensor):
         as_bytes(tensor).copy_(data)
         return
     values = data.clone().view(tensor.dtype).view(tensor.shape)  # the clone is aligned
     for dim, stride in enumerate(tensor.stride()):
-        if stride == 0 and tensor.size(dim):  # expanded: copy_ refuses to write one place twice
+        if stride == 0 and tensor.size(dim):  # expanded: copy_ refuses to write one address twice
             tensor, values = tensor.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
     tensor.copy_(values)
 
 
 def broadcast_packs(tensors: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
-    """Runs of tensors on one kind of device. Ranks may number their devices differently."""
-    for kind in sorted({tensor.device.type for tensor in tensors}):
-        sizes = ((i, t.nbytes) for i, t in enumerate(tensors) if t.device.type == kind and t.numel())
-        for run in runs(sizes, limit):
-            yield [tensors[index] for index in run]
+    """Group the non-empty tensors by type of device, into lists of at most `limit` bytes, or of one tensor.
+
+    The device's index plays no role, since the ranks may number their devices differently.
+    """
+    for device_type in sorted({tensor.device.type for tensor in tensors}):
+        sizes = ((i, t.nbytes) for i, t in enumerate(tensors) if t.device.type == device_type and t.numel())
+        for chunk in runs(sizes, limit):
+            yield [tensors[index] for index in chunk]
 
 
 def pack_bytes(tensors: Sequence[Tensor], filled: bool) -> Tensor:
-    """One tensor of bytes for a pack, which is the pack's own memory if it can be."""
+    """Return one tensor of bytes for a broadcast of these tensors. It need hold their values only if `filled`.
+
+    For a single contiguous tensor, this is a view of its own memory.
+    """
     first = tensors[0]
-    if len(tensors) == 1 and (filled or is_plain(first)):
+    if len(tensors) == 1 and (filled or _is_materialised(first)):
         return as_bytes(first)
     if filled:
         return torch.cat([as_bytes(tensor).to(first.device) for tensor in tensors])
@@ -175,6 +190,7 @@ def pack_bytes(tensors: Sequence[Tensor], filled: bool) -> Tensor:
 
 
 def unpack_bytes(tensors: Sequence[Tensor], data: Tensor) -> None:
-    if len(tensors) > 1 or not is_plain(tensors[0]):
-        for tensor, part in zip(tensors, data.split([tensor.nbytes for tensor in tensors]), strict=True):
-            write_bytes(tensor, part)
+    """Copy the received result of `pack_bytes` into the tensors, unless it is their own memory."""
+    if len(tensors) > 1 or not _is_materialised(tensors[0]):
+        for tensor, own_bytes in zip(tensors, data.split([tensor.nbytes for tensor in tensors]), strict=True):
+            _write_bytes(tensor, own_bytes)

@@ -1,4 +1,4 @@
-"""Says how far rounding alone can move a weight."""
+"""Bounds how far rounding alone can move a weight, so that such a change is not reported as drift."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from instep._tensors.kinds import is_ordinary
 
 
 def is_rounded(weight: Tensor) -> bool:
+    """Return whether `rounding_tolerances` can take this weight: dense, not empty, and a float of 16 bits or more."""
     return is_ordinary(weight) and weight.is_floating_point() and weight.itemsize > 1 and weight.numel() > 0
 
 
 def tolerances(weights: Sequence[Tensor]) -> list[float]:
-    """Give the most by which an element of each may be off.
+    """Return, for each weight, the most by which rounding may have changed one of its elements.
 
-    A round trip through a larger value leaves the rounding of that. Half precision has too few bits to allow for it.
+    Adding and then subtracting a larger value leaves that value's rounding error, so the bound follows the largest
+    element of all the weights. Half precision has too few bits to allow for that, and goes by the weight's own largest.
     """
     largest = [float(torch.linalg.vector_norm(weight.detach().nan_to_num(0, 0, 0), torch.inf)) for weight in weights]
     return [

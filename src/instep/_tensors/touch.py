@@ -1,6 +1,6 @@
-"""Tells whether Python code has touched a tensor.
+"""Detects whether Python code has accessed a tensor, by swapping its class until the first access.
 
-A tensor's version counts its in-place writes, but not those through `.data`, NumPy or a raw pointer.
+A tensor's version counter shows its in-place writes, but not those through `.data`, NumPy or a raw pointer.
 Each of these begins by reading an attribute of the tensor, and so does every call of torch on it.
 """
 
@@ -16,8 +16,8 @@ from torch import Tensor
 _set_class = vars(object)["__class__"].__set__
 
 
-class _Untouched(Tensor):
-    """The first use makes it a plain tensor again, before anything else happens. So no code has to cope with it."""
+class _WatchedTensor(Tensor):
+    """The class of a watched tensor. The first access turns it back into `Tensor`, so no other code sees this one."""
 
     def __getattribute__(self, name: str) -> Any:
         _set_class(self, Tensor)
@@ -31,13 +31,13 @@ class _Untouched(Tensor):
 def start_watching(tensors: Sequence[Tensor | None]) -> None:
     for tensor in tensors:
         if type(tensor) is Tensor:
-            _set_class(tensor, _Untouched)
+            _set_class(tensor, _WatchedTensor)
 
 
 def stop_watching(tensors: Sequence[Tensor | None]) -> list[bool]:
-    """Say of each tensor whether it was touched. One that could not be watched counts as touched."""
-    touched = list(map(is_not, map(type, tensors), repeat(_Untouched)))
+    """Return, for each tensor, whether it was accessed. One that could not be watched counts as accessed."""
+    accessed = list(map(is_not, map(type, tensors), repeat(_WatchedTensor)))
     for tensor in tensors:
-        if type(tensor) is _Untouched:
+        if type(tensor) is _WatchedTensor:
             _set_class(tensor, Tensor)
-    return touched
+    return accessed

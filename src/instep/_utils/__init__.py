@@ -1,3 +1,3 @@
-"""What every other package may use: errors, and the lines of the user's code."""
+"""Helpers that any other package may use, and that do not import torch: errors, launchers, signals and stacks."""
 
 VERSION = "0.1.0"  # not from the package's metadata, which a checkout on PYTHONPATH lacks

@@ -1,4 +1,4 @@
-"""Runs a call that may block beyond the reach of Ctrl-C."""
+"""Runs a call on another thread, so that the caller can time out or take Ctrl-C while the call blocks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def in_background(call: Callable[[], Result]) -> Future[Result]:
-    """Start the call on a daemon thread. An executor's would keep the process from exiting."""
+    """Start the call on a daemon thread. An executor's thread would keep the process from exiting."""
     future: Future[Result] = Future()
 
     def run() -> None:

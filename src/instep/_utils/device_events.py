@@ -1,8 +1,8 @@
-"""Marks moments in a device's work, without ever touching another device.
+"""Records events on a device's streams, without ever initialising another device.
 
 Torch switches to an event's device to record, time or free it, and then switches back. On CUDA, the switch
 back opens a context on the current GPU, which is GPU 0 in every rank that has not called `set_device`.
-So each use here first makes the event's device the current one, and events are used again but never freed.
+So each use here first makes the event's device the current one, and events are reused but never freed.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ import functools
 import torch
 
 _spare_events: dict[tuple[torch.device, bool], list[torch.Event]] = collections.defaultdict(list)
-# This keeps them to the very end. In a forked child, which cannot use the device, freeing one would abort.
+# This keeps the events alive for good. In a forked child, which cannot use the device, freeing one would abort.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_spare_events))
 
 
 class DeviceEvent:
-    """The moment at which a device's current stream has done all that it has been given so far."""
+    """An event, recorded at once on the device's current stream. It passes when the work queued so far is done."""
 
     __slots__ = ("_index", "_spares", "event")
 
@@ -39,12 +39,12 @@ class DeviceEvent:
         self._spares.append(self.event)
 
     def seconds_since(self, earlier: DeviceEvent) -> float:
-        """Both must be timed, and have passed."""
+        """Return the time between two events, which must both be timed and have passed."""
         with torch.accelerator.device_index(self._index):
             return earlier.event.elapsed_time(self.event) / 1000
 
-    def hold_up(self, stream: torch.Stream) -> None:
-        """Make another stream of the device wait for this moment."""
+    def make_stream_wait(self, stream: torch.Stream) -> None:
+        """Make another stream of the device wait for this event."""
         with torch.accelerator.device_index(self._index):
             stream.wait_event(self.event)
 

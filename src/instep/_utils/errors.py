@@ -1,4 +1,4 @@
-"""The error classes, and the parts that their messages share."""
+"""The error classes, and helpers that format their messages."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from instep._utils.classes import name_of
 from instep._utils.user_code import user_frame
 
 _QUOTED_LENGTH = 2000
-EXCEPTION_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # Python 3.10 has none
+_EXCEPTION_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # Python 3.10 has none
 
 
 class Description(TypedDict):
-    """An exception in a form that fits in JSON, from which another rank can make one like it."""
+    """An exception in a form that fits in JSON, from which another rank can build one like it."""
 
     text: str
-    classes: list[str]  # its own first, and then its bases
-    attributes: dict[str, Any]
+    classes: list[str]  # the full names of its class, and then of that class's bases
+    attributes: dict[str, Any]  # of an OSError
     members: list[Description]  # of an ExceptionGroup
 
 
@@ -31,7 +31,7 @@ def describe(error: BaseException) -> Description:
         text=str(error)[:_QUOTED_LENGTH],
         classes=list(map(name_of, type(error).__mro__)),
         attributes={name: value if isinstance(value, int) else str(value) for name, value in attributes.items()},
-        members=list(map(describe, error.exceptions)) if isinstance(error, EXCEPTION_GROUP) else [],
+        members=list(map(describe, error.exceptions)) if isinstance(error, _EXCEPTION_GROUP) else [],
     )
 
 
@@ -51,14 +51,14 @@ class PeerError(InstepError):
     """Another rank failed or is gone.
 
     Attributes:
-        ranks: Those that are known to have failed or left, numbered as in the whole job.
+        ranks: The ranks that are known to have failed or left, numbered as in the whole job.
         recoverable: Whether training can go on, if all ranks call `zero_grad()` and leave out the step.
     """
 
     def __init__(
         self, *args: object, ranks: Iterable[int] = (), recoverable: bool = False, original: Description | None = None
     ) -> None:
-        """`original` is the first such rank's exception."""
+        """`original` describes the exception of the first rank that failed."""
         super().__init__(*args)
         self.ranks, self.recoverable, self.original = tuple(sorted(ranks)), recoverable, original
 
@@ -96,12 +96,12 @@ def warn(message: str, category: type[Warning] = InstepWarning) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Enough of an error to quote it to the other ranks."""
+    """Return an error's class and the first line of its text, short enough to quote in another message."""
     return f"{type(error).__name__}: {error}".splitlines()[0][:300]
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
+    """Format ranks for a message, as `rank 3` or `ranks 0-2, 5`."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:
@@ -114,20 +114,22 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_some(names: Sequence[str], most: int = 6) -> str:
+    """Join names with commas, and cut a long list short with `and 3 more`."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
 def counted(count: int, noun: str) -> str:
+    """Return `1 step` or `2 steps`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def rank_table(rows: Mapping[int, Sequence[str]], most: int = 8) -> str:
-    """One aligned line for each distinct row, so that a message is as short at 512 ranks as at 2."""
-    sayers: dict[tuple[str, ...], list[int]] = {}
+    """Format the ranks' rows as a table. Equal rows share a line, so that it is as short at 512 ranks as at 2."""
+    ranks_by_row: dict[tuple[str, ...], list[int]] = {}
     for rank, row in sorted(rows.items()):
-        sayers.setdefault(tuple(row), []).append(rank)
-    lines = [(name_ranks(ranks), *row) for row, ranks in sayers.items()]
+        ranks_by_row.setdefault(tuple(row), []).append(rank)
+    lines = [(name_ranks(ranks), *row) for row, ranks in ranks_by_row.items()]
     widths = [max(map(len, column)) for column in zip(*lines[:most], strict=True)]
     text = ["  " + "   ".join(map(str.ljust, line, widths)).rstrip() for line in lines[:most]]
     if len(lines) > most:

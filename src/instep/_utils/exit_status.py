@@ -6,6 +6,7 @@ import ctypes
 
 
 def end_with_status(status: int) -> None:
-    """Have C's `exit` call `_exit(status)`. That comes after Python has run its handlers and closed its files."""
+    """Make the process end with this status, whenever it exits."""
+    # C's `exit` will call `_exit(status)`, after Python has run its own handlers and closed its files.
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)

@@ -1,4 +1,4 @@
-"""Breaks the silence of a wait for other ranks or hosts at the start of a job."""
+"""Logs a warning when the start of a job waits long for other ranks or hosts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ LOG_START_AFTER_S = 15.0
 
 @contextlib.contextmanager
 def logged_if_long(describe: Callable[[], str]) -> Iterator[None]:
-    """`describe` says whom this waits for, and where. It gives nothing if the wait has ended."""
+    """Log once if the block takes longer than `LOG_START_AFTER_S`.
+
+    `describe` returns what the block is waiting for, or "" if there is nothing to report.
+    """
 
     def log() -> None:
         if text := describe():

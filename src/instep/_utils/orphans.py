@@ -11,7 +11,7 @@ import psutil
 
 
 def end_after(parent: int) -> None:
-    """End this process within a second of the end of that one."""
+    """Start a thread that ends this process within a second after the process with the id `parent` has ended."""
 
     def watch() -> None:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -20,40 +20,48 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class Shield:
-    """Keeps a loader's workers alive. Terminals, torchrun and schedulers signal them along with their rank."""
+    """Makes a rank's DataLoader workers ignore stop signals for as long as the rank itself listens for them.
+
+    Terminals, torchrun and schedulers signal the workers along with their rank, which still needs them until it stops.
+    The guard is active while a flag file exists, which forked and spawned workers alike can see.
+    """
 
     def __init__(self, rank: int) -> None:
-        """`rank` is the id of its process. The shield is up while a file exists, which any kind of worker can see."""
-        self._rank, self._mark = rank, Path(tempfile.gettempdir(), f"instep-shield-{os.getuid()}-{rank}")
+        """`rank` is the process id of the rank."""
+        self._rank_pid, self._flag_file = rank, Path(tempfile.gettempdir(), f"instep-shield-{os.getuid()}-{rank}")
 
-    def set(self, is_up: bool) -> None:
-        if is_up:
-            self._mark.touch()
+    def set(self, is_active: bool) -> None:
+        if is_active:
+            self._flag_file.touch()
         else:
-            self._mark.unlink(missing_ok=True)
+            self._flag_file.unlink(missing_ok=True)
 
     def raise_in_worker(self) -> None:
-        end_after(self._rank)
+        """Set the signal handlers of this process, which is a worker, and have it end when its rank does."""
+        end_after(self._rank_pid)
         for number in _SIGNALS:
             signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if not self._mark.exists():
+        if not self._flag_file.exists():
             os._exit(0)  # as torch's own handler does when the rank ends its workers
 
 
 class Stopping:
+    """Listens for stop signals in a rank, and records them in `is_requested`."""
+
     def __init__(self) -> None:
         self.is_requested = False
         self.shield = Shield(rank=os.getpid())
-        self._former: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     def listen(self) -> None:
-        if self._former:
+        """Install the signal handlers, unless they are installed already."""
+        if self._previous_handlers:
             return
         if threading.current_thread() is not threading.main_thread():
             raise InstepError("only the main thread can listen for signals.\nCall job.stop_requested() there first.")
-        self._former = {number: signal.getsignal(number) for number in _SIGNALS}
+        self._previous_handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         for number in _SIGNALS:
             signal.signal(number, self._on_signal)
         self.shield.set(True)
@@ -61,10 +69,11 @@ class Stopping:
         multiprocessing.util.Finalize(None, self.shield.set, [False], exitpriority=0)
 
     def stop_listening(self) -> None:
-        for number, handler in self._former.items():
+        """Restore the previous handlers, except where the script has set another since."""
+        for number, handler in self._previous_handlers.items():
             if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._former = {}
+        self._previous_handlers = {}
 
     def start_afresh(self) -> None:
         self.stop_listening()
@@ -72,9 +81,10 @@ class Stopping:
         self.is_requested = False
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        former, is_first, self.is_requested = self._former[number], not self.is_requested, True
-        if callable(former) and former is not signal.default_int_handler:
-            former(number, frame)
+        previous = self._previous_handlers[number]
+        is_first, self.is_requested = not self.is_requested, True
+        if callable(previous) and previous is not signal.default_int_handler:
+            previous(number, frame)
         elif number == signal.SIGINT and not is_first:
             raise KeyboardInterrupt
         elif number == signal.SIGINT:

@@ -1,4 +1,7 @@
-"""Where this rank's time goes. It is always recorded, and never waits for a device."""
+"""Records where this rank's time goes, for `instep.stats`. It is always on, and does not wait for a device.
+
+Time is counted by activity and by iteration. An iteration ends with each gradient sync after a backward pass.
+"""
 
 from __future__ import annotations
 
@@ -14,60 +17,68 @@ import torch
 
 from instep._utils.device_events import DeviceEvent, is_capturing_a_graph
 
-MOST_TURNS = 128
-_NOTHING = contextlib.nullcontext()
+MOST_TURNS = 128  # rows of times. Beyond that, neighbouring rows are added together
+_NO_RANGE = contextlib.nullcontext()
 
 
 class Activity(enum.IntEnum):
-    FORWARD = 0  # and all else that the user's code does, such as loading data
+    """What a rank spends its time on."""
+
+    FORWARD = 0  # and everything else that the user's code does, such as loading data
     BACKWARD = 1
-    WAITING = 2
-    TRANSFER = 3
+    WAITING = 2  # for the other ranks
+    TRANSFER = 3  # of gradients or weights
     OPTIMIZER = 4
 
 
 def named_range(name: str) -> contextlib.AbstractContextManager[object]:
-    """Name a stretch of time for `torch.profiler`. An unheard range would cost as much as several small kernels."""
-    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _NOTHING
+    """Label a block for `torch.profiler`, but only while that runs: a label costs as much as several small kernels."""
+    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _NO_RANGE
 
 
 class Record(NamedTuple):
-    """A turn ends with each exchange of gradients. The last one is still open."""
+    """One rank's times and counts since the last `instep.stats`."""
 
-    turns: list[list[float]]  # seconds, by activity. In a long run, neighbours are added together
+    turns: list[list[float]]  # a row of seconds by activity for each, or for several. The last is still open
     steps: int
     sent_bytes: int
-    overlapped_bytes: int
+    overlapped_bytes: int  # of those, the ones that were launched during a backward pass
     dealt: int = 0  # the parts of a batch that `balance` gives this rank
 
 
-class _Mark(NamedTuple):
+class _Timestamp(NamedTuple):
     """The moment at which an activity begins."""
 
     activity: Activity
     host_time: float
     on_device: DeviceEvent | None
     ends_turn: bool
-    tell: Callable[[float], None] | None  # gets the seconds of own work so far, once they are known
+    on_measured: Callable[[float], None] | None  # gets the seconds of compute so far, once they are known
 
 
 class Clock:
-    """On an accelerator, a moment is when the current stream gets there, which is read off later."""
+    """Adds up the time that this rank spends on each activity.
+
+    On an accelerator, a switch of activity counts from when the current stream gets there. Events record that, and are
+    read later.
+    """
 
     def __init__(self) -> None:
         self._device: torch.device | None = None
         self._activity = Activity.FORWARD
-        self._marks: deque[_Mark] = deque()
-        self._worked_s, self._dealt = 0.0, 0
+        self._timestamps: deque[_Timestamp] = deque()
+        self._compute_s = 0.0  # in forward and backward passes, ever
+        self._assigned_parts = 0
         self._lock = threading.Lock()  # backward has a thread for each device
         self._reset()
 
     def _reset(self) -> None:
-        self._turns = [[0.0] * len(Activity)]
-        self._turns_in_one, self._turns_in_last = 1, 0
+        self._rows = [[0.0] * len(Activity)]
+        self._iterations_per_row, self._iterations_in_last_row = 1, 0
         self._steps = self._sent_bytes = self._overlapped_bytes = 0
 
     def use_device(self, device: torch.device) -> None:
+        """Measure on this device from now on, if it is the first accelerator to be named."""
         if self._device is None and device.type != "cpu":
             self._device = device
 
@@ -75,27 +86,28 @@ class Clock:
         self._steps += steps
 
     def note_dealt(self, parts: int) -> None:
-        self._dealt = parts
+        self._assigned_parts = parts
 
     def count_bytes(self, count: int, overlapped: bool = False) -> None:
         self._sent_bytes += count
         self._overlapped_bytes += count * overlapped
 
     def switch(
-        self, activity: Activity, ends_turn: bool = False, tell: Callable[[float], None] | None = None
+        self, activity: Activity, ends_turn: bool = False, on_measured: Callable[[float], None] | None = None
     ) -> Activity:
-        """Returns the activity that ends."""
+        """Begin an activity, and return the one that ends."""
         with self._lock:
             before, self._activity = self._activity, activity
             is_capturing = self._device is not None and is_capturing_a_graph(self._device)
-            moment = None if self._device is None or is_capturing else DeviceEvent(self._device, timed=True)
-            self._marks.append(_Mark(activity, time.perf_counter(), moment, ends_turn, tell))
-            if (ends_turn or tell or len(self._marks) > MOST_TURNS) and not is_capturing:
+            event = None if self._device is None or is_capturing else DeviceEvent(self._device, timed=True)
+            self._timestamps.append(_Timestamp(activity, time.perf_counter(), event, ends_turn, on_measured))
+            if (ends_turn or on_measured or len(self._timestamps) > MOST_TURNS) and not is_capturing:
                 self._add_up()
         return before
 
     @contextlib.contextmanager
     def doing(self, activity: Activity, name: str, ends_turn: bool = False) -> Iterator[None]:
+        """Count a block's time towards an activity, and show it in the profiler under `name`."""
         before = self.switch(activity)
         try:
             with named_range(name):
@@ -105,31 +117,31 @@ class Clock:
 
     @contextlib.contextmanager
     def timing_own_work(self, report: Callable[[float], None]) -> Iterator[None]:
-        """Report the seconds of forward and backward passes in here, which leaves out all waits for other ranks."""
-        before = [self._worked_s]
-        self.switch(self._activity, tell=before.append)
+        """Call `report`, perhaps later, with the block's seconds of forward and backward passes, without any waits."""
+        before = [self._compute_s]
+        self.switch(self._activity, on_measured=before.append)
         yield
-        self.switch(self._activity, tell=lambda worked: report(worked - before[-1]))
+        self.switch(self._activity, on_measured=lambda after: report(after - before[-1]))
 
     def take(self) -> Record:
-        """Give all that was recorded since the last call. This alone waits for the device."""
+        """Return all that was recorded since the last call. Only this method waits for the device."""
         self.switch(self._activity)
         with self._lock:
-            for mark in self._marks:
-                if mark.on_device is not None:
-                    mark.on_device.event.synchronize()
+            for timestamp in self._timestamps:
+                if timestamp.on_device is not None:
+                    timestamp.on_device.event.synchronize()
             self._add_up()
-            record = Record(self._turns, self._steps, self._sent_bytes, self._overlapped_bytes, self._dealt)
+            record = Record(self._rows, self._steps, self._sent_bytes, self._overlapped_bytes, self._assigned_parts)
             self._reset()
         return record
 
     def _add_up(self) -> None:
-        """Add the time between all marks that the device has passed."""
-        marks = self._marks
-        if (first := marks[0].on_device) is not None and not first.event.query():
+        """Add the time between the timestamps that the device has passed to the totals, and drop them."""
+        timestamps = self._timestamps
+        if (first := timestamps[0].on_device) is not None and not first.event.query():
             return
-        while len(marks) > 1:
-            start, end = marks[0], marks[1]
+        while len(timestamps) > 1:
+            start, end = timestamps[0], timestamps[1]
             if end.on_device is not None and not end.on_device.event.query():
                 return
             seconds = end.host_time - start.host_time
@@ -138,20 +150,22 @@ class Clock:
                     seconds = max(0.0, end.on_device.seconds_since(start.on_device))  # two streams keep no order
                 except RuntimeError:  # torch lets an accelerator leave the timing of events out
                     self._device = None
-            self._turns[-1][marks.popleft().activity] += seconds
-            self._worked_s += seconds * (start.activity <= Activity.BACKWARD)
-            if end.tell is not None:
-                end.tell(self._worked_s)
+            self._rows[-1][timestamps.popleft().activity] += seconds
+            if start.activity <= Activity.BACKWARD:
+                self._compute_s += seconds
+            if end.on_measured is not None:
+                end.on_measured(self._compute_s)
             if end.ends_turn:
-                self._end_turn()
+                self._end_iteration()
 
-    def _end_turn(self) -> None:
-        self._turns_in_last += 1
-        if self._turns_in_last < self._turns_in_one:
+    def _end_iteration(self) -> None:
+        """Open a new row if the last is complete. When there are too many rows, add them up in pairs."""
+        self._iterations_in_last_row += 1
+        if self._iterations_in_last_row < self._iterations_per_row:
             return
-        if len(self._turns) == MOST_TURNS:
-            pairs = zip(self._turns[::2], self._turns[1::2], strict=True)
-            self._turns = [list(map(sum, zip(*pair, strict=True))) for pair in pairs]
-            self._turns_in_one *= 2
-        self._turns.append([0.0] * len(Activity))
-        self._turns_in_last = 0
+        if len(self._rows) == MOST_TURNS:
+            pairs = zip(self._rows[::2], self._rows[1::2], strict=True)
+            self._rows = [list(map(sum, zip(*pair, strict=True))) for pair in pairs]
+            self._iterations_per_row *= 2
+        self._rows.append([0.0] * len(Activity))
+        self._iterations_in_last_row = 0

@@ -1,4 +1,4 @@
-"""Finds the user's own code in a stack."""
+"""Finds the user's own code on the call stack, so that errors and warnings can name the user's line."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from collections.abc import Iterator
 from types import FrameType
 
 _PACKAGES = filter(None, map(importlib.util.find_spec, ("instep", "torch")))
-_MACHINERY = tuple(os.path.dirname(str(package.origin)) + os.sep for package in _PACKAGES)
+_INTERNAL_FOLDERS = tuple(os.path.dirname(str(package.origin)) + os.sep for package in _PACKAGES)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _USER, _LIBRARY, _INTERNAL = range(3)
 
 
 @functools.cache
-def _distance(filename: str) -> int:
-    """Say how far a file is from what the user wrote."""
-    if filename.startswith(_MACHINERY) or filename.startswith("<frozen"):
+def _distance_from_user(filename: str) -> int:
+    """Classify a file as the user's, another library's, or internal (instep, torch and the standard library)."""
+    if filename.startswith(_INTERNAL_FOLDERS) or filename.startswith("<frozen"):
         return _INTERNAL
     if "site-packages" in filename or "dist-packages" in filename:
         return _LIBRARY
@@ -28,7 +28,7 @@ def _distance(filename: str) -> int:
 
 
 def is_users_file(filename: str) -> bool:
-    return _distance(filename) == _USER
+    return _distance_from_user(filename) == _USER
 
 
 def is_users(frame: FrameType) -> bool:
@@ -36,17 +36,18 @@ def is_users(frame: FrameType) -> bool:
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame, and then each of its callers."""
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 def user_frame(start: FrameType | None = None) -> FrameType:
-    """The innermost frame of the user's code; failing that, of a library that is not torch."""
+    """Return the innermost frame of the user's code; failing that, of a library other than torch and instep."""
     frame: FrameType | None = start or sys._getframe(1)
     nearest, least = sys._getframe(), _INTERNAL + 1
     while frame is not None and least != _USER:
-        if (distance := _distance(frame.f_code.co_filename)) < least:
+        if (distance := _distance_from_user(frame.f_code.co_filename)) < least:
             nearest, least = frame, distance
         frame = frame.f_back
     return nearest
@@ -57,9 +58,10 @@ def _line(frame: FrameType) -> str:
 
 
 def user_line() -> str:
+    """Return the user's line that led to this call, such as `train.py:88`."""
     # On an accelerator, backward runs in threads that hold none of the user's frames.
     frame = user_frame()
-    return _line(user_frame(main_frame()) if _distance(frame.f_code.co_filename) == _INTERNAL else frame)
+    return _line(user_frame(main_frame()) if _distance_from_user(frame.f_code.co_filename) == _INTERNAL else frame)
 
 
 def main_frame() -> FrameType | None:

@@ -1,4 +1,4 @@
-"""Tools for stepping in front of another library's functions."""
+"""Monkey-patches other libraries' functions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-# Calls a function with a module, once that has been imported.
+# The type of `after_import`, which takes a module's name, and a function to call with the module once it is imported.
 AfterImport = Callable[[str, Callable[[Any], None]], None]
 
 

@@ -1,7 +1,8 @@
-"""Prepares every interpreter that `instep run` or `instep check` starts, however deep.
+"""Prepares every interpreter that `instep run` or `instep check` starts, directly or through other processes.
 
 Python imports this at start-up, since the command puts its folder on PYTHONPATH. Most of the work
 waits for the script to import torch: the script may set variables first, and a helper may never need torch.
+This file runs before anything else, even where instep is not installed, so it imports only the standard library.
 """
 
 from __future__ import annotations
@@ -16,8 +17,11 @@ from types import ModuleType
 from typing import Any
 
 
-class _AfterImport:
-    """A finder that stays until its module has really run, since `find_spec` alone imports nothing."""
+class _AfterImportFinder:
+    """An import hook that calls a function once a given module has been imported.
+
+    It stays in `sys.meta_path` until the module has really run, since `find_spec` alone imports nothing.
+    """
 
     def __init__(self, name: str, call: Callable[[Any], None]) -> None:
         self._name, self._call = name, call
@@ -42,14 +46,15 @@ class _AfterImport:
 
 
 def after_import(name: str, call: Callable[[Any], None]) -> None:
+    """Pass the module of this name to `call`: now if it is imported already, or else as soon as it is."""
     if name in sys.modules:
         call(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _AfterImport(name, call))
+        sys.meta_path.insert(0, _AfterImportFinder(name, call))
 
 
 def _call(variable: str) -> None:
-    """The variable names a function as `module:name`."""
+    """Call the function that an environment variable names as `module:name`."""
     module, _, function = os.environ[variable].partition(":")
     getattr(importlib.import_module(module), function)()
 
@@ -61,8 +66,8 @@ def _prepare(_: ModuleType) -> None:
         _call("INSTEP_PREPARE")
 
 
-def _run_hidden_sitecustomize() -> None:
-    """This file stands in front of any that the environment has."""
+def _run_shadowed_sitecustomize() -> None:
+    """Run the environment's own `sitecustomize`, if it has one, which this file shadows."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
@@ -76,4 +81,4 @@ if __name__ == "sitecustomize":
         _call("INSTEP_AT_START")
     if os.environ.get("INSTEP_PREPARE"):
         after_import("torch", _prepare)
-    _run_hidden_sitecustomize()
+    _run_shadowed_sitecustomize()
