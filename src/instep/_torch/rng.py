@@ -103,7 +103,9 @@ def _plain_states(of_torch: dict[str, torch.Tensor], of_numpy: Any, of_python: A
     states: dict[str, _PlainState] = {name: (tensor.numpy().tobytes(), ()) for name, tensor in of_torch.items()}
     states["numpy"] = of_numpy[1].tobytes(), of_numpy[2:]
     _, words, next_gauss = of_python
-    states["python"] = b"", (words,) if next_gauss is None else (words, next_gauss)  # `hash(None)` varies by process
+    # The last word is the position. Seeding and refilling change all the others, so a sample of them is enough.
+    sample = (*words[::16], words[-1])
+    states["python"] = b"", sample if next_gauss is None else (*sample, next_gauss)  # `hash(None)` varies by process
     return states
 
 
