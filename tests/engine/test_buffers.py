@@ -1,10 +1,16 @@
+"""Buffers after a plain backward pass, where each rank counts as one part."""
+
 import contextlib
+import io
+import sys
+import types
 
 import pytest
 import torch
 from torch import nn
 
 import instep
+from instep._torch.layers import LayerKind, updated_buffers
 from support.ranks import assert_raised, assert_same_bits, data, error, launch, like_one_process, net, run, sgd
 
 
@@ -84,7 +90,7 @@ def test_the_error_lists_all_that_training_changes_and_guesses_no_rule(transport
 
 
 @pytest.mark.parametrize("through_data", [False, True])
-def test_a_buffer_that_parts_late_in_a_run(through_data):
+def test_a_buffer_that_diverges_late_in_a_run(through_data):
     def scenario(job):
         (model := net()).register_buffer("count", torch.zeros(()))
         job.replicate(model)
@@ -104,6 +110,34 @@ def test_torchs_own_layers_need_no_rule(job):
     return job.train(model, steps=12)[:2].state_dict()
 
 
+def test_observers_are_recognised_by_their_class_and_not_by_its_name(monkeypatch):
+    namesake = type("MinMaxObserver", (nn.Module,), {"__module__": "torch_extension"})
+    assert updated_buffers(namesake()) == (LayerKind.OTHER, [])
+    monkeypatch.setitem(sys.modules, "torchao.quantization.pt2e", types.SimpleNamespace(MinMaxObserver=namesake))
+    assert updated_buffers(type("Subclass", (namesake,), {})()) == (LayerKind.MIN_MAX, ["min_val", "max_val"])
+
+
+class BatchNormInNameOnly(nn.Identity):
+    pass
+
+
+class RenamedNorm(nn.BatchNorm1d):
+    pass
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("how", ["script", "trace", "load"])
+def test_scripted_norm_layers_are_recognised_by_their_class(how):
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3, momentum=0.5), RenamedNorm(3), BatchNormInNameOnly())
+    model = torch.jit.trace(model.eval(), torch.ones(2, 3)) if how == "trace" else torch.jit.script(model)
+    if how == "load":
+        torch.jit.save(model, file := io.BytesIO())
+        model = torch.jit.load(io.BytesIO(file.getvalue()))
+    assert [updated_buffers(each)[0] is LayerKind.NORM for each in model.modules()] == [False, True, True, True, False]
+
+
 def test_buffers_that_differ_in_shape_at_the_start():
     def scenario(job):
         model = net()
@@ -113,7 +147,7 @@ def test_buffers_that_differ_in_shape_at_the_start():
     assert_raised(launch(scenario), instep.MismatchError, "queue", "[2]", "[3]", "ignore=")
 
 
-class Tally(nn.Module):
+class DataStatistics(nn.Module):
     """It has no parameter, so no gradient reaches it."""
 
     def __init__(self):
@@ -135,7 +169,7 @@ RULES = {"*count": "sum", "*total": "sum", "*lowest": "min", "*highest": "max"}
 
 @like_one_process
 def test_buffers_with_rules_see_every_ranks_data(job):
-    inner, apart, results = nn.Sequential(Tally(), net()), Tally(), []
+    inner, apart, results = nn.Sequential(DataStatistics(), net()), DataStatistics(), []
     model = nn.Sequential(job.replicate(apart, buffers=RULES), job.replicate(inner, buffers=RULES))
     optimizer = sgd(model)
     for step in range(6):
@@ -171,9 +205,19 @@ def test_a_mean_a_reset_and_a_buffer_that_grows(transport):
     assert run(scenario, 3) == [([30_016] * 2, [1], [4, 3], [3, 3])] * 3
 
 
+def test_the_mean_of_a_complex_buffer():
+    def scenario(job):
+        (model := net()).register_buffer("phase", torch.zeros((), dtype=torch.complex64))
+        instep.replicate(model, buffers={"phase": "mean"})
+        model.phase += job.rank * (1 + 2j)
+        return job.train(model, steps=1).phase.item()
+
+    assert run(scenario) == [0.5 + 1j] * 2
+
+
 def test_a_buffer_with_a_rule_must_have_one_shape():
     def scenario(job):
-        model = job.replicate(nn.Sequential(Tally(), net()), buffers=RULES)
+        model = job.replicate(nn.Sequential(DataStatistics(), net()), buffers=RULES)
         model[0].total = torch.zeros(1 + job.rank)
         with pytest.raises(instep.MismatchError, match=r"the sum of the buffer 0\.total(.|\n)*\[2\]"):
             job.train(model[1])
@@ -185,7 +229,7 @@ def test_a_buffer_with_a_rule_must_have_one_shape():
 
 def test_a_buffer_with_a_rule_belongs_to_one_model():
     def scenario(job):
-        both = nn.Sequential(job.replicate(Tally(), buffers=RULES), net())
+        both = nn.Sequential(job.replicate(DataStatistics(), buffers=RULES), net())
         with pytest.raises(instep.InstepError, match="has a rule, and Sequential holds it too"):
             instep.replicate(both)
         job.train(instep.replicate(both, ignore="0.*"), steps=1)
@@ -196,9 +240,9 @@ def test_a_buffer_with_a_rule_belongs_to_one_model():
 
 def test_a_model_with_rules_may_be_dropped_at_different_moments():
     def scenario(job):
-        model, tally = job.replicate(net()), job.replicate(Tally(), buffers=RULES)
+        model, statistics = job.replicate(net()), job.replicate(DataStatistics(), buffers=RULES)
         for rank in range(job.size):
-            tally = None if rank == job.rank else tally
+            statistics = None if rank == job.rank else statistics
             job.train(model, steps=2)
         instep.verify(model)
 

@@ -93,7 +93,7 @@ def test_the_drop_in(job):
     return fit(job, model, lambda x: error(wrapped(x)))
 
 
-class Tally(nn.Module):
+class DataStatistics(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer = nn.Linear(3, 3)
@@ -123,7 +123,7 @@ def test_every_part_sees_the_batchs_buffers_and_the_rules_combine_their_changes(
     """So the reference takes each batch whole."""
 
     def scenario(job):
-        model, seen = job.replicate(Tally(), buffers=RULES), []
+        model, seen = job.replicate(DataStatistics(), buffers=RULES), []
         optimizer = sgd(model)
         for index, batch in enumerate(batches_of(job, rows=49, parts=1 if job.is_reference else 4)):
             if index == 2:  # outside the parts, a reset and a decay happen once
@@ -193,6 +193,18 @@ def test_counts_of_each_ranks_own_are_still_added_up_beside_an_evaluation(transp
         return int(model.seen)
 
     assert run(scenario, 3) == [3 * 3 + 3 * 400] * 3
+
+
+def test_a_buffer_of_an_empty_container():
+    def scenario(job):
+        model = nn.ModuleList([net(), empty := nn.Sequential()])
+        empty.register_buffer("seen", torch.tensor(0))
+        instep.replicate(model, buffers={"1.seen": "sum"})
+        (batch,) = batches_of(job, rows=8)
+        batch.map(lambda x: empty.seen.add_(len(x)))
+        return int(empty.seen)
+
+    assert run(scenario) == [8, 8]
 
 
 CHANGES = {

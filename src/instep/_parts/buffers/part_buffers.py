@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from instep._engine.group import Exchange, ReplicaGroup
 from instep._engine.managed_model import ManagedModel
 from instep._engine.model.replica import Replica
-from instep._parts.buffers.changes import Changes
-from instep._parts.buffers.norms import Statistics, statistics_of
+from instep._parts.buffers.model_updates import ModelUpdates
+from instep._parts.buffers.norms import NormUpdates, group_norm_layers
 from instep._parts.buffers.recomputed import RecomputedNorms
 from instep._parts.summation import Summation
 from instep._protocol.buffers import BufferFields
@@ -21,88 +22,101 @@ from instep._torch.layers import layers_under_update_bn
 from instep._utils.errors import RefusalError
 
 
+class BufferId(NamedTuple):
+    """Names a buffer among those of all models."""
+
+    model_number: int
+    model_title: str
+    name: str
+
+
 @contextlib.contextmanager
-def _unrecorded() -> Iterator[None]:
+def _no_grad() -> Iterator[None]:
+    """Turn off autograd, and also inference mode, whose tensors could not be used in later training."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 class PartBuffers:
+    """Undoes each part's updates to the buffers, and applies all ranks' updates when the loop ends."""
+
     def __init__(self, models: Sequence[ManagedModel], summation: Summation) -> None:
         self._summation = summation
-        taken: set[nn.Module] = set()
-        with _unrecorded():
-            self._changes = {
-                model: Changes(model.buffers.roles(), model.buffers.combiner, taken, summation.is_exact)
+        claimed: set[nn.Module] = set()
+        with _no_grad():
+            self._models = {
+                model: ModelUpdates(model.buffers, claimed, summation.is_exact)
                 for model in models
                 if model.replica.options.syncs_buffers and model.replica.scan.has_buffers
             }
             # `update_bn` is mostly for an average of the weights, which nobody replicates.
-            self._unreplicated = statistics_of(layer for layer in layers_under_update_bn() if layer not in taken)
+            self._unreplicated = group_norm_layers(layer for layer in layers_under_update_bn() if layer not in claimed)
+        self._replicated_norms = [norms for updates in self._models.values() for norms in updates.norms]
 
     def note_part(self, weight: float) -> None:
-        """Set aside what a part has changed, and put back what the batch found."""
-        if self._changes or self._unreplicated:
-            with _unrecorded():
-                for changes in self._changes.values():
-                    changes.note_part(weight)
-                for each in self._unreplicated:
-                    each.note_part()
+        """Set aside what a part has changed, and restore what the batch found. `weight` is its samples or tokens."""
+        if self._models or self._unreplicated:
+            with _no_grad():
+                for updates in self._models.values():
+                    updates.end_part(weight)
+                for norms in self._unreplicated:
+                    norms.end_part()
 
     def close(self) -> None:
-        for each in self._all():
-            each.close()
-
-    def _all(self) -> list[Changes | Statistics]:
-        return [*self._changes.values(), *self._unreplicated]
+        for norms in (*self._replicated_norms, *self._unreplicated):
+            norms.close()
 
     def combined(self) -> list[Tensor]:
-        """List the buffers whose changes are combined, as they are now."""
-        of_models = [buffer for changes in self._changes.values() for buffer in changes.combined()]
-        return of_models + [buffer for each in self._unreplicated for buffer in each.buffers()]
+        """Return the buffers whose updates are set aside and combined, as they are now."""
+        of_norms = [buffer for norms in (*self._replicated_norms, *self._unreplicated) for buffer in norms.buffers()]
+        return of_norms + [buffer for updates in self._models.values() for buffer in updates.other_buffers()]
 
-    def without_a_rule(self, persistent: bool) -> dict[tuple[int, str, str], Tensor | None]:
-        """Give the other buffers, by the number and title of their model, and their own name."""
+    def without_rule(self, persistent: bool) -> dict[BufferId, Tensor | None]:
+        """Return the models' other buffers, as they are now: the persistent ones, or else the caches."""
         return {
-            (model.number, model.replica.title, name): buffer
-            for model, changes in self._changes.items()
-            for name, buffer in changes.without_a_rule(persistent).items()
+            BufferId(model.number, model.replica.title, name): location.get()
+            for model, updates in self._models.items()
+            for name, location in (updates.kinds.without_rule if persistent else updates.kinds.caches).items()
         }
 
     def has_run_synced_norms(self) -> bool:
-        return any(changes.has_run_synced_norms() for changes in self._changes.values())
+        """Say whether the present part has run a layer that normalises over all ranks."""
+        return any(norms.has_run_synced_layers() for norms in self._replicated_norms)
 
     def header_fields(self, trained: Collection[Replica], model: ManagedModel) -> BufferFields:
-        if (changes := self._changes.get(model)) is None:
+        if (updates := self._models.get(model)) is None:
             return BufferFields()
         return BufferFields(
             changed=model.buffers.has_news(),
-            used_in_parts=model.replica in trained or changes.has_run_norms or changes.was_written,
-            norms_ran=changes.has_run_norms,
-            has_part_updates=changes.has_notes,
+            used_in_parts=model.replica in trained or updates.has_run_norms or updates.has_written_others,
+            norms_ran=updates.has_run_norms,
+            has_part_updates=updates.has_other_updates,
         )
 
     def combine(
         self, group: ReplicaGroup, exchange: Exchange, headers: Mapping[ManagedModel, ModelHeader]
     ) -> RecomputedNorms:
-        """First make equal what the batch found, and then apply the parts' changes to that."""
-        reduced, transport = exchange.decision.reduced, exchange.transport
-        has_trained, faults, applied = reduced.parts.trained, [], []
+        """Sync the buffers that the batch found, and then apply all parts' updates to them. Collective."""
+        has_trained, transport = exchange.decision.reduced.parts.trained, exchange.transport
+        errors: list[str] = []
+        applied_norms: list[NormUpdates] = []
         with group.collective_scope():
             for model in group.models:
                 fields = headers[model].buffers
                 if fields.used_in_parts or (has_trained and fields.has_part_updates):
-                    faults.append(model.buffers.exchange_after_parts(fields.changed, has_trained))
-                if fields.norms_ran or fields.has_part_updates:
-                    changes = self._changes.get(model) or Changes(
-                        model.buffers.roles(), model.buffers.combiner, set(), False
-                    )  # released
-                    if fields.norms_ran:
-                        applied += changes.apply_statistics(transport, self._summation)
-                    if fields.has_part_updates:
-                        changes.apply_notes(transport, group.device_of)
-            for each in self._unreplicated:
-                each.apply(transport, self._summation)
-        for fault in filter(None, faults):
-            raise RefusalError(fault)
-        return RecomputedNorms(group, applied)
+                    errors.append(model.buffers.sync_after_parts(fields.changed, has_trained))
+                if not (fields.norms_ran or fields.has_part_updates):
+                    continue
+                # A rank that has released the model has no updates, but must still join the collectives.
+                updates = self._models.get(model) or ModelUpdates(model.buffers, set(), bitwise=False)
+                if fields.norms_ran:
+                    for norms in updates.norms:
+                        norms.apply(transport, self._summation)
+                    applied_norms += [norms for norms in updates.norms if not norms.are_lazy()]
+                if fields.has_part_updates:
+                    updates.apply_others(transport, group.device_of)
+            for norms in self._unreplicated:
+                norms.apply(transport, self._summation)
+        for text in filter(None, errors):
+            raise RefusalError(text)
+        return RecomputedNorms(group, applied_norms)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
+from instep._parts.buffers.part_buffers import BufferId
 from instep._parts.context import LoopContext
 from instep._parts.purity.marks import Mark
 from instep._parts.purity.tracker import Tracker
@@ -15,77 +16,82 @@ from instep._tensors.packing import as_bytes
 from instep._torch.tensors import plain_parts
 from instep._utils.errors import RefusalError, name_some
 
-Name = tuple[int, str, str]  # the number and title of a model, and a buffer's name in it
-
 
 class UnruledBuffers:
-    """Watches them during one call of the function."""
+    """Watches the buffers that have no rule during one call of a part's function."""
 
     def __init__(self, loop: LoopContext, tracker: Tracker) -> None:
         self._loop, self._tracker = loop, tracker
-        self._persistent = loop.buffers.without_a_rule(persistent=True).keys()
-        self._found: dict[Name, Tensor | None] = {}
-        for name, buffer in self._now().items():
-            if buffer is None or not is_lazy(buffer):
-                self._found[name] = None if buffer is None else buffer.data  # which `buffer.data = new` leaves alone
-        self._places = {name: buffer for name, buffer in self._found.items() if buffer is not None}
-        for name, buffer in self._places.items():
-            tracker.add_buffer(name, buffer)
-            tracker.call_before_write(buffer, functools.partial(self._keep_values, buffer))
-
-    def _now(self) -> dict[Name, Tensor | None]:
-        return self._loop.buffers.without_a_rule(persistent=True) | self._loop.buffers.without_a_rule(persistent=False)
-
-    def _keep_values(self, written: Tensor) -> None:
-        memory = self._tracker.table.find(written)
-        for name, buffer in self._places.items():
-            if self._tracker.table.find(buffer) is memory:  # several may share it
-                self._found[name] = buffer.clone()
+        self._persistent = loop.buffers.without_rule(persistent=True).keys()
+        # Each buffer's memory as the call found it. `buffer.data = new` leaves these aliases alone.
+        self._aliases: dict[BufferId, Tensor | None] = {
+            name: None if buffer is None else buffer.data
+            for name, buffer in self._current().items()
+            if buffer is None or not is_lazy(buffer)
+        }
+        self._before = dict(self._aliases)  # an alias is replaced by a copy just before its memory is written
+        for name, alias in self._aliases.items():
+            if alias is not None:
+                tracker.add_buffer(name, alias)
+                tracker.call_before_write(alias, functools.partial(self._copy_before_write, alias))
 
     def refuse_changes(self) -> None:
-        now = self._now()
-        changed = {name for name, found in self._found.items() if self._differs(found, now[name])}
+        """Raise if the call has changed a buffer that needs a rule."""
+        now = self._current()
+        changed = {name for name, before in self._before.items() if self._differs(before, now[name])}
         if any(self._needs_a_rule(name, now[name]) for name in changed):
-            # One that this part has written without changing it would be the next error.
-            written = {name: now[name] for name in self._found if name in changed or self._writes_to(now[name])}
+            # Also name the buffers that this part has written without changing them, or they would be the next error.
+            written = {name: now[name] for name in self._before if name in changed or self._writes_to(now[name])}
             refused = {name: buffer for name, buffer in written.items() if self._needs_a_rule(name, buffer)}
-            raise RefusalError(self._in_words(refused, written))
+            raise RefusalError(self._error_text(refused, written))
+
+    def _current(self) -> dict[BufferId, Tensor | None]:
+        return self._loop.buffers.without_rule(persistent=True) | self._loop.buffers.without_rule(persistent=False)
+
+    def _copy_before_write(self, written: Tensor) -> None:
+        memory = self._tracker.table.find(written)
+        for name, alias in self._aliases.items():
+            if alias is not None and self._tracker.table.find(alias) is memory:  # several buffers may share it
+                self._before[name] = alias.clone()
 
     def _writes_to(self, buffer: Tensor | None) -> list[Mark]:
+        """Return this call's writes to the buffer's memory."""
         memory = None if buffer is None else self._tracker.table.find(buffer)
         return [mark for mark in (memory.marks() if memory else ()) if mark.call is self._tracker.call]
 
-    def _differs(self, found: Tensor | None, now: Tensor | None) -> bool:
-        if found is None or now is None:
-            return found is not now
-        if not _are_alike(found, now):
+    def _differs(self, before: Tensor | None, now: Tensor | None) -> bool:
+        if before is None or now is None:
+            return before is not now
+        if not _are_alike(before, now):
             return True
-        if self._tracker.table.find(found) is self._tracker.table.find(now):
+        if self._tracker.table.find(before) is self._tracker.table.find(now):  # no write has called for a copy
             return False
-        found, now = (each.int_repr() if each.is_quantized else each for each in (found, now))
-        return not all(
-            as_bytes(a).equal(as_bytes(b)) for a, b in zip(plain_parts(found), plain_parts(now), strict=True)
-        )
+        before, now = (each.int_repr() if each.is_quantized else each for each in (before, now))
+        pieces = zip(plain_parts(before), plain_parts(now), strict=True)
+        return not all(as_bytes(old).equal(as_bytes(new)) for old, new in pieces)
 
-    def _needs_a_rule(self, name: Name, buffer: Tensor | None) -> bool:
-        """One that is not persistent may be a cache, or hold a value of the last part. It must not accumulate."""
+    def _needs_a_rule(self, name: BufferId, buffer: Tensor | None) -> bool:
+        """Say whether a written buffer is persistent, or accumulates.
+
+        A buffer that is not persistent may be a cache, or hold a value of the last part. A cache may also grow from
+        its old value, if the part's data has no share in that.
+        """
         if name in self._persistent:
             return True
-        if buffer is None or (found := self._found[name]) is None:
+        if buffer is None or (before := self._before[name]) is None:
             return False
-        is_updated = any(name in mark.origin.buffers for mark in self._writes_to(buffer))
-        return is_updated and (self._tracker.origin_of(buffer).is_of_a_part or _are_alike(found, buffer))
+        depends_on_itself = any(name in mark.origin.buffers for mark in self._writes_to(buffer))
+        return depends_on_itself and (self._tracker.origin_of(buffer).is_of_a_part or _are_alike(before, buffer))
 
-    def _in_words(self, refused: Mapping[Name, Tensor | None], written: Collection[Name]) -> str:
+    def _error_text(self, refused: Mapping[BufferId, Tensor | None], written: Collection[BufferId]) -> str:
         derived, lines = [], []
-        for name, buffer in sorted(refused.items()):
+        by_model: dict[tuple[int, str], list[str]] = {}
+        for buffer_id, buffer in sorted(refused.items()):
+            by_model.setdefault((buffer_id.model_number, buffer_id.model_title), []).append(buffer_id.name)
             marks = self._writes_to(buffer)
             lines += [mark.line for mark in marks if mark.line]
-            if any(other != name and other in written for mark in marks for other in mark.origin.buffers):
-                derived.append(name[-1])
-        by_model: dict[tuple[int, str], list[str]] = {}
-        for number, title, name_in_model in sorted(refused):
-            by_model.setdefault((number, title), []).append(name_in_model)
+            if any(other != buffer_id and other in written for mark in marks for other in mark.origin.buffers):
+                derived.append(buffer_id.name)
         listed = "; ".join(f"{', '.join(names)} of {title}" for (_, title), names in by_model.items())
         where = f", at {name_some(list(dict.fromkeys(lines)))}" if lines else ""
         fix = (
