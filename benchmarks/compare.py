@@ -22,19 +22,22 @@ from engines import SUITES, Instep, NoSync
 from torch.distributed.tensor import DTensor
 from workloads import TABLE, WORKLOADS
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.control_traffic import traffic_of
+
 STEPS_IN_A_BLOCK = {"mlp": 4, "gan": 3, "tiny": 10, "supernet": 8}
 NO_SYNC = "no sync"
 
 
 def counters():
     groups = sys.modules["instep._engine.runtime"].runtime.groups if "instep._engine.runtime" in sys.modules else ()
-    transports = [getattr(group, "transport", group).control for group in groups]
+    traffic = [traffic_of(getattr(group, "transport", group).control) for group in groups]
     return {
         "seconds": time.perf_counter(),
         "page_faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt,
         "bytes_sent": psutil.net_io_counters().bytes_sent,
-        "exchanges": sum(transport.exchanges for transport in transports),
-        "control_bytes": sum(transport.exchanged_bytes for transport in transports),
+        "exchanges": sum(each.exchanges for each in traffic),
+        "control_bytes": sum(each.nbytes for each in traffic),
     }
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import instep
+from support.control_traffic import traffic_of
 from support.ranks import data, error, grads, like_one_process, net, run, sgd
 
 
@@ -222,7 +223,7 @@ def test_a_steady_step_costs_two_exchanges(transport):
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             scaler.step(optimizer)
             scaler.update()
-            counts.append(runtime.groups[0].control.exchanges)
+            counts.append(traffic_of(runtime.groups[0].control).exchanges)
         return counts[-1] - counts[-9]
 
     assert run(scenario) == [16, 16]

@@ -5,6 +5,7 @@ import torch
 
 import instep
 from instep._engine.runtime import runtime
+from support.control_traffic import traffic_of
 from support.ranks import assert_matches_one_process, data, net, run, sgd
 
 
@@ -32,15 +33,15 @@ def test_global_mean_has_the_value_and_gradient_of_one_batch(transport, counts, 
 def test_a_row_does_not_leave_the_header_larger(group_transport, length):
     def scenario(job):
         model, sizes = job.train(job.replicate(net())), []
-        transport = runtime.groups[0].control
+        traffic = traffic_of(runtime.groups[0].control)
         for _ in range(2):
-            before = transport.exchanged_bytes
+            before = traffic.nbytes
             job.train(model, steps=1)
-            sizes.append(transport.exchanged_bytes - before)
+            sizes.append(traffic.nbytes - before)
             for _ in range(2):
                 assert (instep.global_mean(torch.full((length,), 1.0 + job.rank), 1) == 1.5).all()
             job.train(model, steps=8)
         return sizes
 
     for before, after in run(scenario):
-        assert after == before
+        assert after == before > 0

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 import instep
-from instep._transport.c10d.gloo import Gloo
-from instep._transport.peers import patience
+from instep._transport.c10d.gloo import GlooGroups
+from instep._transport.peers import waiting
 from instep._utils.user_code import main_frame, outward
 from support import scripts
 from support.ranks import (
@@ -108,14 +108,14 @@ def test_a_dead_rank_is_named_long_before_the_timeout(transport, size, victim, i
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_that_dies_while_it_sends_or_receives_its_own_state_is_named(victim, tmp_path):
     def scenario(job):
-        send, calls = Gloo.send, itertools.count()
+        send, calls = GlooGroups.send, itertools.count()
 
         def dying_once_connected(*arguments):
             if job.rank == victim and next(calls):
                 os.kill(os.getpid(), signal.SIGKILL)
             send(*arguments)
 
-        Gloo.send = dying_once_connected
+        GlooGroups.send = dying_once_connected
         instep.save(tmp_path / "run.pt", model=job.replicate(net()), own=torch.full((1 << 20,), job.rank))
 
     results = launch(scenario, 2, timeout=20, absent=[victim])
@@ -173,7 +173,7 @@ def test_a_slow_rank_is_logged_once_and_waited_for(transport):
         handler.emit = records.append
         logging.getLogger("instep").addHandler(handler)
         model = job.train(job.replicate(net()))
-        patience.LOG_AFTER_S = 0.8
+        waiting.LOG_AFTER_S = 0.8
         if job.rank == 0:
             saving_a_checkpoint(2.5)
         instep.verify(job.train(model))
@@ -189,7 +189,7 @@ def test_a_rank_that_never_calls_replicate():
 
 
 def interrupt_a_wait():
-    scripts.eventually(lambda: {"_keep_waiting", "attend"} & {f.f_code.co_name for f in outward(main_frame())})
+    scripts.eventually(lambda: {"_keep_waiting", "_wait_for"} & {f.f_code.co_name for f in outward(main_frame())})
     os.kill(os.getpid(), signal.SIGINT)
 
 

@@ -1,4 +1,4 @@
-"""What a rank sends, fetches and connects to does not grow with the job. Small teams and rings stand for big jobs."""
+"""What a rank sends, fetches and connects to does not grow with the job. Small trees and rings stand for big jobs."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import instep
 from instep._engine.runtime import runtime
 from instep._transport.c10d import gloo
-from instep._transport.connect import answer_cards
+from instep._transport.connect import topology_by_rank
 from instep._transport.peers import ring
 from support.ranks import assert_matches_one_process, assert_raised, launch, net, run
 
@@ -29,17 +29,17 @@ def test_every_rank_hears_every_other_in_few_hops(size):
     while any(routes):
         ready = {route[0] for route in routes if route and all(routes[rank][:1] == route[:1] for rank in route[0])}
         assert ready, "the ranks wait for each other"
-        for team in ready:
-            news = functools.reduce(operator.or_, (heard[rank] for rank in team))
-            end = max(hops[rank] for rank in team) + 2 * (len(team) - 1)
-            for rank in team:
-                heard[rank], hops[rank], routes[rank] = news, end, routes[rank][1:]
+        for subgroup in ready:
+            reduced = functools.reduce(operator.or_, (heard[rank] for rank in subgroup))
+            end = max(hops[rank] for rank in subgroup) + 2 * (len(subgroup) - 1)
+            for rank in subgroup:
+                heard[rank], hops[rank], routes[rank] = reduced, end, routes[rank][1:]
     assert set(heard) == {(1 << size) - 1} and max(hops) <= 86
 
 
 @pytest.fixture
 def pairs(group_transport, monkeypatch):
-    monkeypatch.setattr(gloo, "_TEAM_SIZE", 2)
+    monkeypatch.setattr(gloo, "_SUBGROUP_SIZE", 2)
     monkeypatch.setattr(ring, "NEIGHBOURS", 1)
 
 
@@ -61,7 +61,7 @@ def test_five_ranks_in_three_levels_train_as_one_process(pairs):
     ids=["dead", "stuck"],
 )
 @pytest.mark.quick(2)
-def test_a_rank_in_another_team_is_named(pairs, victim, fate, kind, phrase):
+def test_a_rank_in_another_subgroup_is_named(pairs, victim, fate, kind, phrase):
     def scenario(job):
         model = job.train(job.replicate(net()))
         instep.replicate(net(), timeout=3)
@@ -74,21 +74,21 @@ def test_a_rank_in_another_team_is_named(pairs, victim, fate, kind, phrase):
 
 
 @pytest.mark.parametrize("size", [2, 17, 100, 512, 1985])
-def test_news_reaches_every_living_rank_in_few_hops_though_an_eighth_of_the_hosts_are_dead(size):
+def test_gossip_reaches_every_living_rank_in_few_hops_though_an_eighth_of_the_hosts_are_dead(size):
     for draw in map(random.Random, range(10)):
         hosts = draw.sample(range(size // 8), size // 64)
         dead = {rank for host in hosts for rank in range(8 * host, 8 * host + 8)}
         told = newly_told = {draw.choice(sorted(set(range(size)) - dead))}
         for _ in range(2 * size.bit_length()):
-            newly_told = {listener for rank in newly_told - dead for listener in ring.listeners(rank, size)} - told
+            newly_told = {target for rank in newly_told - dead for target in ring.gossip_targets(rank, size)} - told
             told = told | newly_told
         assert told | dead == set(range(size))
     assert max(len(ring.contacts(rank, size)) for rank in range(size)) <= 2 * ring.NEIGHBOURS + 2
 
 
 def test_what_a_rank_fetches_at_the_start_does_not_grow():
-    card = {"choice": "auto", "listens": [["10.0.0.1", 40000], "0" * 32], "host": "h", "cores": "f" * 64, "quota": 256}
-    longest = [max(len(json.dumps(a)) for a in answer_cards(list(range(n)), [card] * n)) for n in (512, 8192)]
+    info = {"choice": "auto", "endpoint": [["10.0.0.1", 40000], "0" * 32], "host": "h", "cores": "f" * 64, "quota": 256}
+    longest = [max(len(json.dumps(a)) for a in topology_by_rank(list(range(n)), [info] * n)) for n in (512, 8192)]
     assert longest[0] == longest[1] < 4000
 
 

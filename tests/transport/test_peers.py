@@ -14,32 +14,32 @@ from instep._transport.peers import address, liveness
 from instep._transport.peers.rendezvous import Rendezvous
 
 
-def test_the_responder_answers_only_its_own_job():
-    responder = liveness.Responder("127.0.0.1", lambda message: {"echo": message})
-    with socket.create_connection(responder.address, 5) as stranger:
+def test_the_liveness_server_answers_only_its_own_job():
+    server = liveness.LivenessServer("127.0.0.1", lambda message: {"echo": message})
+    with socket.create_connection(server.address, 5) as stranger:
         stranger.sendall(b"GET / HTTP/1.0\r\n")
         assert stranger.recv(100) == b""
-    peers = {0: (responder.address, responder.token), 1: (responder.address, "wrong")}
-    assert liveness.ask(peers, {"a": 1}, 5) == {0: {"echo": {"a": 1}}}
-    responder.close()
-    assert liveness.ask(peers, {}, 5) == {0: liveness.REFUSED, 1: liveness.REFUSED}
+    peers = {0: (server.address, server.token), 1: (server.address, "wrong")}
+    assert liveness.query(peers, {"a": 1}, 5) == {0: {"echo": {"a": 1}}}
+    server.close()
+    assert liveness.query(peers, {}, 5) == {0: liveness.REFUSED, 1: liveness.REFUSED}
 
 
 def test_idle_and_slow_clients_hold_up_no_rank_and_are_dropped(monkeypatch):
-    monkeypatch.setattr(liveness, "CLIENT_S", 60)
-    responder = liveness.Responder("127.0.0.1", lambda message: message)
+    monkeypatch.setattr(liveness, "_CLIENT_TIMEOUT_S", 60)
+    server = liveness.LivenessServer("127.0.0.1", lambda message: message)
     with contextlib.ExitStack() as stack:
-        stack.callback(responder.close)
+        stack.callback(server.close)
 
         def idle():
-            line = stack.enter_context(socket.create_connection(responder.address, 20))
-            line.sendall(b"half a line")
-            return line
+            connection = stack.enter_context(socket.create_connection(server.address, 20))
+            connection.sendall(b"half a line")
+            return connection
 
-        oldest, *_ = [idle() for _ in range(liveness.MOST_CLIENTS + 15)]
-        assert liveness.ask({0: (responder.address, responder.token)}, {"a": 1}, 20) == {0: {"a": 1}}
+        oldest, *_ = [idle() for _ in range(liveness._MAX_CLIENTS + 15)]
+        assert liveness.query({0: (server.address, server.token)}, {"a": 1}, 20) == {0: {"a": 1}}
         assert oldest.recv(1) == b""
-        monkeypatch.setattr(liveness, "CLIENT_S", 0.2)
+        monkeypatch.setattr(liveness, "_CLIENT_TIMEOUT_S", 0.2)
         assert idle().recv(1) == b""
 
 
@@ -49,7 +49,7 @@ def test_a_refusal_that_shows_as_a_broken_pipe(monkeypatch):
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         monkeypatch.setattr(socket.socket, "sendall", as_on_macos)
-        assert liveness.ask({0: (server.getsockname(), "")}, {}, 5) == {0: liveness.REFUSED}
+        assert liveness.query({0: (server.getsockname(), "")}, {}, 5) == {0: liveness.REFUSED}
 
 
 @pytest.mark.parametrize(
@@ -74,12 +74,12 @@ def test_gloos_variable_comes_before_nccls(gloo, nccl, expected, monkeypatch):
     monkeypatch.setattr(address, "_addresses_by_interface", lambda: {"a": ["127.0.0.2"], "b": ["127.0.0.3"]})
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", gloo)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", nccl)
-    meeting = Rendezvous(dist.HashStore(), 0, [0], 5)
+    rendezvous = Rendezvous(dist.HashStore(), 0, [0], 5)
     if expected:
-        assert address.choose(meeting, only_gloo=False) == expected
+        assert address.choose(rendezvous, only_gloo=False) == expected
     else:
         with pytest.raises(instep.InstepError, match="Use one of a, b"):
-            address.choose(meeting, only_gloo=False)
+            address.choose(rendezvous, only_gloo=False)
 
 
 def test_private_options_take_the_users_settings_but_not_their_parent():

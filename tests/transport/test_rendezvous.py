@@ -22,13 +22,13 @@ def die(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize(("stage", "victim"), [("waiting", 1), ("shm", 0), ("teams", 2), ("data", 1)])
+@pytest.mark.parametrize(("stage", "victim"), [("waiting", 1), ("shm", 0), ("tree", 2), ("data", 1)])
 @pytest.mark.quick(1)
 def test_a_killed_rank_is_named_long_before_the_timeout(stage, victim, monkeypatch, tmp_path):
     monkeypatch.setenv("INSTEP_TRANSPORT", "shm" if stage == "shm" else "group")
 
     def scenario(job):
-        real_segment, real_connect = connect.Segment, gloo.Gloo._connect
+        real_segment, real_connect = connect.Segment, gloo.GlooGroups._connect
 
         def segment_and_death(session, *arguments):
             real_segment(session, *arguments)
@@ -42,7 +42,7 @@ def test_a_killed_rank_is_named_long_before_the_timeout(stage, victim, monkeypat
         elif stage == "shm":
             connect.Segment = segment_and_death
         else:
-            gloo.Gloo._connect = lambda self, name, *a, **k: (
+            gloo.GlooGroups._connect = lambda self, name, *a, **k: (
                 die if (name == "data") == (stage == "data") else real_connect
             )(self, name, *a, **k)
         job.train(instep.replicate(net(), timeout=600))
@@ -91,14 +91,14 @@ def test_a_frozen_store_ends_in_an_error_or_with_ctrl_c(interrupts):
 @pytest.mark.parametrize("group", ["control", "data"])
 def test_ctrl_c_ends_gloos_connect(group_transport, group):
     def scenario(job):
-        real = gloo.Gloo._connect
+        real = gloo.GlooGroups._connect
 
         def watched(self, name, *arguments, **options):
             if name.startswith(group):
                 time.sleep(100) if job.rank else interrupt_soon()
             real(self, name, *arguments, **options)
 
-        gloo.Gloo._connect = watched
+        gloo.GlooGroups._connect = watched
         job.train(instep.replicate(net(), timeout=600))
 
     first, _ = launch(scenario, absent=[1], limit=25)

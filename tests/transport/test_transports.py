@@ -23,19 +23,19 @@ def values(rank, turn, lengths, dtype):
 @pytest.mark.parametrize("size", [2, 3])
 def test_means_of_any_length_between_other_exchanges(transport, size):
     def scenario(job):
-        link, draw, means = connect(dist.group.WORLD, 30), random.Random(size), []
+        connected, draw, means = connect(dist.group.WORLD, 30), random.Random(size), []
         for turn, dtype in enumerate([torch.float32, torch.float64, torch.bfloat16, torch.complex64] * 2):
             box = box_bytes(size) // dtype.itemsize
             edges = [0, 1, 2, 3, box // 8 - 1, box // 8, box, box + 1, 2 * box, 2 * box + 1]
             lengths = edges[turn // 4 :: 2] + [draw.randrange(box // 8)] * 20
             tensors = values(job.rank, turn, lengths, dtype)
-            link.data.averager([tensor.shape for tensor in tensors], dtype, CPU)(tensors, job.size)
+            connected.data.averager([tensor.shape for tensor in tensors], dtype, CPU)(tensors, job.size)
             everyone = [values(rank, turn, lengths, dtype) for rank in range(size)]
             expected = [torch.stack(column).mean(0) for column in zip(*everyone, strict=True)]
             tolerance = 8 * torch.finfo(dtype).eps
             torch.testing.assert_close(tensors, expected, rtol=tolerance, atol=tolerance)
-            for _ in range(draw.randrange(3)):  # each changes the turn of the outboxes
-                assert link.control.all_reduce_or(1 << job.rank, size) == (1 << size) - 1
+            for _ in range(draw.randrange(3)):  # each switches the outboxes
+                assert connected.control.all_reduce_or(1 << job.rank, size) == (1 << size) - 1
             means.append(torch.cat(tensors))
         return means
 
@@ -62,16 +62,16 @@ def test_extreme_values_give_all_ranks_the_same_bits(transport, size):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="scheduling policies are Linux's")
-def test_only_the_transports_own_threads_wait_their_turn(group_transport):
+def test_only_the_transports_own_threads_get_the_batch_policy(group_transport):
     def policies():
         return {int(thread): os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
 
     def scenario(job):
         before = policies()
-        link = connect(dist.group.WORLD, 30)
+        connected = connect(dist.group.WORLD, 30)
         after = policies()
         assert all(after[thread] == policy for thread, policy in before.items())
-        assert link.control.all_reduce_or(1 << job.rank, 2) == 3
+        assert connected.control.all_reduce_or(1 << job.rank, 2) == 3
         try:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         except OSError:

@@ -81,18 +81,14 @@ def _open_store(args: argparse.Namespace, is_alone: bool) -> dist.TCPStore:
     is_host = parameters.get_as_bool("is_host")
     may_host = stores.names_this_host(host) if is_host is None else is_host
     if stores.is_loopback(host) or (is_alone and may_host):
-        os.environ.update(stores.loopback_variables())
-        host = host if stores.is_loopback(host) else stores.LOOPBACK
-        try:
-            if may_host:
-                return stores.host_on_loopback(host, port)
-        except OSError as error:  # without a word on who hosts it, that is whoever came first
-            if is_host:
-                raise SystemExit(f"instep: cannot listen on port {port} ({error.strerror}). Choose another.") from None
-        parameters.endpoint, parameters.config["is_host"] = (
-            f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
-            False,
-        )
+        host = stores.confine_to_loopback(host)
+        if is_host:
+            return stores.host_or_exit(host, port, advice="Choose another.")
+        # If the arguments do not say who hosts the store, whoever comes first does.
+        if may_host and (own_store := stores.host_if_port_is_free(host, port)) is not None:
+            return own_store
+        parameters.endpoint = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        parameters.config["is_host"] = False
     with logged_if_long(lambda: f"the first host to open the store at {endpoint}."):
         _, store = c10d_rendezvous_backend.create_backend(parameters)
     assert isinstance(store, dist.TCPStore)

@@ -15,6 +15,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from instep._survive.roster import Board, Roster, Settings
+from instep._transport.peers.heartbeat import Heartbeats
 
 log = logging.getLogger("instep")
 _BEATS_IN_A_LEASE = 10
@@ -37,12 +38,12 @@ def leave(why: str = "") -> NoReturn:
 
 
 class Watch:
-    """Counts its own looks, and not seconds. So a watcher that was frozen itself does not blame the others."""
+    """Watches the heartbeats of some processes on the roster, and drops those that have fallen silent."""
 
     def __init__(self, board: Board, lease_s: float) -> None:
         self._board, self._lease_s, self._next_look = board, lease_s, 0.0
         self.pause_s = min(lease_s / _BEATS_IN_A_LEASE, _LONGEST_BEAT_S)
-        self._silences: dict[tuple[str, bytes], int] = {}
+        self._heartbeats = Heartbeats(board.store)
 
     def look_if_due(self, roster: Roster, own: str | None) -> None:
         """Beat for this process, and drop those after it that have not beaten for a lease."""
@@ -51,14 +52,13 @@ class Watch:
         self._next_look = time.monotonic() + self.pause_s
         names = roster.having("member", "guest", "waiting")
         if own is not None:
-            self._board.beat(own)
+            self._heartbeats.beat(own)
         if own in names:
             names = names[names.index(own) + 1 :] + names[: names.index(own)]
-        beats = zip(names, self._board.beats_of(names[:_WATCHED]), strict=False)
-        self._silences = {beat: self._silences.get(beat, -1) + 1 for beat in beats}
+        statuses = self._heartbeats.check(names[:_WATCHED])
         lease_s = min(self._lease_s, _LEASE_WHEN_STOPPING_S) if roster.is_stopping else self._lease_s
         most = round(lease_s / self.pause_s)
-        if silent := [name for (name, _), looks in self._silences.items() if looks >= most]:
+        if silent := [name for name, status in statuses.items() if status.missed >= most]:
             self._board.change(lambda roster: roster.drop_silent(silent))
 
 
@@ -69,7 +69,7 @@ class Lease:
         self.settings, self.name, self._board = settings, name, Board(settings)
         self.store = self._board.store
         self.on_look: Callable[[Roster], None] = lambda roster: None  # called on another thread
-        self._board.beat(name)
+        Heartbeats(self.store).beat(name)
         self.latest = self._board.change(lambda roster: roster.enlist(name))
         self._heard_at = time.monotonic()
         self._is_exiting = threading.Event()

@@ -119,7 +119,7 @@ class Roster:
 
 
 class Board:
-    """Reads and changes the roster, and holds the processes' heartbeats."""
+    """Reads and changes the roster."""
 
     def __init__(self, settings: Settings) -> None:
         self.store = settings.connect()
@@ -136,9 +136,3 @@ class Board:
             wanted = json.dumps(vars(roster))
             if wanted == text or (text := self.store.compare_set("roster", text, wanted).decode()) == wanted:
                 return roster
-
-    def beat(self, name: str) -> None:
-        self.store.add(f"beats/{name}", 1)
-
-    def beats_of(self, names: list[str]) -> list[bytes]:
-        return self.store.multi_get([f"beats/{name}" for name in names]) if names else []

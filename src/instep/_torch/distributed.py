@@ -1,4 +1,4 @@
-"""Private facts about process groups."""
+"""Reads and makes process groups and their backends, where torch has no public way to do so."""
 
 from __future__ import annotations
 
@@ -17,37 +17,37 @@ from torch.distributed import distributed_c10d
 
 from instep._utils.errors import InstepError
 
-# For the making of a private backend. After an error, NCCL's watchdog and its monitor would end the process, perhaps
-# while a handler saves. Or they would abort in silence, and let garbage through. instep's own watch does their job.
-# The watchdog's thread still runs. For each failed collective it sleeps four times the dump's timeout, and the
+# Set while a private backend is made. After an error, NCCL's watchdog and its monitor would end the process, perhaps
+# while a handler saves. Or they would abort in silence, and let garbage through. instep's own watchdog does their job.
+# NCCL's watchdog thread still runs. For each failed collective it sleeps four times the dump's timeout, and the
 # backend's destructor waits for it.
-QUIET_WATCHDOG = {
+QUIET_NCCL_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
 }
-WHERE_GROUPS_START = (dist, distributed_c10d)
+WHERE_GROUPS_START = (dist, distributed_c10d)  # both export `init_process_group`
 
 
 def methods_that_bring_values() -> list[str]:
-    """Name the methods of a process group that the functions of `torch.distributed` call to get other ranks' data."""
+    """Return the names of the methods of `ProcessGroup` through which a rank receives other ranks' data."""
     verbs = ("all", "broadcast", "gather", "recv", "reduce", "scatter")
     return [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(verbs)]
 
 
 def stop_prefixing_tracebacks() -> None:
-    """Take off the hook that `init_process_group` has set. The next call would put its rank before this one's."""
+    """Remove the `excepthook` that `init_process_group` has set. The next call would add a second rank prefix."""
     if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
         sys.excepthook = inspect.getclosurevars(sys.excepthook).nonlocals["old_hook"]
 
 
 def default_group() -> dist.ProcessGroup:
-    """Unlike `dist.group.WORLD`, this raises torch's own error when there is none."""
+    """Return the default group. Unlike `dist.group.WORLD`, this raises torch's own error when there is none."""
     return distributed_c10d._get_default_group()
 
 
 def is_registered(group: dist.ProcessGroup) -> bool:
-    """False once `destroy_process_group` has run; nothing public tells."""
+    """Say whether torch still knows the group, which it does until `destroy_process_group`."""
     return group in distributed_c10d._world.pg_map
 
 
@@ -59,7 +59,7 @@ def _backend(group: dist.ProcessGroup, device_type: str) -> Any:
 
 
 def default_library(device_type: str) -> str:
-    """Give the backend that torch would choose for this kind of device, where it was built with that."""
+    """Return the name of torch's default backend for this kind of device, or "gloo" if this build lacks that one."""
     name = dist.Backend.default_device_backend_map.get(device_type, "gloo")
     return name if dist.is_backend_available(name) else "gloo"
 
@@ -67,8 +67,8 @@ def default_library(device_type: str) -> str:
 def accelerator_count() -> int:
     """Count the accelerators that ranks can train on together, which leaves out Apple's."""
     accelerator = torch.accelerator.current_accelerator()
-    has_library = accelerator is not None and accelerator.type != "mps"
-    return torch.accelerator.device_count() if has_library else 0
+    has_backend = accelerator is not None and accelerator.type != "mps"
+    return torch.accelerator.device_count() if has_backend else 0
 
 
 class Library:
@@ -78,24 +78,27 @@ class Library:
         self.name = name
         self._group, self._device_type = weakref.ref(group), device_type
 
-    def _users_backend(self) -> Any:
+    def _torch_backend(self) -> Any:
         group = self._group()
         return None if group is None else _backend(group, self._device_type)
 
     def backends_waiting_for(self, ranks: Iterable[int]) -> list[Any]:
-        """Give the user's backend, and those of the script's other groups that hold one of these ranks."""
-        members = distributed_c10d._world.pg_group_ranks
-        groups = {self._group(), *(group for group in list(members) if members[group].keys() & set(ranks))}
+        """Return this backend, and those of the script's other groups that contain one of these global ranks."""
+        ranks_of = distributed_c10d._world.pg_group_ranks
+        groups = {self._group(), *(group for group in list(ranks_of) if ranks_of[group].keys() & set(ranks))}
         backends = (_backend(group, self._device_type) for group in groups if group is not None)
         return [backend for backend in backends if backend is not None]
 
     def make_private(
         self, store: dist.Store, rank: int, ranks: list[int], label: str, seconds: float, device: torch.device
     ) -> Any:
-        """Another of its kind. `new_group` would need every rank of the world, and would shift the groups' names."""
-        # The library's own timeout names nobody, so instep's must come first.
+        """Make a private backend of the same kind, among the global `ranks`.
+
+        `new_group` would need every rank of the world, and would shift the names of the script's later groups.
+        """
+        # The backend's own timeout names nobody, so instep's must come first.
         timeout = timedelta(seconds=2 * seconds, minutes=10)
-        users_options = getattr(self._users_backend(), "options", None)
+        user_options = getattr(self._torch_backend(), "options", None)
         if plugin := dist.Backend._plugins.get(self.name.upper()):
             if not plugin.extended_api:
                 return plugin.creator_fn(store, rank, len(ranks), timeout)
@@ -107,11 +110,11 @@ class Library:
                 common.process_group.bound_device_id = device
             # A plugin writes into the options that it is given, so it never gets the user's own.
             options = None
-            if self.name.startswith(("nccl", "xccl")) and users_options is not None:
-                options = private_options(type(users_options)(), users_options, ranks, label, timeout)
+            if self.name.startswith(("nccl", "xccl")) and user_options is not None:
+                options = private_options(type(user_options)(), user_options, ranks, label, timeout)
             else:
                 with contextlib.suppress(TypeError):  # options that C++ defines may have no copy
-                    options = copy.copy(users_options)
+                    options = copy.copy(user_options)
             return plugin.creator_fn(common, options)
         if self.name == "ucc":
             return dist.ProcessGroupUCC(store, rank, len(ranks), timeout=timeout)
@@ -121,30 +124,29 @@ class Library:
                 f"Start the process group with {default_library(self._device_type)!r}."
             )
         kind = getattr(dist, f"ProcessGroup{self.name.upper()}")
-        return kind(store, rank, len(ranks), private_options(kind.Options(), users_options, ranks, label, timeout))
+        return kind(store, rank, len(ranks), private_options(kind.Options(), user_options, ranks, label, timeout))
 
 
-def private_options(options: Any, users: Any, ranks: list[int], label: str, timeout: timedelta) -> Any:
-    """Fill in the options of a private backend.
+def private_options(options: Any, user_options: Any, ranks: list[int], label: str, timeout: timedelta) -> Any:
+    """Fill in the options of a private backend, with some of the user's settings, and return them.
 
-    They are not a copy of the user's, whose `split_from` would wait for ranks outside the group. The names are for
-    logs.
+    A full copy would include `split_from`, which waits for ranks outside the group. `ranks` and `label` are for logs.
     """
     for name in ("is_high_priority_stream", "config", "encryption_psk"):
-        if hasattr(users, name):
-            setattr(options, name, getattr(users, name))
+        if hasattr(user_options, name):
+            setattr(options, name, getattr(user_options, name))
     options._timeout, options.global_ranks_in_group, options.group_name = timeout, ranks, label
     return options
 
 
 def libraries_of(group: dist.ProcessGroup) -> dict[str, Library]:
-    """Give the group's libraries, by the kind of device."""
+    """Return the group's backends by device type."""
     pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
     return {device_type: Library(name, group, device_type) for device_type, name in pairs}
 
 
 def group_timeout(group: dist.ProcessGroup) -> float:
-    """A group's timeout has a public setter and no public getter."""
+    """Return the group's timeout in seconds. Torch has a public setter for it, but no getter."""
     for device in group._device_types:
         options: Any = getattr(_backend(group, device.type), "options", None)
         if hasattr(options, "_timeout"):
@@ -153,17 +155,17 @@ def group_timeout(group: dist.ProcessGroup) -> float:
 
 
 def private_gloo(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, places: list[dict[str, str]], threads: int
+    store: dist.Store, rank: int, world_size: int, timeout: timedelta, devices: list[dict[str, str]], threads: int
 ) -> Any:
-    """Make a Gloo group with `threads` for each place, which is an interface or a host's address.
+    """Make a Gloo group with `threads` threads for each of `devices`, which name an interface or a host's address.
 
-    Only the private options take them.
+    Only Gloo's private options take these settings.
     """
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(**place) for place in places]
-    options._timeout, options._threads = timeout, threads * len(places)
-    return gloo(store, rank, size, options)
+    options._devices = [gloo.create_device(**device) for device in devices]
+    options._timeout, options._threads = timeout, threads * len(devices)
+    return gloo(store, rank, world_size, options)
 
 
 def allgather_options() -> Any:
@@ -172,7 +174,7 @@ def allgather_options() -> Any:
 
 
 def collectives_so_far(group: Any) -> int | None:
-    """Count how many this rank has launched on the group's backends, or None if one of them does not count."""
+    """Return how many collectives this rank has launched on the group, or None if a backend does not count them."""
     try:
         return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
     except RuntimeError:

@@ -15,41 +15,40 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from instep._torch.distributed import group_timeout, libraries_of
-from instep._transport.c10d.group_data import GroupData
+from instep._transport.c10d.data_plane import C10dDataPlane
 from instep._transport.c10d.link import Link
 from instep._transport.control import Control
-from instep._transport.data import Alone, Data
+from instep._transport.data import Data, SingleRankDataPlane
 from instep._transport.peers import address, ring
-from instep._transport.peers.neighbours import Neighbours
+from instep._transport.peers.neighbours import PeerMonitor
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Waiter
-from instep._transport.shm import window
+from instep._transport.shm.data_plane import SharedMemoryDataPlane
 from instep._transport.shm.segment import Segment, unlink
-from instep._transport.shm.shared_data import SharedMemoryData
+from instep._transport.shm.window import Window, window_bytes
 from instep._utils.errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
 
 
 class Transport(NamedTuple):
-    control: Control
-    data: Data
-    link: Link | None  # a rank that runs alone has none
+    """Everything with which a rank communicates in one process group."""
+
+    control: Control  # for headers and small values
+    data: Data  # for tensors
+    link: Link | None  # None in a group of one rank
 
     def overlaps(self, device_type: str) -> bool:
-        """Say whether such gradients can travel in the background."""
-        return self.link is not None and (device_type != "cpu" or isinstance(self.data, GroupData))
+        """Say whether gradients on this kind of device can be reduced while the backward pass goes on."""
+        return self.link is not None and (device_type != "cpu" or isinstance(self.data, C10dDataPlane))
 
     def name(self, device_type: str) -> str:
-        """Give the name of what carries such tensors."""
+        """Return the name of what carries tensors on this kind of device, such as "nccl" or "shared memory"."""
         if self.link is None:
             return "none"
-        return self.link.library_name(device_type) if self.overlaps(device_type) else "shared memory"
-
-
-def alone(name: int = 0) -> Transport:
-    return Transport(Control(0, [name], lambda bits, size, meanwhile: bits), Alone(), None)
+        return self.link.backend_name(device_type) if self.overlaps(device_type) else "shared memory"
 
 
 def chosen_transport() -> str:
+    """Return the value of INSTEP_TRANSPORT, and raise if it is invalid."""
     choice = os.environ.get("INSTEP_TRANSPORT") or "auto"
     if choice not in ("auto", "shm", "group"):
         raise ArgumentError(
@@ -62,53 +61,61 @@ def chosen_transport() -> str:
 def connect(
     group: dist.ProcessGroup | None, timeout: float | None, check: Callable[[], None] | None = None
 ) -> Transport:
-    """`check` raises when the other ranks should not be waited for any longer."""
+    """Connect the ranks of a process group. Collective.
+
+    `check` is called meanwhile, and raises when the other ranks should not be waited for any longer.
+    """
     choice = chosen_transport()
-    rank, names = (0, [0]) if group is None else (group.rank(), dist.get_process_group_ranks(group))
-    if group is None or len(names) == 1:
-        return alone(names[0])
+    global_ranks = [0] if group is None else dist.get_process_group_ranks(group)
+    if group is None or len(global_ranks) == 1:
+        control = Control(0, global_ranks, lambda bits, nbytes, while_waiting: bits)
+        return Transport(control, SingleRankDataPlane(), None)
     timeout = timeout or group_timeout(group)
-    meeting = Rendezvous(group.get_group_store(), rank, names, timeout)
+    rendezvous = Rendezvous(group.get_group_store(), group.rank(), global_ranks, timeout)
     try:
-        transport, no_shared_memory = meeting.attend(lambda: _set_up(group, names, meeting, choice, timeout), check)
+        transport, why_no_shm = rendezvous.run(lambda: _set_up(group, global_ranks, rendezvous, choice, timeout), check)
     finally:
-        unlink(meeting.session)  # also the file of a rank that has died
-    if choice == "shm" and no_shared_memory:
-        warn(f"INSTEP_TRANSPORT is 'shm', but {no_shared_memory}. The process group is used instead.")
+        unlink(rendezvous.session)  # on every rank, since the one that created the file may have died
+    if choice == "shm" and why_no_shm:
+        warn(f"INSTEP_TRANSPORT is 'shm', but {why_no_shm}. The process group is used instead.")
     return transport
 
 
 def _set_up(
-    group: dist.ProcessGroup, names: list[int], meeting: Rendezvous, choice: str, timeout: float
+    group: dist.ProcessGroup, global_ranks: list[int], rendezvous: Rendezvous, choice: str, timeout: float
 ) -> tuple[Transport, str]:
-    """Make the transport, and give the reason why there is no shared memory, if that was tried."""
-    rank = group.rank()
-    host = address.choose(meeting, only_gloo=all(library.name == "gloo" for library in libraries_of(group).values()))
-    neighbours = Neighbours(rank, names, host)
+    """Make the transport. Also return why shared memory cannot be used, or "" if no reason was found."""
+    rank, world_size = group.rank(), len(global_ranks)
+    only_gloo = all(backend.name == "gloo" for backend in libraries_of(group).values())
+    host = address.choose(rendezvous, only_gloo)
+    monitor = PeerMonitor(rank, global_ranks, host)
     try:
-        card = {"choice": choice, "listens": [neighbours.responder.address, neighbours.responder.token], **_host()}
-        answer = meeting.ask("cards", card, functools.partial(answer_cards, names))
-        if answer["choices"]:
-            raise MismatchError(f"the ranks differ in INSTEP_TRANSPORT.\n{answer['choices']}\nSet it alike on all.")
-        neighbours.introduce(dict(zip(ring.contacts(rank, len(names)), answer["contacts"], strict=True)))
-        link = Link(group, names, host, meeting, Waiter(neighbours, timeout))
-        found: Segment | str = "" if answer["one_host"] else "the ranks are on different hosts"
-        if choice != "group" and not found:
-            found = _share_memory(meeting, rank, names, spins=answer["a_core_each"])
-        if isinstance(found, Segment):
-            boxes = window.Window(found, link.waiter, rank, len(names))
-            control = Control(rank, names, boxes.combine)
-            return Transport(control, SharedMemoryData(boxes, GroupData(link, control)), link), ""
-        link.gloo.connect_teams()
-        control = Control(rank, names, link.gloo.combine)
-        return Transport(control, GroupData(link, control), link), found
+        own = {"choice": choice, "endpoint": [monitor.server.address, monitor.server.token], **_describe_host()}
+        topology = rendezvous.exchange("topology", own, functools.partial(topology_by_rank, global_ranks))
+        if table := topology["differing_choices"]:
+            raise MismatchError(f"the ranks differ in INSTEP_TRANSPORT.\n{table}\nSet it alike on all.")
+        monitor.set_endpoints(dict(zip(ring.contacts(rank, world_size), topology["contacts"], strict=True)))
+        link = Link(group, global_ranks, host, rendezvous, Waiter(monitor, timeout))
+        segment, why_no_shm = None, "" if topology["one_host"] else "the ranks are on different hosts"
+        if choice != "group" and topology["one_host"]:
+            segment, why_no_shm = _attach_segment(rendezvous, rank, global_ranks, spins=topology["a_core_each"])
+        if segment is not None:
+            window = Window(segment, link.waiter, rank, world_size)
+            control = Control(rank, global_ranks, window.all_reduce_or)
+            return Transport(control, SharedMemoryDataPlane(window, C10dDataPlane(link, control)), link), ""
+        link.gloo.connect_tree()
+        control = Control(rank, global_ranks, link.gloo.all_reduce_or)
+        return Transport(control, C10dDataPlane(link, control), link), why_no_shm
     except BaseException:
-        neighbours.close()
+        monitor.close()
         raise
 
 
-def _host() -> dict[str, object]:
-    """Hints only: they spare a job on many hosts the attempt to share memory."""
+def _describe_host() -> dict[str, object]:
+    """Return this host's id, the cores that this process may use as a hexadecimal mask, and its CPU quota.
+
+    The id is only a hint, which spares a job on many hosts the attempt to share memory.
+    """
     if sys.platform != "linux":
         return {"host": socket.gethostname(), "cores": "0", "quota": 0}
     cores = sum(1 << core for core in os.sched_getaffinity(0))
@@ -121,30 +128,41 @@ def _host() -> dict[str, object]:
     return {"host": host, "cores": f"{cores:x}", "quota": quota}
 
 
-def answer_cards(names: list[int], cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Describe what each rank needs to know of the others, which does not grow with their number."""
-    size, choices = len(cards), {name: [card["choice"]] for name, card in zip(names, cards, strict=True)}
-    cores = functools.reduce(operator.or_, (int(card["cores"], 16) for card in cards))
+def topology_by_rank(global_ranks: list[int], infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return what each rank needs to know about the others. Its size does not grow with the world size."""
+    world_size = len(infos)
+    choices = {global_rank: [info["choice"]] for global_rank, info in zip(global_ranks, infos, strict=True)}
+    choices_differ = len({info["choice"] == "group" for info in infos}) > 1  # "auto" and "shm" go together
+    cores = functools.reduce(operator.or_, (int(info["cores"], 16) for info in infos))
     common = {
-        "choices": rank_table(choices) if len({card["choice"] == "group" for card in cards}) > 1 else None,
-        "one_host": len({card["host"] for card in cards}) == 1,
-        "a_core_each": size <= min(cores.bit_count(), *(card["quota"] for card in cards)),
+        "differing_choices": rank_table(choices) if choices_differ else None,
+        "one_host": len({info["host"] for info in infos}) == 1,
+        "a_core_each": world_size <= min(cores.bit_count(), *(info["quota"] for info in infos)),
     }
-    return [common | {"contacts": [cards[r]["listens"] for r in ring.contacts(rank, size)]} for rank in range(size)]
+    return [
+        common | {"contacts": [infos[other]["endpoint"] for other in ring.contacts(rank, world_size)]}
+        for rank in range(world_size)
+    ]
 
 
-def _share_memory(meeting: Rendezvous, rank: int, names: list[int], spins: bool) -> Segment | str:
-    """A segment that all ranks have attached, or on all ranks the reason why there is none."""
+def _attach_segment(
+    rendezvous: Rendezvous, rank: int, global_ranks: list[int], spins: bool
+) -> tuple[Segment | None, str]:
+    """Return a segment of shared memory that all ranks have mapped, or on all ranks None and the reason."""
+    world_size = len(global_ranks)
 
-    def first_fault(faults: list[str]) -> list[str]:
-        failed = {name: fault for name, fault in zip(names, faults, strict=True) if fault}
-        return [f"{name_ranks(failed)} cannot use /dev/shm ({failed[min(failed)]})" if failed else ""] * len(names)
+    def first_error(errors: list[str]) -> list[str]:
+        failed = {global_rank: error for global_rank, error in zip(global_ranks, errors, strict=True) if error}
+        return [f"{name_ranks(failed)} cannot use /dev/shm ({failed[min(failed)]})" if failed else ""] * world_size
 
-    segment, fault = None, "it needs Linux"
+    segment, own_error = None, "it needs Linux"
     if sys.platform == "linux":
         try:
-            segment, fault = Segment(meeting.session, rank, len(names), window.payload_bytes(len(names)), spins), ""
+            segment, own_error = Segment(rendezvous.session, rank, world_size, window_bytes(world_size), spins), ""
         except OSError as error:
-            fault = str(error)
-    fault = meeting.ask("attached", fault, first_fault)
-    return fault or (segment if segment and segment.has_all_ranks() else "the ranks do not share one /dev/shm")
+            own_error = str(error)
+    if reason := rendezvous.exchange("attached", own_error, first_error):
+        return None, reason
+    if segment is None or not segment.has_all_ranks():
+        return None, "the ranks do not share one /dev/shm"
+    return segment, ""

@@ -1,4 +1,4 @@
-"""What the engine needs from a way of moving tensors between ranks."""
+"""The data plane: the collectives on tensors that every transport provides."""
 
 from __future__ import annotations
 
@@ -12,41 +12,44 @@ from torch import Tensor
 # Replaces each tensor, in place, by its sum over the ranks, divided by 1 or, for their mean, by their number.
 # Each term is divided before the sum, so that half precision does not overflow.
 Averager = Callable[[Sequence[Tensor], int], None]
-# Waits for a mean that was started, and writes it to each tensor that is not None.
+# Waits for an all-reduce that was started, and writes its result to each tensor that is not None.
 Finish = Callable[[Sequence[Tensor | None]], None]
-# Overwrites each contiguous tensor with that of the rank that owns it.
-Publisher = Callable[[Sequence[Tensor]], None]
-# Adds up all ranks' terms, which come in the order of the ranks. It may write to them.
-Add = Callable[[Sequence[Tensor]], Tensor]
+# Overwrites each contiguous tensor with its value on the rank that owns it.
+OwnerBroadcastFn = Callable[[Sequence[Tensor]], None]
+# Returns the sum of all ranks' terms, which come in the order of the ranks. It may overwrite the terms.
+AddFn = Callable[[Sequence[Tensor]], Tensor]
 
 
 class Vector(NamedTuple):
-    """A sum to be made."""
+    """One sum that `add_in_order` is to compute, of vectors of one length."""
 
     terms: list[Tensor]  # this rank's
-    total: Tensor  # which may be one of them
+    total: Tensor  # receives the result, and may be one of the terms
     when_done: Callable[[], None]
 
 
 class Data(ABC):
-    """All methods are collective, and give every rank the same bits."""
+    """Collectives on tensors. Every rank gets bit for bit the same result."""
 
     @abstractmethod
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
-        """Prepare to average such tensors, any number of times. This call alone is local.
+        """Return a function that all-reduces tensors of these shapes, any number of times. This call is local.
 
-        They travel as `dtype`, which may be narrower than their own.
+        The tensors are sent as `dtype`, which may be narrower than their own.
         """
 
     @abstractmethod
     def publisher(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
-    ) -> Publisher:
-        """Do as `averager`, for tensors of which one rank each has the new value."""
+    ) -> OwnerBroadcastFn:
+        """Return a function that broadcasts each tensor from its rank in `owners`. This call is local."""
 
     @abstractmethod
-    def add_in_order(self, vectors: Iterable[Vector], counts: Sequence[int], add: Add) -> None:
-        """Make sums in an order of the caller's, all on one device. `counts` has each rank's number of terms."""
+    def add_in_order(self, sums: Iterable[Vector], counts: Sequence[int], add: AddFn) -> None:
+        """Compute sums over the ranks with `add`, so that the caller decides the order of the additions.
+
+        All sums are on one device. `counts` has each rank's number of terms.
+        """
 
     @abstractmethod
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
@@ -54,26 +57,26 @@ class Data(ABC):
 
     @abstractmethod
     def send(self, tensors: Sequence[Tensor], source: int, target: int) -> None:
-        """Do as `broadcast`, for tensors on the CPU. Only the two ranks call it, and one of them is the first."""
+        """Copy CPU tensors from `source` to `target`. Only these two ranks call this, and one of them is rank 0."""
 
     @abstractmethod
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Gather all ranks' tensors, stacked."""
+        """Return all ranks' tensors, stacked along a new first dimension."""
 
 
-class Alone(Data):
-    """One rank, so that a script under plain `python` takes the same path as on many."""
+class SingleRankDataPlane(Data):
+    """The data plane of a group of one rank. A script under plain `python` thus runs the same code as on many ranks."""
 
     def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
         return lambda tensors, divisor: None
 
     def publisher(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
-    ) -> Publisher:
+    ) -> OwnerBroadcastFn:
         return lambda tensors: None
 
-    def add_in_order(self, vectors: Iterable[Vector], counts: Sequence[int], add: Add) -> None:
-        for terms, total, when_done in vectors:
+    def add_in_order(self, sums: Iterable[Vector], counts: Sequence[int], add: AddFn) -> None:
+        for terms, total, when_done in sums:
             total.copy_(add(terms))
             when_done()
 

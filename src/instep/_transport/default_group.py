@@ -1,8 +1,7 @@
-"""Starts the default process group from the launcher's variables, for a script that has not."""
+"""Starts, replaces and destroys the default process group, for a script that leaves that to instep."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import weakref
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from instep._torch import stores
 from instep._torch.distributed import default_group, default_library, stop_prefixing_tracebacks
-from instep._transport.devices import choose_devices, device_at, device_card, name_for_nccl
+from instep._transport.devices import choose_devices, device_at, device_card, nccl_device_id
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._utils.background import ends_within, in_background
@@ -28,29 +27,33 @@ _started_for_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 class Seat(NamedTuple):
-    """Where a rank meets the others."""
+    """The store through which a rank finds the others, and its position among them."""
 
     store: dist.Store
     rank: int
     size: int
 
 
-def start(device: torch.device | None, timeout: float | None, seat: Seat | None) -> bool:
-    """Start it if this process has a launcher, and say whether it has. Without a `device`, plan for `init`'s choice."""
+def start(device: torch.device | None, timeout: float | None, info: Seat | None) -> bool:
+    """Start the default group if a launcher started this process, and return whether one did.
+
+    The backend suits `device`, or else the device that `instep.init` will choose. `info` replaces the launcher's
+    environment variables.
+    """
     seconds = timeout or dist.default_pg_timeout.total_seconds()
-    if (seat := seat or _seat_from_launcher(seconds)) is None:
+    if (info := info or _info_from_launcher(seconds)) is None:
         return False
-    meeting = Rendezvous(seat.store, seat.rank, list(range(seat.size)), seconds)
-    card = device_card(ask_device=device is None)  # on this thread, since each has its own current device
+    rendezvous = Rendezvous(info.store, info.rank, list(range(info.size)), seconds)
+    own_device_info = device_card(ask_device=device is None)  # here, since each thread has its own current device
 
     def agree_and_start() -> bool:
-        index = meeting.ask("devices", card, choose_devices)
-        own = device or device_at(index)
-        is_shared: bool = meeting.ask("gpus", name_for_nccl(own), _any_is_shared)
-        _start(meeting, seat, torch.device("cpu") if is_shared else own)
+        index = rendezvous.exchange("devices", own_device_info, choose_devices)
+        own_device = device or device_at(index)
+        is_shared: bool = rendezvous.exchange("gpus", nccl_device_id(own_device), _any_is_shared)
+        _start_for_device(rendezvous, info, torch.device("cpu") if is_shared else own_device)
         return is_shared
 
-    if meeting.attend(agree_and_start):
+    if rendezvous.run(agree_and_start):
         warn("some ranks share a GPU, which NCCL refuses, so the slower Gloo is used. Start one rank for each GPU.")
     if device is not None and device.type == "cpu":
         _started_for_cpu.add(default_group())
@@ -59,15 +62,15 @@ def start(device: torch.device | None, timeout: float | None, seat: Seat | None)
 
 def warn_if_started_for_cpu(group: dist.ProcessGroup | None, device: torch.device) -> None:
     """Warn that Gloo is about to carry a device's tensors, if nobody chose that."""
-    if group is not None and group in _started_for_cpu and (library := default_library(device.type)) != "gloo":
+    if group is not None and group in _started_for_cpu and (backend := default_library(device.type)) != "gloo":
         _started_for_cpu.discard(group)
         warn(
             f"the process group was started for a model on the CPU, so Gloo carries the tensors on {device}, "
-            f"and not the faster {library}. Call instep.init() first, or move the model before instep.replicate."
+            f"and not the faster {backend}. Call instep.init() first, or move the model before instep.replicate."
         )
 
 
-def _seat_from_launcher(seconds: float) -> Seat | None:
+def _info_from_launcher(seconds: float) -> Seat | None:
     launch = this_launch()
     if launch is None or (launch.size == 1 and (launch.launcher != "torchrun" or "MASTER_ADDR" not in os.environ)):
         return None
@@ -75,26 +78,26 @@ def _seat_from_launcher(seconds: float) -> Seat | None:
 
 
 def _open_store(launch: Launch, seconds: float) -> dist.Store:
+    """Connect to the store at the launcher's address. Rank 0 hosts it, unless torchrun does."""
     host, port = meeting_point(launch)
     is_host = launch.rank == 0 and not stores.is_hosted_by_torchrun()
 
-    def open_it() -> dist.Store:
-        if is_host and stores.is_loopback(host):
-            with contextlib.suppress(OSError):  # torch then shares this process's earlier server, or says what is wrong
-                return stores.host_on_loopback(host, port)
+    def open_store() -> dist.Store:
+        if is_host and stores.is_loopback(host) and (store := stores.host_if_port_is_free(host, port)) is not None:
+            return store
         timeout = timedelta(seconds=seconds + 1)
         return dist.TCPStore(host, port, None, is_host, timeout, wait_for_workers=False, multi_tenant=True)
 
-    dialling = in_background(open_it)
+    opening = in_background(open_store)
     with logged_if_long(lambda: f"rank 0 to open the store at {host}:{port}. This is rank {launch.rank}."):
-        if not ends_within(dialling, seconds):
+        if not ends_within(opening, seconds):
             raise StallError(
                 f"gave up after {seconds:g} s at {user_line()}: the store at MASTER_ADDR gives no answer. This is "
                 f"rank {launch.rank} of {launch.size}, and the address is {host}:{port}.\n"
                 "Check that rank 0 has started, and that this rank can reach that address."
             )
     try:
-        store = dialling.result()
+        store = opening.result()
     except dist.DistNetworkError as error:
         raise InstepError(
             f"rank {launch.rank} cannot use {host}:{port} to meet the others ({first_line(error)}).\n"
@@ -105,34 +108,35 @@ def _open_store(launch: Launch, seconds: float) -> dist.Store:
 
 
 def _any_is_shared(gpus: list[str]) -> list[bool]:
-    named = list(filter(None, gpus))
-    return [len(set(named)) < len(named)] * len(gpus)
+    """Return, once for each rank, whether any two ranks have the same GPU."""
+    ids = list(filter(None, gpus))
+    return [len(set(ids)) < len(ids)] * len(gpus)
 
 
-def _start(meeting: Rendezvous, seat: Seat, device: torch.device) -> None:
-    library = default_library(device.type)
-    interface = address.interface_of(address.choose(meeting, only_gloo=library == "gloo"))
+def _start_for_device(rendezvous: Rendezvous, info: Seat, device: torch.device) -> None:
+    device_backend = default_library(device.type)
+    interface = address.interface_of(address.choose(rendezvous, only_gloo=device_backend == "gloo"))
     backend, variables = "gloo", {}
-    if library != "gloo":
-        backend = f"cpu:gloo,{device.type}:{library}"
+    if device_backend != "gloo":
+        backend = f"cpu:gloo,{device.type}:{device_backend}"
         # Beside an accelerator, Gloo may never be used, so it connects on demand.
         variables["TORCH_GLOO_LAZY_INIT"] = os.environ.get("TORCH_GLOO_LAZY_INIT", "1")
         variables["LOCAL_RANK"] = str(device.index)  # from torch 2.16 on, NCCL binds itself to this device
-    _init_group(meeting, backend, interface, variables, rank=seat.rank, world_size=seat.size)
+    _init_group(rendezvous, backend, interface, variables, rank=info.rank, world_size=info.size)
 
 
 def _init_group(
-    meeting: Rendezvous, backend: str, interface: str | None, variables: dict[str, str], **options: Any
+    rendezvous: Rendezvous, backend: str, interface: str | None, variables: dict[str, str], **options: Any
 ) -> None:
     wanted = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface, **variables}
-    # Torchrun may keep its store across a restart, and Gloo would then dial the dead ranks' addresses.
-    store = meeting.store_for("default")
+    # Torchrun may keep its store across a restart, and Gloo would then connect to the dead ranks' addresses.
+    store = rendezvous.store_for("default")
     with variables_set({name: value for name, value in wanted.items() if value}):
         dist.init_process_group(backend, store=store, **options)
 
 
 class Place(NamedTuple):
-    """Where a rank is to be in a new default group."""
+    """The arguments with which a rank joins a new default group."""
 
     store: dist.Store
     rank: int
@@ -141,23 +145,23 @@ class Place(NamedTuple):
     timeout: float
 
 
-def start_again(place: Place, check: Callable[[], None]) -> None:
+def start_again(spec: Place, check: Callable[[], None]) -> None:
     """Replace the default group. `check` raises when the other ranks should not be waited for any longer."""
-    meeting = Rendezvous(place.store, place.rank, list(range(place.size)), place.timeout)
-    only_gloo = all(entry.endswith("gloo") for entry in place.backend.split(","))
-    interface = meeting.attend(lambda: address.interface_of(address.choose(meeting, only_gloo)), check)
+    rendezvous = Rendezvous(spec.store, spec.rank, list(range(spec.size)), spec.timeout)
+    only_gloo = all(entry.endswith("gloo") for entry in spec.backend.split(","))
+    interface = rendezvous.run(lambda: address.interface_of(address.choose(rendezvous, only_gloo)), check)
     stop(broken=True)
     stop_prefixing_tracebacks()
-    # A Gloo that connects on demand waits for nobody here. A call that failed halfway would leave torch's
-    # count of groups raised, and so part this rank's keys from the others' for good.
-    variables, timeout = {"TORCH_GLOO_LAZY_INIT": "1"}, timedelta(seconds=place.timeout)
-    _init_group(meeting, place.backend, interface, variables, rank=place.rank, world_size=place.size, timeout=timeout)
+    # Gloo connects on demand, so that this call waits for nobody. If it failed halfway, torch's count of groups would
+    # stay raised, and this rank's keys in the store would differ from the other ranks' for good.
+    variables, timeout = {"TORCH_GLOO_LAZY_INIT": "1"}, timedelta(seconds=spec.timeout)
+    _init_group(rendezvous, spec.backend, interface, variables, rank=spec.rank, world_size=spec.size, timeout=timeout)
 
 
 def stop(broken: bool) -> None:
-    """Destroy the default group.
+    """Destroy the default group, and abort it first after an error.
 
-    A library's `shutdown` may wait for all ranks, which do not come after an error.
+    A backend's `shutdown` may wait for all ranks, and after an error they do not all come.
     """
     if dist.group.WORLD is not None:
         if broken or hasattr(sys, "last_value"):

@@ -1,1 +1,1 @@
-"""Private groups of `torch.distributed`, for accelerators and for several hosts."""
+"""The transport over private groups of `torch.distributed` (c10d), for accelerators and for several hosts."""

@@ -1,4 +1,4 @@
-"""Averages that run in the background on a process group, in memory of their own."""
+"""Asynchronous all-reduces of gradient buckets. Each works on a copy, so the backward pass can go on meanwhile."""
 
 from __future__ import annotations
 
@@ -16,19 +16,22 @@ from instep._transport.data import Finish
 
 
 class Mean(Protocol):
+    """An all-reduce of tensors of fixed shapes, which can be started again once it has finished."""
+
     def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
-        """Copy the tensors, with None for zeros, and begin. This never waits for another rank."""
+        """Copy the tensors, where None stands for zeros, and start to sum them. This never waits for another rank."""
 
 
 def mean_in_background(link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Mean:
     if device.type != "cpu":
-        return _DeviceMean(link, shapes, dtype, device)
-    is_one = len(shapes) == 1 and not dtype.is_complex
-    return _HostMeanOfOne(link, shapes[0], dtype) if is_one else _HostMean(link, shapes, dtype)
+        return _DeviceAllReduce(link, shapes, dtype, device)
+    if len(shapes) == 1 and not dtype.is_complex:
+        return _CpuSingleTensorAllReduce(link, shapes[0], dtype)
+    return _CpuPackedAllReduce(link, shapes, dtype)
 
 
-class _HostMean:
-    """It keeps its memory, since new pages would each cost a fault."""
+class _CpuPackedAllReduce:
+    """All-reduces CPU tensors in one buffer, which is kept, since each new page would cost a page fault."""
 
     def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype) -> None:
         self._link, self._pack = link, packing.Pack.new(shapes, dtype, torch.device("cpu"))
@@ -44,8 +47,8 @@ class _HostMean:
         return finish
 
 
-class _HostMeanOfOne:
-    """A large tensor is copied and scaled in one pass, and mostly needs no copy back."""
+class _CpuSingleTensorAllReduce:
+    """All-reduces one CPU tensor, which is copied and scaled in one pass, and mostly needs no copy back."""
 
     def __init__(self, link: Link, shape: torch.Size, dtype: torch.dtype) -> None:
         self._link, self._memory = link, torch.empty(shape, dtype=dtype, device="cpu")
@@ -63,29 +66,29 @@ class _HostMeanOfOne:
         if (target := targets[0]) is None:
             return
         if target.dtype == self._memory.dtype and target.is_contiguous() and owns_memory_alone(target):
-            # Nothing else could notice, so they trade memory. That saves 2% of a dense step over Gloo.
+            # Nothing else could notice, so swap their memory. That saves 2% of a dense step over Gloo.
             self._memory, target.data = target.data, self._memory
         else:
             target.copy_(self._memory)
 
 
-class _DeviceMean:
-    """It has memory only from start to finish, which is memory that the activations have just freed."""
+class _DeviceAllReduce:
+    """All-reduces on an accelerator. The buffer is short-lived, in memory that the activations have just freed."""
 
     def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> None:
         self._link, self._shapes, self._dtype, self._device = link, shapes, dtype, device
         # Of the ways to cut new memory into these shapes, `as_strided` costs the host least.
-        model = packing.views(torch.empty(sum(map(torch.Size.numel, shapes)), device="meta"), shapes)
-        self._strides, self._offsets = [view.stride() for view in model], [view.storage_offset() for view in model]
+        views = packing.views(torch.empty(sum(map(torch.Size.numel, shapes)), device="meta"), shapes)
+        self._strides, self._offsets = [view.stride() for view in views], [view.storage_offset() for view in views]
 
     def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
         flat = packing.end_to_end(tensors, self._shapes, self._dtype, self._device)
-        maker = torch.accelerator.current_stream(self._device.index)
+        allocating_stream = torch.accelerator.current_stream(self._device.index)
         wait = self._link.start_divided_sum(packing.as_real(flat), divisor)
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             wait()
             packing.copy_present(targets, list(map(flat.as_strided, self._shapes, self._strides, self._offsets)))
-            packing.give_back(flat, maker)
+            packing.give_back(flat, allocating_stream)
 
         return finish

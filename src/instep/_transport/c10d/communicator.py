@@ -1,6 +1,6 @@
-"""An accelerator's collectives, and the thread that watches them.
+"""Launches an accelerator's collectives, and runs the watchdog thread that aborts them when a rank is lost.
 
-The host never waits for these, so no waiter would notice a peer that dies in the middle of one. The
+The host never waits for these collectives, so no `Waiter` would notice a peer that dies in the middle of one. The
 device would spin, and the user's next `loss.item()` with it, until the communicator is aborted.
 """
 
@@ -19,32 +19,33 @@ from typing import Any, NamedTuple
 import torch
 
 from instep._torch.distributed import Library
-from instep._transport.peers import patience
-from instep._transport.peers.neighbours import Verdict, gave_up
-from instep._transport.peers.waiting import Waiter
+from instep._transport.peers.neighbours import Verdict, timeout_failure
+from instep._transport.peers.waiting import POLL_S, PROBE_EVERY_S, Waiter
 from instep._utils.background import in_background
 from instep._utils.device_events import DeviceEvent
 from instep._utils.errors import InstepError
 
-# An abort can let a peer's kernel end on garbage. So after a verdict, a result counts only if it
-# comes within the first time, and no rank aborts before the second.
+# An abort can let a peer's kernel end on garbage. So once the group has failed, a result is trusted only if it
+# comes within _TRUSTED_S, and no rank aborts before _ABORT_AFTER_S.
 _TRUSTED_S, _ABORT_AFTER_S = 0.4, 1.0
-_POLL_S = 5e-5
+_EVENT_POLL_S = 5e-5
 _STUCK_AFTER_S = 3.0  # once a rank has gone, a stream that takes this long counts as waiting for it
 
 
-class UsersGroup(NamedTuple):
+class UserGroup(NamedTuple):
     """The group on which the script has collectives of its own, such as the sum of its loss."""
 
-    library: Library
+    backend: Library
     count_collectives: Callable[[], int | None]
 
 
 @dataclass
 class _Collective:
+    """A collective that has been launched."""
+
     number: int
     launched_at: float
-    end: DeviceEvent | None = None  # there once a stream waits for the result, and so may use it
+    end: DeviceEvent | None = None  # set once a stream waits for the result, and so may use it
 
     def has_ended(self) -> bool:
         return self.end is not None and self.end.event.query()
@@ -54,163 +55,177 @@ class _Collective:
         while not self.has_ended():
             if time.monotonic() >= deadline:
                 return False
-            time.sleep(_POLL_S)
+            time.sleep(_EVENT_POLL_S)
         return True
 
 
 class Communicator:
+    """Wraps a private backend, such as NCCL, and tracks its pending collectives."""
+
     def __init__(
         self,
         backend: Any,
         device: torch.device,
         waiter: Waiter,
-        users: UsersGroup,
-        on_spoiled_weights: Callable[[InstepError], None],
+        user_group: UserGroup,
+        on_corrupted_weights: Callable[[InstepError], None],
         host_waits: bool,
     ) -> None:
         self._backend, self._device, self._host_waits = backend, device, host_waits
-        self._waiter, self._neighbours = waiter, waiter.neighbours
-        self._on_spoiled_weights = on_spoiled_weights
-        self._users = users
-        self._users_ended = -1  # how many of the script's collectives are known to have ended
-        self._open: deque[_Collective] = deque()  # not known to have ended
+        self._waiter, self._monitor = waiter, waiter.neighbours
+        self._on_corrupted_weights = on_corrupted_weights
+        self._user_group = user_group
+        self._user_collectives_ended = -1  # how many of the script's collectives are known to have ended
+        self._pending: deque[_Collective] = deque()  # not known to have ended
         self._last_launch = time.monotonic()
-        self._pruning, self._aborting = threading.Lock(), threading.RLock()
+        self._pending_lock, self._abort_lock = threading.Lock(), threading.RLock()
         self._aborted = threading.Event()
-        # The last collective that the weights depend on. Until an optimizer steps, any may be: they can be set by hand.
-        self._in_weights: float = math.inf
-        self._uninformed: int | None = threading.get_ident()  # the user's thread, until it has been given the verdict
+        # The number of the last collective that the weights depend on. Until an optimizer has stepped, they may
+        # depend on any, since the script may update them by hand.
+        self._last_in_weights: float = math.inf
+        self._thread_to_interrupt: int | None = threading.get_ident()  # the user's, until it knows of the failure
         waiter.call_before_raising(self.abort)
-        threading.Thread(target=self._keep_watch, name="instep-device", daemon=True).start()
+        threading.Thread(target=self._run_watchdog, name="instep-device", daemon=True).start()
 
     def launch(self, method: str, options: Any, *tensors: Any) -> Callable[[], None]:
-        """Start a collective.
+        """Start a collective, on the backend's stream and after the work of the current stream.
 
-        The library's stream waits for the current one. The returned call makes the then current one wait for it.
+        Return a call that makes the stream which is then current wait for the result.
         """
-        collective = self._begin()
-        if method != "allreduce":  # these bring weights, buffers and batch statistics
-            self._in_weights = max(self._in_weights, collective.number)
-        work = self._waiter.call_library("collectives", getattr(self._backend, method), *tensors, options)
+        collective = self._add_pending()
+        if method != "allreduce":  # the others bring weights, buffers and batch statistics
+            self._last_in_weights = max(self._last_in_weights, collective.number)
+        work = self._waiter.call_backend("collectives", getattr(self._backend, method), *tensors, options)
         device = (tensors[0][0] if isinstance(tensors[0], list) else tensors[0]).device
-        return functools.partial(self._use, collective, work.wait, device)
+        return functools.partial(self._make_stream_wait, collective, work.wait, device)
 
     def watch(self, wait: Callable[[], object], device: torch.device) -> Callable[[], None]:
-        """Do as `launch`, for a collective that somebody else has launched."""
-        collective = self._begin()
-        return functools.partial(self._use, collective, wait, device)
+        """Like `launch`, for a collective that somebody else has launched."""
+        collective = self._add_pending()
+        return functools.partial(self._make_stream_wait, collective, wait, device)
 
-    def note_step(self) -> None:
-        self._in_weights = self._neighbours.begun["collectives"]
+    def mark_weight_update(self) -> None:
+        """Record that the weights now depend on every collective so far."""
+        self._last_in_weights = self._monitor.started["collectives"]
 
-    def _begin(self) -> _Collective:
-        self._waiter.check()
-        self._first_open()
+    def _add_pending(self) -> _Collective:
+        """Record a collective that is about to be launched, and forget those that have ended."""
+        self._waiter.raise_if_failed()
+        self._oldest_pending()
         self._last_launch = time.monotonic()
-        self._open.append(_Collective(self._neighbours.begin("collectives"), self._last_launch))
-        return self._open[-1]
+        self._pending.append(_Collective(self._monitor.start("collectives"), self._last_launch))
+        return self._pending[-1]
 
-    def _use(self, collective: _Collective, wait: Callable[[], object], device: torch.device) -> None:
-        self._waiter.call_library("collectives", wait)
+    def _make_stream_wait(self, collective: _Collective, wait: Callable[[], object], device: torch.device) -> None:
+        self._waiter.call_backend("collectives", wait)
         collective.end = DeviceEvent(device)
         if self._host_waits:
             self._waiter.wait_uncounted(collective.ends_within)
-        self._waiter.check()  # afterwards, or an abort just now would go unnoticed
+        self._waiter.raise_if_failed()  # afterwards, or an abort just now would go unnoticed
 
-    def _first_open(self) -> _Collective | None:
-        """This asks the device, which another thread must not do lightly: it would spoil the capture of a graph."""
-        with self._pruning:
-            while self._open and self._open[0].has_ended():
-                self._neighbours.ended["collectives"] = self._open.popleft().number
-            return self._open[0] if self._open else None
+    def _oldest_pending(self) -> _Collective | None:
+        """Forget the collectives that have ended, and return the oldest of the rest.
 
-    def _keep_watch(self) -> None:
+        This queries the device. The watchdog calls it only on suspicion, since that would break a graph's capture.
+        """
+        with self._pending_lock:
+            while self._pending and self._pending[0].has_ended():
+                self._monitor.finished["collectives"] = self._pending.popleft().number
+            return self._pending[0] if self._pending else None
+
+    # The watchdog
+
+    def _run_watchdog(self) -> None:
         torch.accelerator.set_device_index(self._device.index)  # or a query might open a context on device 0
-        next_look = 0.0
-        while not self._aborted.wait(patience.SLICE_S):
-            if self._neighbours.verdict is None and time.monotonic() >= next_look:
-                next_look = time.monotonic() + patience.PROBE_EVERY_S
-                if verdict := self._look_at_own() or self._look_at_users():
-                    self._neighbours.announce(verdict)
-            if self._neighbours.verdict is not None:
+        next_check = 0.0
+        while not self._aborted.wait(POLL_S):
+            if self._monitor.verdict is None and time.monotonic() >= next_check:
+                next_check = time.monotonic() + PROBE_EVERY_S
+                if failure := self._check_own_collectives() or self._check_user_collectives():
+                    self._monitor.announce(failure)
+            if self._monitor.verdict is not None:
                 self._abort()
 
-    def _look_at_own(self) -> Verdict | None:
-        neighbours, timeout, known = self._neighbours, self._waiter.timeout, list(self._open)
-        age = time.monotonic() - known[0].launched_at if known else 0
-        if age < patience.PROBE_EVERY_S:
+    def _check_own_collectives(self) -> Verdict | None:
+        """Return a failure if one of instep's collectives waits for a dead rank, or has timed out."""
+        monitor, timeout, pending = self._monitor, self._waiter.timeout, list(self._pending)
+        age = time.monotonic() - pending[0].launched_at if pending else 0
+        if age < PROBE_EVERY_S:
             return None
-        is_suspect = age >= timeout or neighbours.find_dead(neighbours.need("collectives"))
-        if not is_suspect or (stuck := self._first_open()) is None:
+        is_suspect = age >= timeout or monitor.find_dead(monitor.awaited("collectives"))
+        if not is_suspect or (stuck := self._oldest_pending()) is None:
             return None
-        if dead := neighbours.find_dead(neighbours.need("collectives")):
-            return dead if self._first_open() is stuck else None
+        if dead := monitor.find_dead(monitor.awaited("collectives")):
+            return dead if self._oldest_pending() is stuck else None
         if time.monotonic() - stuck.launched_at < timeout:
             return None
-        need = neighbours.need("collectives", None if stuck.end is None else stuck.number)
-        # One that no stream waits for yet may well have ended, so only an absent rank counts against it.
-        verdict = neighbours.search(need, timeout) or (gave_up(timeout, need, None) if stuck.end else None)
-        return verdict if self._first_open() is stuck else None
+        awaited = monitor.awaited("collectives", None if stuck.end is None else stuck.number)
+        # A collective that no stream waits for yet may well have ended, so it fails only if a rank is absent.
+        failure = monitor.search(awaited, timeout) or (timeout_failure(timeout, awaited, None) if stuck.end else None)
+        return failure if self._oldest_pending() is stuck else None
 
-    def _look_at_users(self) -> Verdict | None:
-        """Find a rank that has gone, and for which a collective of the script's own holds up the device."""
-        count = self._users.count_collectives()
-        is_training = time.monotonic() - self._last_launch < patience.PROBE_EVERY_S
-        if is_training or (count is not None and count <= self._users_ended):
+    def _check_user_collectives(self) -> Verdict | None:
+        """Return a failure if one of the script's own collectives blocks the device, because a rank has gone."""
+        count = self._user_group.count_collectives()
+        is_training = time.monotonic() - self._last_launch < PROBE_EVERY_S
+        if is_training or (count is not None and count <= self._user_collectives_ended):
             return None
-        if not (dead := self._neighbours.find_dead(self._neighbours.need("users", count or 0))):
+        if not (dead := self._monitor.find_dead(self._monitor.awaited("user_collectives", count or 0))):
             return None
         now, deadline = DeviceEvent(self._device), time.monotonic() + _STUCK_AFTER_S
         while not now.event.query():
-            if time.monotonic() >= deadline or self._neighbours.verdict:
+            if time.monotonic() >= deadline or self._monitor.verdict:
                 return dead
             time.sleep(0.01)
-        self._users_ended = count or 0
+        self._user_collectives_ended = count or 0
         return None
 
-    def wait_for_results(self) -> None:
-        """Wait for the open collectives.
+    # Finishing and aborting
 
-        This is for a host that is about to wait for the device with the GIL held, which would stop the watch.
+    def wait_for_results(self) -> None:
+        """Wait until the collectives that a stream waits for have ended, or have been aborted.
+
+        This is for a host that is about to wait for the device with the GIL held, which would stop the watchdog.
         """
-        awaited = [each for each in list(self._open) if each.end]
+        awaited = [collective for collective in list(self._pending) if collective.end]
         while awaited and not self._aborted.is_set() and not awaited[-1].has_ended():
             time.sleep(0.001)
-        with self._aborting:  # an abort that has begun must first say what it spoils
+        with self._abort_lock:  # an abort that has begun must first report what it corrupts
             pass
 
     def finish(self, hurry: bool) -> bool:
-        """Wait for the open collectives when the group closes, and say whether all have ended."""
-        self._uninformed = None
-        deadline = time.monotonic() + (_ABORT_AFTER_S if hurry else math.inf)  # the watch bounds it
-        while (first := self._first_open()) and first.end and not self._neighbours.verdict:
+        """Wait for the pending collectives when the group closes, and return whether all have ended."""
+        self._thread_to_interrupt = None
+        deadline = time.monotonic() + (_ABORT_AFTER_S if hurry else math.inf)  # the watchdog ends a long wait
+        while (oldest := self._oldest_pending()) and oldest.end and not self._monitor.verdict:
             if time.monotonic() >= deadline:
                 break
             time.sleep(0.005)
-        return first is None
+        return oldest is None
 
     def abort(self) -> None:
-        """Abort all collectives. This is for the thread that is about to raise the verdict, or to close the group."""
-        self._uninformed = None
+        """Abort all collectives. This is for the thread that is about to raise the failure, or to close the group."""
+        self._thread_to_interrupt = None
         self._abort()
 
     def free_backend(self) -> None:
-        """Call this after `abort`. Left to the garbage collector, the destructor would run in some later step."""
+        """Destroy the backend, after `abort`. Left to the garbage collector, that would happen in some later step."""
         self._backend = None
 
     def _abort(self) -> None:
-        with self._aborting:
+        with self._abort_lock:
             if self._aborted.is_set():
                 return
             self._aborted.set()
-            verdict = self._neighbours.verdict
+            failure = self._monitor.verdict
             try:
-                if verdict is not None:
-                    self._warn_of_spoiled_results(verdict)
+                if failure is not None:
+                    self._report_corrupted_results(failure)
             finally:
-                users = self._users.library.backends_waiting_for(verdict.ranks) if verdict else []
+                user_backends = self._user_group.backend.backends_waiting_for(failure.ranks) if failure else []
+                backends = [self._backend, *user_backends]
                 # An abort waits for its kernels, which may be queued behind another backend's. So all run at once.
-                aborts = [in_background(functools.partial(self._abort_one, each)) for each in [self._backend, *users]]
+                aborts = [in_background(functools.partial(self._abort_one, backend)) for backend in backends]
                 for abort in aborts:
                     abort.result()
 
@@ -218,31 +233,36 @@ class Communicator:
         torch.accelerator.set_device_index(self._device.index)
         backend.abort()
 
-    def _warn_of_spoiled_results(self, verdict: Verdict) -> None:
-        """The abort sets the device running again, on sums that were never made."""
+    def _report_corrupted_results(self, failure: Verdict) -> None:
+        """Keep the script from trusting results after the coming abort.
+
+        The abort sets the device running again, on sums that were never made. So this reports weights that depend on
+        such a sum, and interrupts the user's thread if the device is stuck.
+        """
         now = DeviceEvent(self._device)  # behind the script's own collectives too
         time.sleep(_TRUSTED_S)
-        spoiled = [each.number for each in list(self._open) if each.end and not each.has_ended()]
-        is_stuck = bool(spoiled) or not now.event.query()
+        corrupted = [each.number for each in list(self._pending) if each.end and not each.has_ended()]
+        is_stuck = bool(corrupted) or not now.event.query()
         time.sleep(_ABORT_AFTER_S - _TRUSTED_S)
-        if self._host_waits:  # it gets the verdict before it uses a result, unless the collective is the script's own
-            spoiled, is_stuck = [], is_stuck and self._users.count_collectives() != 0
-        if spoiled and spoiled[0] <= self._in_weights:
-            self._on_spoiled_weights(verdict.error())
-        if is_stuck and (thread := self._uninformed) is not None:
-            _raise_in(thread, verdict.error())
+        if self._host_waits:
+            # The host raises the failure before it uses a result, unless the collective is the script's own.
+            corrupted, is_stuck = [], is_stuck and self._user_group.count_collectives() != 0
+        if corrupted and corrupted[0] <= self._last_in_weights:
+            self._on_corrupted_weights(failure.error())
+        if is_stuck and (thread := self._thread_to_interrupt) is not None:
+            _raise_in(thread, failure.error())
 
 
 def _raise_in(thread: int, error: InstepError) -> None:
     """Raise the error in another thread, as Ctrl-C does.
 
-    The thread is usually in `item()` or `torch.save`, about to get a spoiled value.
+    The thread is usually in `item()` or `torch.save`, about to get a corrupted value.
     """
 
-    class Carrier(InstepError):
-        """Python can send a thread only a class, which it then calls."""
+    class AsyncError(InstepError):
+        """Python can send a thread only an exception class. Instantiating this one returns the error."""
 
         def __new__(cls) -> Any:
             return error
 
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Carrier))
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(AsyncError))

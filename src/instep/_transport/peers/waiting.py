@@ -1,126 +1,140 @@
-"""Every wait of the host for another rank: bounded, open to Ctrl-C, and explained when it fails."""
+"""Runs every wait of the host for another rank, with a timeout, open to Ctrl-C, and with a diagnosis if it fails."""
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from instep._transport.peers import patience
-from instep._transport.peers.neighbours import Need, Neighbours, Verdict, gave_up
+from instep._transport.peers.neighbours import Awaited, PeerMonitor, Verdict, timeout_failure
 from instep._utils.errors import InstepError
 from instep._utils.timings import named_range
 from instep._utils.user_code import user_line
 
-# Waits for at most the given seconds, and says whether the thing waited for has happened.
-Attempt = Callable[[float], bool]
+log = logging.getLogger("instep")
+
+POLL_S = 0.2  # no call blocks for longer, so that Ctrl-C gets through
+PROBE_EVERY_S = 1.0  # how often a long wait looks for dead ranks
+LOG_AFTER_S = 30.0
+
+# Blocks for at most the given seconds, and returns whether the awaited thing has happened.
+Poll = Callable[[float], bool]
 
 
-class LinkError(Exception):
-    """Raised by an attempt when the library beneath has lost a connection."""
+class ConnectionLostError(Exception):
+    """Raised by a `Poll` when its backend has lost a connection."""
 
 
 class Waiter:
-    def __init__(self, neighbours: Neighbours, timeout: float) -> None:
-        self.neighbours = neighbours
+    """Waits for the other ranks of one group, and raises an error that names the rank which does not come."""
+
+    def __init__(self, monitor: PeerMonitor, timeout: float) -> None:
+        self.neighbours = monitor
         self.timeout = timeout
         self._before_raising: list[Callable[[], None]] = []
 
     def call_before_raising(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called whenever the group's failure is about to be raised."""
         self._before_raising.append(callback)
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
 
-    def check(self) -> None:
-        """Raise if these ranks can no longer work together."""
-        if (verdict := self.neighbours.verdict) is not None:
-            self.fail(verdict)
+    def raise_if_failed(self) -> None:
+        if (failure := self.neighbours.verdict) is not None:
+            self._fail(failure)
 
-    def fail(self, verdict: Verdict) -> NoReturn:
-        self.neighbours.announce(verdict)
+    def _fail(self, failure: Verdict) -> NoReturn:
+        self.neighbours.announce(failure)
         for callback in self._before_raising:
             callback()
-        raise (self.neighbours.verdict or verdict).error()
+        raise (self.neighbours.verdict or failure).error()
 
-    def wait(self, attempt: Attempt, meanwhile: Callable[[], None] | None = None) -> None:
-        """`meanwhile` is called between the attempts."""
-        neighbours = self.neighbours
-        neighbours.begin("waits")
+    def wait(self, poll: Poll, while_waiting: Callable[[], None] | None = None) -> None:
+        """Poll until it succeeds, and call `while_waiting` between the polls.
+
+        All ranks must make these waits in the same order, since their count shows which rank is behind.
+        """
+        monitor = self.neighbours
+        monitor.start("waits")
         try:
             with named_range("instep.wait"):
-                if not attempt(patience.SLICE_S):
-                    self._keep_waiting(attempt, meanwhile, neighbours.need("waits"))
+                if not poll(POLL_S):
+                    self._keep_waiting(poll, while_waiting, monitor.awaited("waits"))
         except BaseException as error:
-            self._end_broken_wait(error)
-        neighbours.ended["waits"] = neighbours.begun["waits"]
+            self._raise_from_wait(error)
+        monitor.finished["waits"] = monitor.started["waits"]
 
-    def wait_uncounted(self, attempt: Attempt) -> None:
-        """Wait for what the ranks do at different places in their order of waits."""
+    def wait_uncounted(self, poll: Poll) -> None:
+        """Like `wait`, for a wait that not all ranks make, or not at the same position in their order of waits."""
         try:
-            self._keep_waiting(attempt, None, self.neighbours.need("waits", self.neighbours.ended["waits"] + 1))
+            self._keep_waiting(poll, None, self.neighbours.awaited("waits", self.neighbours.finished["waits"] + 1))
         except BaseException as error:
-            self._end_broken_wait(error)
+            self._raise_from_wait(error)
 
-    def _end_broken_wait(self, error: BaseException) -> NoReturn:
-        if isinstance(error, LinkError):
-            self.fail(self.find_dead("waits") or self._lost_link(error))
+    def _keep_waiting(self, poll: Poll, while_waiting: Callable[[], None] | None, awaited: Awaited) -> None:
+        monitor, start = self.neighbours, time.monotonic() - POLL_S
+        next_probe, has_logged = start + PROBE_EVERY_S, False
+        while True:
+            self.raise_if_failed()
+            if while_waiting is not None:
+                while_waiting()
+            waited, failure = time.monotonic() - start, None
+            if waited >= self.timeout:
+                failure = monitor.search(awaited, self.timeout) or timeout_failure(self.timeout, awaited, None)
+            elif time.monotonic() >= next_probe:
+                failure = monitor.find_dead(awaited)
+                next_probe = time.monotonic() + PROBE_EVERY_S
+            if waited >= LOG_AFTER_S and not has_logged and not failure:
+                has_logged = True
+                if absent := monitor.describe_absent(awaited):
+                    text = f"rank {monitor.global_rank} has waited {waited:.0f} s at {awaited.line}"
+                    log.warning("instep: %s, and goes on waiting: %s", text, absent)
+            # Poll even after a failure was found, since what a rank sent before it left may still be on its way.
+            if poll(POLL_S):
+                return
+            if failure:
+                self._fail(failure)
+
+    def _raise_from_wait(self, error: BaseException) -> NoReturn:
+        """Raise the right error for a wait that `error` has ended, and tell the other ranks."""
+        if isinstance(error, ConnectionLostError):
+            self._fail(self._find_dead("waits") or self._lost_connection_failure(error))
         if not isinstance(error, InstepError):
             self.abandon(error)
         raise error
 
     def abandon(self, cause: BaseException) -> None:
-        """This rank has left an exchange halfway, and the others must not wait for it."""
+        """Fail the group because this rank has left a collective halfway, so that the others stop waiting for it."""
+        global_rank = self.neighbours.global_rank
         text = (
-            f"rank {self.neighbours.name} was interrupted by {type(cause).__name__} at {user_line()}, "
+            f"rank {global_rank} was interrupted by {type(cause).__name__} at {user_line()}, "
             "in the middle of an exchange with the other ranks.\n"
             "The ranks cannot go on together. Restart the job from a checkpoint."
         )
-        self.neighbours.announce(Verdict(text, ranks=[self.neighbours.name]))
+        self.neighbours.announce(Verdict(text, ranks=[global_rank]))
 
-    def find_dead(self, counter: str) -> Verdict | None:
-        """Find the rank that has died, after a lost connection.
-
-        A process closes its sockets one by one, and the library's may have gone first.
-        """
-        need, deadline = self.neighbours.need(counter), time.monotonic() + 2
-        while not (found := self.neighbours.search(need, None)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return found
-
-    def call_library(self, counter: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """If the call fails because a rank has gone, raise the error that names the rank."""
+    def call_backend(self, counter: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function of Gloo or NCCL. If it fails because a rank has died, raise an error that names the rank."""
         try:
             return function(*arguments)
         except RuntimeError:
-            if dead := self.find_dead(counter):
-                self.fail(dead)
+            if dead := self._find_dead(counter):
+                self._fail(dead)
             raise
 
-    def _lost_link(self, error: LinkError) -> Verdict:
-        absent = self.neighbours.find_absent(self.neighbours.need("waits", 0))
+    def _find_dead(self, counter: str) -> Verdict | None:
+        """Search for a dead rank after a connection was lost.
+
+        This tries for a while, since a dying process may close the backend's sockets before its liveness port.
+        """
+        awaited, deadline = self.neighbours.awaited(counter), time.monotonic() + 2
+        while not (found := self.neighbours.search(awaited, None)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return found
+
+    def _lost_connection_failure(self, error: ConnectionLostError) -> Verdict:
+        absent = self.neighbours.describe_absent(self.neighbours.awaited("waits", 0))
         who = f": {absent}" if absent else "."
         return Verdict(f"lost the connection to another rank ({error}){who}\nCheck the network, then restart the job.")
-
-    def _keep_waiting(self, attempt: Attempt, meanwhile: Callable[[], None] | None, need: Need) -> None:
-        neighbours, start = self.neighbours, time.monotonic() - patience.SLICE_S
-        next_probe, logged = start + patience.PROBE_EVERY_S, False
-        while True:
-            self.check()
-            if meanwhile is not None:
-                meanwhile()
-            waited, verdict = time.monotonic() - start, None
-            if waited >= self.timeout:
-                verdict = neighbours.search(need, self.timeout) or gave_up(self.timeout, need, None)
-            elif time.monotonic() >= next_probe:
-                verdict, next_probe = neighbours.find_dead(need), time.monotonic() + patience.PROBE_EVERY_S
-            if waited >= patience.LOG_AFTER_S and not logged and not verdict:
-                logged = True
-                if absent := neighbours.find_absent(need):
-                    text = f"rank {neighbours.name} has waited {waited:.0f} s at {need.line}"
-                    patience.log.warning("instep: %s, and goes on waiting: %s", text, absent)
-            # Also with a verdict, since what a rank sent before it left may still be on its way.
-            if attempt(patience.SLICE_S):
-                return
-            if verdict:
-                self.fail(verdict)

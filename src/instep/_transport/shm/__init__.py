@@ -1,1 +1,1 @@
-"""Shared memory, for CPU tensors when all ranks are on one host."""
+"""The transport over shared memory, for CPU tensors when all ranks are on one host."""
