@@ -15,10 +15,10 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The command runs in this package too, and must not wait for torch to load."""
+        """Import the public names at their first use, so that the `instep` command need not wait for torch to load."""
         if name == "__all__" or not name.startswith("_"):
             public = _importlib.import_module("instep._public")
-            globals().update({one: getattr(public, one) for one in ("__all__", *public.__all__)})
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
         if name not in globals():
             raise AttributeError(f"module 'instep' has no attribute {name!r}")
         return globals()[name]

@@ -1,3 +1,5 @@
+"""`python -m instep`, which is the same as the `instep` command."""
+
 import sys
 
 from instep._cli import main

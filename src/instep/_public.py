@@ -1,14 +1,14 @@
 """The public names. They need torch, so `instep` loads them at the first use of one."""
 
-# First, because under `instep run` the end of this import applies the patch, and so imports the rest.
+# Torch comes first: under `instep run`, importing it applies the patch, which itself imports the modules below.
 import torch as _  # noqa: F401
 
-from instep._api.collectives.gather import gather, global_sum
-from instep._api.collectives.mean import average_metrics, global_mean
-from instep._api.collectives.objects import gather_objects
+from instep._api.collectives.gather import gather, gather_objects
+from instep._api.collectives.reduce import average_metrics, global_mean, global_sum
 from instep._api.job import init
 from instep._api.launch import launch
-from instep._api.replicate import no_sync, release, replicate, skip, sync, verify
+from instep._api.replica_control import no_sync, release, skip, sync, verify
+from instep._api.replicate import replicate
 from instep._api.shard import shard
 from instep._api.stats.time_table import stats
 from instep._checkpoint.loading import load

@@ -23,7 +23,7 @@ ROWS = torch.randn(60, 3, dtype=torch.float64, generator=torch.Generator().manua
 
 
 def noisy(index, count):
-    """Its shares end at different times, and one is empty."""
+    """Open shards that end at different times. One is empty."""
     rows = iter(ROWS[index::count][: 4 * index])
     while buffer := list(itertools.islice(rows, 5)):
         random.shuffle(buffer)
@@ -32,19 +32,19 @@ def noisy(index, count):
 
 class Resumable:
     def __init__(self, index, count):
-        self.rows, self.place, self.may_start = ROWS[index::count], 0, True
+        self.rows, self.position, self.may_start = ROWS[index::count], 0, True
 
     def __iter__(self):
-        assert self.place or self.may_start, "it was read again from its start"
-        while self.place < len(self.rows):
-            self.place += 1
-            yield self.rows[self.place - 1] + random.random()
+        assert self.position or self.may_start, "it was read again from its start"
+        while self.position < len(self.rows):
+            self.position += 1
+            yield self.rows[self.position - 1] + random.random()
 
     def state_dict(self):
-        return {"place": np.array(self.place)}
+        return {"position": np.array(self.position)}
 
     def load_state_dict(self, state):
-        self.place = int(state["place"])
+        self.position = int(state["position"])
 
 
 class Whole(IterableDataset):
@@ -60,7 +60,7 @@ class Budget:
 
 
 SOURCES = {
-    "shares": lambda **options: instep.Batches(noisy, 10, parts=5, **options),
+    "shards": lambda **options: instep.Batches(noisy, 10, parts=5, **options),
     "with a state": lambda **options: instep.Batches(Resumable, 10, parts=4, **options),
     "iterable": lambda **options: instep.Batches(Whole(), 9, parts=4, **options),
     "sampler": lambda **options: instep.Batches(
@@ -107,16 +107,16 @@ def test_a_ramp_and_a_resume_on_other_ranks_and_workers_change_nothing(name, sam
 
 
 @pytest.mark.slow
-def test_more_ranks_than_shares_that_have_data(transport, tmp_path):
-    make = SOURCES["shares"]
+def test_more_ranks_than_shards_that_have_data(transport, tmp_path):
+    make = SOURCES["shards"]
     expected = alone(training(make, tmp_path / "none.pt"))
     torch.testing.assert_close(run(training(make, tmp_path / "none.pt"), 6)[0], expected, rtol=0, atol=1e-9)
 
 
-def test_a_share_with_a_state_is_not_read_again(tmp_path):
+def test_a_shard_with_a_state_is_not_read_again(tmp_path):
     def opened(index, count):
-        (share := Resumable(index, count)).may_start = False
-        return share
+        (shard := Resumable(index, count)).may_start = False
+        return shard
 
     def scenario(_):
         instep.load(tmp_path / "run.pt", batches=(batches := instep.Batches(opened, 10, parts=4)))
@@ -126,19 +126,19 @@ def test_a_share_with_a_state_is_not_read_again(tmp_path):
     assert sum(run(scenario, 3)) == 50
 
 
-def test_each_save_has_the_latest_places_of_all_ranks(tmp_path):
+def test_each_save_has_the_latest_positions_of_all_ranks(tmp_path):
     def scenario(_):
         batches, saved = instep.Batches(Resumable, 4, parts=4), []
         for batch in itertools.islice(batches, 3):
             batch.map(len)
             instep.save(tmp_path / "run.pt", batches=batches)
-            saved.append([place["batch"] for place in batches.state_dict()["places"].values()])
+            saved.append([position["batch"] for position in batches.state_dict()["places"].values()])
         return saved
 
     assert run(scenario, 3) == [[[1] * 4, [2] * 4, [3] * 4]] * 3
 
 
-def test_a_long_way_to_the_place_shows_progress(monkeypatch, capfd):
+def test_a_long_way_to_the_position_shows_progress(monkeypatch, capfd):
     monkeypatch.setattr("instep._data.stream_reader._PROGRESS_AFTER_S", 0)
 
     def scenario(_):
@@ -147,10 +147,10 @@ def test_a_long_way_to_the_place_shows_progress(monkeypatch, capfd):
         return sum(len(x) for batch in batches for x in own_parts(batch))
 
     assert sum(run(scenario)) == 20
-    assert capfd.readouterr().err.count("reading the stream up to its place") == 1
+    assert capfd.readouterr().err.count("reading the stream up to its position") == 1
 
 
-def test_a_look_before_the_batch_size_is_set_leaves_no_wrong_place():
+def test_a_peek_before_the_batch_size_is_set_leaves_no_wrong_position():
     def scenario(_):
         batches, resumed = instep.Batches(Resumable, 4, parts=2), instep.Batches(Resumable, 4, parts=2)
         next(iter(batches))
@@ -184,12 +184,12 @@ def test_hugging_face_streams_that_are_mixed(shuffles, tmp_path):
     assert_resumes_alike(make, tmp_path, 57)  # a mix ends with the first of its streams
 
 
-def test_webdataset_does_not_cut_a_share_again(tmp_path):
+def test_webdataset_does_not_cut_a_shard_again(tmp_path):
     webdataset = pytest.importorskip("webdataset")
     for number, rows in enumerate(ROWS.split(10)):
         with tarfile.open(tmp_path / f"{number}.tar", "w") as archive:
-            for place, row in enumerate(rows.tolist()):
-                (file := tmp_path / f"{number}-{place}.json").write_text(json.dumps(row))
+            for index, row in enumerate(rows.tolist()):
+                (file := tmp_path / f"{number}-{index}.json").write_text(json.dumps(row))
                 archive.add(file, file.name)
 
     def opened(index, count):
@@ -290,18 +290,18 @@ def test_objects_are_gathered_in_the_order_of_the_ranks(transport):
         assert result == repr(items(1) + items(2))
 
 
-@pytest.mark.parametrize(("shares_out", "dropout"), list(itertools.product([False, True], repeat=2)))
-def test_one_seed_and_a_loader_of_ones_own_draw_a_warning_for_each_fault(shares_out, dropout):
+@pytest.mark.parametrize(("splits_data", "dropout"), list(itertools.product([False, True], repeat=2)))
+def test_one_seed_and_a_loader_of_ones_own_draw_a_warning_for_each_mistake(splits_data, dropout):
     def scenario(job):
         instep.init(seed=0)
         model, loader = instep.replicate(net()), iter(DataLoader(ROWS, 2, shuffle=True))
-        with warnings.catch_warnings(record=True) as heard:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             job.train(
                 model,
-                lambda r, i: error(model(F.dropout(data(r, i) if shares_out else next(loader), 0.2, dropout))),
+                lambda r, i: error(model(F.dropout(data(r, i) if splits_data else next(loader), 0.2, dropout))),
                 15,
             )
-        return [[phrase in str(each.message) for each in heard].count(True) for phrase in ("same rows", "same random")]
+        return [[phrase in str(each.message) for each in caught].count(True) for phrase in ("same rows", "same random")]
 
-    assert run(scenario) == [[not shares_out, dropout]] * 2
+    assert run(scenario) == [[not splits_data, dropout]] * 2

@@ -1,4 +1,4 @@
-"""`Batches(balance=True)` deals the parts by the ranks' speeds. The clock here is made up, so no test is timed."""
+"""`Batches(balance=True)` assigns the parts by the ranks' speeds. The clock here is made up, so no test is timed."""
 
 import logging
 import random
@@ -19,30 +19,30 @@ from support.ranks import alone, assert_same_bits, run
 pytestmark = pytest.mark.devices("cpu")
 
 
-class Share:
-    """It counts the rows that this process reads."""
+class Shard:
+    """A shard that counts the rows that this process reads."""
 
     read = 0
 
     def __init__(self, index, count):
-        self.rows, self.place = range(index, 24 * 44, count), 0
+        self.rows, self.position = range(index, 24 * 44, count), 0
 
     def __iter__(self):
-        for row in self.rows[self.place :]:
-            self.place, Share.read = self.place + 1, Share.read + 1
+        for row in self.rows[self.position :]:
+            self.position, Shard.read = self.position + 1, Shard.read + 1
             yield torch.full((3,), row / 1000), row % 3
 
 
-class ShareWithState(Share):
+class ShardWithState(Shard):
     def state_dict(self):
-        return {"place": self.place}
+        return {"position": self.position}
 
     def load_state_dict(self, state):
-        self.place = state["place"]
+        self.position = state["position"]
 
 
 def train(seconds_for, dataset, steps, **options):
-    """Give the weights, this rank's number of parts at each step, the stats and the log."""
+    """Return the weights, this rank's number of parts at each step, the stats and the log."""
     job, now, counts, log = instep.init(seed=0), [0.0], [], []
     timings.time = types.SimpleNamespace(perf_counter=lambda: now[0])
     logging.getLogger("instep").addFilter(lambda record: log.append(record.getMessage()))
@@ -61,11 +61,11 @@ def train(seconds_for, dataset, steps, **options):
             optimizer.zero_grad()
             batch.backward(loss_of)
             optimizer.step()
-            now[0] += 100 * (job.rank == 0)  # such as a log, which no deal makes shorter
+            now[0] += 100 * (job.rank == 0)  # such as a log, which no assignment makes shorter
             if batches.step == steps:
                 break
     stats = instep.stats()
-    return model.state_dict(), counts, ([each.parts for each in stats.ranks], str(stats)), log, Share.read
+    return model.state_dict(), counts, ([each.parts for each in stats.ranks], str(stats)), log, Shard.read
 
 
 def slow_for_a_while(rank, step):
@@ -86,21 +86,21 @@ def test_it_follows_a_rank_that_slows_down_and_recovers(transport, bitwise):
     torch.testing.assert_close(weights, alone(scenario)[0], rtol=0, atol=0 if bitwise else 1e-10)
 
 
-@pytest.mark.parametrize("kind", [Share, ShareWithState])
+@pytest.mark.parametrize("kind", [Shard, ShardWithState])
 @pytest.mark.usefixtures("each_transport_in_the_slow_run")
-def test_a_streams_shares_move_at_once_if_they_have_states_and_otherwise_with_the_epoch(kind):
+def test_a_streams_shards_move_at_once_if_they_have_states_and_otherwise_with_the_epoch(kind):
     def scenario(_):
-        return train(lambda rank, _: 1 + rank, lambda *place: kind(*place), 50, bitwise=True)
+        return train(lambda rank, _: 1 + rank, lambda *args: kind(*args), 50, bitwise=True)
 
     results = run(scenario, 3)
-    weights, counts, (dealt, table), _, _ = results[0]
-    moved_at = 16 if kind is ShareWithState else 44
-    assert counts == [4] * moved_at + [7] * (50 - moved_at) and dealt == [7, 3, 2] and "parts" in table
+    weights, counts, (assigned, table), _, _ = results[0]
+    moved_at = 16 if kind is ShardWithState else 44
+    assert counts == [4] * moved_at + [7] * (50 - moved_at) and assigned == [7, 3, 2] and "parts" in table
     assert sum(result[-1] for result in results) == 24 * 50
     assert_same_bits(weights, alone(scenario)[0])
 
 
-def test_noise_changes_no_deal():
+def test_noise_changes_no_assignment():
     def scenario(job):
         draw = random.Random(job.rank)
         return train(lambda *_: draw.uniform(0.7, 1.3) * (20 if draw.random() < 0.02 else 1), Augmented(240), 150)
@@ -109,18 +109,18 @@ def test_noise_changes_no_deal():
     assert set(counts) == {6} and not log
 
 
-def test_a_deal_gives_every_rank_a_part_and_is_close_to_the_best():
+def test_an_assignment_gives_every_rank_a_part_and_is_close_to_the_best():
     for seed in range(200):
         draw = random.Random(seed)
         seconds = [draw.choice([1, 1, 1.3, 2, 30]) for _ in range(draw.randint(2, 6))]
         parts = len(seconds) + draw.randint(1, 30)
-        deal = better_assignment(even_assignment(parts, len(seconds)), [seconds] * 2)
-        counts = parts_by_rank(deal)
+        assignment = better_assignment(even_assignment(parts, len(seconds)), [seconds] * 2)
+        counts = parts_by_rank(assignment)
         ends = sorted(each * count for each in seconds for count in range(2, parts + 1))
         best = max(*seconds, ends[parts - len(seconds) - 1])
         assert sum(counts) == parts and min(counts) >= 1
         assert max(count * each for count, each in zip(counts, seconds, strict=True)) <= 1.051 * best
-        assert better_assignment(deal, [seconds] * 2) == deal
+        assert better_assignment(assignment, [seconds] * 2) == assignment
 
 
 def test_it_needs_parts():
@@ -133,9 +133,15 @@ def test_it_needs_parts():
 def test_a_slow_device_counts_though_its_host_never_waits_for_it():
     def scenario(job):
         model, counts = instep.replicate(dropping_net()), []
+
+        def loss_of(x, y):
+            counts[-1] += 1
+            platforms.dawdle(60 * job.rank)
+            return F.cross_entropy(model(x), y)
+
         for batch in instep.Batches(Augmented(4 * 24), 4, parts=4, balance=True, device=torch.get_default_device()):
-            batch.backward(lambda x, y: platforms.dawdle(60 * job.rank) or F.cross_entropy(model(x), y))
-            counts.append(len(batch._portion.parts))
+            counts.append(0)
+            batch.backward(loss_of)
             platforms.synchronise()
         return counts
 

@@ -27,7 +27,7 @@ from instep._utils.user_code import user_line
 
 
 class Job:
-    """This process's place among the ranks."""
+    """What `init` returns: this process's `rank`, the world `size`, its `device`, and calls that involve all ranks."""
 
     def __init__(self, rank: int, size: int, device: torch.device, stopping: Stopping) -> None:
         self.rank, self.size, self.device = rank, size, device
@@ -38,7 +38,7 @@ class Job:
         return f"Job(rank={self.rank}, size={self.size}, device={str(self.device)!r})"
 
     def print(self, *values: object, **options: Any) -> None:
-        """Print on rank 0 only."""
+        """Print on rank 0 only, and flush. Not collective."""
         if self.rank == 0:
             print(*values, **{"flush": True, **options})
 
@@ -47,11 +47,14 @@ class Job:
         _any("job.barrier", False)
 
     def any(self, flag: object) -> bool:
-        """Say whether the flag is true on any rank. Collective."""
+        """Return whether the flag is true on any rank. Collective."""
         return _any("job.any", bool(flag))
 
     def stop_requested(self) -> bool:
-        """Say whether any rank has had SIGTERM, SIGUSR1 or Ctrl-C. Collective. The first call sets handlers."""
+        """Return whether any rank has received SIGTERM, SIGUSR1 or Ctrl-C. Collective.
+
+        The first call installs the signal handlers.
+        """
         self._stopping.listen()
         is_requested = _any("job.stop_requested", self._stopping.is_requested)
         if is_requested and not self._stopping.is_requested and can_be_restarted():
@@ -60,7 +63,7 @@ class Job:
         return is_requested
 
     def seed_each_rank(self) -> None:
-        """Give each rank random numbers of its own from now on, also in a plain DataLoader's workers."""
+        """Seed the RNGs differently on each rank, which also reaches a plain DataLoader's workers. Not collective."""
         rng.seed_from("rank", self.rank, int(torch.randint(2**62, (), device="cpu")))
 
 
@@ -72,7 +75,11 @@ def _any(doing: str, flag: bool) -> bool:
 def init(seed: int | None = None) -> Job:
     """Start the process group if there is none, pick this rank's device, and seed all ranks alike. Collective.
 
-    Without a seed, the first call takes rank 0's `torch.initial_seed()`, and a later one seeds nothing.
+    It seeds torch, numpy and `random`. Without a seed, the first call takes rank 0's `torch.initial_seed()`, and a
+    later one seeds nothing.
+
+    Returns:
+        The job, which has this process's `rank`, the world `size` and the `device`.
     """
     if seed is not None and (seed := whole_number("seed", seed, least=0)) >= 2**64:
         raise ArgumentError(f"seed is {seed}.\nPass one below 2**64.")
@@ -84,8 +91,8 @@ def init(seed: int | None = None) -> Job:
         with group.collective_scope():
             group.barrier(SyncReason.JOB, "instep.init", "init")
             reports = control.gather_by_rank([seed, user_line()])
-            first_seed = control.broadcast(torch.initial_seed(), 0)
-            device = _take_own_device(group)
+            rank0_seed = control.broadcast(torch.initial_seed(), 0)
+            device = _select_device(group)
     if len({given for given, _ in reports.values()}) > 1:
         table = rank_table({rank: [f"seed={given}", line] for rank, (given, line) in reports.items()})
         raise MismatchError(
@@ -94,7 +101,7 @@ def init(seed: int | None = None) -> Job:
         )
     stopping = runtime.run.stopping
     if seed is not None or stopping is None:
-        seed = first_seed if seed is None else seed
+        seed = rank0_seed if seed is None else seed
         stopping = runtime.run.begin(seed)
         runtime.set_steps(0)
         runtime.state.in_bitwise_batch = False
@@ -104,11 +111,12 @@ def init(seed: int | None = None) -> Job:
     return Job(control.rank, control.size, device, stopping)
 
 
-def _take_own_device(group: ReplicaGroup) -> torch.device:
+def _select_device(group: ReplicaGroup) -> torch.device:
+    """Choose this rank's device and make it current. Collective. It is the CPU if the backend has no accelerator."""
     control, world = group.control, dist.group.WORLD
-    is_usable = world is None or device_at(0).type in libraries_of(world)
-    index = choose_devices(control.gather(device_card(ask_device=is_usable)))[control.rank]
-    device = device_at(index) if is_usable else torch.device("cpu")
+    backend_fits = world is None or device_at(0).type in libraries_of(world)
+    index = choose_devices(control.gather(device_card(ask_device=backend_fits)))[control.rank]
+    device = device_at(index) if backend_fits else torch.device("cpu")
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     return device

@@ -1,4 +1,4 @@
-"""Runs a function on several ranks, from a notebook or a plain script."""
+"""`launch`, which runs a function on several ranks, from a notebook or a plain script."""
 
 from __future__ import annotations
 
@@ -25,22 +25,26 @@ from instep._utils.errors import ArgumentTypeError, InstepError, PeerError
 from instep._utils.orphans import end_after
 
 Result = TypeVar("Result")
-# New interpreters, since CUDA does not survive a fork. Multiprocessing's would run the user's script again.
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import instep._api.launch as it; it.be_a_rank()"
+# Each rank is a new interpreter that runs this. CUDA does not survive a fork, and multiprocessing's "spawn" would run
+# the user's script again. The call, the results and the exceptions are passed as files in a temporary folder.
+_RANK_MAIN = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import instep._api.launch as m; m.run_rank()"
 
 
-class _Failure(NamedTuple):
-    follows_another: bool
+class _RankFailure(NamedTuple):
+    """An exception that a rank has raised. These sort so that the likeliest cause of the others comes first."""
+
+    is_peer_error: bool  # so it only follows from another rank's failure
     time: float
     rank: int
     trace: str
-    error: bytes
+    error: bytes  # pickled, or empty if that failed
 
 
 def launch(function: Callable[..., Result], n: int, *args: Any, **kwargs: Any) -> list[Result]:
-    """Call `function(*args)` in `n` new processes, as torchrun would start them, and return what each returns.
+    """Call `function(*args, **kwargs)` in `n` new processes, as torchrun would start them. Not collective.
 
-    The first exception of a rank is raised here, with that rank's traceback as its cause.
+    Return the ranks' results in rank order. If ranks fail, the first exception is raised here, with that rank's
+    traceback as its cause.
     """
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -53,6 +57,7 @@ def launch(function: Callable[..., Result], n: int, *args: Any, **kwargs: Any) -
             f"function is a {type(function).__name__}.\nPass the function itself, and do not call it."
         )
     n = whole_number("n", n, least=1)
+    # The source of notebook cells, which the ranks need for their tracebacks.
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) > 1 and not os.path.exists(name)}
     with tempfile.TemporaryDirectory(prefix="instep-") as name, _keeping_signal_handlers():
         folder = Path(name)
@@ -71,19 +76,19 @@ def launch(function: Callable[..., Result], n: int, *args: Any, **kwargs: Any) -
             max_restarts=0,
         )
         try:
-            elastic_launch(config, sys.executable)("-u", "-c", _START, json.dumps(list(map(str, sys.path))), name)
+            elastic_launch(config, sys.executable)("-u", "-c", _RANK_MAIN, json.dumps(list(map(str, sys.path))), name)
         except SignalException as stop:
             raise (KeyboardInterrupt() if stop.sigval == signal.SIGINT else SystemExit(128 + stop.sigval)) from None
         except ChildFailedError as failed:
             exits = {rank: failure.exitcode for rank, failure in failed.failures.items()}
         else:
-            return [_result(folder, rank) for rank in range(n)]
+            return [_read_result(folder, rank) for rank in range(n)]
         raise _first_error(folder, exits)
 
 
 @contextlib.contextmanager
 def _keeping_signal_handlers() -> Iterator[None]:
-    """Torch's launcher leaves its own in place, and a notebook could then no longer be interrupted."""
+    """Restore the signal handlers. Torch's launcher leaves its own, and a notebook could not be interrupted again."""
     before = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         yield
@@ -93,16 +98,18 @@ def _keeping_signal_handlers() -> Iterator[None]:
                 signal.signal(number, handler)
 
 
-def _result(folder: Path, rank: int) -> Any:
+def _read_result(folder: Path, rank: int) -> Any:
     if not (path := folder / f"{rank}.result").exists():
         raise InstepError(f"rank {rank} left before its function returned.\nReturn from it, and do not exit.")
     return pickle.loads(path.read_bytes())
 
 
 def _first_error(folder: Path, exits: dict[int, int]) -> BaseException:
-    failures = sorted(_Failure(*pickle.loads(path.read_bytes())) for path in folder.glob("*.failure"))
+    """Return the exception to raise for a failed launch. `exits` has the exit status of each rank that failed."""
+    failures = sorted(_RankFailure(*pickle.loads(path.read_bytes())) for path in folder.glob("*.failure"))
+    # Ranks that died with no exception. The launcher ends the survivors with SIGTERM, so those come last.
     silent = sorted(exits.keys() - {failure.rank for failure in failures}, key=lambda r: exits[r] == -signal.SIGTERM)
-    if not failures or (silent and exits[silent[0]] != -signal.SIGTERM and failures[0].follows_another):
+    if not failures or (silent and exits[silent[0]] != -signal.SIGTERM and failures[0].is_peer_error):
         rank, status = silent[0], exits[silent[0]]
         end = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
         return PeerError(f"rank {rank} {end}, with no exception.\nSee its output, and check the memory.", ranks=[rank])
@@ -110,19 +117,20 @@ def _first_error(folder: Path, exits: dict[int, int]) -> BaseException:
     remote = PeerError(f"rank {first.rank} failed.\n{first.trace}", ranks=[first.rank])
     try:
         error: BaseException = pickle.loads(first.error)
-    except Exception:  # not every exception can be made again
+    except Exception:  # not every exception can be unpickled
         return remote
     error.__cause__ = remote
     return error
 
 
-def be_a_rank() -> None:
+def run_rank() -> None:
+    """Run the pickled call in a process that `launch` has started, and write its result or its exception."""
     from instep._api.pickling import pickled
 
     folder, rank = Path(sys.argv[2]), int(os.environ["RANK"])
     del sys.argv[1:]
     os.environ.update(stores.loopback_variables())
-    end_after(int((folder / "parent").read_text()))  # `getppid` would miss one that is dead already
+    end_after(int((folder / "parent").read_text()))  # `getppid` would miss a parent that is dead already
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
     try:
@@ -132,10 +140,10 @@ def be_a_rank() -> None:
         background_save.finish()
         (folder / f"{rank}.result").write_bytes(pickled(result, "the function's result"))
     except Exception as error:
-        sendable = b""
+        pickled_error = b""
         with contextlib.suppress(InstepError):
-            sendable = pickled(error, "the error")
-        failure = _Failure(isinstance(error, PeerError), time.time(), rank, traceback.format_exc(), sendable)
+            pickled_error = pickled(error, "the error")
+        failure = _RankFailure(isinstance(error, PeerError), time.time(), rank, traceback.format_exc(), pickled_error)
         (partial := folder / f"{rank}.partial").write_bytes(pickle.dumps(tuple(failure)))
         partial.rename(folder / f"{rank}.failure")
         os._exit(1)  # an orderly exit may wait for the other ranks

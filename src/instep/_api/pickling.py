@@ -1,4 +1,4 @@
-"""Pickles what a notebook's cell has defined, for the ranks that `launch` starts."""
+"""Pickles functions and classes by value, so that those of a notebook can be sent to the ranks that `launch` starts."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import cloudpickle
 from instep._utils.errors import ArgumentTypeError, first_line
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Cloudpickle leaves out the file name, by which a traceback finds its source."""
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file name of a code object, which cloudpickle leaves out. A traceback finds the source by it."""
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, CodeType):
@@ -22,8 +22,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pickled(value: object, title: str) -> bytes:
+    """Pickle a value. `title` names it in the error, if that fails."""
     try:
-        _Pickler(file := io.BytesIO()).dump(value)
+        _CodePickler(file := io.BytesIO()).dump(value)
     except Exception as error:
         raise ArgumentTypeError(
             f"{title} cannot go to another process ({first_line(error)}).\n"

@@ -1,4 +1,4 @@
-"""`shard`: the checks that an optimizer can be spread over the ranks and still give one process's weights."""
+"""`shard`, and its checks that an optimizer gives one process's weights when its state is split among the ranks."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 @untraced
 def shard(optimizer: AnyOptimizer) -> AnyOptimizer:
-    """Let each rank keep the state of its share of the parameters alone, step those, and send the new weights.
+    """Split an optimizer's state among the ranks, as ZeRO stage 1 does, and return the optimizer, changed in place.
 
-    The optimizer is changed in place, and returned. Call this on every rank, after `replicate`.
+    Each rank keeps the state of some parameters, steps those, and sends the others the new weights. This call sends
+    nothing, but every rank must make it, after `replicate`.
     """
     if not isinstance(optimizer, Optimizer):
         raise ArgumentTypeError(
@@ -33,7 +34,7 @@ def shard(optimizer: AnyOptimizer) -> AnyOptimizer:
             "Build the optimizer as usual, and pass that."
         )
     if shard_of(optimizer) is None:
-        _refuse_unfit(optimizer)
+        _check_shardable(optimizer)
         with runtime.outside_backward("shard"):
             ids = set(map(id, parameters_of(optimizer)))
             if all(ids.isdisjoint(replica.scan.ids) for replica in runtime.replicas()):
@@ -41,25 +42,26 @@ def shard(optimizer: AnyOptimizer) -> AnyOptimizer:
                     f"instep.shard got a {type(optimizer).__name__} that holds no replicated parameter.\n"
                     "Call instep.replicate on its model first."
                 )
-        OptimizerShard(optimizer, moves_without_gradient=_try_out(optimizer))
+        OptimizerShard(optimizer, moves_without_gradient=_run_trial(optimizer))
         vars(optimizer)["consolidate_state_dict"] = functools.partial(_consolidate, weakref.ref(optimizer))
     return optimizer
 
 
 def _consolidate(reference: weakref.ref[Optimizer], to: int = 0) -> None:
-    """Let `state_dict()` give the whole state on rank `to`, until the next step, as torch's ZeRO does. Collective."""
+    """Make `state_dict()` return the whole state on rank `to` until the next step, as torch's ZeRO does. Collective."""
     optimizer = reference()
     assert optimizer is not None
     with runtime.outside_backward("consolidate_state_dict"):
         sharded_state.consolidate(optimizer, whole_number("to", to, least=0))
 
 
-def _refuse_unfit(optimizer: Optimizer) -> None:
+def _check_shardable(optimizer: Optimizer) -> None:
+    """Raise if the optimizer's class, attributes or state show that it cannot be sharded."""
     name = type(optimizer).__name__
     if steers_by_loss(type(optimizer)):
         raise _refusal(name, "it couples all its parameters, through the loss that its closure returns")
     if callable(getattr(optimizer, "eval", None)):
-        raise _refusal(name, "its eval() would set the weights from its state, of which each rank has only a part")
+        raise _refusal(name, "its eval() would set the weights from its state, of which each rank has only a shard")
     attributes = [value for key, value in vars(optimizer).items() if key not in ("state", "param_groups")]
     if inner := next((value for value in flatten(attributes)[0] if isinstance(value, Optimizer)), None):
         raise ArgumentError(
@@ -70,8 +72,11 @@ def _refuse_unfit(optimizer: Optimizer) -> None:
         raise _refusal(name, f"its state_dict has {extra[0]!r} beside the state of each parameter")
 
 
-def _try_out(optimizer: Optimizer) -> bool:
-    """Says whether it changes a parameter that has no gradient."""
+def _run_trial(optimizer: Optimizer) -> bool:
+    """Step an optimizer that is not torch's own on small tensors, and raise if sharding changes the result.
+
+    Return whether it may change a parameter that has no gradient.
+    """
     name = type(optimizer).__name__
     if type(optimizer).__module__.startswith("torch.optim."):
         return False

@@ -1,4 +1,4 @@
-"""`instep run`: torchrun, with each of the script's interpreters patched once it imports torch."""
+"""`instep run`: torchrun, with `instep.patch` applied in each of the script's interpreters when it imports torch."""
 
 from __future__ import annotations
 
@@ -19,21 +19,15 @@ from instep._torch.distributed import accelerator_count
 from instep._utils import boot
 
 torchrun_options = torchrun.get_args_parser
+_USED_WITH_NO_LAUNCH = {"command", "cpu", "on_drift", "no_launch", "module", "no_python"}
+_USED_WITH_NO_LAUNCH |= {"training_script", "training_script_args"}
 
 
-def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+def _check_options(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Exit with a usage error if options contradict each other, or would have no effect."""
     if args.no_launch:
-        usable = [
-            "command",
-            "cpu",
-            "on_drift",
-            "no_launch",
-            "module",
-            "no_python",
-            "training_script",
-            "training_script_args",
-        ]
-        usable += ["nproc_per_node"] if args.cpu else []  # then it is the number of GPUs that the script is told of
+        # With --cpu, -n is the number of GPUs that the script is told of.
+        usable = _USED_WITH_NO_LAUNCH | ({"nproc_per_node"} if args.cpu else set())
         defaults = vars(parser.parse_args(["script"]))
         if unused := [name for name, value in vars(args).items() if name not in usable and value != defaults[name]]:
             option = "-n" if unused[0] == "nproc_per_node" else f"--{unused[0].replace('_', '-')}"
@@ -44,6 +38,11 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error("--survive runs the script itself, so it takes neither --no-python nor --run-path. Drop that.")
     if args.survive and not args.module and not os.path.isfile(args.training_script):
         parser.error(f"there is no script at {args.training_script}")
+
+
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    """Run the script on its ranks, and return the exit status."""
+    _check_options(parser, args)
     if ":" in args.nnodes:  # with the store that torchrun's agents share, a host that comes later never gets in
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     if args.on_drift:
@@ -57,17 +56,18 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
 
 def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
-    """Do as torchrun does with `args`. With `no_launch`, become the script."""
+    """Start the ranks as torchrun would, each with a hook that calls `prepare`. With --no-launch, exec the script."""
     at_start = "instep._cli.start:for_the_cpu" if args.cpu else ""
     os.environ.update(boot.variables(at_start, f"{prepare.__module__}:{prepare.__name__}"))
     python = [] if args.no_python else [sys.executable, *["-m"] * args.module]
     command, variables = [*python, args.training_script, *args.training_script_args], dict(os.environ)
     if args.no_launch:
         os.execvp(command[0], command)
-    can_start_again = args.nnodes in ("1", "1:1") and not args.survive
+    can_rerun = args.nnodes in ("1", "1:1") and not args.survive
 
-    def start_again() -> None:
-        if not can_start_again:
+    def rerun_without_launcher() -> None:
+        """Replace this process with the script, which has turned out to start its own ranks."""
+        if not can_rerun:
             sys.stderr.write(
                 "instep: the script starts its own ranks. Pass --no-launch, and no option of torchrun's.\n"
             )
@@ -80,8 +80,8 @@ def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
         os.execvpe(command[0], command, ranks.free_meeting_point() | variables)
 
     if args.start_method == "spawn" and not args.run_path:  # otherwise the ranks are children of multiprocessing too
-        own_ranks.when_seen(start_again)
-    if args.start_method == "fork":  # such ranks start no interpreter
+        own_ranks.when_seen(rerun_without_launcher)
+    if args.start_method == "fork":  # forked ranks start no interpreter, so the hook would never run
         start.for_the_cpu()
         prepare()
     if args.survive:

@@ -1,1 +1,1 @@
-"""Gives each rank its data, and keeps its place in it."""
+"""Loads each rank's data, and keeps the position from which a run resumes: `Batches` and `DistributedSampler`."""

@@ -13,14 +13,14 @@ from instep._utils.errors import ArgumentError, ArgumentTypeError
 
 
 def kind_of_source(dataset: Any, batch_size: int | None, shuffle: bool, **samplers: Any) -> str:
-    """Say what decides the order of the samples: the "dataset", a "stream", or one of the samplers."""
+    """Check what decides the order of the samples, and return its name: "dataset", "stream", or a sampler's."""
     is_stream = isinstance(dataset, IterableDataset) or not (
         hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     )
     if is_stream and (isinstance(dataset, Iterator) or not (callable(dataset) or hasattr(dataset, "__iter__"))):
         raise ArgumentTypeError(
             f"instep.Batches got a {type(dataset).__name__}, which cannot be read from its start again.\nPass a "
-            "map-style dataset, an IterableDataset, or a function (index, count) that opens a share of a stream."
+            "map-style dataset, an IterableDataset, or a function (index, count) that opens a shard of a stream."
         )
     samplers = {name: sampler for name, sampler in samplers.items() if sampler is not None}
     orders = [*samplers, *(["shuffle"] if shuffle else []), *(["a stream"] if is_stream else [])]
@@ -29,7 +29,7 @@ def kind_of_source(dataset: Any, batch_size: int | None, shuffle: bool, **sample
     if "batch_sampler" in samplers and batch_size is not None:
         raise ArgumentError("batch_sampler decides the size of each part.\nLeave out batch_size, and pass parts.")
     for name, sampler in samplers.items():
-        sampler_order.refuse_unfit(name, sampler)
+        sampler_order.check_sampler(name, sampler)
     return "stream" if is_stream else next(iter(samplers), "dataset")
 
 
@@ -55,6 +55,7 @@ def checked_flag(name: str, is_on: object) -> bool:
 
 
 def needing_parts(name: str, is_on: bool, parts: int | None) -> bool:
+    """Check a flag that may be true only together with `parts`, and return it."""
     if checked_flag(name, is_on) and parts is None:
         raise ArgumentError(f"{name}=True needs parts, or each rank has just one.\nPass parts, such as parts=8.")
     return is_on

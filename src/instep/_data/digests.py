@@ -1,4 +1,4 @@
-"""A digest of some samples, which shows whether two readings gave the same."""
+"""A checksum of samples, which shows whether another rank, or a resumed run, has read the same ones."""
 
 from __future__ import annotations
 
@@ -10,33 +10,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_OF_THE_HOST = ("__url__", "__local_path__")  # WebDataset says there where it has found a sample
+_HOST_SPECIFIC_KEYS = ("__url__", "__local_path__")  # where WebDataset found a sample, which may differ between hosts
 _PLAIN = frozenset([int, bool, str, type(None)])
-SEED_IT = "Give every shuffle a seed, or let it draw from the global generators, which instep seeds."
+SEED_IT = "Give every shuffle a seed, or let it draw from the global RNGs, which instep seeds."
 
 
 def of(samples: Sequence[Any]) -> int:
-    return _with(samples, 1)
+    return _crc(samples, 1)
 
 
-def _with(value: Any, earlier: int) -> int:
+def _crc(value: Any, crc: int) -> int:
     if isinstance(value, Mapping):
-        value = [each for key, each in value.items() if key not in _OF_THE_HOST]
+        value = [each for key, each in value.items() if key not in _HOST_SPECIFIC_KEYS]
     if isinstance(value, list | tuple) and not _PLAIN.issuperset(map(type, value)):
         for each in value:
-            earlier = _with(each, earlier)
-        return earlier
-    return zlib.crc32(_as_bytes(value), earlier)
+            crc = _crc(each, crc)
+        return crc
+    return zlib.crc32(_as_bytes(value), crc)
 
 
 def _as_bytes(value: Any) -> bytes:
-    """Floats count by their first digits, since the last may depend on the processor."""
+    """Return the bytes to hash. Only the first digits of a float count, since the last may depend on the processor."""
     if isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided and not value.is_nested:
-        value = (
-            value.detach().sum(dtype=torch.float64).item()
-            if value.is_floating_point()
-            else value.clone().numpy(force=True)
-        )
+        if value.is_floating_point():
+            value = value.detach().sum(dtype=torch.float64).item()
+        else:
+            value = value.clone().numpy(force=True)
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind in "biuSU":
             return value.tobytes()
@@ -45,4 +44,5 @@ def _as_bytes(value: Any) -> bytes:
         return f"{value:.5g}".encode()
     if isinstance(value, bytes):
         return value
-    return (repr(value) if type(value) in _PLAIN or isinstance(value, list | tuple) else type(value).__name__).encode()
+    has_stable_repr = type(value) in _PLAIN or isinstance(value, list | tuple)
+    return (repr(value) if has_stable_repr else type(value).__name__).encode()

@@ -1,4 +1,4 @@
-"""Says which samples make up each batch and part, and which rank takes them. Nothing here has a state."""
+"""Computes which samples make up each batch and part, and which rank runs them. Nothing here has any state."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from instep._torch.rng import derive
 
 
 class BatchSizes(NamedTuple):
-    """The sizes of an epoch's batches: from each of these batches on, that many samples."""
+    """The sizes of an epoch's batches, which the script may change in mid-epoch."""
 
-    changes: tuple[tuple[int, int], ...]
+    changes: tuple[tuple[int, int], ...]  # (batch, size): from that batch on, so many samples
 
     def of(self, batch: int) -> int:
         return next(size for first, size in reversed(self.changes) if first <= batch)
@@ -28,16 +28,21 @@ class BatchSizes(NamedTuple):
         )
 
     def batches_for(self, samples: int, drop_last: bool) -> int:
+        """Count the batches of an epoch with so many samples."""
         first, size = next(each for each in reversed(self.changes) if self.samples_before(each[0]) <= samples)
         whole, left = divmod(samples - self.samples_before(first), size)
         return first + whole + (left > 0 and not drop_last)
 
     def changed(self, batch: int, size: int) -> BatchSizes:
+        """Return the sizes with a new one from this batch on."""
         return BatchSizes((*(change for change in self.changes if change[0] < batch), (batch, size)))
 
 
 class EpochLayout(NamedTuple):
-    """All that decides how an epoch is cut, and who takes what."""
+    """All that decides how an epoch is split into batches and parts, and which of them this rank runs.
+
+    The methods that take `first` yield this rank's portion of each batch, from that batch on.
+    """
 
     seed: int
     epoch: int
@@ -46,28 +51,29 @@ class EpochLayout(NamedTuple):
     parts: int
     rank: int
     ranks: int
-    generation: int = 0  # of those ranks
-    assignment: Assignment = ()  # of a batch that has all its parts, if that goes by the ranks' speeds
+    generation: int = 0  # changes whenever the ranks do, under --survive
+    assignment: Assignment = ()  # under `balance`, for a batch that has all its parts
 
     def assignment_of(self, parts: int) -> Assignment:
         return self.assignment if self.assignment and parts == self.parts else even_assignment(parts, self.ranks)
 
     def own_parts_of(self, parts: int) -> range:
+        """Return the numbers of this rank's parts, in a batch that has so many."""
         return range(*self.assignment_of(parts)[self.rank : self.rank + 2])
 
     def part(self, batch: int, number: int, samples: Sequence[Any]) -> Part:
         return Part((self.seed, self.epoch, batch, number), samples)
 
     def rank_batch(self, index: int, parts: Sequence[Sequence[Any]]) -> RankBatch:
-        """Give this rank's portion of a batch that has been cut into these parts."""
+        """Return this rank's portion of a batch that has been split into these parts."""
         own = self.own_parts_of(len(parts))
         taken = [self.part(index, number, _as_list(parts[number])) for number in own]
-        sizes = list(map(len, parts))
-        return RankBatch(
-            index, sum(sizes), taken, sum(sizes[: own.start]), len(parts) < self.ranks, self.assignment_of(len(parts))
-        )
+        sizes, leaves_ranks_out = list(map(len, parts)), len(parts) < self.ranks
+        start = sum(sizes[: own.start])
+        return RankBatch(index, sum(sizes), taken, start, leaves_ranks_out, self.assignment_of(len(parts)))
 
     def cut(self, index: int, batch: Any) -> RankBatch:
+        """Split a batch's samples evenly into parts, and return this rank's portion."""
         count = min(self.parts, len(batch))
         spans = (even_split(len(batch), count, number) for number in range(count))
         return self.rank_batch(index, [batch[span.start : span.stop] for span in spans])
@@ -75,7 +81,7 @@ class EpochLayout(NamedTuple):
     def of_dataset(self, length: int, shuffle: bool, first: int) -> Iterator[RankBatch]:
         samples: Any = range(length)
         if shuffle:
-            # Numpy promises that this generator never changes, so a checkpoint's place keeps its meaning.
+            # Numpy promises that this RNG never changes, so a checkpoint's position keeps its meaning.
             samples = np.random.RandomState(divmod(derive("order", self.seed, self.epoch), 2**32)).permutation(length)
         for index in range(first, self.sizes.batches_for(length, self.drop_last)):
             start = self.sizes.samples_before(index)

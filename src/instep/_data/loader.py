@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from instep._engine.runtime import runtime
 from instep._parts.part import Collated, Part
+from instep._engine.runtime import runtime
 from instep._torch import rng
 from instep._torch.loaders import show_worker
 from instep._utils.errors import ArgumentTypeError, InstepError
@@ -34,7 +34,10 @@ _OPTIONS = (
 
 
 def _collated(collate: Callable[[Any], Any], samples: Any) -> Collated:
-    """A tuple or a list of columns is unpacked. One that has an item for each sample, as for strings, is not."""
+    """Collate a part's samples, and decide whether the result is unpacked into the arguments of the user's function.
+
+    A tuple or a list of columns is unpacked. A list with an item for each sample, as for strings, is not.
+    """
     data = collate(samples)
     if not isinstance(data, tuple | list):
         return Collated(data, False)
@@ -46,8 +49,8 @@ def _collated(collate: Callable[[Any], Any], samples: Any) -> Collated:
     return Collated(data, not are_the_samples and not all(isinstance(each, str | bytes) for each in data))
 
 
-class _ByPart(Dataset[Any]):
-    """An item is a whole part, collated, since a collate function may draw random numbers too."""
+class _PartDataset(Dataset[Any]):
+    """A dataset whose items are whole parts. It collates them too, since `collate_fn` may need the part's seed."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         self.dataset, self._collate = dataset, collate
@@ -61,12 +64,12 @@ class _ByPart(Dataset[Any]):
         except StopIteration as error:  # a loader would take it for the end of the epoch
             raise InstepError(
                 "the dataset or collate_fn raised StopIteration.\nGive each index a sample. To read from an iterator, "
-                "pass instep.Batches a function that opens a share of it."
+                "pass instep.Batches a function that opens a shard of it."
             ) from error
 
 
-class _Orders:
-    """A loader's sampler is fixed, so this one gets the parts of each pass."""
+class _PartSampler:
+    """A sampler whose parts can be replaced for each iteration, since a DataLoader's sampler itself cannot."""
 
     parts: Iterable[Part] = ()
 
@@ -74,20 +77,24 @@ class _Orders:
         return iter(self.parts)
 
 
-def _as_it_is(data: Any) -> Any:
+def _identity(data: Any) -> Any:
     return data
 
 
-def _start_worker(shield: Shield, users_own: Callable[[int], None] | None, number: int) -> None:
+def _init_worker(shield: Shield, user_init_fn: Callable[[int], None] | None, number: int) -> None:
+    """Set up a DataLoader's worker, and call the user's `worker_init_fn`."""
     info: Any = torch.utils.data.get_worker_info()
     show_worker(info.dataset.dataset)
     shield.raise_in_worker()
-    if users_own is not None:
-        users_own(number)
+    if user_init_fn is not None:
+        user_init_fn(number)
 
 
 class Loaders:
-    """One for each pass that is under way. With persistent workers, a look would restart another pass's."""
+    """The DataLoaders of one `Batches`: one for each running iteration.
+
+    With a single loader and persistent workers, a peek would restart the workers of another iteration.
+    """
 
     def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
@@ -95,30 +102,31 @@ class Loaders:
                 f"instep.Batches has no option {unknown[0]}.\nOf the DataLoader's, it takes {', '.join(_OPTIONS)}."
             )
         self.collate = functools.partial(_collated, options.pop("collate_fn", None) or default_collate)
-        self._parts = _ByPart(dataset, self.collate)
-        self._users_start, self._options = options.pop("worker_init_fn", None), options
-        self._idle = [self._new()]  # so that torch checks the options now
+        self._dataset = _PartDataset(dataset, self.collate)
+        self._user_init_fn, self._options = options.pop("worker_init_fn", None), options
+        self._idle = [self._new_loader()]  # so that torch checks the options now
 
-    def _new(self) -> tuple[DataLoader[Any], _Orders]:
-        orders = _Orders()
-        return DataLoader(self._parts, None, None, orders, collate_fn=_as_it_is, **self._options), orders
+    def _new_loader(self) -> tuple[DataLoader[Any], _PartSampler]:
+        sampler = _PartSampler()
+        return DataLoader(
+            self._dataset, batch_size=None, sampler=sampler, collate_fn=_identity, **self._options
+        ), sampler
 
-    def _workers_start(self) -> Callable[[int], None]:
+    def _worker_init_fn(self) -> Callable[[int], None]:
         shield = Shield(rank=os.getpid())
         if runtime.run.stopping is None:
             shield.set(False)  # a process that had this id may have been killed with its shield up
-        return functools.partial(_start_worker, shield, self._users_start)
+        return functools.partial(_init_worker, shield, self._user_init_fn)
 
     def streaming(self, reader: Dataset[Any], most_workers: int) -> Callable[[], list[Any]]:
-        """Give the call that takes one item from each worker."""
+        """Start loading a stream, and return a function that takes the next item of each worker."""
         workers = min(self._options.get("num_workers", 0), most_workers)
         options: dict[str, Any] = self._options | {"num_workers": workers, "persistent_workers": False}
         if not workers:
             options = {name: value for name, value in options.items() if name.startswith("pin_memory")}
         with rng.kept():
-            loaded = iter(
-                DataLoader(reader, None, collate_fn=_as_it_is, worker_init_fn=self._workers_start(), **options)
-            )
+            loader = DataLoader(reader, None, collate_fn=_identity, worker_init_fn=self._worker_init_fn(), **options)
+            loaded = iter(loader)
 
         def take() -> list[Any]:
             with contextlib.nullcontext() if workers else rng.kept():
@@ -128,17 +136,17 @@ class Loaders:
 
     @contextlib.contextmanager
     def reading(self, parts: Iterable[Part]) -> Iterator[Callable[[int], list[Any]]]:
-        """Gives the call that takes the data of so many more parts."""
-        loader, orders = self._idle.pop() if self._idle else self._new()
-        orders.parts, loader.worker_init_fn = parts, self._workers_start()
+        """Start loading these parts, and yield a function that takes the data of the next `count` of them."""
+        loader, sampler = self._idle.pop() if self._idle else self._new_loader()
+        sampler.parts, loader.worker_init_fn = parts, self._worker_init_fn()
 
         def take(count: int) -> list[Any]:
             with contextlib.nullcontext() if loader.num_workers else rng.kept():
                 return list(itertools.islice(loaded, count))
 
         try:
-            with rng.kept():  # a loader draws a seed at each pass, also for a look on one rank
+            with rng.kept():  # a loader draws a seed for each iteration, also for a peek on one rank
                 loaded = iter(loader)
             yield take
         finally:
-            orders.parts, self._idle = (), [(loader, orders)]
+            sampler.parts, self._idle = (), [(loader, sampler)]

@@ -1,15 +1,15 @@
-"""Shares data out among the ranks."""
+"""`DistributedSampler`, which gives each rank its samples, advances its epoch by itself, and resumes in mid-epoch."""
 
 from __future__ import annotations
 
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch.utils import data
 
-from instep._data.sampler_iteration import Place, SamplerIteration
+from instep._data.sampler_iteration import SamplerIteration
 from instep._torch.loaders import reader_of
 from instep._utils.errors import ArgumentError
 from instep._utils.launchers import rank_and_size
@@ -18,11 +18,21 @@ from instep._utils.user_code import user_line
 Sample = TypeVar("Sample", covariant=True)
 
 
-class DistributedSampler(data.DistributedSampler[Sample]):
-    """Torch's sampler, with the same arguments and order, but each pass is a new epoch by itself.
+class _StartingPoint(NamedTuple):
+    """Where the first iteration begins. `set_epoch` and `load_state_dict` make a new one."""
 
-    A pass that is broken off before any training was a look, and changes nothing.
+    epoch: int = 0
+    position: int = 0
+    is_loaded: bool = False
+    finished: bool = False  # so the first iteration is the epoch after this one
+
+
+class DistributedSampler(data.DistributedSampler[Sample]):
+    """Torch's sampler, with the same arguments and order, but each iteration is a new epoch without `set_epoch`.
+
+    An iteration that is broken off before any training, such as `next(iter(loader))`, changes nothing.
     With `pad=False`, no sample is repeated to even out the ranks, so each is seen exactly once.
+    None of its methods is collective.
     """
 
     def __init__(
@@ -37,11 +47,11 @@ class DistributedSampler(data.DistributedSampler[Sample]):
         pad: bool = True,
     ) -> None:
         if not dist.is_initialized():  # `replicate` may not have started the group yet
-            own_rank, size = rank_and_size()
-            num_replicas = size if num_replicas is None else num_replicas
+            own_rank, world_size = rank_and_size()
+            num_replicas = world_size if num_replicas is None else num_replicas
             rank = own_rank if rank is None else rank
-        self._place, self._line = Place(), user_line()
-        self._pass: SamplerIteration | None = None  # the last that has handed out a sample
+        self._starting_point, self._line = _StartingPoint(), user_line()
+        self._latest_iteration: SamplerIteration | None = None  # the last that has yielded a sample
         super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
         self.pad = pad
 
@@ -52,90 +62,105 @@ class DistributedSampler(data.DistributedSampler[Sample]):
 
     @property
     def epoch(self) -> int:
-        return (self._standing() or self._place).epoch
+        """The epoch of the latest iteration, or the one that has been set or loaded since."""
+        return (self._current_iteration() or self._starting_point).epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        keeps_place = self._place.is_loaded and epoch == self._place.epoch and self._last_that_counts() is None
-        self._place, self._pass = self._place._replace(finished=False) if keeps_place else Place(epoch), None
+        start = self._starting_point
+        keeps_position = start.is_loaded and epoch == start.epoch and self._last_counted_iteration() is None
+        self._start_from(start._replace(finished=False) if keeps_position else _StartingPoint(epoch))
 
-    def _standing(self) -> SamplerIteration | None:
-        return self._pass.follows if self._pass is not None and self._pass.was_a_look else self._pass
+    def _start_from(self, start: _StartingPoint) -> None:
+        self._starting_point, self._latest_iteration = start, None
 
-    def _last_that_counts(self) -> SamplerIteration | None:
-        last = self._standing()
-        return last if last is None or last.counts else last.earlier
+    def _current_iteration(self) -> SamplerIteration | None:
+        """Return the latest iteration that was no peek."""
+        latest = self._latest_iteration
+        return latest.previous if latest is not None and latest.was_a_peek else latest
+
+    def _last_counted_iteration(self) -> SamplerIteration | None:
+        current = self._current_iteration()
+        return current if current is None or current.counts_as_epoch else current.last_counted
 
     def __iter__(self) -> Iterator[Sample]:
         # A generator, since a DataLoader with workers makes an iterator that it never starts.
-        place, earlier = self._place, self._last_that_counts()
-        moves_on = earlier is not None or place.finished
-        epoch, span = (earlier or place).epoch + moves_on, range(0 if moves_on else place.position, len(self))
-        size = self._order()["dataset_size"]
+        start, last_counted = self._starting_point, self._last_counted_iteration()
+        if last_counted is not None or start.finished:
+            epoch, span = (last_counted or start).epoch + 1, range(len(self))
+        else:
+            epoch, span = start.epoch, range(start.position, len(self))
+        size = self._order_settings()["dataset_size"]
         title = f"the DistributedSampler of {size} samples from {self._line}{'' if self.shuffle else ', in order'}"
         is_even = self.pad or self.drop_last or not size % self.num_replicas
-        this = SamplerIteration(title, self.num_replicas, span, epoch, earlier, reader_of(self))
-        this.announce(self._standing(), self.shuffle, is_even)
-        self._pass, is_exhausted = this, False
+        iteration = SamplerIteration(title, self.num_replicas, span, epoch, last_counted, reader_of(self))
+        iteration.register(self._current_iteration(), self.shuffle, is_even)
+        self._latest_iteration, is_exhausted = iteration, False
         settings: Any = types.SimpleNamespace(**vars(self), epoch=epoch)
         try:
             # Torch pads at the end, so cutting to length takes just the padding away.
             for index in list(data.DistributedSampler.__iter__(settings))[span.start : span.stop]:
-                self._pass = this if self._place is place else self._pass
-                this.hand_out()
+                if self._starting_point is start:  # no epoch has been set or loaded meanwhile
+                    self._latest_iteration = iteration
+                iteration.count_sample()
                 yield index
             is_exhausted = True
         finally:
-            this.close(is_exhausted)
+            iteration.close(is_exhausted)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. Choosing the one just loaded keeps the place in it."""
+        """Choose the next iteration's epoch. Choosing the one that was just loaded keeps the position in it."""
         self.epoch = epoch
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
-        """Say where the pass stands. Pass the samples that this rank has `consumed` if something else reads ahead."""
-        last, fix = self._standing(), "Pass consumed=, with the number of this epoch's samples that this rank has used."
-        position = consumed if consumed is not None else self._place.position if last is None else last.used()
+        """Return the epoch and the position in it, without the samples that a DataLoader's workers have read ahead.
+
+        If other code reads ahead, pass the number of this epoch's samples that this rank has `consumed`.
+        """
+        current, start = self._current_iteration(), self._starting_point
+        fix = "Pass consumed=, with the number of this epoch's samples that this rank has used."
+        position = consumed
+        if position is None:
+            position = start.position if current is None else current.consumed()
         if position is None:
             raise ArgumentError(
                 f"the loader's workers have read ahead, by a number of samples that is not known.\n{fix}"
             )
-        if last is not None and last.is_last_batch(position):
+        if current is not None and current.is_last_batch(position):
             position = len(self) if position < len(self) else min(position, self.num_samples)
         if not 0 <= position <= self.num_samples:
             raise ArgumentError(f"consumed is {consumed}, but an epoch has {len(self)} samples on this rank.\n{fix}")
-        finished = self._place.finished if last is None else last.is_exhausted and last.is_complete
-        return {"epoch": self.epoch, "position": position, "finished": finished and consumed is None, **self._order()}
+        finished = start.finished if current is None else current.is_exhausted and current.is_complete
+        state = {"epoch": self.epoch, "position": position, "finished": finished and consumed is None}
+        return state | self._order_settings()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Go back to a saved place. The next pass goes on from the saved place. Any rank's state serves all ranks."""
-        if missing := {"epoch", "position", "finished", *self._order()} - state.keys():
+        """Make the next iteration go on from a saved position. Any rank's state serves all ranks.
+
+        The number of ranks, the seed, `shuffle` and the dataset's size may have changed only between two epochs.
+        """
+        if missing := {"epoch", "position", "finished", *self._order_settings()} - state.keys():
             raise ArgumentError(f"the sampler's state lacks {sorted(missing)}.\nPass what state_dict() returned.")
-        differing = {key: value for key, value in self._order().items() if state[key] != value}
-        finished, was_at_the_end = (
-            bool(state["finished"]),
-            state["position"] >= state["dataset_size"] // state["num_replicas"],
-        )
-        if state["position"] and not (finished or was_at_the_end):
-            for key, value in differing.items():
-                raise ArgumentError(
-                    f"the sampler's state was saved in mid-epoch with {key}={state[key]}, but it is {value} now.\n"
-                    f"Restore that, or start the epoch again with set_epoch({state['epoch']})."
-                )
+        differing = {key: value for key, value in self._order_settings().items() if state[key] != value}
+        finished = bool(state["finished"])
+        was_at_the_end = state["position"] >= state["dataset_size"] // state["num_replicas"]
+        if differing and state["position"] and not (finished or was_at_the_end):
+            key, value = next(iter(differing.items()))
+            raise ArgumentError(
+                f"the sampler's state was saved in mid-epoch with {key}={state[key]}, but it is {value} now.\n"
+                f"Restore that, or start the epoch again with set_epoch({state['epoch']})."
+            )
         position = self.num_samples if finished or (differing and state["position"]) else state["position"]
-        self._place, self._pass = Place(state["epoch"], min(position, self.num_samples), True, finished), None
+        self._start_from(_StartingPoint(state["epoch"], min(position, self.num_samples), True, finished))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave the present pass out of a copy.
+        """Leave the iterations, which belong to this process, out of a copy. It goes on with the same next epoch."""
+        last = self._last_counted_iteration()
+        start = self._starting_point if last is None else _StartingPoint(last.epoch, self.num_samples, finished=True)
+        return vars(self) | {"_starting_point": start, "_latest_iteration": None}
 
-        A pass belongs to its process. A copy goes on with the next epoch, as this one would.
-        """
-        last = self._last_that_counts()
-        place = self._place if last is None else Place(last.epoch, self.num_samples, finished=True)
-        return vars(self) | {"_place": place, "_pass": None}
-
-    def _order(self) -> dict[str, int]:
-        """Give what a position means anything for."""
+    def _order_settings(self) -> dict[str, int]:
+        """Return the settings that decide the order of the samples, and so what a position means."""
         size = len(self.dataset)  # type: ignore[arg-type]
         return {"num_replicas": self.num_replicas, "seed": self.seed, "shuffle": self.shuffle, "dataset_size": size}
 

@@ -1,4 +1,4 @@
-"""Draws from the user's sampler, so that every rank gets the same order from the seed and the epoch."""
+"""Iterates over the user's sampler so that its order depends only on the seed and the epoch, on every rank."""
 
 from __future__ import annotations
 
@@ -17,22 +17,23 @@ from instep._data.source_copy import SourceCopy
 from instep._torch import rng
 from instep._utils.errors import ArgumentError, ArgumentTypeError
 
-_AT_A_TIME = 4096  # seeding the generators takes as long as drawing a few hundred
+_CHUNK_SIZE = 4096  # items drawn after each seeding of the RNGs, which takes as long as drawing a few hundred
 
 
 def _with_inner(sampler: Any) -> list[Any]:
+    """List the sampler and those that it wraps, as a BatchSampler does."""
     return [sampler, *(_with_inner(sampler.sampler) if hasattr(sampler, "sampler") else ())]
 
 
-def refuse_unfit(name: str, sampler: Any) -> None:
+def check_sampler(name: str, sampler: Any) -> None:
     if not hasattr(sampler, "__iter__") or isinstance(sampler, Iterator):
         raise ArgumentTypeError(
-            f"{name} is a {type(sampler).__name__}, which cannot be gone through in each epoch.\n"
+            f"{name} is a {type(sampler).__name__}, which cannot be iterated over in each epoch.\n"
             "Pass a Sampler or a list."
         )
     if any(isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in _with_inner(sampler)):
         raise ArgumentError(
-            f"{name} gives one rank's samples, but instep.Batches shares them out by itself.\n"
+            f"{name} gives one rank's samples, but instep.Batches splits them among the ranks by itself.\n"
             "Pass the sampler that you would use in one process."
         )
 
@@ -42,48 +43,51 @@ def draws_with_replacement(sampler: Any) -> bool:
 
 
 class Drawing:
-    """Each pass goes through a copy of the sampler, so an epoch's order never depends on a look or a resume.
+    """Yields a sampler's items for any epoch. It iterates over a copy, so a peek or a resume never changes the order.
 
-    Some samplers get a new order only by being gone through, since they count their passes or have a generator of their
-    own. Such a sampler is gone through once for each earlier epoch, as it would be in one process.
+    Some samplers get a new order only by being iterated over, since they count their iterations or have an RNG of their
+    own. For such a sampler, each earlier epoch is replayed first, as one process would have run it.
     """
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
-        self._at_first: Any = None
-        self._passes = 0  # that the user's own object has had
+        self._pristine: Any = None  # a copy from before any replay
+        self._replayed_epochs = 0  # on the user's own object
         self._ignores_the_epoch: bool | None = None
 
     def drawn(self, seed: int, epoch: int) -> Iterator[Any]:
-        goes_by_passes = self._passes or (epoch and self._needs_passes(seed))
-        sampler = self._after_passes(seed, epoch) if goes_by_passes else self.sampler
-        duplicate = SourceCopy(sampler)
-        return _drawn(duplicate.copy, seed, epoch, duplicate.follow)
+        replays = self._replayed_epochs or (epoch and self._needs_replay(seed))
+        sampler = self._replayed_until(seed, epoch) if replays else self.sampler
+        source = SourceCopy(sampler)
+        return _iterate(source.copy, seed, epoch, source.copy_new_attributes)
 
-    def _needs_passes(self, seed: int) -> bool:
+    def _needs_replay(self, seed: int) -> bool:
+        """Say whether fresh copies of the sampler begin epochs 0 and 1 with the same items."""
         if self._ignores_the_epoch is None:
             starts = (
-                itertools.islice(_drawn(SourceCopy(self.sampler).copy, seed, epoch), _AT_A_TIME) for epoch in (0, 1)
+                itertools.islice(_iterate(SourceCopy(self.sampler).copy, seed, epoch), _CHUNK_SIZE) for epoch in (0, 1)
             )
             is_plain = isinstance(self.sampler, Sequence)
             self._ignores_the_epoch = not is_plain and len({digests.of(list(start)) for start in starts}) == 1
         return self._ignores_the_epoch
 
-    def _after_passes(self, seed: int, epoch: int) -> Any:
-        if not self._passes:
-            self._at_first = SourceCopy(self.sampler).copy
-        goes_back = epoch < self._passes
-        sampler = SourceCopy(self._at_first).copy if goes_back else self.sampler
-        for earlier in range(0 if goes_back else self._passes, epoch):
-            most = _AT_A_TIME  # it may never end
+    def _replayed_until(self, seed: int, epoch: int) -> Any:
+        """Return the sampler as it is after all earlier epochs. To go back, that is a copy."""
+        if not self._replayed_epochs:
+            self._pristine = SourceCopy(self.sampler).copy
+        goes_back = epoch < self._replayed_epochs
+        sampler = SourceCopy(self._pristine).copy if goes_back else self.sampler
+        for earlier in range(0 if goes_back else self._replayed_epochs, epoch):
+            most = _CHUNK_SIZE  # it may never end
             with contextlib.suppress(TypeError, NotImplementedError):
                 most = len(sampler) + 1
-            deque(itertools.islice(_drawn(sampler, seed, earlier), most), maxlen=0)
-        self._passes = max(self._passes, epoch)
+            deque(itertools.islice(_iterate(sampler, seed, earlier), most), maxlen=0)
+        self._replayed_epochs = max(self._replayed_epochs, epoch)
         return sampler
 
 
-def _prepare(sampler: Any, seed: int, epoch: int) -> None:
+def _set_epoch(sampler: Any, seed: int, epoch: int) -> None:
+    """Call `set_epoch` and seed the `generator` of the sampler, and of those that it wraps."""
     rng.seed_from("preparing", seed, epoch)  # `set_epoch` may shuffle
     for each in _with_inner(sampler):
         if hasattr(each, "set_epoch"):
@@ -92,17 +96,17 @@ def _prepare(sampler: Any, seed: int, epoch: int) -> None:
             generator.manual_seed(rng.derive("sampler", seed, epoch))
 
 
-def _drawn(sampler: Any, seed: int, epoch: int, before_drawing: Callable[[], None] = lambda: None) -> Iterator[Any]:
-    """Go through it, a few thousand items at a time, since it may never end."""
+def _iterate(sampler: Any, seed: int, epoch: int, before_chunk: Callable[[], None] = lambda: None) -> Iterator[Any]:
+    """Iterate over the sampler under seeded RNGs, a chunk at a time, since it may never end."""
     items = None
-    for turn in itertools.count():
-        before_drawing()
+    for number in itertools.count():
+        before_chunk()
         with rng.kept():
             if items is None:
-                _prepare(sampler, seed, epoch)
-            rng.seed_from("sampling", seed, epoch, turn)
+                _set_epoch(sampler, seed, epoch)
+            rng.seed_from("sampling", seed, epoch, number)
             items = iter(sampler) if items is None else items
-            some = [copy.copy(item) for item in itertools.islice(items, _AT_A_TIME)]  # it may fill one list anew
-        yield from some
-        if len(some) < _AT_A_TIME:
+            chunk = [copy.copy(item) for item in itertools.islice(items, _CHUNK_SIZE)]  # it may fill one list anew
+        yield from chunk
+        if len(chunk) < _CHUNK_SIZE:
             return

@@ -20,6 +20,7 @@ def check_form(state: State) -> None:
 
 
 def sizes(state: State) -> BatchSizes:
+    """Return the batch sizes of the epoch in which the state was saved."""
     return BatchSizes(tuple(map(tuple, state.get("sizes", [(0, state["batch_size"])]))))
 
 
@@ -28,12 +29,12 @@ def _length_of_an_epoch(state: State) -> int:
 
 
 def is_at_end(state: State) -> bool:
-    """Only the state of a plain dataset can tell."""
+    """Say whether the state was saved after an epoch's last batch. For a sampler or a stream, that cannot be told."""
     return "source" not in state and bool(state["batch"] >= _length_of_an_epoch(state))
 
 
 def refuse_other_settings(state: State, own: Mapping[str, Any]) -> None:
-    """Between two epochs, any may change."""
+    """Raise if a state from mid-epoch has other settings than `own`. Between two epochs, any may change."""
     if not state["batch"] or is_at_end(state):
         return
     for name, now in own.items():
@@ -45,7 +46,7 @@ def refuse_other_settings(state: State, own: Mapping[str, Any]) -> None:
 
 
 def step(state: State) -> int | None:
-    """For a state that has none, it is worked out. That needs the lengths of its earlier epochs."""
+    """Return the state's step. If it has none, compute it from the epochs' lengths, or else return None."""
     if "step" in state:
         return int(state["step"])
     if not state["epoch"]:

@@ -1,4 +1,8 @@
-"""Reads shares of a stream, in a worker or in the rank itself. What a share gives depends on neither."""
+"""Reads shards of a stream, in a DataLoader's worker or in the rank itself. A shard's samples depend on neither.
+
+A stream is a function `(index, count)` that opens one shard for each part. Or it is an iterable, which counts as a
+single shard that every rank reads whole.
+"""
 
 from __future__ import annotations
 
@@ -21,89 +25,96 @@ from instep._torch.loaders import as_if_no_worker
 from instep._utils.errors import first_line
 from instep._utils.launchers import variables_set
 
-# The `batch` that a share is to give next; the `digest` of its last; and its `state` there if it has one, or None if it
-# has ended.
+# A shard's position, as checkpoints store it: the `batch` that comes next, the `digest` of the one before, and, if the
+# shard can resume by itself, its `state`. That is None once it has ended.
 Place = dict[str, Any]
 _PROGRESS_AFTER_S = 3.0
-_ALONE = {"RANK": "0", "WORLD_SIZE": "1"}  # WebDataset cuts a stream by these
+_SINGLE_RANK_ENV = {"RANK": "0", "WORLD_SIZE": "1"}  # or WebDataset would split a shard among the ranks again
 
 
 class Read(NamedTuple):
-    """What one share gave for one batch."""
+    """What one shard has yielded for one batch."""
 
-    number: int
-    size: int
+    number: int  # of the shard
+    size: int  # in samples
     parts: dict[int, Any]  # collated, by their numbers
-    place: Place  # after it
-    fault: str
+    place: Place  # after this batch
+    fault: str  # the text of an error, which the ranks raise together
 
 
-def _layers(thing: Any) -> list[Any]:
+def _hugging_face_stages(source: Any) -> list[Any]:
     """List the stages of one of Hugging Face's datasets. Anything else has none."""
-    layers = [thing._ex_iterable] if hasattr(thing, "_ex_iterable") else []
-    for layer in layers:
-        inner = getattr(layer, "ex_iterables", None) or [getattr(layer, "ex_iterable", None)]
-        layers += [each for each in inner if each is not None]
-    return layers
+    stages = [source._ex_iterable] if hasattr(source, "_ex_iterable") else []
+    for stage in stages:
+        inner = getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
+        stages += [each for each in inner if each is not None]
+    return stages
 
 
-def _has_whole_state(thing: Any) -> bool:
-    """Say whether it can resume by itself. The state of Hugging Face's datasets leaves out their shuffle buffer."""
-    is_buffered = any("BufferShuffled" in type(layer).__name__ for layer in _layers(thing))
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and not is_buffered
+def _can_resume(source: Any) -> bool:
+    """Say whether its `state_dict` is enough to resume. That of a Hugging Face dataset lacks the shuffle buffer."""
+    is_buffered = any("BufferShuffled" in type(stage).__name__ for stage in _hugging_face_stages(source))
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict") and not is_buffered
 
 
-class _Share:
-    """The generators are seeded anew for each batch, so a place needs no state of theirs."""
+class _OpenShard:
+    """One open shard, which starts at the reader's first batch.
+
+    It gets there from its saved state, or else by reading the earlier batches again. The RNGs are seeded anew for each
+    batch, so a position needs no RNG state.
+    """
 
     def __init__(self, reader: ShardReader, number: int) -> None:
-        self._reader, self._layout, self._number = reader, reader.cutting, number
-        self._place = place = reader.places.get(number, {"batch": 0})
-        self._has_ended = "state" in place and place["state"] is None
-        self.fault = ""  # which the ranks raise together
+        self._reader, self._layout, self._number = reader, reader.layout, number
+        self._saved = saved = reader.positions.get(number, {"batch": 0})
+        self._has_ended = "state" in saved and saved["state"] is None
+        self.error = ""
         rng.seed_from("opening", self._layout.seed, self._layout.epoch, number)
-        self._twin = SourceCopy(() if self._has_ended else self._opened())
-        source = self._twin.copy
+        self._source = SourceCopy(() if self._has_ended else self._opened())
+        source = self._source.copy
         if hasattr(source, "set_epoch"):
             source.set_epoch(self._layout.epoch)
-        self._stateful: Any = source if _has_whole_state(source) else None
-        # Such a dataset maps some rows again when it resumes, and would draw other numbers for them.
-        self._must_not_draw = bool(_layers(source))
-        if self._stateful is not None and "state" in place:
-            self._stateful.load_state_dict(copy.deepcopy(place["state"]))
+        self._stateful: Any = source if _can_resume(source) else None
+        # A Hugging Face dataset maps some rows again when it resumes, and would draw other random numbers for them.
+        # So its state is used only as long as it draws none.
+        self._must_not_draw = bool(_hugging_face_stages(source))
+        if self._stateful is not None and "state" in saved:
+            self._stateful.load_state_dict(copy.deepcopy(saved["state"]))
         self._items = iter(source)
-        if self._stateful is None and _has_whole_state(self._items):
+        if self._stateful is None and _can_resume(self._items):
             self._stateful = self._items
-            if "state" in place:
-                self._stateful.load_state_dict(copy.deepcopy(place["state"]))
-        is_in_place = self._has_ended or (self._stateful is not None and "state" in place)
-        self._read_again(range(place["batch"] if is_in_place else 0, reader.first))
+            if "state" in saved:
+                self._stateful.load_state_dict(copy.deepcopy(saved["state"]))
+        has_resumed = self._has_ended or (self._stateful is not None and "state" in saved)
+        self._fast_forward(range(saved["batch"] if has_resumed else 0, reader.first))
 
     def _opened(self) -> Any:
         try:
             return self._reader.open(self._number)
         except IndexError as error:
-            self.fault = (
-                f"share {self._number} of {self._layout.parts} of the stream could not be opened "
-                f"({first_line(error)}). It may have fewer files, or shards, than there are parts.\n"
+            self.error = (
+                f"shard {self._number} of {self._layout.parts} of the stream could not be opened "
+                f"({first_line(error)}). The stream may have fewer files than there are parts.\n"
                 "Pass fewer parts, or cut it into more files."
             )
             return ()
 
-    def _read_again(self, batches: range) -> None:
+    def _fast_forward(self, batches: range) -> None:
+        """Read and drop these batches, with a progress bar if that takes long."""
         deadline, rest = time.monotonic() + _PROGRESS_AFTER_S, iter(batches)
         shows_progress = self._number == 0 and self._layout.rank == 0
         for batch in rest:
-            self._pass_over(batch)
+            self._skip(batch)
             if shows_progress and time.monotonic() > deadline:
-                title, left = "instep: reading the stream up to its place", batches.stop - batch - 1
+                title, left = "instep: reading the stream up to its position", batches.stop - batch - 1
                 for later in track(rest, title, left, console=Console(stderr=True)):
-                    self._pass_over(later)
+                    self._skip(later)
 
-    def _pass_over(self, batch: int) -> None:
-        items, place = self._take(batch), self._place
-        if batch + 1 == place["batch"] and "digest" in place and place["digest"] != self._digest(items):
-            self.fault = self.fault or (
+    def _skip(self, batch: int) -> None:
+        """Read and drop a batch. If it is the last before the saved position, check that its samples are the same."""
+        items, saved = self._take(batch), self._saved
+        if batch + 1 == saved["batch"] and "digest" in saved and saved["digest"] != self._digest(items):
+            self.error = self.error or (
                 f"the stream gave other samples in batch {batch} when it was read again, so samples would be lost or "
                 f"repeated.\n{digests.SEED_IT} Keep no open iterator in the dataset. If the data has changed, set "
                 "batches.epoch, to begin an epoch afresh."
@@ -119,7 +130,7 @@ class _Share:
         wanted = layout.sizes.of(batch)
         if not self._reader.is_whole:
             wanted = len(even_split(wanted, layout.parts, self._number))
-        self._twin.follow()
+        self._source.copy_new_attributes()
         rng.seed_from("streaming", layout.seed, layout.epoch, batch, self._number)
         before = rng.fingerprint() if self._must_not_draw and self._stateful is not None else None
         items = list(itertools.islice(self._items, wanted))
@@ -129,15 +140,19 @@ class _Share:
         return items
 
     def read(self, batch: int) -> tuple[list[Any], Place]:
+        """Return the shard's samples for this batch, and its position after them."""
         items = self._take(batch)
-        place: Place = {"batch": batch + 1, "digest": self._digest(items)}
+        position: Place = {"batch": batch + 1, "digest": self._digest(items)}
         if self._has_ended or self._stateful is not None:
-            place["state"] = None if self._has_ended else copy.deepcopy(self._stateful.state_dict())
-        return items, place
+            position["state"] = None if self._has_ended else copy.deepcopy(self._stateful.state_dict())
+        return items, position
 
 
 class ShardReader(IterableDataset[list[Read]]):
-    """Gives, for ever, what a worker's shares have for one batch after another. So the workers stay in turn."""
+    """The dataset of a stream's DataLoader. Each worker yields, batch by batch, what its own shards have.
+
+    It goes on yielding after its shards have ended, so that the loader keeps taking one item from each worker in order.
+    """
 
     def __init__(
         self,
@@ -146,32 +161,33 @@ class ShardReader(IterableDataset[list[Read]]):
         layout: EpochLayout,
         numbers: Iterable[int],
         first: int,
-        places: dict[int, Place],
+        positions: dict[int, Place],
     ) -> None:
-        self.dataset, self._collate, self.cutting = dataset, collate, layout
-        self.numbers, self.first, self.places = list(numbers), first, places
+        self.dataset, self._collate, self.layout = dataset, collate, layout
+        self.numbers, self.first, self.positions = list(numbers), first, positions
         self.is_whole = is_read_whole(dataset)
 
     def open(self, number: int) -> Any:
-        return self.dataset if self.is_whole else self.dataset(number, self.cutting.parts)
+        return self.dataset if self.is_whole else self.dataset(number, self.layout.parts)
 
     def __iter__(self) -> Iterator[list[Read]]:
         worker = get_worker_info()
         numbers = self.numbers if worker is None else self.numbers[worker.id :: worker.num_workers]
-        shares: dict[int, _Share] = {}
+        shards: dict[int, _OpenShard] = {}
         for batch in itertools.count(self.first):
-            with as_if_no_worker(), variables_set(_ALONE):
-                shares = shares or {number: _Share(self, number) for number in numbers}
-                taken = {number: each.read(batch) for number, each in shares.items()}
+            with as_if_no_worker(), variables_set(_SINGLE_RANK_ENV):
+                shards = shards or {number: _OpenShard(self, number) for number in numbers}
+                taken = {number: each.read(batch) for number, each in shards.items()}
             yield [
-                Read(number, len(items), self._collated(batch, number, items), place, shares[number].fault)
-                for number, (items, place) in taken.items()
+                Read(number, len(items), self._collated(batch, number, items), position, shards[number].error)
+                for number, (items, position) in taken.items()
             ]
 
     def _collated(self, batch: int, number: int, items: list[Any]) -> dict[int, Any]:
+        """Collate this rank's parts among a shard's samples, and return them by their numbers."""
         if not items:
             return {}
-        parts = self.cutting.cut(batch, items).parts if self.is_whole else [self.cutting.part(batch, number, items)]
+        parts = self.layout.cut(batch, items).parts if self.is_whole else [self.layout.part(batch, number, items)]
         collated = {}
         for part in parts:
             rng.seed_from("loading", *part.key)
@@ -180,5 +196,5 @@ class ShardReader(IterableDataset[list[Read]]):
 
 
 def is_read_whole(dataset: Any) -> bool:
-    """Say whether it is one stream, and not a function that opens shares."""
+    """Say whether a stream is one iterable, and not a function that opens shards."""
     return isinstance(dataset, Iterable) or not callable(dataset)

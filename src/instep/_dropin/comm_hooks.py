@@ -1,4 +1,4 @@
-"""Gives a DDP communication hook what it expects from stock DDP."""
+"""Runs a communication hook that was written for stock DDP on the engine's buckets."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from instep._torch.stock_ddp import has_one_collective, steps_an_optimizer
 
 
 def check_hook(hook: Any) -> None:
-    """Stock DDP's checks, in its words, less its demand that bfloat16 needs NCCL."""
+    """Make stock DDP's checks, with its messages, except the one that bfloat16 needs NCCL."""
     if not callable(hook):
         raise TypeError("Communication hook must be callable.")
     signature = inspect.signature(hook)
@@ -32,7 +32,7 @@ def check_hook(hook: Any) -> None:
 
 
 class GradBucket:
-    """What a hook knows as `dist.GradBucket`, which Python cannot construct."""
+    """Has the methods of `dist.GradBucket`, which Python cannot construct."""
 
     def __init__(self, index: int, is_last: bool, parameters: list[Tensor], buffer: Tensor) -> None:
         self._index, self._is_last, self._parameters, self._buffer = index, is_last, parameters, buffer
@@ -56,14 +56,16 @@ class GradBucket:
         return packing.views(self._buffer, [parameter.shape for parameter in self._parameters])
 
 
-def reducer(state: Any, hook: Callable[..., Any]) -> CommHook:
+def adapt(state: Any, hook: Callable[..., Any]) -> CommHook:
+    """Wrap `hook(state, bucket)` in the form in which the engine calls it."""
+
     def start(index: int, is_last: bool, parameters: list[Tensor], buffer: Tensor) -> Any:
         future = hook(state, GradBucket(index, is_last, parameters, buffer))
         if not hasattr(future, "add_done_callback"):
             kind = type(future).__name__
             raise RuntimeError(f"Communication hook: callback must return a torch.futures.Future, but got {kind}")
         if isinstance(state, PowerSGDState) and future.done():
-            # On CUDA it frees its copy of the bucket while a side stream may still read it. So this stream must wait.
+            # PowerSGD frees its copy of the bucket while a CUDA side stream may still read it, so this one must wait.
             future.wait()
         return future
 

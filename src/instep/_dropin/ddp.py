@@ -1,4 +1,7 @@
-"""The drop-in for torch's class. Errors and warnings that torch also gives keep torch's words."""
+"""The drop-in for torch's DistributedDataParallel ("stock DDP").
+
+Errors and warnings that torch also gives keep torch's words.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from instep._api import replicate
+from instep._api.replicate import add_replica
+from instep._api.replicate_arguments import checked_on_drift, environment_allows_overlap
 from instep._dropin import comm_hooks, differences, join
-from instep._dropin.shims import Shims, refuse
+from instep._dropin.shims import StockShims, refuse
 from instep._engine.broadcast.whole_models import Copies, copy_buffers_as_stock
 from instep._engine.group import ReplicaGroup
 from instep._engine.hooks.install import watch_training
@@ -38,16 +42,20 @@ from instep._utils.errors import name_some, warn
 
 _MB = 1 << 20
 _STOCK_CAP_MB = 25
+# Keys in a pickle that stock DDP wrote, and that opens as this class under `patch`. They are left out.
+_STOCK_ONLY = ("_module_parameters", "modules_buffers", "named_module_buffers", "_comm_hooks")
 
 
-class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
-    """Takes the place of `torch.nn.parallel.DistributedDataParallel`, with the same arguments.
+class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[misc]
+    """Replaces `torch.nn.parallel.DistributedDataParallel`, with the same arguments. Constructing it is collective.
 
-    It inherits from torch's class for `isinstance` and for its plain helpers, but never runs its
-    constructor. Gradients are averaged however the module is called, as with `instep.replicate`.
+    Gradients are averaged whether the script calls the wrapper or the module inside, as with `instep.replicate`.
+    The one new argument, `on_drift`, is that of `replicate`. It defaults to INSTEP_ON_DRIFT, or else to "raise".
+
+    The class inherits from torch's for `isinstance` and for its plain helpers, but never runs torch's constructor.
     """
 
-    _last_pass_was_local = False
+    _last_pass_was_local = False  # the last forward pass with gradients was under `no_sync`
 
     def __init__(
         self,
@@ -77,7 +85,7 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
-        unwrapped(module, "DistributedDataParallel")
+        unwrapped(module, "DistributedDataParallel")  # raises if it is no module
         if (delay_all_reduce_named_params is None) != (param_to_hook_all_reduce is None):
             raise ValueError(
                 "delay_all_reduce_named_params and param_to_hook_all_reduce need to be set at the same time."
@@ -87,8 +95,8 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
         self.process_group: Any = self._choose_group(process_group, device_mesh)
         self.module = module
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        self._place(device_ids, output_device)
-        _warn_of_old_arguments(broadcast_buffers, forward_sync_buffers, check_reduction)
+        self._set_devices(device_ids, output_device)
+        _warn_of_deprecated_arguments(broadcast_buffers, forward_sync_buffers, check_reduction)
 
         self.dim = dim
         self.find_unused_parameters = find_unused_parameters
@@ -109,7 +117,8 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
         buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is None or broadcast_buffers
         syncs_buffers = buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
         self._make_replica(ReplicaOptions(_on_drift(on_drift), cap_mb, bool(syncs_buffers)))
-        self._follow("nothing" if not init_sync else "everything" if buffers_at_start else "parameters")
+        copies: Copies = "everything" if buffers_at_start else "parameters"
+        self._ensure_replicated(copies if init_sync else "nothing")
         if nn.parallel.DistributedDataParallel is DistributedDataParallel:  # the script was written for torch's
             differences.watch(self, self._replica)
 
@@ -123,7 +132,8 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
         self.device_mesh = mesh
         return mesh.get_group(mesh_dim=0)
 
-    def _place(self, device_ids: Sequence[Any] | None, output_device: Any) -> None:
+    def _set_devices(self, device_ids: Sequence[Any] | None, output_device: Any) -> None:
+        """Check the devices as stock DDP does, and set the attributes that describe them."""
         parameters = self._module_parameters
         if not any(parameter.requires_grad for parameter in parameters):
             raise RuntimeError(
@@ -133,10 +143,10 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
         if device_ids is not None and len(device_ids) > 1:
             raise ValueError("device_ids can only be None or contain a single element.")
         devices = {parameter.device for parameter in parameters}
-        if len(kinds := {device.type for device in devices}) > 1:
+        if len(device_types := {device.type for device in devices}) > 1:
             raise ValueError(
                 "DistributedDataParallel's input module must be on the same type of devices, but input "
-                f"module parameters locate in {kinds}."
+                f"module parameters locate in {device_types}."
             )
         self.device, self.device_type = parameters[0].device, parameters[0].device.type
         self.is_multi_device_module = len(devices) > 1
@@ -152,18 +162,20 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
             )
 
     def _make_replica(self, options: ReplicaOptions) -> None:
+        """Make the module's replica, which belongs to no group until `_ensure_replicated`. This is local."""
         require_supported_torch()
         # Stock DDP takes the name of a parameter at the root with a dot before it, too.
         ignored = {without_compile_prefix(name).lstrip(".") for name in self.parameters_to_ignore}
         inner = unwrapped(self.module, "DistributedDataParallel")
-        options = options._replace(overlap=replicate.overlap_is_allowed(), is_drop_in=True)
+        options = options._replace(overlap=environment_allows_overlap(), is_drop_in=True)
         self._replica = Replica(inner, lambda name: without_compile_prefix(name) in ignored, options)
         self._group: ReplicaGroup | None = None
         never_compile_frame(DistributedDataParallel.forward.__code__)
 
-    def _follow(self, copies: Copies) -> ReplicaGroup:
+    def _ensure_replicated(self, copies: Copies = "nothing") -> ReplicaGroup:
+        """Return the replica's group. The first call adds it there, which is collective, and broadcasts `copies`."""
         if self._group is None:
-            self._group = replicate.add_replica(self._replica, self.process_group, None, copies)
+            self._group = add_replica(self._replica, self.process_group, None, copies)
         return self._group
 
     @property
@@ -200,7 +212,7 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
         policy = self._replica.sync_policy
         policy.begin_forward()
         if self._join_config.enable:
-            self._tell_joined_ranks()
+            self._notify_join()
         if self.require_forward_param_sync and self._replica.options.syncs_buffers and self._replica.scan.has_buffers:
             self._copy_buffers()
         if self.device_ids and (inputs or kwargs):
@@ -221,12 +233,15 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
         return output
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        """Run the frame that `torch.compile` takes, once `forward` has asked for it to be split."""
+        """Call the module. `torch.compile` starts at this frame, after `forward` has asked it to split the graph."""
         return self.module(*inputs, **kwargs)
 
     @untraced
     def _copy_buffers(self) -> None:
-        """Only a pass with gradients is collective, so that one rank may evaluate alone."""
+        """Broadcast rank 0's buffers before a forward pass, as stock DDP does.
+
+        Only a forward pass with gradients does so, so that one rank may evaluate alone.
+        """
         group, replica = self._group, self._replica
         if group is None or group.link is None or group.closed or replica.released:
             return
@@ -236,9 +251,9 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
             with runtime.outside_backward("DistributedDataParallel.forward"):
                 copy_buffers_as_stock(group, replica)
         elif (names := group.model_of(replica).buffers.take_offer()) and not torch.is_grad_enabled():
-            self._warn_of_buffers_set(names)
+            self._warn_of_unsynced_buffers(names)
 
-    def _warn_of_buffers_set(self, names: list[str]) -> None:
+    def _warn_of_unsynced_buffers(self, names: list[str]) -> None:
         if self._group and not self._group.control.rank and not self._replica.has_written_weights():  # as by a load
             warn(
                 f"buffers of {self._replica.title} were set after its last backward pass: {name_some(names)}. "
@@ -248,41 +263,51 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
 
     @untraced
     def _split_graphs(self, wrapper: Any) -> Any:
-        # With `Batches`, graphs are cut alike whatever the ranks and the transport.
+        """Have `torch.compile` split graphs at this wrapper's buckets, if that helps. Return the previous wrapper."""
+        # With `Batches`, graphs are split alike whatever the ranks and the transport.
         overlaps = self._group is not None and (runtime.run.uses_batches or self._group.overlaps(self.device.type))
-        cuts = overlaps and self._replica.options.overlap and self.bucket_bytes_cap >= LEAST_CUT_BYTES
-        return split_graphs_for(wrapper, DistributedDataParallel) if cuts else None
+        splits = overlaps and self._replica.options.overlap and self.bucket_bytes_cap >= LEAST_CUT_BYTES
+        return split_graphs_for(wrapper, DistributedDataParallel) if splits else None
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Load a state as stock DDP does. With `strict=False`, also load one whose keys lack the "module." prefix."""
         result = nn.Module.load_state_dict(self, state_dict, strict, assign)
-        plain = {f"module.{key}" for key in result.unexpected_keys}.intersection(result.missing_keys)
-        if plain and len(result.unexpected_keys) == len(state_dict):
+        unprefixed = {f"module.{key}" for key in result.unexpected_keys}.intersection(result.missing_keys)
+        if unprefixed and len(result.unexpected_keys) == len(state_dict):
             return self.module.load_state_dict(state_dict, strict, assign)  # where stock DDP would load nothing
         return result
 
     @untraced
-    def _tell_joined_ranks(self) -> None:
+    def _notify_join(self) -> None:
         backward_follows = torch.is_grad_enabled() and not runtime.step_is_local(self._replica)
-        join.notices_of(self._follow("nothing")).on_forward(self, backward_follows)
+        join.notifier_of(self._ensure_replicated()).on_forward(self, backward_follows)
 
     def join(
         self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
     ) -> Join:
-        """A context in which ranks may run out of inputs. Afterwards, weights and optimizers are aligned."""
-        notices, divisor = join.notices_of(self._follow("nothing")), divide_by_initial_world_size
-        return join.SoleJoin(self, notices, enable, throw_on_early_termination, divide_by_initial_world_size=divisor)
+        """Return a context in which ranks may run out of inputs. All ranks must enter it.
+
+        At its end, all get the weights and the optimizer state of a rank that trained to the last.
+        """
+        notifier, divide = join.notifier_of(self._ensure_replicated()), divide_by_initial_world_size
+        return join.SingleWrapperJoin(
+            self, notifier, enable, throw_on_early_termination, divide_by_initial_world_size=divide
+        )
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return join.Hook(self, self._follow("nothing"), self._replica, kwargs.get("divide_by_initial_world_size", True))
+        return join.ShadowHook(
+            self, self._ensure_replicated(), self._replica, kwargs.get("divide_by_initial_world_size", True)
+        )
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Let `hook(state, bucket)` reduce the dense gradients."""
+        """Let `hook(state, bucket)` reduce the dense gradients, as under stock DDP. Call this on every rank."""
         comm_hooks.check_hook(hook)
-        replica, group = self._replica, self._follow("nothing")
+        replica, group = self._replica, self._ensure_replicated()
         if replica.options.comm_hook_name:
             raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once.")
-        caps = self.bucket_bytes_cap_list or [_MB] * self.bucket_bytes_cap_default + [self.bucket_bytes_cap]
-        group.model_of(replica).use_comm_hook(comm_hooks.reducer(state, hook))
+        first_cap = [_MB] if self.bucket_bytes_cap_default else []  # stock DDP's first bucket is small by default
+        caps = self.bucket_bytes_cap_list or [*first_cap, self.bucket_bytes_cap]
+        group.model_of(replica).use_comm_hook(comm_hooks.adapt(state, hook))
         replica.change_options(
             comm_hook_name=getattr(hook, "__qualname__", type(hook).__name__),
             comm_hook_caps=tuple(caps),
@@ -290,6 +315,7 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
         )
 
     def __getattr__(self, name: str) -> Any:
+        """Look up public attributes on the wrapped module too."""
         try:
             return nn.Module.__getattr__(self, name)
         except AttributeError:
@@ -309,36 +335,36 @@ class DistributedDataParallel(Shims, Wrapper, StockDDP):  # type: ignore[misc]
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy may be made on one rank alone, so it joins the others only when a backward reaches it."""
+        """Restore a copy or a pickle. One rank may make it alone, so it is replicated at its first backward pass."""
         nn.Module.__setstate__(
             self, {key: value for key, value in state.items() if key not in (*_STOCK_ONLY, "_model", "_on_drift")}
         )
         self.process_group = dist.group.WORLD
         stock_settings = (None, state.get("broadcast_buffers", True), state.get("require_backward_grad_sync", True))
         cap_mb, syncs_buffers, enabled = state.get("_model", stock_settings)
-        if followed := runtime.find(uncompiled(self.module)):  # a shallow copy
-            self._group, self._replica = followed
+        if existing := runtime.find(uncompiled(self.module)):  # a shallow copy
+            self._group, self._replica = existing
             return
         self._make_replica(ReplicaOptions(_on_drift(state.get("_on_drift")), cap_mb, syncs_buffers))
         self._replica.sync_policy.enable(enabled)
-        follow = weakref.WeakMethod(self._follow)
-        runtime.dormant[self._replica] = lambda: (method := follow()) and method("nothing")
+        reference = weakref.WeakMethod(self._ensure_replicated)
+        runtime.dormant[self._replica] = lambda: (method := reference()) and method()
         watch_training()
 
 
-# In a pickle that stock DDP wrote, and that `patch` has sent here.
-_STOCK_ONLY = ("_module_parameters", "modules_buffers", "named_module_buffers", "_comm_hooks")
 DistributedDataParallel.__module__ = "instep"
 
 
 def _on_drift(given: OnDrift | None) -> OnDrift:
-    """The variable serves scripts that are not to be changed."""
+    """Return the argument, or else INSTEP_ON_DRIFT, which serves scripts that are not to be changed."""
     if given is not None:
-        return replicate.checked_on_drift("on_drift", given)
-    return replicate.checked_on_drift("INSTEP_ON_DRIFT", os.environ.get("INSTEP_ON_DRIFT") or "raise")
+        return checked_on_drift("on_drift", given)
+    return checked_on_drift("INSTEP_ON_DRIFT", os.environ.get("INSTEP_ON_DRIFT") or "raise")
 
 
-def _warn_of_old_arguments(broadcast_buffers: bool | None, forward_sync_buffers: bool | None, check: bool) -> None:
+def _warn_of_deprecated_arguments(
+    broadcast_buffers: bool | None, forward_sync_buffers: bool | None, check: bool
+) -> None:
     if broadcast_buffers is not None and forward_sync_buffers is not None:
         warn(
             "Both `broadcast_buffers` and `forward_sync_buffers` were specified. `broadcast_buffers` is "

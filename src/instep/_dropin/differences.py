@@ -21,7 +21,7 @@ _watched: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary() 
 
 
 def watch(wrapper: Any, replica: Replica) -> None:
-    """Call this for a wrapper in a script that was written for torch's."""
+    """Start logging the differences for a wrapper in a script that was written for stock DDP."""
     replica.sync_policy.tell_of_unannounced(_log_unannounced_backward)
     _watched[wrapper] = replica
     _watch_steps()
@@ -43,6 +43,7 @@ def _log_unannounced_backward() -> None:
 
 @untraced
 def _log_averaged_step(optimizer: Optimizer, *_: object) -> None:
+    """Log a step outside `no_sync` whose last backward pass was inside it."""
     for wrapper, replica in list(_watched.items()):
         if not wrapper._last_pass_was_local or replica.released or runtime.step_is_local(replica):
             continue

@@ -1,8 +1,9 @@
 """Uneven inputs under torch's `Join`.
 
-`Join` wakes the ranks that have run out once for each notice that the others give. So the others
-give one notice for each operation of the engine, and a woken rank shadows just one, whatever it is.
-A forward through the wrapper gives its notice early, as stock DDP does, for the sake of other joinables.
+A rank that has run out of inputs is idle. `Join` wakes it once for each notification (`Join.notify_join_context`) of
+the ranks that still train. So those notify once for each of the engine's operations, and a woken rank shadows exactly
+one operation, whatever it is. A forward pass through the wrapper notifies early, for the operation that will follow
+it, because stock DDP does so and other joinables rely on that.
 """
 
 from __future__ import annotations
@@ -23,63 +24,65 @@ from instep._protocol.sync_points import SyncReason
 from instep._utils.errors import PeerError
 
 
-class Notices:
-    """One for each group. `Join` does not tell when it ends, so a hook counts while it lives."""
+class JoinNotifier:
+    """Wakes the idle ranks of one group for each operation. It is the engine's `JoinContext`.
+
+    `Join` does not report when it ends, so a hook counts for as long as it is alive.
+    """
 
     def __init__(self, group: ReplicaGroup) -> None:
         self._group = weakref.proxy(group)
-        self._hooks: list[weakref.ref[Hook]] = []
-        self._sole_hooks: weakref.WeakSet[JoinHook] = weakref.WeakSet()
-        self._given_early = False
+        self._hooks: list[weakref.ref[ShadowHook]] = []  # the newest first
+        self.sole_hooks: weakref.WeakSet[JoinHook] = weakref.WeakSet()  # whose `Join` has no other joinable
+        self._has_notified = False  # for an operation that has not begun yet
         self._muted = False
 
-    def add(self, hook: Hook) -> None:
+    def add(self, hook: ShadowHook) -> None:
         self._hooks = [weakref.ref(hook), *(reference for reference in self._hooks if reference())]
-        self._given_early = False
+        self._has_notified = False
 
-    def note_sole(self, hook: JoinHook) -> None:
-        self._sole_hooks.add(hook)
-
-    def leader(self) -> Hook | None:
-        """Give the hook that shadows for all wrappers on the group."""
+    def leader(self) -> ShadowHook | None:
+        """Return the one hook that shadows the operations of all wrappers on the group."""
         alive = [hook for reference in self._hooks if (hook := reference()) and hook.wrapper._join_config.enable]
         return min(alive, key=lambda hook: not hook.wrapper._join_config.is_first_joinable, default=None)
 
     @property
     def count_in_the_mean(self) -> bool:
-        return (leader := self.leader()) is None or leader.idle_ranks_count
+        return (leader := self.leader()) is None or leader.divide_by_initial_world_size
 
     @property
     def follow_steps(self) -> bool:
-        """A notice runs the hooks of all joinables, and the others expect just one for each iteration."""
-        return (leader := self.leader()) is None or leader in self._sole_hooks
+        # A notification runs the hooks of all joinables, and any other joinable expects just one in each iteration.
+        return (leader := self.leader()) is None or leader in self.sole_hooks
 
     def on_forward(self, wrapper: Any, backward_follows: bool) -> None:
+        """Notify early, if this is the leader's wrapper."""
         if (leader := self.leader()) is not None and leader.wrapper is wrapper:
-            self.withdraw()
+            self.cancel_notification()
             Join.notify_join_context(wrapper)
-            self._given_early = True
+            self._has_notified = True
             if not backward_follows:
-                self.withdraw()
+                self.cancel_notification()
 
-    def withdraw(self) -> None:
-        """Let the woken ranks go, if no operation has followed the notice."""
-        if self._given_early:
+    def cancel_notification(self) -> None:
+        """If no operation has followed the last notification, give the woken ranks an empty one to shadow."""
+        if self._has_notified:
             with self._group.collective_scope():
                 self._group.barrier(SyncReason.NO_OP, "a forward pass under join")
 
     def wake(self) -> None:
-        """An idle rank must be awake to launch its side, for which this rank's device may wait."""
-        if not self._muted and not self._given_early and (leader := self.leader()) is not None:
+        # An idle rank must be awake to launch its side of a collective, for which this rank's device may wait.
+        if not self._muted and not self._has_notified and (leader := self.leader()) is not None:
             Join.notify_join_context(leader.wrapper)
-            self._given_early = True
+            self._has_notified = True
 
     def begin_operation(self) -> None:
         self.wake()
-        self._given_early = False
+        self._has_notified = False
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
+        """Surround operations that `Join`'s own hooks run, for which nobody needs to be woken."""
         self._muted = True
         try:
             with runtime.outside_backward("join"):
@@ -88,27 +91,29 @@ class Notices:
             self._muted = False
 
 
-def notices_of(group: ReplicaGroup) -> Notices:
-    if not isinstance(notices := group.join, Notices):
-        group.join = notices = Notices(group)
-    return notices
+def notifier_of(group: ReplicaGroup) -> JoinNotifier:
+    if not isinstance(notifier := group.join, JoinNotifier):
+        group.join = notifier = JoinNotifier(group)
+    return notifier
 
 
-class Hook(JoinHook):
-    def __init__(self, wrapper: Any, group: ReplicaGroup, replica: Replica, idle_ranks_count: bool) -> None:
-        self.wrapper, self.idle_ranks_count = wrapper, idle_ranks_count
-        self._group, self._replica, self._notices = group, replica, notices_of(group)
-        self._notices.add(self)
+class ShadowHook(JoinHook):
+    """The drop-in's `JoinHook`. It shadows operations on an idle rank, and makes the ranks equal again at the end."""
+
+    def __init__(self, wrapper: Any, group: ReplicaGroup, replica: Replica, divide_by_initial_world_size: bool) -> None:
+        self.wrapper, self.divide_by_initial_world_size = wrapper, divide_by_initial_world_size
+        self._group, self._replica, self._notifier = group, replica, notifier_of(group)
+        self._notifier.add(self)
 
     def main_hook(self) -> None:
-        if self._notices.leader() is not self:
+        if self._notifier.leader() is not self:
             return
-        # As under stock DDP, a rank that has run out brings nothing, and keeps its last gradients.
+        # As under stock DDP, an idle rank adds nothing to the sum, and keeps its last gradients.
         kept = [(p, p.grad) for replica in self._group.replicas for p in replica.named_parameters().values()]
         for parameter, _ in kept:
             parameter.grad = None
         try:
-            with self._notices.muted():
+            with self._notifier.muted():
                 shadow(self._group)
         except PeerError as error:
             if not error.recoverable:  # a failed backward is for the ranks that train to handle
@@ -118,21 +123,21 @@ class Hook(JoinHook):
                 parameter.grad = gradient
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        with self._notices.muted():
+        with self._notifier.muted():
             self.wrapper._authoritative_rank = end_join(self._group, self._replica, is_last_joiner, runtime.scalers())
 
 
-class SoleJoin(Join):
-    """What `wrapper.join()` returns. It may end on a forward that no backward followed."""
+class SingleWrapperJoin(Join):
+    """What `wrapper.join()` returns. Unlike a plain `Join`, it may end after a forward pass that had no backward."""
 
-    def __init__(self, wrapper: Any, notices: Notices, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, wrapper: Any, notifier: JoinNotifier, *args: Any, **kwargs: Any) -> None:
         super().__init__([wrapper], *args, **kwargs)
-        self._notices = notices
-        notices.note_sole(self._join_hooks[0])
+        self._notifier = notifier
+        notifier.sole_hooks.add(self._join_hooks[0])
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if kind is None:
-            self._notices.withdraw()
+            self._notifier.cancel_notification()
         else:
-            self._join_hooks = []  # the traceback keeps this object alive
+            self._join_hooks = []  # the traceback keeps this object alive, and a live hook would still count
         super().__exit__(kind, error, traceback)

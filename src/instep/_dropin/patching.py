@@ -1,4 +1,4 @@
-"""Puts the drop-in in the place of torch's class."""
+"""`patch`, which puts the drop-in in the place of torch's DistributedDataParallel."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from instep._utils.user_code import user_line
 _ASKS_FOR_INSTEP = re.compile(r"instep(\.|\s+import\s+(\([^)]*|.*))DistributedDataParallel")
 
 
-def _holders(value: object) -> Iterator[tuple[ModuleType, str]]:
+def _globals_bound_to(value: object) -> Iterator[tuple[ModuleType, str]]:
+    """Yield each module outside instep that has this object as a global, with the global's name."""
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and name.partition(".")[0] != "instep":
             # Not `vars`, which would make a lazy module load itself.
@@ -32,29 +33,32 @@ def _holders(value: object) -> Iterator[tuple[ModuleType, str]]:
 
 
 def _asks_for_instep(module: ModuleType) -> bool:
+    """Say whether the module's source names instep's class, so that it has the drop-in on purpose."""
     with contextlib.suppress(OSError, TypeError):
         return bool(_ASKS_FOR_INSTEP.search(inspect.getsource(module)))
     return False
 
 
-def _rebase(kind: type, old: type, new: type) -> None:
-    kind.__bases__ = tuple(new if base is old else base for base in kind.__bases__)
+def _rebase(subclass: type, old: type, new: type) -> None:
+    """Replace one base class of a subclass."""
+    subclass.__bases__ = tuple(new if base is old else base for base in subclass.__bases__)
     DistributedDataParallel._abc_caches_clear()  # type: ignore[attr-defined]  # or `isinstance` keeps its old answer
 
 
 def _apply(undo: contextlib.ExitStack) -> None:
-    replaced, own = set(_holders(StockDDP)), set(_holders(DistributedDataParallel))
+    """Patch torch, and put the way back on `undo`."""
+    replaced, had_drop_in = set(_globals_bound_to(StockDDP)), set(_globals_bound_to(DistributedDataParallel))
     for module, name in replaced:
         setattr(module, name, DistributedDataParallel)
-    for kind in StockDDP.__subclasses__():
-        if kind is not DistributedDataParallel:
-            _rebase(kind, StockDDP, DistributedDataParallel)
-            undo.callback(_rebase, kind, DistributedDataParallel, StockDDP)
+    for subclass in StockDDP.__subclasses__():
+        if subclass is not DistributedDataParallel:
+            _rebase(subclass, StockDDP, DistributedDataParallel)
+            undo.callback(_rebase, subclass, DistributedDataParallel, StockDDP)
 
     @undo.callback
     def restore_names() -> None:
         # Modules that were imported meanwhile took the drop-in from torch's namespace.
-        for module, name in set(_holders(DistributedDataParallel)) - own:
+        for module, name in set(_globals_bound_to(DistributedDataParallel)) - had_drop_in:
             if (module, name) in replaced or not _asks_for_instep(module):
                 setattr(module, name, StockDDP)
 
@@ -68,7 +72,7 @@ def _apply(undo: contextlib.ExitStack) -> None:
 
 
 class Patch:
-    """Torch's class comes back when every patch has been undone."""
+    """What `patch` returns. Patches nest: torch's class comes back when all of them have been undone."""
 
     _active: set[Patch] = set()  # noqa: RUF012
     _undo = contextlib.ExitStack()
@@ -93,25 +97,28 @@ class Patch:
 def patch() -> Patch:
     """Put instep's `DistributedDataParallel` in the place of torch's, also where that is already imported.
 
-    Torch's `SyncBatchNorm` then works on the CPU too. The result is a context manager, and has `undo()`.
+    Its subclasses then derive from instep's class, and torch's `SyncBatchNorm` works on the CPU too. Not collective.
+
+    Returns:
+        An object that takes the patch back, with `undo()` or as a context manager.
     """
     return Patch()
 
 
 def patch_and_confirm() -> None:
-    """Patch for `instep run`.
+    """Patch for `instep run`, and have rank 0 print a line when the script constructs its first wrapper.
 
-    Rank 0 speaks at the first wrapper, which alone shows that the script has taken the patch.
+    Only that shows that the patch has reached the script.
     """
     patch()
-    construct, has_spoken = DistributedDataParallel.__init__, False
+    construct, has_confirmed = DistributedDataParallel.__init__, False
 
     @functools.wraps(construct)
     def construct_and_confirm(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        nonlocal has_spoken
+        nonlocal has_confirmed
         construct(self, *args, **kwargs)
-        if dist.get_rank() == 0 and not has_spoken:
-            has_spoken, ranks = True, counted(dist.get_world_size(self.process_group), "rank")
+        if dist.get_rank() == 0 and not has_confirmed:
+            has_confirmed, ranks = True, counted(dist.get_world_size(self.process_group), "rank")
             sys.stderr.write(f"instep: patched DistributedDataParallel, first used at {user_line()} on {ranks}.\n")
 
     DistributedDataParallel.__init__ = construct_and_confirm  # type: ignore[method-assign]

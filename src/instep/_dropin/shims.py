@@ -1,4 +1,4 @@
-"""The private parts of stock DDP that Lightning, Accelerate and torch's own helpers reach for."""
+"""Stand-ins for the private API of stock DDP that Lightning, Accelerate and torch's own helpers use."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from instep._api.replicate import release
+from instep._api.replica_control import release
 from instep._engine.model.replica import Replica
 from instep._engine.runtime import runtime
 from instep._nn.batch_norm import SyncBatchNorm
@@ -20,28 +20,30 @@ def refuse(option: str, instead: str) -> NoReturn:
 
 
 class ReducerShim:
+    """Takes the place of `wrapper.reducer`, which in stock DDP is the C++ reducer."""
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
 
     def prepare_for_backward(self, outputs: object) -> None:
-        """Lightning calls this before a backward that it runs inside `forward`."""
+        """Make the next backward pass sync. Lightning calls this before one that it runs inside `forward`."""
         self._replica.sync_policy.expect_backward(syncs=True)
 
     def prepare_for_forward(self) -> None:
-        """There is nothing to prepare."""
+        """Do nothing, since there is nothing to prepare."""
 
     def _rebuild_buckets(self) -> bool:
-        """The engine plans its own buckets."""
+        """Do nothing, since the engine plans its own buckets."""
         return False
 
     def _delay_all_reduce(self) -> None:
-        """Lightning calls this after the first manual backward of a static graph, which is averaged by then."""
+        """Do nothing. Lightning calls this after a static graph's first manual backward, which is averaged by then."""
 
     def _check_reducer_finalized(self) -> None:
-        """A round never outlasts its backward."""
+        """Do nothing, since a gradient sync always ends with its backward pass."""
 
 
-class Shims:
+class StockShims:
     """Overrides each private method of the stock class that would need its C++ reducer."""
 
     _replica: Replica
@@ -64,18 +66,18 @@ class Shims:
 
     @property
     def should_finalize_after_backward(self) -> bool:
-        """Gradients are averaged when backward ends, and never earlier."""
+        # Gradients are averaged when backward ends, and never earlier.
         return self._require_manual_backward_finalization
 
     def finalize_backward(self) -> None:
-        """The backward has averaged the gradients already, so this only refuses a call that comes too early."""
+        """Only refuse a call during backward, which by its end has averaged the gradients already."""
         if not self._require_manual_backward_finalization:
             raise RuntimeError("finalize_backward() needs require_manual_backward_finalization to be True.")
         with runtime.outside_backward("DistributedDataParallel.finalize_backward"):
             pass
 
     def _get_ddp_logging_data(self: Any) -> dict[str, Any]:
-        """Give the settings only. The timings belong to the stock reducer."""
+        """Return the settings, without the timings that the stock reducer would add."""
         parameters = [parameter for parameter in self._module_parameters if parameter.requires_grad]
         return {
             "module_name": type(self.module).__name__,
@@ -90,7 +92,7 @@ class Shims:
             "static_graph": self.static_graph,
             "comm_hook": self._replica.options.comm_hook_name or None,
             "join_uneven_inputs": self._join_config.enable,
-            "has_sync_bn": any(isinstance(part, nn.SyncBatchNorm | SyncBatchNorm) for part in self.module.modules()),
+            "has_sync_bn": any(isinstance(each, nn.SyncBatchNorm | SyncBatchNorm) for each in self.module.modules()),
         }
 
     def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
@@ -98,7 +100,7 @@ class Shims:
             raise ValueError("DDP runtime logging sample rate should be equal or greater than 1")
 
     def _assign_modules_buffers(self) -> None:
-        """The lists of buffers are properties here."""
+        """Do nothing, since the lists of buffers are properties here."""
 
     def _set_static_graph(self) -> None:
         self.static_graph = True

@@ -1,4 +1,4 @@
-"""Batch normalisation over all ranks' batches, on any device."""
+"""`SyncBatchNorm`: batch normalisation over all ranks' batches, on any device."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ from instep._torch.autograd import applied, untraced
 from instep._torch.stock_ddp import BatchNormBase
 from instep._torch.tensors import module_tables
 
-# Stacks one row from each rank. The text says what the row is for.
-Gather = Callable[[Tensor, str], Tensor]
+# Stacks one row from each rank. The text names the phase, for the header and for errors.
+GatherRows = Callable[[Tensor, str], Tensor]
 _TINY = 1e-12  # keeps the fused kernel's inverse finite for a constant channel
 
 
 class SyncBatchNorm(BatchNormBase):
-    """Like `torch.nn.SyncBatchNorm`, on any device. In training, every rank must run it, if only on an empty batch."""
+    """Like `torch.nn.SyncBatchNorm`, with the same arguments and `state_dict` keys, but on any device.
+
+    In training, its forward and backward passes are collective, so every rank must run it, if only on an empty batch.
+    The ranks' batches may differ in size. In `eval()` it is local.
+    """
 
     def __init__(
         self,
@@ -51,8 +55,11 @@ class SyncBatchNorm(BatchNormBase):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: dist.ProcessGroup | None = None) -> nn.Module:
-        """Replace every batch norm in `module`. The new layers hold the same parameters and buffers."""
-        converted: dict[int, tuple[nn.Module, nn.Module]] = {}
+        """Replace every batch norm in `module`, and return the result. Not collective.
+
+        The new layers hold the same parameter and buffer objects as the old ones.
+        """
+        converted: dict[int, tuple[nn.Module, nn.Module]] = {}  # by id: the old module, which keeps its id, and the new
 
         def convert(old: nn.Module) -> nn.Module:
             if id(old) in converted:
@@ -77,21 +84,21 @@ SyncBatchNorm.__module__ = "instep"
 
 
 def normalise(layer: Any, input: Tensor) -> Tensor:
-    """Run the forward pass of instep's layer, or of torch's."""
+    """Run the forward pass of a SyncBatchNorm layer, which may be instep's or torch's."""
     if layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1:
-        return _normalise_together(layer, input)
+        return _normalise_across_ranks(layer, input)
     if layer.training and not torch.compiler.is_compiling() and runtime.state.loop is not None:
-        group_of(layer.process_group).check_collective("SyncBatchNorm")  # so that one rank refuses as many do
+        group_of(layer.process_group).check_collective("SyncBatchNorm")  # so that one rank refuses what several would
     return BatchNormBase.forward(layer, input)
 
 
 @untraced
-def _normalise_together(layer: Any, input: Tensor) -> Tensor:
+def _normalise_across_ranks(layer: Any, input: Tensor) -> Tensor:
     layer._check_input_dim(input)
     if input.size(1) != layer.num_features:
         raise ValueError(f"expected {layer.num_features} channels in dim 1, but the input is {list(input.shape)}")
     group = group_of(layer.process_group)
-    # With its place in the name, ranks that are in different layers of one size are caught.
+    # The name has the layer's path, so ranks that are in different layers of one size are caught.
     name = f"SyncBatchNorm({layer.num_features}) {runtime.layer_name(layer)}".strip()
 
     def gather(row: Tensor, phase: str) -> Tensor:
@@ -100,20 +107,23 @@ def _normalise_together(layer: Any, input: Tensor) -> Tensor:
     with torch.autocast(input.device.type, enabled=False):
         input = _dense(input)
         with torch.no_grad():
-            counts, mean, variance = _statistics(input, gather)
-            _track(layer, counts.sum(), mean, variance)
+            counts, mean, variance = _global_statistics(input, gather)
+            _update_running_stats(layer, counts.sum(), mean, variance)
         inverse_std = (variance + layer.eps).rsqrt()
-        return applied(_Normalise, input, layer.weight, layer.bias, mean, inverse_std, counts, layer.eps, gather)
+        return applied(
+            _SyncBatchNormFunction, input, layer.weight, layer.bias, mean, inverse_std, counts, layer.eps, gather
+        )
 
 
 def _dense(tensor: Tensor) -> Tensor:
+    """Make a tensor contiguous, unless it is channels-last."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     is_dense = tensor.is_contiguous(memory_format=formats.get(tensor.dim(), torch.contiguous_format))
     return tensor if is_dense else tensor.contiguous()
 
 
-def _is_fused(input: Tensor) -> bool:
-    """Say whether the fused kernels can be used. Only CUDA is sure to have these kernels."""
+def _can_fuse(input: Tensor) -> bool:
+    """Say whether the fused kernels can be used. Only CUDA is sure to have them."""
     return input.is_cuda and input.numel() > 0
 
 
@@ -122,18 +132,19 @@ def _other_dims(input: Tensor) -> list[int]:
 
 
 def _by_channel(values: Tensor, input: Tensor) -> Tensor:
+    """View one value for each channel so that it broadcasts against the input."""
     return values.view(-1, *[1] * (input.dim() - 2))
 
 
-def _statistics(input: Tensor, gather: Gather) -> tuple[Tensor, Tensor, Tensor]:
-    """Give each rank's count, and the whole batch's mean and variance.
+def _global_statistics(input: Tensor, gather: GatherRows) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each rank's count of values in a channel, and the whole batch's mean and variance. Collective.
 
     Ranks send means and variances, since sums of squares would cancel when the mean is large.
     """
     channels, wide = input.size(1), torch.promote_types(input.dtype, torch.float32)
     if not input.numel():
         mean = variance = input.new_zeros(channels, dtype=wide)
-    elif _is_fused(input):
+    elif _can_fuse(input):
         mean, inverse_std = torch.batch_norm_stats(input, _TINY)
         variance = (inverse_std.double().pow(-2) - _TINY).clamp(min=0)
     else:
@@ -143,12 +154,12 @@ def _statistics(input: Tensor, gather: Gather) -> tuple[Tensor, Tensor, Tensor]:
     counts, means, variances = rows.split([1, channels, channels], dim=1)
     if input.is_cpu and counts.sum() == 1:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {input.size()}")
-    shares = counts / counts.sum().clamp(min=1)
-    mean = (shares * means).sum(0)
-    return counts.flatten(), mean.to(wide), (shares * (variances + (means - mean).square())).sum(0).to(wide)
+    fractions = counts / counts.sum().clamp(min=1)
+    mean = (fractions * means).sum(0)
+    return counts.flatten(), mean.to(wide), (fractions * (variances + (means - mean).square())).sum(0).to(wide)
 
 
-def _track(layer: Any, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+def _update_running_stats(layer: Any, count: Tensor, mean: Tensor, variance: Tensor) -> None:
     if not layer.track_running_stats or layer.running_mean is None:
         return
     layer.num_batches_tracked += 1
@@ -161,18 +172,22 @@ def _track(layer: Any, count: Tensor, mean: Tensor, variance: Tensor) -> None:
         running.data.copy_(running.to(mean.dtype).lerp(value, weight))  # as torch does, bump no version
 
 
-class _SumOverRanks(torch.autograd.Function):
+class _SumChannels(torch.autograd.Function):
+    """Sums per-channel values over the ranks during backward. It is differentiable, for `create_graph`."""
+
     @staticmethod
-    def forward(context: Any, row: Tensor, gather: Gather) -> Tensor:
+    def forward(context: Any, row: Tensor, gather: GatherRows) -> Tensor:
         context.gather = gather
         return gather(row, "backward pass").sum(0)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return applied(_SumOverRanks, gradient, context.gather), None
+        return applied(_SumChannels, gradient, context.gather), None
 
 
-class _Normalise(torch.autograd.Function):
+class _SyncBatchNormFunction(torch.autograd.Function):
+    """Normalises with the whole batch's statistics. Backward includes the gradient that flows through those."""
+
     @staticmethod
     def forward(
         context: Any,
@@ -183,50 +198,53 @@ class _Normalise(torch.autograd.Function):
         inverse_std: Tensor,
         counts: Tensor,
         eps: float,
-        gather: Gather,
+        gather: GatherRows,
     ) -> Tensor:
         context.save_for_backward(input, weight, mean, inverse_std, counts)
         context.eps, context.gather = eps, gather
-        if _is_fused(input):
+        if _can_fuse(input):
             return torch.batch_norm_elemt(input, weight, bias, mean, inverse_std, eps)
         scale = inverse_std if weight is None else inverse_std * weight
         output = (input - _by_channel(mean, input)).mul_(_by_channel(scale, input))
         return (output if bias is None else output.add_(_by_channel(bias, input))).to(input.dtype)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mean, inverse_std, counts = context.saved_tensors
         wants_input, wants_weight, wants_bias = context.needs_input_grad[:3]
-        dims, total, along = _other_dims(input), counts.sum().clamp(min=1), functools.partial(_by_channel, input=input)
-        fused, slope = _is_fused(input) and not torch.is_grad_enabled(), _dense(slope)
+        dims, total = _other_dims(input), counts.sum().clamp(min=1)
+        by_channel = functools.partial(_by_channel, input=input)
+        fused, dy = _can_fuse(input) and not torch.is_grad_enabled(), _dense(dy)
 
         def summed(row: Tensor) -> Tensor:
-            return applied(_SumOverRanks, row, context.gather)
+            return applied(_SumChannels, row, context.gather)
 
         if torch.is_grad_enabled():
             # Under create_graph the statistics must be functions of the input again.
             mean = summed(input.to(mean.dtype).sum(dims)) / total
-            inverse_std = (summed((input - along(mean)).square().sum(dims)) / total + context.eps).rsqrt()
+            inverse_std = (summed((input - by_channel(mean)).square().sum(dims)) / total + context.eps).rsqrt()
         if fused:
-            sums = torch.batch_norm_backward_reduce(slope, input, mean, inverse_std, weight, True, False, False)
-            of_slope, of_product = sums[:2]
+            sums = torch.batch_norm_backward_reduce(dy, input, mean, inverse_std, weight, True, False, False)
+            sum_dy, sum_dy_xmu = sums[:2]
         else:
-            centred, slope = input - along(mean), slope.to(mean.dtype)
-            of_slope, of_product = slope.sum(dims), (slope * centred).sum(dims)
-        for_input = None
+            centred, dy = input - by_channel(mean), dy.to(mean.dtype)
+            sum_dy, sum_dy_xmu = dy.sum(dims), (dy * centred).sum(dims)
+        grad_input = None
         if wants_input:
-            all_slope, all_product = summed(torch.stack([of_slope, of_product]))
+            global_dy, global_dy_xmu = summed(torch.stack([sum_dy, sum_dy_xmu]))
             gain = None if weight is None else weight.to(mean.dtype)
             if fused:
-                for_input = torch.batch_norm_backward_elemt(
-                    slope, input, mean, inverse_std, gain, all_slope, all_product, counts.int()
+                grad_input = torch.batch_norm_backward_elemt(
+                    dy, input, mean, inverse_std, gain, global_dy, global_dy_xmu, counts.int()
                 )
             else:
-                through_statistics = along(all_slope / total) + centred * along(inverse_std**2 * all_product / total)
-                for_input = (slope - through_statistics) * along(inverse_std if gain is None else inverse_std * gain)
+                through_mean = by_channel(global_dy / total)
+                through_statistics = through_mean + centred * by_channel(inverse_std**2 * global_dy_xmu / total)
+                scale = inverse_std if gain is None else inverse_std * gain
+                grad_input = (dy - through_statistics) * by_channel(scale)
         return (
-            for_input,
-            of_product * inverse_std if wants_weight else None,
-            of_slope if wants_bias else None,
+            grad_input,
+            sum_dy_xmu * inverse_std if wants_weight else None,
+            sum_dy if wants_bias else None,
             *[None] * 5,
         )

@@ -1,4 +1,4 @@
-"""One process, several devices."""
+"""`DataParallel`, which splits a batch among several devices of one process."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ from instep._utils.errors import ArgumentError, ArgumentTypeError
 Device = int | str | torch.device
 
 
-def _device(name: Device) -> torch.device:
+def _canonical_device(name: Device) -> torch.device:
     return torch.empty(0, device=name).device  # gives an accelerator its index, and takes that of "cpu:0" away
 
 
 class DataParallel(nn.Module):
     """Like `torch.nn.DataParallel`, but the module's own methods are split across the devices too.
 
-    Only the first device's share of the batch updates buffers. A call with no tensor to split runs
-    once, on the module itself.
+    It runs in one process, and calls no collective. Only the first device's chunk of the batch updates buffers. A call
+    with no tensor to split runs once, on the module itself.
     """
 
     def __init__(
@@ -41,11 +41,11 @@ class DataParallel(nn.Module):
         super().__init__()
         if not isinstance(module, nn.Module) or any(isinstance(m, torch.jit.ScriptModule) for m in module.modules()):
             raise ArgumentTypeError(f"DataParallel cannot copy a {type(module).__name__}.\nPass a plain nn.Module.")
-        chosen = range(accelerator_count()) or ["cpu"] if device_ids is None else device_ids
+        chosen = (range(accelerator_count()) or ["cpu"]) if device_ids is None else device_ids
         if not chosen:
             raise ArgumentError("device_ids is empty.\nName at least one device, or pass None for all accelerators.")
-        self.device_ids = [_device(name) for name in chosen]
-        self.output_device = self.device_ids[0] if output_device is None else _device(output_device)
+        self.device_ids = [_canonical_device(name) for name in chosen]
+        self.output_device = self.device_ids[0] if output_device is None else _canonical_device(output_device)
         self.dim = dim
         self.module = module.to(self.device_ids[0]) if len(self.device_ids) == 1 else module
 
@@ -53,6 +53,7 @@ class DataParallel(nn.Module):
         return self._split("__call__", *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        """Look up attributes on the wrapped module too, and have its methods split their arguments."""
         with contextlib.suppress(AttributeError):
             return super().__getattr__(name)
         if name.startswith("__") or name == "module":
@@ -62,13 +63,15 @@ class DataParallel(nn.Module):
         return functools.partial(self._split, name) if is_own_method else found
 
     def _split(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, nest = flatten((args, kwargs))
+        """Call the method on each device, in a thread and with a chunk of every tensor, and join the results."""
+        leaves, tree_spec = flatten((args, kwargs))
         chunks = {
             i: x.chunk(len(self.device_ids), self.dim) for i, x in enumerate(leaves) if torch.is_tensor(x) and x.dim()
         }
         if not chunks:
             return getattr(self.module, method)(*args, **kwargs)
-        if len({len(parts) for parts in chunks.values()}) > 1:
+        chunk_counts = set(map(len, chunks.values()))
+        if len(chunk_counts) > 1:
             sizes = [leaves[index].size(self.dim) for index in chunks]
             raise ArgumentError(
                 f"tensors of sizes {sizes} in dim {self.dim} do not split alike.\nGive all one batch size."
@@ -79,35 +82,39 @@ class DataParallel(nn.Module):
                     f"the module is on {tensor.device}.\nMove it to device_ids[0], {self.device_ids[0]}."
                 )
         tasks = []
-        for share, device in enumerate(self.device_ids[: len(next(iter(chunks.values())))]):
-            own = [chunks[index][share] if index in chunks else leaf for index, leaf in enumerate(leaves)]
-            own_args, own_kwargs = unflatten([x.to(device) if torch.is_tensor(x) else x for x in own], nest)
-            module = replica(self.module, _mover(device), {}) if share else self.module
-            tasks.append(_in_this_mode(functools.partial(getattr(module, method), *own_args, **own_kwargs), device))
+        for number, device in enumerate(self.device_ids[: chunk_counts.pop()]):
+            own = [chunks[index][number] if index in chunks else leaf for index, leaf in enumerate(leaves)]
+            own_args, own_kwargs = unflatten([x.to(device) if torch.is_tensor(x) else x for x in own], tree_spec)
+            module = replica(self.module, _mover(device), {}) if number else self.module
+            tasks.append(
+                _with_thread_state(functools.partial(getattr(module, method), *own_args, **own_kwargs), device)
+            )
         with ThreadPoolExecutor(len(tasks)) as threads:
-            outputs = [flatten(future.result()) for future in [threads.submit(task) for task in tasks]]
-        return unflatten(list(map(self._gather, zip(*(found for found, _ in outputs), strict=True))), outputs[0][1])
+            futures = [threads.submit(task) for task in tasks]
+            outputs, output_specs = zip(*[flatten(future.result()) for future in futures], strict=True)
+        return unflatten(list(map(self._gather, zip(*outputs, strict=True))), output_specs[0])
 
-    def _gather(self, parts: Sequence[Any]) -> Any:
-        if isinstance(parts[0], Tensor):
-            moved = [part.to(self.output_device) for part in parts]
-            return torch.cat(moved, self.dim) if parts[0].dim() else torch.stack(moved)
-        if any(part != parts[0] for part in parts):
-            kind = type(parts[0]).__name__
+    def _gather(self, results: Sequence[Any]) -> Any:
+        """Join the devices' values for one leaf of the output. Values that are no tensors must be equal."""
+        if isinstance(results[0], Tensor):
+            moved = [result.to(self.output_device) for result in results]
+            return torch.cat(moved, self.dim) if results[0].dim() else torch.stack(moved)
+        if any(result != results[0] for result in results):
+            kind = type(results[0]).__name__
             raise ArgumentTypeError(f"cannot join the devices' results of type {kind}.\nReturn tensors instead.")
-        return parts[0]
+        return results[0]
 
 
 DataParallel.__module__ = "instep"
 
 
 def _mover(device: torch.device) -> Callable[[Tensor, bool], Tensor]:
-    """Cached, so that tied tensors stay tied. Gradients flow back through the move."""
+    """Return a differentiable function that moves a tensor to the device. It caches, so tied tensors stay tied."""
     return functools.cache(lambda tensor, is_buffer: tensor.to(device, copy=is_buffer))
 
 
-def _in_this_mode(task: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    """Grad mode, autocast and the current stream belong to a thread, so the worker must be told them."""
+def _with_thread_state(task: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """Wrap a task so that another thread runs it with this thread's grad mode, autocast and current stream."""
     inference, grad, kind = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), device.type
     autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
     stream = None if kind == "cpu" else torch.accelerator.current_stream(device)

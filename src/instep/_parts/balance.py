@@ -1,4 +1,7 @@
-"""`balance=True`: deals out a batch's parts by the ranks' speeds. All ranks decide alike, from the same numbers."""
+"""`Batches(balance=True)`: assigns more of a batch's parts to faster ranks.
+
+Every few loops, the ranks gather their times for a part. All compute the same assignment from those numbers.
+"""
 
 from __future__ import annotations
 
@@ -19,49 +22,63 @@ from instep._parts.part import Assignment, assignment_of, even_assignment, parts
 from instep._utils.errors import name_ranks
 
 Item = TypeVar("Item")
-_LOOPS_IN_A_ROUND = 8
-_LEAST_GAIN = 1.05  # a change makes workers read again
-_REPORT = struct.Struct("<d?")
+_LOOPS_PER_MEASUREMENT = 8
+_MIN_SPEEDUP = 1.05  # a change has a cost, since the loader's workers must read their parts again
+_REPORT = struct.Struct("<d?")  # a rank's seconds for a part, and whether its parts can move to another rank at once
 
 
-def _longest(assignment: Assignment, seconds: Sequence[float]) -> float:
+def _batch_seconds(assignment: Assignment, seconds: Sequence[float]) -> float:
+    """Return how long the last rank takes for its parts, given each rank's seconds for one."""
     return max(count * each for count, each in zip(parts_by_rank(assignment), seconds, strict=True))
 
 
-def better_assignment(present: Assignment, rounds: Sequence[Sequence[float]]) -> Assignment:
-    """Each round has each rank's time for a part. A new deal must gain in every one of them."""
-    seconds, parts = list(map(statistics.fmean, zip(*rounds, strict=True))), present[-1]
-    # Every rank keeps one part, without which nobody would see it recover.
+def better_assignment(present: Assignment, measurements: Sequence[Sequence[float]]) -> Assignment:
+    """Return an assignment that is clearly faster in every one of the measurements, or else the present one.
+
+    Each measurement has each rank's seconds for a part. The even assignment is preferred if it is nearly the best.
+    """
+    seconds, parts = list(map(statistics.fmean, zip(*measurements, strict=True))), present[-1]
+    # Every rank keeps one part, without which nobody would see it recover. Each further part goes to the rank that
+    # would finish it first.
     counts, next_ends = [1] * len(seconds), sorted((2 * each, rank) for rank, each in enumerate(seconds))
     for _ in range(parts - len(seconds)):
         end, rank = next_ends[0]
         heapq.heapreplace(next_ends, (end + seconds[rank], rank))
         counts[rank] += 1
     best, even = assignment_of(counts), even_assignment(parts, len(seconds))
-    for assignment in (even, best) if _longest(even, seconds) <= _LEAST_GAIN * _longest(best, seconds) else (best,):
-        if all(_longest(present, each) > _LEAST_GAIN * _longest(assignment, each) for each in rounds):
+    even_will_do = _batch_seconds(even, seconds) <= _MIN_SPEEDUP * _batch_seconds(best, seconds)
+    for assignment in (even, best) if even_will_do else (best,):
+        if all(
+            _batch_seconds(present, each) > _MIN_SPEEDUP * _batch_seconds(assignment, each) for each in measurements
+        ):
             return assignment
     return present
 
 
 class Balance:
+    """Times this rank's parts, and keeps the assignment for one `Batches` and one set of ranks."""
+
     def __init__(self, parts: int, ranks: int, generation: int) -> None:
         self.serves = ranks, generation
-        self._assignment = self._wanted = even_assignment(parts, ranks)
-        self._waits_out: int | None = None  # the epoch in which a stream keeps its deal
+        self._former = self._latest = even_assignment(parts, ranks)
+        # Shards of a stream that have no state cannot move in mid-epoch. That epoch keeps the former assignment.
+        self._frozen_epoch: int | None = None
         self._loops = 0
-        self._own: deque[float] = deque(maxlen=_LOOPS_IN_A_ROUND)  # seconds for a part, in the latest loops
+        self._part_seconds: deque[float] = deque(
+            maxlen=_LOOPS_PER_MEASUREMENT
+        )  # seconds for a part, in the latest loops
         self._loading_s = 0.0  # since the last of them
-        self._rounds: deque[list[float]] = deque(maxlen=2)
+        self._measurements: deque[list[float]] = deque(maxlen=2)
 
     def deal_in(self, epoch: int) -> Assignment:
-        return self._assignment if epoch == self._waits_out else self._wanted
+        return self._former if epoch == self._frozen_epoch else self._latest
 
     def timing(self, parts: int) -> contextlib.AbstractContextManager[None]:
-        """Surround a loop over so many parts, or with 0 the loading for it. A device's time is known only later."""
-        return runtime.clock.timing_own_work(functools.partial(self._note, parts))
+        """Time a loop over so many parts, or with 0 the loading for it. On an accelerator the result comes later."""
+        return runtime.clock.timing_own_work(functools.partial(self._record_time, parts))
 
     def timed(self, loading: Iterator[Item]) -> Iterator[Item]:
+        """Yield the items, and count the time that each takes to load towards the next loop."""
         while True:
             with self.timing(0):
                 loaded = list(itertools.islice(loading, 1))
@@ -69,36 +86,39 @@ class Balance:
                 return
             yield loaded.pop()
 
-    def _note(self, parts: int, seconds: float) -> None:
-        seconds, self._loading_s = self._loading_s + seconds, 0.0
+    def _record_time(self, parts: int, seconds: float) -> None:
         if parts:
-            self._own.append(seconds / parts)
+            self._part_seconds.append((self._loading_s + seconds) / parts)
+            self._loading_s = 0.0
         else:
-            self._loading_s = seconds
+            self._loading_s += seconds
 
     def reconsider(self, group: ReplicaGroup, epoch: int, can_move: bool) -> None:
-        """Call this when the ranks have met at the end of a loop."""
+        """Count a loop, after its last header exchange. Every few loops, gather the times and choose the assignment."""
         self._loops += 1
-        if self._loops % _LOOPS_IN_A_ROUND:
+        if self._loops % _LOOPS_PER_MEASUREMENT:
             return
         with group.collective_scope():
-            joined = group.control.gather_bytes(_REPORT.pack(statistics.median(self._own or [0]), can_move))
+            joined = group.control.gather_bytes(_REPORT.pack(statistics.median(self._part_seconds or [0]), can_move))
         seconds, can_all_move = zip(*_REPORT.iter_unpack(joined), strict=True)
         if not all(seconds):
             return
-        self._rounds.append(list(seconds))
-        if len(self._rounds) > 1 and (assignment := better_assignment(self._wanted, self._rounds)) != self._wanted:
-            self._assignment, self._wanted = self.deal_in(epoch), assignment
-            self._waits_out = None if all(can_all_move) else epoch
-            self._rounds.clear()
+        self._measurements.append(list(seconds))
+        if (
+            len(self._measurements) > 1
+            and (assignment := better_assignment(self._latest, self._measurements)) != self._latest
+        ):
+            self._former, self._latest = self.deal_in(epoch), assignment
+            self._frozen_epoch = None if all(can_all_move) else epoch
+            self._measurements.clear()
             if group.control.rank == 0:
-                when = "batch" if self._waits_out is None else "epoch"
-                logging.getLogger("instep").warning("instep: from the next %s, %s.", when, _in_words(assignment, group))
+                when = "batch" if self._frozen_epoch is None else "epoch"
+                logging.getLogger("instep").warning("instep: from the next %s, %s.", when, _describe(assignment, group))
 
 
-def _in_words(assignment: Assignment, group: ReplicaGroup) -> str:
-    takers: dict[int, list[int]] = {}
-    for name, count in zip(group.control.global_ranks, parts_by_rank(assignment), strict=True):
-        takers.setdefault(count, []).append(name)
-    shares = ", ".join(f"{count} to {name_ranks(takers[count])}" for count in sorted(takers))
-    return f"the {assignment[-1]} parts go by the ranks' speeds: {shares}"
+def _describe(assignment: Assignment, group: ReplicaGroup) -> str:
+    ranks_by_count: dict[int, list[int]] = {}
+    for rank, count in zip(group.control.global_ranks, parts_by_rank(assignment), strict=True):
+        ranks_by_count.setdefault(count, []).append(rank)
+    listing = ", ".join(f"{count} to {name_ranks(ranks_by_count[count])}" for count in sorted(ranks_by_count))
+    return f"the {assignment[-1]} parts go by the ranks' speeds: {listing}"

@@ -1,6 +1,7 @@
-"""Keeps torchmetrics from adding up the ranks when each has given a metric the whole batch's values.
+"""Keeps torchmetrics from counting values once for each rank, when every rank has given a metric the whole batch's.
 
-Each metric carries a record of its updates. When it is about to add up the ranks, they first compare their records.
+Each metric carries a record of its updates. Before the metric syncs its state, the ranks compare their records. If all
+have had the same values, the sync is left out.
 """
 
 from __future__ import annotations
@@ -26,22 +27,23 @@ from instep._utils.errors import RefusalError
 from instep._utils.wrapping import around
 
 _RECORD = "_instep_updates"  # a plain dict, so that a pickled metric opens without instep
-_FACTOR = 1_000_003
+_HASH_FACTOR = 1_000_003
 _PLAIN = (str, int, float)
-_in_forward: set[int] = set()  # the ids of metrics, which reset and update themselves there
+_in_forward: set[int] = set()  # the ids of metrics inside `forward`, where they reset and update themselves
 
 
 def _empty_record() -> dict[str, Any]:
     return {
-        "has_own": False,  # updates that are known to be this rank's alone
-        "sums": {},  # of the other updates' values, by device
+        "has_own": False,  # whether there were updates inside a part, which are this rank's alone
+        "sums": {},  # checksums of the other updates' values, by device type
         "is_telling": False,  # whether ranks with data of their own would hardly have had the same values
-        "follows_passes": True,  # whether a pass over a batch came before each of them
-        "passes": 0,  # at the last one
+        "follows_passes": True,  # whether a loop over a batch's parts came before each of those updates
+        "passes": 0,  # the number of such loops at the last update
     }
 
 
 def watch_torchmetrics() -> None:
+    """Patch torchmetrics now, or when it is imported."""
     runtime.hook_once("torchmetrics", lambda: after_import("torchmetrics", _install))
 
 
@@ -50,11 +52,11 @@ def _install(torchmetrics: Any) -> None:
 
     @around(base, "_wrap_update")
     def _(original: Callable[..., Any], metric: Any, update: Callable[..., Any]) -> Any:
-        return _noting(metric, original(metric, update))
+        return _recording(metric, original(metric, update))
 
     @around(base, "forward")
     def _(original: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
-        _note_update(metric, args, kwargs)
+        _record_update(metric, args, kwargs)
         with _forward_of(metric):
             return original(metric, *args, **kwargs)
 
@@ -72,21 +74,21 @@ def _install(torchmetrics: Any) -> None:
         is_distributed = given["distributed_available"] or metric.distributed_available_fn
         gather = given["dist_sync_fn"] or torchmetrics.utilities.distributed.gather_all_tensors
         gather = functools.partial(gather, group=given["process_group"] or metric.process_group)
-        if given["should_sync"] and is_distributed() and _has_whole_batches(metric, gather):
+        if given["should_sync"] and is_distributed() and _is_same_on_all_ranks(metric, gather):
             given["dist_sync_fn"] = lambda state, group=None: [state]
         original(*call.args, **call.kwargs)
 
     @around(torchmetrics.MetricCollection, "_compute_groups_create_state_ref")
     def _(original: Callable[..., Any], collection: Any, *args: Any, **kwargs: Any) -> None:
-        """Of metrics that can share their state, a collection updates only the first."""
+        """Pass the record on. Of metrics that can share their state, a collection updates only the first."""
         for first, *others in () if collection._state_is_copy else collection.compute_groups.values():
             for other in others:
                 vars(getattr(collection, other))[_RECORD] = _record_of(getattr(collection, first))
         original(collection, *args, **kwargs)
 
-    for metric in all_instances(base):
+    for metric in all_instances(base):  # those that were made before this patch
         if "update" in vars(metric):
-            vars(metric)["update"] = _noting(metric, metric.update)
+            vars(metric)["update"] = _recording(metric, metric.update)
 
 
 @contextlib.contextmanager
@@ -98,14 +100,14 @@ def _forward_of(metric: Any) -> Iterator[None]:
         _in_forward.discard(id(metric))
 
 
-def _noting(metric: Any, update: Callable[..., Any]) -> Callable[..., Any]:
+def _recording(metric: Any, update: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(update)
-    def noted(*args: Any, **kwargs: Any) -> Any:
+    def recorded(*args: Any, **kwargs: Any) -> Any:
         if id(metric) not in _in_forward:
-            _note_update(metric, args, kwargs)
+            _record_update(metric, args, kwargs)
         return update(*args, **kwargs)
 
-    return noted
+    return recorded
 
 
 def _record_of(metric: Any) -> dict[str, Any]:
@@ -113,14 +115,14 @@ def _record_of(metric: Any) -> dict[str, Any]:
     return record
 
 
-def _note_update(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A record is replaced and never changed, since metrics may share one."""
+def _record_update(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Add an update to the metric's record. The record is replaced and never changed, since metrics may share one."""
     record, values = _record_of(metric), [*args, *kwargs.values()]
     if runtime.state.loop is not None:
         vars(metric)[_RECORD] = record | {"has_own": True}
         return
     vars(metric)[_RECORD] = record | {
-        "sums": _with_values(record["sums"], values),
+        "sums": _updated_checksums(record["sums"], values),
         "is_telling": record["is_telling"] or not all(map(_is_a_count, values)),
         "follows_passes": record["follows_passes"] and record["passes"] != runtime.counters.part_loops,
         "passes": runtime.counters.part_loops,
@@ -128,39 +130,42 @@ def _note_update(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 @untraced
-def _with_values(sums: dict[str, Any], values: list[Any]) -> dict[str, Any]:
-    """A sum stays on its device, so that an update does not wait for it."""
-    tensors = [part for _, tensor in tensors_in(values) for part in plain_parts(tensor.detach())]
-    news: list[tuple[str, Tensor | int]] = [("cpu", zlib.crc32(repr(_without_tensors(values)).encode()))]
-    news += [(tensor.device.type, checksum.of_bytes([packing.as_bytes(tensor)])) for tensor in tensors]
+def _updated_checksums(sums: dict[str, Any], values: list[Any]) -> dict[str, Any]:
+    """Return the checksums with these values mixed in. Each stays on its device, so that an update does not wait."""
+    tensors = [plain for _, tensor in tensors_in(values) for plain in plain_parts(tensor.detach())]
+    checksums: list[tuple[str, Tensor | int]] = [("cpu", zlib.crc32(repr(_without_tensors(values)).encode()))]
+    checksums += [(tensor.device.type, checksum.of_bytes([packing.as_bytes(tensor)])) for tensor in tensors]
     sums = dict(sums)
-    for place, value in news:
-        total = sums.get(place, 0) * _FACTOR + value
-        sums[place] = total if isinstance(total, Tensor) else total % 2**63
+    for device_type, value in checksums:
+        total = sums.get(device_type, 0) * _HASH_FACTOR + value
+        sums[device_type] = total if isinstance(total, Tensor) else total % 2**63
     return sums
 
 
 def _without_tensors(value: Any) -> Any:
+    """Reduce a value to lists of its strings, numbers and arrays. Anything else becomes None."""
     if isinstance(value, dict | list | tuple):
         return list(map(_without_tensors, value.values() if isinstance(value, dict) else value))
-    return value.tolist() if hasattr(value, "__array_interface__") else value if isinstance(value, _PLAIN) else None
+    if hasattr(value, "__array_interface__"):
+        return value.tolist()
+    return value if isinstance(value, _PLAIN) else None
 
 
 def _is_a_count(value: Any) -> bool:
-    """Ranks with data of their own often agree in one whole number, such as the length of a batch."""
+    """Say whether this is one whole number. Ranks with different data often agree in one, such as a batch's length."""
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_floating_point()
     return isinstance(value, int | float) and float(value).is_integer()
 
 
-def _has_whole_batches(metric: Any, gather: Callable[[Tensor], list[Tensor]]) -> bool:
-    """Say whether all ranks have given it the same values. Collective, in the way of the metric's own exchange."""
+def _is_same_on_all_ranks(metric: Any, gather: Callable[[Tensor], list[Tensor]]) -> bool:
+    """Say whether all ranks have given the metric the same values. Collective, through the metric's own `gather`."""
     record = _record_of(metric)
     may_be_shared = bool(record["sums"]) and (record["is_telling"] or record["follows_passes"])
     digest = checksum.fold(map(int, record["sums"].values())) >> 1
     own = torch.tensor([record["has_own"], may_be_shared, digest], device=metric.device)
-    have_own, may_be, digests = zip(*(each.tolist() for each in gather(own)), strict=True)
-    is_shared = all(may_be) and len(set(digests)) == 1
+    have_own, may_all_be_shared, digests = zip(*(each.tolist() for each in gather(own)), strict=True)
+    is_shared = all(may_all_be_shared) and len(set(digests)) == 1
     if is_shared and any(have_own):
         raise RefusalError(
             f"this {type(metric).__name__} was updated inside a batch's parts, and also outside them with the same "

@@ -2,30 +2,30 @@
 
 import random
 
-from instep._parts.bitwise.tree import Subtrees, subtrees_by_rank
+from instep._parts.bitwise.tree import TreeSum, subtrees_by_rank
 from instep._parts.part import even_assignment
 
 
-def expression(deal, absent):
-    whole = Subtrees(deal[-1], 0, "({} + {})".format)
-    for rank, spans in enumerate(subtrees_by_rank(deal)):
-        own = Subtrees(deal[-1], deal[rank], "({} + {})".format)
-        for number in sorted(set(range(*deal[rank : rank + 2])) - absent):
-            own.take_part(number, str(number))
-        own.skip_to(deal[rank + 1])
+def expression(assignment, absent):
+    whole = TreeSum(assignment[-1], 0, "({} + {})".format)
+    for rank, spans in enumerate(subtrees_by_rank(assignment)):
+        own = TreeSum(assignment[-1], assignment[rank], "({} + {})".format)
+        for number in sorted(set(range(*assignment[rank : rank + 2])) - absent):
+            own.push_part(number, str(number))
+        own.skip_to(assignment[rank + 1])
         for (_, end), value in zip(spans, own.values, strict=True):
-            whole.take(end, value)
+            whole.push(end, value)
     return whole.values
 
 
-def test_any_deal_gives_one_expression():
+def test_any_assignment_gives_one_expression():
     assert expression((0, 1, 5), {3}) == ["(((0 + 1) + 2) + 4)"]
     for seed in range(300):
         draw = random.Random(seed)
         parts = draw.randint(1, 40)
         absent = {number for number in range(parts) if draw.random() < 0.2}
-        deal = (0, *sorted(draw.choices(range(parts + 1), k=draw.randint(1, 8))), parts)
-        assert expression(deal, absent) == expression((0, parts), absent)
+        assignment = (0, *sorted(draw.choices(range(parts + 1), k=draw.randint(1, 8))), parts)
+        assert expression(assignment, absent) == expression((0, parts), absent)
 
 
 def test_a_rank_has_one_subtree_if_the_ranks_are_a_power_of_two_that_divides_the_parts():

@@ -1,1 +1,1 @@
-"""Joins and averages the user's own values over the ranks."""
+"""The public collectives, which gather, add up and average the user's own values over the ranks."""

@@ -1,1 +1,1 @@
-"""Tells where each rank's time went."""
+"""`stats`, which reports where each rank's time went."""

@@ -1,7 +1,8 @@
-"""Tells a rank that is late from one that has only been unlucky.
+"""Finds a rank that is consistently slower than the others, and ignores one that has only been unlucky.
 
-Bad luck comes in stretches, as when another program takes a core for a while, so one late turn makes the next likely.
-So the turns are cut into a few long blocks, and in every one a rank must be at least half as late as it usually is.
+Bad luck comes in stretches, as when another program takes a core for a while, so one slow iteration makes the next
+likely. So the iterations are cut into a few long blocks, and in every block a rank must be at least half as late as it
+usually is.
 """
 
 from __future__ import annotations
@@ -17,46 +18,48 @@ from instep._utils.timings import Activity
 Seconds = NDArray[np.float64]
 
 _OWN_WORK = [Activity.FORWARD, Activity.BACKWARD, Activity.OPTIMIZER]
-_LEAST_SHARE = 0.05  # of a step
-_PLAIN_SHARE = 0.5  # however late a rank usually is, no block needs more than half of this
-_LEAST_TURNS, _LEAST_BLOCKS = 5, 5
-_FEW_TURNS = 28  # one stretch may cover fewer, so they must be late by more
-_STALL_S, _STALL_SHARE = 1.0, 0.1  # so much in all is no chance, even if it came at once
+_MIN_LATENESS = 0.05  # as a fraction of an iteration
+_OBVIOUS_LATENESS = 0.5  # likewise. However late a rank usually is, no block has to show more than half of this
+_MIN_ITERATIONS, _MIN_BLOCKS = 5, 5
+_FEW_ITERATIONS = 28  # one stretch of bad luck may cover a shorter run, so there a rank must be later
+_STALL_S, _STALL_FRACTION = 1.0, 0.1  # a total lateness above both is not chance, even if it came all at once
 
 
-class Late(NamedTuple):
+class Straggler(NamedTuple):
+    """A late rank, the activity in which it loses most, and the seconds that it has lost there."""
+
     rank: int
     activity: Activity
     seconds: float
 
 
-def find(seconds: Seconds) -> Late | None:
-    """`seconds` is by rank, turn and activity."""
+def find(seconds: Seconds) -> Straggler | None:
+    """Return the straggler, if there is one. `seconds` is indexed by rank, iteration and activity."""
     if len(seconds) < 2:
         return None
-    # Sums are swayed by a few slow turns of any rank, so a rank that is late at most turns is looked for first.
+    # A few slow iterations of any rank sway the mean, so first look for a rank that is late in most iterations.
     return _find(seconds, np.median) or _find(seconds, np.mean)
 
 
-def _find(seconds: Seconds, typical: Any) -> Late | None:
+def _find(seconds: Seconds, average: Any) -> Straggler | None:
     work = seconds[..., _OWN_WORK]
     totals = work.sum(2)
-    rank = int(typical(totals - np.median(totals, 0), axis=1).argmax())
+    rank = int(average(totals - np.median(totals, 0), axis=1).argmax())
     others = np.median(np.delete(totals, rank, 0), 0)
-    lateness, turns = totals[rank] - others, others + seconds[rank, :, Activity.TRANSFER]
-    has_stalled = typical is np.mean and lateness.sum() > max(_STALL_S, _STALL_SHARE * turns.sum())
-    blocks = _LEAST_BLOCKS + int(math.log2(len(seconds)))  # the more ranks, the longer the unluckiest one's stretch
-    # The first turn and the last are cut short by the calls of `stats`.
-    if not has_stalled and not _is_late_throughout(lateness[1:-1], typical(turns), blocks, typical):
+    lateness, durations = totals[rank] - others, others + seconds[rank, :, Activity.TRANSFER]
+    has_stalled = average is np.mean and lateness.sum() > max(_STALL_S, _STALL_FRACTION * durations.sum())
+    blocks = _MIN_BLOCKS + int(math.log2(len(seconds)))  # the more ranks, the longer the unluckiest one's stretch
+    # The first iteration and the last are cut short by the calls of `stats`.
+    if not has_stalled and not _is_late_throughout(lateness[1:-1], average(durations), blocks, average):
         return None
-    by_activity = typical(work[rank] - np.median(np.delete(work, rank, 0), 0), axis=0)
-    return Late(rank, _OWN_WORK[by_activity.argmax()], float(by_activity.max()) * work.shape[1])
+    by_activity = average(work[rank] - np.median(np.delete(work, rank, 0), 0), axis=0)
+    return Straggler(rank, _OWN_WORK[by_activity.argmax()], float(by_activity.max()) * work.shape[1])
 
 
-def _is_late_throughout(lateness: Seconds, turn: float, blocks: int, typical: Any) -> bool:
-    if len(lateness) < _LEAST_TURNS:
+def _is_late_throughout(lateness: Seconds, iteration_s: float, blocks: int, average: Any) -> bool:
+    if len(lateness) < _MIN_ITERATIONS:
         return False
-    usual = typical(lateness)
-    in_best_block = min(map(typical, np.array_split(lateness, min(blocks, len(lateness)))))
-    least = _LEAST_SHARE * turn * max(1, _FEW_TURNS / len(lateness))
-    return bool(usual > least and in_best_block > min(usual, _PLAIN_SHARE * turn) / 2)
+    usual = average(lateness)
+    in_best_block = min(map(average, np.array_split(lateness, min(blocks, len(lateness)))))
+    threshold = _MIN_LATENESS * iteration_s * max(1, _FEW_ITERATIONS / len(lateness))
+    return bool(usual > threshold and in_best_block > min(usual, _OBVIOUS_LATENESS * iteration_s) / 2)

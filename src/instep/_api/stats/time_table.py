@@ -15,51 +15,46 @@ from instep._torch.autograd import untraced
 from instep._utils.errors import counted
 from instep._utils.timings import MOST_TURNS, Activity, Record
 
-_ROWS = 4
+_MAX_ROWS = 4
 _HEADINGS = ("data+forward", "backward", "waiting", "transfer", "optimizer")  # one for each activity
 
 
 @dataclasses.dataclass(frozen=True)
 class RankStats:
-    """Seconds and bytes, in all."""
+    """One rank's seconds in each activity, and the bytes that it sent, as totals since the last call of `stats`."""
 
     rank: int
-    forward: float
+    forward: float  # and all else that the script does, such as loading data
     backward: float
     waiting: float
     transfer: float
     optimizer: float
     bytes_sent: int
-    overlapped: float  # the share of those bytes that left during backward
-    parts: int | None = None  # that `balance` has dealt it
+    overlapped: float  # the fraction of those bytes that were sent during backward
+    parts: int | None = None  # of each batch, as `Batches(balance=True)` has assigned them
 
-    def _seconds(self) -> tuple[float, ...]:
-        return self.forward, self.backward, self.waiting, self.transfer, self.optimizer
+    def _table_row(self, steps: int) -> tuple[str, ...]:
+        seconds = self.forward, self.backward, self.waiting, self.transfer, self.optimizer
+        times = (f"{each / steps * 1e3:.1f}" for each in seconds)
+        megabytes = f"{self.bytes_sent / steps / 2**20:.1f}"
+        return str(self.rank), *times, megabytes, f"{self.overlapped:.0%}", str(self.parts)
 
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
+    """What `stats` returns. It prints as a table."""
+
     steps: int
     transport: str
     ranks: tuple[RankStats, ...]
-    straggler: int | None
+    straggler: int | None  # the rank that the others wait for, if there is one
     late_in: str | None  # "forward", "backward" or "optimizer"
     late_by: float  # seconds, in all
 
     def __str__(self) -> str:
         steps = max(1, self.steps)
         rows: list[tuple[str, ...]] = [("rank", *_HEADINGS, "MB sent", "overlapped", "parts")]
-        for each in self._shown():
-            times = (f"{seconds / steps * 1e3:.1f}" for seconds in each._seconds())
-            rows.append(
-                (
-                    str(each.rank),
-                    *times,
-                    f"{each.bytes_sent / steps / 2**20:.1f}",
-                    f"{each.overlapped:.0%}",
-                    str(each.parts),
-                )
-            )
+        rows += [each._table_row(steps) for each in self._shown()]
         rows = rows if any(each.parts for each in self.ranks) else [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
@@ -71,8 +66,8 @@ class Stats:
         return "\n".join([f"{title} Times are ms {'a step' if self.steps else 'in all'}.", *table, verdict])
 
     def _shown(self) -> list[RankStats]:
-        """Give the two slowest, a middling rank and the fastest."""
-        if len(self.ranks) <= _ROWS:
+        """Choose the table's ranks. Of many, those are the two slowest, the median one and the fastest."""
+        if len(self.ranks) <= _MAX_ROWS:
             return list(self.ranks)
         by_work = sorted(self.ranks, key=lambda r: (r.rank == self.straggler, r.forward + r.backward + r.optimizer))
         return sorted([by_work[0], by_work[len(by_work) // 2], *by_work[-2:]], key=lambda each: each.rank)
@@ -80,46 +75,51 @@ class Stats:
 
 @untraced
 def stats(*, process_group: dist.ProcessGroup | None = None) -> Stats:
-    """Say where each rank's time has gone since the last call, as data that prints as a table. Collective."""
+    """Return where each rank's time has gone since the last call, and which rank is late. Collective.
+
+    All ranks get the same result, a frozen dataclass that prints as a table.
+    """
     with runtime.outside_backward("stats"):
         group = group_of(process_group)
         with group.collective_scope():
             group.barrier(SyncReason.JOB, "instep.stats", "instep.stats")
-            return summarise(_gather(group, runtime.clock.take()), group.control.global_ranks, _transport(group))
+            records = _gather_records(group, runtime.clock.take())
+            return summarise(records, group.control.global_ranks, _transport_names(group))
 
 
-def _gather(group: ReplicaGroup, own: Record) -> list[Record]:
-    """Gather the ranks' records as bytes, which at hundreds of ranks are far fewer than JSON's."""
-    control, turns = group.control, np.zeros((MOST_TURNS, len(Activity)), np.float32)
-    turns[: len(own.turns)] = own.turns
+def _gather_records(group: ReplicaGroup, own: Record) -> list[Record]:
+    """Gather the ranks' records. The times are sent as raw bytes, since JSON would be large at hundreds of ranks."""
+    control, padded = group.control, np.zeros((MOST_TURNS, len(Activity)), np.float32)
+    padded[: len(own.turns)] = own.turns
     counts = control.gather([len(own.turns), own.steps, own.sent_bytes, own.overlapped_bytes, own.dealt])
     longest = max(length for length, *_ in counts)
-    joined = np.frombuffer(control.gather_bytes(turns[:longest].tobytes()), np.float32)
+    joined = np.frombuffer(control.gather_bytes(padded[:longest].tobytes()), np.float32)
     pairs = zip(joined.reshape(control.size, longest, -1), counts, strict=True)
     return [Record(theirs[:length].tolist(), *rest) for theirs, (length, *rest) in pairs]
 
 
-def _transport(group: ReplicaGroup) -> str:
-    kinds = sorted({device.type for device in group.devices()} or {"cpu"})
-    return " and ".join(dict.fromkeys(map(group.transport_name, kinds)))
+def _transport_names(group: ReplicaGroup) -> str:
+    device_types = sorted({device.type for device in group.devices()} or {"cpu"})
+    return " and ".join(dict.fromkeys(map(group.transport_name, device_types)))
 
 
-def summarise(records: list[Record], names: list[int], transport: str) -> Stats:
+def summarise(records: list[Record], global_ranks: list[int], transport: str) -> Stats:
+    """Add up each rank's record, and look for a straggler."""
     if len({len(record.turns) for record in records}) == 1:
         seconds = np.array([record.turns for record in records])
     else:  # some ranks are in other groups too, so only the totals compare
         seconds = np.array([np.sum(record.turns, 0, keepdims=True) for record in records])
     # A collective ends for all ranks at once, so whoever spends longer in it than the quickest has waited.
-    beyond = seconds[..., Activity.TRANSFER] - seconds[..., Activity.TRANSFER].min(0)
-    seconds[..., Activity.WAITING] += beyond
-    seconds[..., Activity.TRANSFER] -= beyond
+    waited = seconds[..., Activity.TRANSFER] - seconds[..., Activity.TRANSFER].min(0)
+    seconds[..., Activity.WAITING] += waited
+    seconds[..., Activity.TRANSFER] -= waited
     ranks = []
-    for name, record, totals in zip(names, records, seconds.sum(1).tolist(), strict=True):
+    for rank, record, totals in zip(global_ranks, records, seconds.sum(1).tolist(), strict=True):
         by_activity = {activity.name.lower(): totals[activity] for activity in Activity}
-        share = record.overlapped_bytes / max(1, record.sent_bytes)
+        fraction = record.overlapped_bytes / max(1, record.sent_bytes)
         sent = record.sent_bytes if len(records) > 1 else 0
-        ranks.append(RankStats(name, **by_activity, bytes_sent=sent, overlapped=share, parts=record.dealt or None))
+        ranks.append(RankStats(rank, **by_activity, bytes_sent=sent, overlapped=fraction, parts=record.dealt or None))
     steps = max(record.steps for record in records)
     if (late := straggler.find(seconds)) is None:
         return Stats(steps, transport, tuple(ranks), None, None, 0.0)
-    return Stats(steps, transport, tuple(ranks), names[late.rank], late.activity.name.lower(), late.seconds)
+    return Stats(steps, transport, tuple(ranks), global_ranks[late.rank], late.activity.name.lower(), late.seconds)

@@ -1,1 +1,1 @@
-"""`Batches(bitwise=True)`: the parts are added up in one fixed tree, whichever ranks have run them."""
+"""`Batches(bitwise=True)`: the parts' gradients are added up in one fixed order, whichever ranks have run them."""

@@ -1,4 +1,4 @@
-"""Finishes the tree, for tensors of which each rank has the sums of its own subtrees."""
+"""Adds up the ranks' subtree sums, in the order of the tree."""
 
 from __future__ import annotations
 
@@ -8,24 +8,28 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from instep._parts.bitwise.tree import Subtrees, subtrees_by_rank
+from instep._parts.bitwise.tree import TreeSum, subtrees_by_rank
+from instep._parts.part import Assignment
 from instep._tensors import packing
 from instep._torch.tensors import joined
 from instep._transport.data import Data, Vector
 
 _PACKED_BELOW_BYTES, _PACK_BYTES = 256 << 10, 4 << 20
-Row = Sequence[Tensor | None]  # one subtree's sums
+Row = Sequence[Tensor | None]  # one subtree's sum for each target, or None where it has no term
 
 
-def add_up(data: Data, assignment: tuple[int, ...], rows: Sequence[Row], targets: Sequence[Tensor]) -> None:
-    """Write the sums of all ranks' rows to the targets, which have one dtype and device, and may be in a row."""
+def add_up(data: Data, assignment: Assignment, rows: Sequence[Row], targets: Sequence[Tensor]) -> None:
+    """Write the sums of all ranks' rows to the targets. Collective.
+
+    There is a row for each of this rank's subtrees. The targets have one dtype and device, and may appear in a row.
+    """
     spans = subtrees_by_rank(assignment)
     ends = [end for own in spans for _, end in own]
 
     def add(terms: Sequence[Tensor]) -> Tensor:
-        tree = Subtrees[Tensor](assignment[-1], 0, Tensor.add_)
+        tree = TreeSum[Tensor](assignment[-1], 0, Tensor.add_)
         for end, term in zip(ends, terms, strict=True):
-            tree.take(end, term)
+            tree.push(end, term)
         assert tree.values[0] is not None
         return tree.values[0]
 
@@ -33,7 +37,8 @@ def add_up(data: Data, assignment: tuple[int, ...], rows: Sequence[Row], targets
 
 
 @functools.lru_cache(16)
-def _runs(sizes: tuple[int, ...]) -> list[list[int]]:
+def _packs(sizes: tuple[int, ...]) -> list[list[int]]:
+    """Group the indices of tensors with these sizes in bytes. Small ones are sent together, and large ones alone."""
     small = ((index, size) for index, size in enumerate(sizes) if 0 < size < _PACKED_BELOW_BYTES)
     large = [[index] for index, size in enumerate(sizes) if size >= _PACKED_BELOW_BYTES]
     return [*packing.runs(small, _PACK_BYTES), *large]
@@ -41,19 +46,19 @@ def _runs(sizes: tuple[int, ...]) -> list[list[int]]:
 
 def _vectors(rows: Sequence[Row], targets: Sequence[Tensor]) -> Iterator[Vector]:
     itemsize = targets[0].itemsize
-    for run in _runs(tuple(size * itemsize for size in map(Tensor.numel, targets))):
-        pick = packing.picker(run)
+    for indices in _packs(tuple(size * itemsize for size in map(Tensor.numel, targets))):
+        pick = packing.picker(indices)
         own = pick(targets)
-        flats = [_flat(pick(row), own) for row in rows]
+        flats = [_flattened(pick(row), own) for row in rows]
         if len(own) == 1 and own[0].is_contiguous():
             yield Vector(flats, packing.as_real(own[0].view(-1)), lambda: None)
         else:
             total = own[0].new_empty(sum(map(Tensor.numel, own)))
-            yield Vector(flats, packing.as_real(total), functools.partial(_store, own, total))
+            yield Vector(flats, packing.as_real(total), functools.partial(_unpack, own, total))
 
 
-def _flat(row: Row, like: Sequence[Tensor]) -> Tensor:
-    """Minus zero stands for an absent term, since adding it changes no bit of any number, not even of zero."""
+def _flattened(row: Row, like: Sequence[Tensor]) -> Tensor:
+    """Flatten a row into one tensor. An absent term is minus zero, the only number whose addition changes no bit."""
     if packing.all_present(row):
         return packing.as_real(joined(row))
     flat = like[0].new_empty(sum(map(Tensor.numel, like)))
@@ -62,5 +67,5 @@ def _flat(row: Row, like: Sequence[Tensor]) -> Tensor:
     return packing.as_real(flat)
 
 
-def _store(targets: Sequence[Tensor], total: Tensor) -> None:
+def _unpack(targets: Sequence[Tensor], total: Tensor) -> None:
     packing.copy_present(targets, packing.views(total, list(map(torch.Tensor.size, targets))))

@@ -1,4 +1,4 @@
-"""What must hold for a part to give the same bits wherever it runs, as far as that can be seen."""
+"""Checks the settings under which a part gives the same bits on whichever rank it runs."""
 
 from __future__ import annotations
 
@@ -14,12 +14,15 @@ from instep._torch.rng import started_accelerator
 from instep._utils.errors import RefusalError, counted
 
 
-def refuse(fault: str, fix: str) -> NoReturn:
-    raise RefusalError(f"bitwise=True cannot give the same bits on any number of ranks, since {fault}.\n{fix}")
+def refuse(reason: str, fix: str) -> NoReturn:
+    raise RefusalError(f"bitwise=True cannot give the same bits on any number of ranks, since {reason}.\n{fix}")
 
 
 def check_threads() -> None:
-    """Torchrun gives each of several ranks one thread, unless the variable is set. A lone process takes all cores."""
+    """Refuse a number of CPU threads that may depend on the number of ranks.
+
+    Torchrun gives each of several ranks one thread, unless OMP_NUM_THREADS is set. A lone process takes all cores.
+    """
     threads = torch.get_num_threads()
     if threads != 1 and os.environ.get("OMP_NUM_THREADS", "").strip() != str(threads):
         refuse(
@@ -29,6 +32,7 @@ def check_threads() -> None:
 
 
 def check_models(models: Sequence[ManagedModel], others: Sequence[ManagedModel]) -> None:
+    """Refuse models whose gradients would depend on the ranks. `others` are those of other process groups."""
     check_threads()
     for model in others:
         if not model.replica.released:
@@ -57,7 +61,7 @@ def _check_accelerator() -> None:
 
 
 def describe() -> str:
-    """Put in words what the ranks must have in common."""
+    """Describe the threads, the hardware and the version of torch, which must be the same on all ranks."""
     facts = [counted(torch.get_num_threads(), "thread"), torch.backends.cpu.get_cpu_capability()]
     if (name_of := getattr(started_accelerator(), "get_device_name", None)) is not None:
         facts.append(name_of())

@@ -1,4 +1,4 @@
-"""One loop over the parts of a bitwise batch. Each part's gradients are taken from the parameters as it ends."""
+"""Adds up the gradients of a bitwise batch. After each part, they move from `.grad` into the tree of sums."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from instep._engine.managed_model import ManagedModel
 from instep._engine.model.gradient_state import GradientSnapshot
 from instep._engine.model.replica import Replica
 from instep._parts.bitwise import across_ranks, conditions
-from instep._parts.bitwise.tree import Subtrees
+from instep._parts.bitwise.tree import TreeSum
+from instep._parts.part import Assignment
 from instep._parts.summation import Summation
 from instep._protocol.masks import ModelMask
 from instep._tensors.kinds import is_ordinary
@@ -32,64 +33,67 @@ def _add(left: Gradients, right: Gradients) -> Gradients:
     return right | left
 
 
-class _Earlier:
-    """The gradients that a model had before the loop. The batch's sum is added to them as a whole."""
+class _EarlierGradients:
+    """Sets aside the gradients that a model had before the loop. The batch's sum is added to them as one term."""
 
     def __init__(self, replica: Replica) -> None:
         now = replica.read_gradients()
-        self.replica, self._names, self._ledger = replica, replica.names, copy.copy(replica.gradient_state)
+        self._replica, self._names, self._gradient_state = replica, replica.names, copy.copy(replica.gradient_state)
         self._present, self._gradients = now.present, now.chosen(now.present)
         self._parameters: list[Tensor] = now.present.select(now.parameters)  # type: ignore[arg-type]
         set_gradients(self._parameters, repeat(None))
 
     def put_back(self) -> None:
+        """Add what is in `.grad` now to the gradients that were set aside, and make those `.grad` again."""
         sums = gradients(self._parameters)
         has_sum = list(map(is_not, sums, repeat(None)))
         if any(has_sum):
             torch._foreach_add_(list(compress(self._gradients, has_sum)), list(compress(sums, has_sum)))  # type: ignore[arg-type]
         set_gradients(self._parameters, self._gradients)
-        # Otherwise the ledger would doubt them all, and the step would wait for their checksums.
-        if self._present and self.replica.names is self._names:
-            self.replica.gradient_state.restore_from(
-                self._ledger, self._present, GradientSnapshot(self.replica.scan.parameters())
-            )
+        # Otherwise they would all count as edited by the script, and the step would wait for their checksums.
+        if self._present and self._replica.names is self._names:
+            snapshot = GradientSnapshot(self._replica.scan.parameters())
+            self._replica.gradient_state.restore_from(self._gradient_state, self._present, snapshot)
 
 
 class BitwiseSummation(Summation):
+    """Adds up the parts of one loop in the order of the tree."""
+
     is_exact = True
 
-    def __init__(self, assignment: tuple[int, ...], rank: int, numbers: Sequence[int], trains: bool) -> None:
-        """`deal` has the number of each rank's first part, and their count. `numbers` are those that this rank runs."""
+    def __init__(self, assignment: Assignment, rank: int, numbers: Sequence[int], trains: bool) -> None:
+        """`numbers` are those of the parts that this rank runs. `trains` is false for `batch.map`."""
         self._assignment, self._rank, self._numbers, self._trains = assignment, rank, numbers, trains
         self._models: Sequence[ManagedModel] = ()
-        self._earlier: list[_Earlier] = []
+        self._earlier: list[_EarlierGradients] = []
         self._parameters: dict[int, Tensor] = {}  # that any part has reached
-        self._sums, self._coming = Subtrees(assignment[-1], assignment[rank], _add), iter(numbers)
+        self._sums, self._next_numbers = TreeSum(assignment[-1], assignment[rank], _add), iter(numbers)
 
     def begin(self, models: Sequence[ManagedModel], others: Sequence[ManagedModel]) -> None:
         if self._trains:
             conditions.check_models(models, others)
-            self._models, self._earlier = models, [_Earlier(model.replica) for model in models]
+            self._models, self._earlier = models, [_EarlierGradients(model.replica) for model in models]
 
     @torch.no_grad()
     def end_part(self) -> None:
         own: Gradients = {}
         for model in self._models:
             own |= self._take_from(model)
-        self._sums.take_part(next(self._coming), own or None)
+        self._sums.push_part(next(self._next_numbers), own or None)
 
     def _take_from(self, model: ManagedModel) -> Gradients:
+        """Remove a part's gradients from the model, and return them as tensors that can be added to in place."""
         replica = model.replica
         now = GradientSnapshot(replica.scan.parameters())
-        if replica.changed:  # so the agreed specs say nothing of it
-            odd = now.present - now.present.where(map(is_ordinary, now.chosen(now.present)))
+        if replica.changed:  # so the agreed specs no longer describe it
+            irregular = now.present - now.present.where(map(is_ordinary, now.chosen(now.present)))
             taken = [gradient.clone() for gradient in now.chosen(now.present)]
         else:
             forms = model.dense_reducer.forms(now.chosen(now.present), now.present)
             model.dense_reducer.make_writable(now, now.present, dense.sharing_memory([now], {0: forms}))
-            odd, taken = forms.irregular, now.chosen(now.present)
-        if odd:
-            names = name_some(odd.select(replica.names))
+            irregular, taken = forms.irregular, now.chosen(now.present)
+        if irregular:
+            names = name_some(irregular.select(replica.names))
             conditions.refuse(f"the gradient of {names} is sparse, or no plain tensor", "Use dense gradients.")
         parameters: list[Tensor] = now.present.select(now.parameters)  # type: ignore[arg-type]
         set_gradients(parameters, repeat(None))
@@ -97,7 +101,7 @@ class BitwiseSummation(Summation):
         return dict(zip(map(id, parameters), taken, strict=True))
 
     def end_parts(self) -> None:
-        """Give each parameter one of its sums, so that the round finds it written, and has memory for the total."""
+        """Put one of each parameter's sums in `.grad`, so that the sync finds it written, with room for the total."""
         self._sums.skip_to(self._assignment[self._rank + 1])
         for sums in filter(None, self._sums.values):
             set_gradients(map(self._parameters.__getitem__, sums), sums.values())
@@ -123,9 +127,9 @@ class BitwiseSummation(Summation):
         self._models = ()
 
     def add_up(self, transport: Transport, rows: Sequence[Tensor | None], zeros: Tensor) -> Tensor:
-        own = Subtrees[Tensor](self._assignment[-1], self._assignment[self._rank], torch.add)
+        own = TreeSum[Tensor](self._assignment[-1], self._assignment[self._rank], torch.add)
         for number, row in zip(self._numbers, rows, strict=False):
-            own.take_part(number, row)
+            own.push_part(number, row)
         own.skip_to(self._assignment[self._rank + 1])
         total = torch.empty_like(zeros)
         across_ranks.add_up(transport.data, self._assignment, [[value] for value in own.values], [total])

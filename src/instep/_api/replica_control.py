@@ -1,0 +1,113 @@
+"""The calls on models that are already replicated: `no_sync`, `sync`, `verify`, `skip` and `release`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from instep._engine.broadcast import whole_models
+from instep._engine.group import ReplicaGroup
+from instep._engine.hooks import backward
+from instep._engine.model.replica import Replica
+from instep._engine.model.wrappers import unwrapped
+from instep._engine.runtime import group_of, runtime
+from instep._torch.autograd import untraced
+from instep._torch.optim import parameters_of
+from instep._utils.argument_checks import kind_of
+from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError
+
+
+@contextlib.contextmanager
+def no_sync(*modules: nn.Module) -> Iterator[None]:
+    """Return a context in which the gradients of these models, or of all if none is named, stay local. Not collective.
+
+    What counts is where `backward()` runs, and not the forward pass. The next backward pass or optimizer step outside
+    the context averages the gradients. A step inside it is local training, and suspends the model's drift check until
+    `sync`.
+    """
+    with runtime.no_sync([_find_replica(module, "no_sync")[1] for module in modules]):
+        yield
+
+
+@untraced
+def sync(module: Any, *others: Any) -> None:
+    """Copy rank 0's state of each argument to all ranks now. Collective.
+
+    An argument is a replicated model, its optimizer, or anything else that has `state_dict` and `load_state_dict`,
+    such as a scheduler or a loss scaler.
+    """
+    with runtime.outside_backward("sync"):
+        with_groups = [_with_group(stateful) for stateful in (module, *others)]
+        fallback = next((group for group, _ in with_groups if group is not None), None) or group_of(None)
+        for group in runtime.groups:
+            if statefuls := [stateful for own, stateful in with_groups if (own or fallback) is group]:
+                whole_models.sync(group, statefuls)
+
+
+def _with_group(stateful: Any) -> tuple[ReplicaGroup | None, Any]:
+    """Return the group of an argument of `sync`, if it has one, and the object to copy: for a model, its replica."""
+    if isinstance(stateful, nn.Module):
+        return _find_connected_replica(stateful, "sync")
+    if isinstance(stateful, type) or not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
+        raise ArgumentTypeError(
+            f"instep.sync got {kind_of(stateful)}, which has no state to copy.\nPass each torch.nn.Module, optimizer, "
+            "scheduler or loss scaler as an argument of its own."
+        )
+    optimizer = stateful if isinstance(stateful, Optimizer) else getattr(stateful, "optimizer", None)
+    ids = frozenset(map(id, parameters_of(optimizer))) if isinstance(optimizer, Optimizer) else frozenset()
+    groups = [g for g in runtime.groups if not g.closed and any(replica.mask_of_ids(ids) for replica in g.replicas)]
+    if isinstance(stateful, Optimizer) and len(groups) != 1:
+        raise ArgumentError(
+            f"instep.sync got a {type(stateful).__name__} whose parameters are replicated on {len(groups)} process "
+            "groups.\nCall instep.replicate on its model first, and give each process group an optimizer of its own."
+        )
+    return next(iter(groups), None), stateful
+
+
+@untraced
+def verify(module: nn.Module) -> None:
+    """Compare the ranks' parameters and persistent buffers now, and raise `DriftError` if any differ. Collective."""
+    with runtime.outside_backward("verify"):
+        whole_models.verify(*_find_connected_replica(module, "verify"))
+
+
+@untraced
+def skip() -> None:
+    """Take the place of `backward()` on a rank that leaves out a batch. Collective.
+
+    This rank adds nothing to the gradients, and receives their mean as the others do. Inside `no_sync` it does nothing.
+    """
+    with runtime.outside_backward("skip"):
+        backward.skip()
+
+
+def release(module: nn.Module) -> None:
+    """Stop replicating a model on this rank, which makes it an ordinary local model again. Not collective."""
+    inner = unwrapped(module, "release")
+    with runtime.outside_backward("release"):
+        if not runtime.was_released(inner):
+            runtime.release(*_find_replica(module, "release"))
+
+
+def _find_replica(module: nn.Module, caller: str) -> tuple[ReplicaGroup, Replica]:
+    inner = unwrapped(module, caller)
+    found = runtime.find(inner)
+    if found is None:
+        raise ArgumentError(
+            f"instep.{caller} got a {type(inner).__name__} that is not replicated.\n"
+            "Pass the very module that instep.replicate got: not a submodule or a copy, and not after instep.release."
+        )
+    return found
+
+
+def _find_connected_replica(module: nn.Module, caller: str) -> tuple[ReplicaGroup, Replica]:
+    """Like `_find_replica`, but also raise if its group cannot reach the other ranks."""
+    group, replica = _find_replica(module, caller)
+    if group.closed:
+        raise InstepError(f"the process group of {replica.title} is destroyed.\nCall instep.{caller} before that.")
+    runtime.refuse_if_made_too_early(group)
+    return group, replica
