@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from instep._parts.part import Collated, Part
 from instep._engine.runtime import runtime
+from instep._parts.part import Collated, Part
 from instep._torch import rng
 from instep._torch.loaders import show_worker
 from instep._utils.errors import ArgumentTypeError, InstepError

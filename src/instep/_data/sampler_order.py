@@ -78,7 +78,7 @@ class Drawing:
         goes_back = epoch < self._replayed_epochs
         sampler = SourceCopy(self._pristine).copy if goes_back else self.sampler
         for earlier in range(0 if goes_back else self._replayed_epochs, epoch):
-            most = _CHUNK_SIZE  # it may never end
+            most = _CHUNK_SIZE  # for a sampler with no length, which may never end
             with contextlib.suppress(TypeError, NotImplementedError):
                 most = len(sampler) + 1
             deque(itertools.islice(_iterate(sampler, seed, earlier), most), maxlen=0)
@@ -106,7 +106,8 @@ def _iterate(sampler: Any, seed: int, epoch: int, before_chunk: Callable[[], Non
                 _set_epoch(sampler, seed, epoch)
             rng.seed_from("sampling", seed, epoch, number)
             items = iter(sampler) if items is None else items
-            chunk = [copy.copy(item) for item in itertools.islice(items, _CHUNK_SIZE)]  # it may fill one list anew
+            # Copies, since a batch sampler may yield one list again and again.
+            chunk = [copy.copy(item) for item in itertools.islice(items, _CHUNK_SIZE)]
         yield from chunk
         if len(chunk) < _CHUNK_SIZE:
             return

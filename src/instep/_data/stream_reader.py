@@ -52,7 +52,7 @@ def _hugging_face_stages(source: Any) -> list[Any]:
 
 
 def _can_resume(source: Any) -> bool:
-    """Say whether its `state_dict` is enough to resume. That of a Hugging Face dataset lacks the shuffle buffer."""
+    """Say whether the source can resume from a `state_dict`. A Hugging Face dataset's lacks its shuffle buffer."""
     is_buffered = any("BufferShuffled" in type(stage).__name__ for stage in _hugging_face_stages(source))
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict") and not is_buffered
 
@@ -78,15 +78,17 @@ class _OpenShard:
         # A Hugging Face dataset maps some rows again when it resumes, and would draw other random numbers for them.
         # So its state is used only as long as it draws none.
         self._must_not_draw = bool(_hugging_face_stages(source))
-        if self._stateful is not None and "state" in saved:
-            self._stateful.load_state_dict(copy.deepcopy(saved["state"]))
+        self._load_saved_state()
         self._items = iter(source)
         if self._stateful is None and _can_resume(self._items):
-            self._stateful = self._items
-            if "state" in saved:
-                self._stateful.load_state_dict(copy.deepcopy(saved["state"]))
+            self._stateful = self._items  # the iterator keeps the state, and not the iterable
+            self._load_saved_state()
         has_resumed = self._has_ended or (self._stateful is not None and "state" in saved)
         self._fast_forward(range(saved["batch"] if has_resumed else 0, reader.first))
+
+    def _load_saved_state(self) -> None:
+        if self._stateful is not None and "state" in self._saved:
+            self._stateful.load_state_dict(copy.deepcopy(self._saved["state"]))
 
     def _opened(self) -> Any:
         try:

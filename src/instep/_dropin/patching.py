@@ -97,7 +97,7 @@ class Patch:
 def patch() -> Patch:
     """Put instep's `DistributedDataParallel` in the place of torch's, also where that is already imported.
 
-    Its subclasses then derive from instep's class, and torch's `SyncBatchNorm` works on the CPU too. Not collective.
+    Subclasses of torch's then derive from instep's, and torch's `SyncBatchNorm` works on the CPU too. Not collective.
 
     Returns:
         An object that takes the patch back, with `undo()` or as a context manager.

@@ -86,9 +86,8 @@ class DataParallel(nn.Module):
             own = [chunks[index][number] if index in chunks else leaf for index, leaf in enumerate(leaves)]
             own_args, own_kwargs = unflatten([x.to(device) if torch.is_tensor(x) else x for x in own], tree_spec)
             module = replica(self.module, _mover(device), {}) if number else self.module
-            tasks.append(
-                _with_thread_state(functools.partial(getattr(module, method), *own_args, **own_kwargs), device)
-            )
+            call = functools.partial(getattr(module, method), *own_args, **own_kwargs)
+            tasks.append(_with_thread_state(call, device))
         with ThreadPoolExecutor(len(tasks)) as threads:
             futures = [threads.submit(task) for task in tasks]
             outputs, output_specs = zip(*[flatten(future.result()) for future in futures], strict=True)

@@ -32,6 +32,10 @@ def _batch_seconds(assignment: Assignment, seconds: Sequence[float]) -> float:
     return max(count * each for count, each in zip(parts_by_rank(assignment), seconds, strict=True))
 
 
+def _is_clearly_faster(assignment: Assignment, than: Assignment, seconds: Sequence[float]) -> bool:
+    return _batch_seconds(than, seconds) > _MIN_SPEEDUP * _batch_seconds(assignment, seconds)
+
+
 def better_assignment(present: Assignment, measurements: Sequence[Sequence[float]]) -> Assignment:
     """Return an assignment that is clearly faster in every one of the measurements, or else the present one.
 
@@ -46,11 +50,9 @@ def better_assignment(present: Assignment, measurements: Sequence[Sequence[float
         heapq.heapreplace(next_ends, (end + seconds[rank], rank))
         counts[rank] += 1
     best, even = assignment_of(counts), even_assignment(parts, len(seconds))
-    even_will_do = _batch_seconds(even, seconds) <= _MIN_SPEEDUP * _batch_seconds(best, seconds)
-    for assignment in (even, best) if even_will_do else (best,):
-        if all(
-            _batch_seconds(present, each) > _MIN_SPEEDUP * _batch_seconds(assignment, each) for each in measurements
-        ):
+    candidates = (best,) if _is_clearly_faster(best, even, seconds) else (even, best)
+    for assignment in candidates:
+        if all(_is_clearly_faster(assignment, present, each) for each in measurements):
             return assignment
     return present
 
@@ -64,9 +66,7 @@ class Balance:
         # Shards of a stream that have no state cannot move in mid-epoch. That epoch keeps the former assignment.
         self._frozen_epoch: int | None = None
         self._loops = 0
-        self._part_seconds: deque[float] = deque(
-            maxlen=_LOOPS_PER_MEASUREMENT
-        )  # seconds for a part, in the latest loops
+        self._part_seconds: deque[float] = deque(maxlen=_LOOPS_PER_MEASUREMENT)  # in each of the latest loops
         self._loading_s = 0.0  # since the last of them
         self._measurements: deque[list[float]] = deque(maxlen=2)
 
@@ -104,10 +104,9 @@ class Balance:
         if not all(seconds):
             return
         self._measurements.append(list(seconds))
-        if (
-            len(self._measurements) > 1
-            and (assignment := better_assignment(self._latest, self._measurements)) != self._latest
-        ):
+        if len(self._measurements) < 2:
+            return
+        if (assignment := better_assignment(self._latest, self._measurements)) != self._latest:
             self._former, self._latest = self.deal_in(epoch), assignment
             self._frozen_epoch = None if all(can_all_move) else epoch
             self._measurements.clear()
