@@ -32,19 +32,19 @@ def noisy(index, count):
 
 class Resumable:
     def __init__(self, index, count):
-        self.rows, self.position, self.may_start = ROWS[index::count], 0, True
+        self.rows, self.place, self.may_start = ROWS[index::count], 0, True
 
     def __iter__(self):
-        assert self.position or self.may_start, "it was read again from its start"
-        while self.position < len(self.rows):
-            self.position += 1
-            yield self.rows[self.position - 1] + random.random()
+        assert self.place or self.may_start, "it was read again from its start"
+        while self.place < len(self.rows):
+            self.place += 1
+            yield self.rows[self.place - 1] + random.random()
 
     def state_dict(self):
-        return {"position": np.array(self.position)}
+        return {"place": np.array(self.place)}
 
     def load_state_dict(self, state):
-        self.position = int(state["position"])
+        self.place = int(state["place"])
 
 
 class Whole(IterableDataset):
