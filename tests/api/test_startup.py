@@ -108,7 +108,7 @@ def on_meta():
         (lambda: instep.replicate(net(), process_group=[0]), TypeError, "new_group"),
         (lambda: instep.replicate(net(), process_group=dist.GroupMember.NON_GROUP_MEMBER), ValueError, "not in"),
         (lambda: os.environ.update(INSTEP_TRANSPORT="tcp") or instep.replicate(net()), ValueError, "'tcp'"),
-        (lambda: instep.sync(instep.replicate(net())[0]), ValueError, "not a part"),
+        (lambda: instep.sync(instep.replicate(net())[0]), ValueError, "not a submodule"),
         (lambda: instep.verify(net()), ValueError, "not replicated"),
         (lambda: instep.release(net()), ValueError, "not replicated"),
         (lambda: instep.no_sync(net()).__enter__(), ValueError, "not replicated"),
