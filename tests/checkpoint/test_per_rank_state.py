@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel as Stock
 import instep
 from instep._checkpoint import checkpoint_file
 from instep._engine.runtime import runtime
-from instep._tensors import plain
+from instep._tensors.serialization import weights_only
 from support.ranks import alone, assert_matches_one_process, assert_raised, data, error, launch, net, run, sgd
 
 
@@ -199,9 +199,22 @@ def test_random_values_come_back_as_they_were(tmp_path):
 
 
 @pytest.mark.devices("cpu")
+def test_the_stored_recipes_stay_as_they_are():
+    value = {Phase.COLD: Progress(Phase.WARM, collections.deque([Pair(1, np.array(["x"]))], 5)), "n": [1, (2,)]}
+    plain = {"COLD": {"phase": 1, "losses": [(1, ["x"])]}, "n": [1, (2,)]}
+    phase = {"kind": "enum", "name": f"{__name__}:Phase"}
+    pair = {"kind": "namedtuple", "name": f"{__name__}:Pair", "items": {1: {"kind": "array", "name": "<U1"}}}
+    fields = {"phase": phase, "losses": {"kind": "deque", "length": 5, "items": {0: pair}}}
+    progress = {"kind": "dataclass", "name": f"{__name__}:Progress", "items": fields}
+    recipe = {"keys": {"COLD": phase}, "items": {"COLD": progress}}
+    assert weights_only.encode(value, "value") == (plain, recipe)
+    assert repr(weights_only.decode(plain, recipe)) == repr(value)
+
+
+@pytest.mark.devices("cpu")
 def test_a_file_cannot_have_any_other_class_made():
     with pytest.raises(ValueError, match="no such class"):
-        plain.decode({}, {"kind": "dataclass", "name": "threading:Thread"}, None)
+        weights_only.decode({}, {"kind": "dataclass", "name": "threading:Thread"})
 
 
 def test_a_bare_parameter_is_restored_in_place_from_a_new_folder_under_home(tmp_path, monkeypatch):

@@ -31,6 +31,9 @@ class Output:
     rows: list
 
 
+Pair = collections.namedtuple("Pair", "first second")
+
+
 def first_batch():
     return next(iter(instep.Batches(torch.arange(6, device="cpu"), 6, parts=2)))
 
@@ -45,6 +48,23 @@ def test_arrays_keep_their_types():
         assert scalars == [ARRAYS["dates"][1]] * 2 and type(scalars[0]) is np.datetime64
         for name, expected in ARRAYS.items():
             assert type(arrays[name]) is type(expected) and repr(arrays[name]) == repr(expected), name
+
+
+@pytest.mark.devices("cpu")
+def test_named_tuples_of_one_name_keep_their_fields():
+    other = collections.namedtuple("Pair", "x y")
+    pairs = alone(lambda _: repr(first_batch().map(lambda _: (Pair(1, 2), other(3, 4)))))
+    assert pairs == "(Pair(first=[1, 1], second=[2, 2]), Pair(x=[3, 3], y=[4, 4]))"
+
+
+@pytest.mark.devices("cpu")
+def test_equal_values_from_two_ranks_are_separate_objects():
+    def scenario(_):
+        first, second = instep.gather_objects([{"tokens": [1]}])
+        first["tokens"].append(2)
+        return second
+
+    assert run(scenario) == [{"tokens": [1]}] * 2
 
 
 def test_a_dataclass_is_joined_by_its_fields_and_has_gradients():

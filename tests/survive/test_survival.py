@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 import instep
 from instep._checkpoint import checkpoint_file
-from instep._engine.collectives.copier import Parcel
+from instep._engine.collectives.transfer import TreeTransfer
 from instep._engine.gradients.sync import GradientSync
 from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import runtime
@@ -128,14 +128,19 @@ def test_two_at_once_during_a_regroup_and_during_the_copy(transport, tmp_path):
         run.optimizer.register_step_pre_hook(lambda *_: run.die_at(5, 3, "first"))
         die_in(Membership, "_form", "forming", lambda *_: Path("once-first").exists() and run.job.rank == 0)
         die_in(Membership, "_add_models", "agreeing", lambda *_: run.step >= 8 and run.job.rank == 1)
-        die_in(Parcel, "_carry", "source", lambda parcel, *_: run.step > 8 and is_copy_to_a_newcomer(parcel, True))
-        die_in(Parcel, "_carry", "target", lambda parcel, *_: is_copy_to_a_newcomer(parcel, False))
+        die_in(
+            TreeTransfer,
+            "_copy_data",
+            "source",
+            lambda transfer, *_: run.step > 8 and is_copy_to_a_newcomer(transfer, True),
+        )
+        die_in(TreeTransfer, "_copy_data", "target", lambda transfer, *_: is_copy_to_a_newcomer(transfer, False))
         run.optimizer.register_step_pre_hook(lambda *_: run.die_at(9, 2, "later"))
         return run.run()
 
-    def is_copy_to_a_newcomer(parcel, is_source):
-        nest = parcel._nest if parcel._route.is_source else parcel.outline
-        return parcel._route.is_source == is_source and isinstance(nest, dict) and "content" in nest
+    def is_copy_to_a_newcomer(transfer, is_source):
+        tree = transfer._tree if transfer._route.is_source else transfer.meta_tree
+        return transfer._route.is_source == is_source and isinstance(tree, dict) and "content" in tree
 
     faults = ["both-0", "both-1", "first", "forming", "agreeing", "source", "target", "later"]
     assert len(check(train, tmp_path, faults, ranks=4).results) == 4

@@ -1,4 +1,4 @@
-"""Checks a checkpoint's zip archive. Torch's reader skips the checksums, and would take damaged weights."""
+"""Checks a checkpoint's zip archive. Torch's reader skips the checksums, and would load damaged weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from instep._utils.errors import ArgumentError, first_line
 
 
 def is_archive(file: BinaryIO) -> bool:
-    """Say whether it is one, or what is left of one."""
+    """Say whether the file is a zip archive, even a truncated one."""
     return b"PK\x03\x04".startswith(file.read(4)) or zipfile.is_zipfile(file)
 
 
@@ -33,12 +33,12 @@ def refuse_if_damaged(path: str, file: BinaryIO) -> None:
 
 
 def _check(file: BinaryIO) -> None:
-    """Hold what torch's reader gives against the checksums. Another reader may find other bytes in the same file."""
+    """Verify the checksums of what torch's reader returns. Another reader may find other bytes in a damaged file."""
     listed = zipfile.ZipFile(file)
     entries = [entry for entry in listed.infolist() if entry.file_size or not entry.is_dir()]
     for entry in entries:
-        listed.open(entry).close()  # which holds the entry's own header against the directory
-        # For these torch gives memory that it has not written, which may by chance hold the right bytes just now.
+        listed.open(entry).close()  # which compares the entry's own header with the directory
+        # For a folder torch returns uninitialised memory, which may by chance hold the right bytes just now.
         if entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
             raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
     has_checksums = any(entry.CRC for entry in entries)  # torch.save can be told to leave them out

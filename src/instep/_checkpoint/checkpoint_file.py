@@ -1,4 +1,4 @@
-"""Keeps a checkpoint's file. It is written whole or not at all, and checked before anything is taken from it."""
+"""Writes a checkpoint's file atomically, and checks it for damage before it is read."""
 
 from __future__ import annotations
 
@@ -16,20 +16,29 @@ from typing import Any, BinaryIO
 import torch
 
 from instep._checkpoint import archive, remote
-from instep._utils.errors import ArgumentError, InstepError, first_line
+from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError, first_line
 
-RESERVED = "__instep__"
+RESERVED = "__instep__"  # the key of the metadata
 GRADIENTS = "__instep_gradients__"
 VERSION = 3  # only of files with gradients, which an earlier instep would drop. The others have 2.
-_USE_TORCH = "Open it with torch.load, and call load_state_dict on every rank."
+FORMER_FILE_IS_WHOLE = "Any former file is whole."  # ends the message of every failed save
 
 
 class FileError(InstepError, OSError):
-    pass
+    """A checkpoint could not be read or written."""
 
 
 class MissingFileError(InstepError, FileNotFoundError):
-    pass
+    """There is no checkpoint at the path."""
+
+
+def check_arguments(path: object, things: dict[str, Any]) -> str:
+    """Check the path and the names that `save` or `load` got, and return the path as a string."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path is a {type(path).__name__}.\nPass the file's name first, then model=model.")
+    if reserved := sorted(things.keys() & {RESERVED, GRADIENTS, "missing_ok"}):
+        raise ArgumentError(f"the name {reserved[0]} is reserved.\nChoose another.")
+    return remote.normalised(os.path.expanduser(os.fsdecode(path)))
 
 
 def refuse_other_format(path: str) -> None:
@@ -42,19 +51,19 @@ def refuse_other_format(path: str) -> None:
 
 
 def _refuse_unless_regular(path: str, local: Path) -> None:
-    """To open a FIFO would wait for ever."""
-    if local.exists() and not local.is_file():
+    if local.exists() and not local.is_file():  # opening a FIFO would block for ever
         raise ArgumentError(f"{path} is no regular file.\nPass the name of a file.")
 
 
 def write(path: str, content: dict[str, Any], before_renaming: Callable[[], None] = lambda: None) -> None:
+    """Write a hidden partial file and rename it, so that any former file stays whole until the new one is."""
     if remote.is_url(path):
         remote.upload(path, lambda file: _dump(content, file), before_renaming)
         return
     target = Path(path).resolve()  # so that a link stays one
     _refuse_unless_regular(path, target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    _remove_what_a_kill_left(target)
+    _remove_stale_partial_files(target)
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
     with contextlib.ExitStack() as stack:
         try:
@@ -79,10 +88,10 @@ def write(path: str, content: dict[str, Any], before_renaming: Callable[[], None
             ) from error
 
 
-def _remove_what_a_kill_left(target: Path) -> None:
-    """Remove partial files that nobody writes, also of names that differ only in their numbers.
+def _remove_stale_partial_files(target: Path) -> None:
+    """Remove what killed writers have left, for this name and for names that differ only in their numbers.
 
-    A writer locks its own before the first byte.
+    A live writer locks its partial file before the first byte, so one that is empty or locked stays.
     """
     name = r"-?\d+".join(map(re.escape, re.split(r"-?\d+", target.name)))
     leftovers = target.parent.glob(".*.partial")
@@ -120,17 +129,19 @@ def exists(path: str) -> bool:
 
 
 def read(path: str) -> dict[str, Any] | None:
-    """Give the file's content, or None if there is no such file."""
+    """Return the file's content, or None if there is no such file."""
     with remote.downloaded(path) if remote.is_url(path) else contextlib.nullcontext(path) as local:
         _refuse_unless_regular(path, Path(local))
         try:
             with open(local, "rb") as file:
-                content = _unpack(path, file)
+                content = _load_archive(path, file)
         except FileNotFoundError:
             refuse_other_format(path)  # now, and not at the first save
             return None
     if not isinstance(content, dict) or not isinstance(content.get(RESERVED), dict):
-        raise ArgumentError(f"{path} was not written by instep.save.\n{_USE_TORCH}")
+        raise ArgumentError(
+            f"{path} was not written by instep.save.\nOpen it with torch.load, and call load_state_dict on every rank."
+        )
     if type(version := content[RESERVED].get("version")) is not int or not 1 <= version <= VERSION:
         raise ArgumentError(
             f"{path} has format version {version}, and this instep reads up to {VERSION}.\nUse a newer instep."
@@ -138,7 +149,7 @@ def read(path: str) -> dict[str, Any] | None:
     return content
 
 
-def _unpack(path: str, file: BinaryIO) -> Any:
+def _load_archive(path: str, file: BinaryIO) -> Any:
     if not archive.is_archive(file):
         refuse_other_format(path)
         raise ArgumentError(f"{path} is no checkpoint of instep.save, which writes a zip archive.\nCheck the path.")

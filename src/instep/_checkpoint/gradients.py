@@ -1,4 +1,4 @@
-"""Keeps the gradients that no optimizer has stepped on yet, such as those of an accumulation over an epoch's end."""
+"""Saves and restores gradients that no optimizer has stepped on yet, as when accumulating across an epoch's end."""
 
 from __future__ import annotations
 
@@ -8,58 +8,62 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from instep._checkpoint import per_rank
-from instep._checkpoint.stateful import has_state, is_trained, on_host, own_state
-from instep._checkpoint.together import Ranks
-from instep._engine.collectives import copier
+from instep._checkpoint import rank_diffs
+from instep._checkpoint.job_ranks import JobRanks
+from instep._checkpoint.stateful import copy_to_host, has_state, is_bare_parameter, local_state
 from instep._engine.model.replica import Replica
 from instep._engine.runtime import runtime
-from instep._tensors import nests
+from instep._tensors.dense import is_dense, memory_key
+from instep._tensors.pytree import tree_leaves
 from instep._torch.optim import parameters_of
 from instep._torch.tensors import plain_parts, without_compile_prefix
 from instep._utils.errors import ArgumentError
 
-Named = dict[tuple[str, str], Tensor]  # by the name of a thing, and of a parameter in it
+NamedTensors = dict[tuple[str, str], Tensor]  # by the name of a thing, and of a parameter in it
 
 
-class Pending:
-    """What `save` writes: the `means` over all ranks, and the gradients that are each rank's `own`."""
+class PendingGradients:
+    """The gradients for `save` to write: the `means` over all ranks, and those that are each rank's `own`."""
 
-    def __init__(self, means: Named, own: Named) -> None:
+    def __init__(self, means: NamedTensors, own: NamedTensors) -> None:
         self._state = {"means": means, "own": own}
 
-    def state_dict(self) -> dict[str, Named]:
+    def state_dict(self) -> dict[str, NamedTensors]:
         return self._state
 
 
-def pending_in(ranks: Ranks, things: dict[str, Any]) -> Pending | None:
-    """Collective. Gradients that a step has left behind are not pending, and cost nothing."""
-    unstepped = _unstepped(things)
+def find_pending(ranks: JobRanks, things: dict[str, Any]) -> PendingGradients | None:
+    """Return the gradients that still wait for a step, if any. Collective.
+
+    Those that a step has already used and left in `.grad` are not saved.
+    """
+    unstepped = _unstepped_ids(things)
     if not ranks.where(unstepped):
         return None
-    size = ranks.group.control.size
-    shared = [r for g in runtime.groups if g.control.size == size for r in g.replicas if not _is_apart(r)]
-    shared_ids, followed = _ids(shared), _ids(runtime.replicas())
-    means: Named = {}
-    own: Named = {}
+    job_wide = [group for group in runtime.groups if group.control.size == ranks.world_size]
+    averaged_ids = _ids(replica for group in job_wide for replica in group.replicas if not _may_differ(replica))
+    replicated_ids = _ids(runtime.replicas())
+    means: NamedTensors = {}
+    own: NamedTensors = {}
     seen = set()
     for key, parameter in _parameters(things).items():
-        # Nothing tells whether those of an ignored parameter were stepped on, so they go with the others.
-        is_pending = id(parameter) in unstepped or (id(parameter) not in followed and type(parameter.grad) is Tensor)
+        # Nothing tells whether an unreplicated parameter's gradient was stepped on, so it is saved with the others.
+        is_untracked = id(parameter) not in replicated_ids and type(parameter.grad) is Tensor
+        is_pending = id(parameter) in unstepped or is_untracked
         if is_pending and id(parameter) not in seen and parameter.grad is not None:
-            (means if id(parameter) in shared_ids else own)[key] = parameter.grad.detach()
+            (means if id(parameter) in averaged_ids else own)[key] = parameter.grad.detach()
         seen.add(id(parameter))
-    values = [part for gradient in (means | own).values() for part in plain_parts(gradient)]
-    # Those that are not finite are what a loss scaler leaves behind when it leaves out the step.
+    values = [value for gradient in (means | own).values() for value in plain_parts(gradient)]
+    # Gradients that are not finite are what a loss scaler leaves behind when it skips the step.
     if not ranks.where(any(map(Tensor.any, values))) or ranks.where(not all(v.isfinite().all() for v in values)):
         return None
-    digests = per_rank.digests(means)
-    if ranks.where(digests != ranks.from_first(digests).deliver()):
+    digests = rank_diffs.digests(means)
+    if ranks.where(digests != ranks.broadcast(digests).deliver()):
         means = _mean(ranks, means)
-    return Pending(means, own)
+    return PendingGradients(means, own)
 
 
-def _is_apart(replica: Replica) -> bool:
+def _may_differ(replica: Replica) -> bool:
     return replica.trains_locally or replica.options.replicas_may_differ
 
 
@@ -67,35 +71,37 @@ def _ids(replicas: Iterable[Replica]) -> frozenset[int]:
     return frozenset[int]().union(*(replica.scan.ids for replica in replicas))
 
 
-def _unstepped(things: dict[str, Any]) -> set[int]:
-    """Give the ids of the replicated parameters whose gradients still wait for a step."""
+def _unstepped_ids(things: dict[str, Any]) -> set[int]:
+    """Return the ids of the replicated parameters whose gradients still wait for a step."""
     found: set[int] = set()
     for replica in runtime.replicas():
-        now, gradient_state = replica.read_gradients(), replica.gradient_state
+        snapshot, gradient_state = replica.read_gradients(), replica.gradient_state
         mask = gradient_state.fresh | gradient_state.pending
-        if not _is_apart(replica):  # a step that averages nothing leaves them marked as assigned
+        if not _may_differ(replica):  # a step that averages nothing leaves them marked as assigned
             mask |= gradient_state.assigned
-        found.update(map(id, (mask & now.present & replica.owned).select(now.parameters)))
+        found.update(map(id, (mask & snapshot.present & replica.owned).select(snapshot.parameters)))
     optimizers = [thing for thing in things.values() if hasattr(thing, "param_groups")]
     optimizers += [optimizer for group in runtime.groups for optimizer in group.optimizers()]
-    # The rest of a model, of which only a part is trained, waits for no step.
+    # A parameter that no optimizer holds waits for no step.
     return found & {id(each) for optimizer in optimizers for each in parameters_of(optimizer)} if optimizers else found
 
 
-def _mean(ranks: Ranks, own: Named) -> Named:
+def _mean(ranks: JobRanks, own: NamedTensors) -> NamedTensors:
     """Average what was accumulated under no_sync. The mean is stored once, and serves any number of ranks."""
-    size = ranks.group.control.size
-    total = {key: on_host(gradient).div_(size) for key, gradient in own.items()} if ranks.is_first else {}
-    for rank in ranks.partners(range(size)):
-        sent = ranks.parcel(rank, 0, own).deliver()
-        for key, gradient in sent.items() if ranks.is_first else ():
-            share, before = gradient / size, total.get(key)
-            # Torch adds a sparse tensor to a dense one, and not the other way round.
-            total[key] = share if before is None else share + before if before.is_sparse else before + share
-    return dict(ranks.from_first(total).deliver())
+    size = ranks.world_size
+    total = {key: copy_to_host(gradient).div_(size) for key, gradient in own.items()} if ranks.is_rank0 else {}
+    for rank in ranks.own_pairs(range(size)):
+        sent = ranks.send(rank, 0, own).deliver()
+        for key, gradient in sent.items() if ranks.is_rank0 else ():
+            term = gradient / size
+            if key not in total:
+                total[key] = term
+            else:  # torch adds a sparse tensor to a dense one, and not the other way round
+                total[key] = term + total[key] if total[key].is_sparse else total[key] + term
+    return dict(ranks.broadcast(total).deliver())
 
 
-def _parameters(things: dict[str, Any]) -> Named:
+def _parameters(things: dict[str, Any]) -> NamedTensors:
     """Name the things' parameters. Models come first, since their names outlast a change of the optimizer."""
     names = sorted(things, key=lambda name: (not isinstance(things[name], nn.Module), name))
     return {(name, key): each for name in names for key, each in _parameters_in(things[name]).items()}
@@ -105,31 +111,31 @@ def _parameters_in(thing: Any) -> dict[str, Tensor]:
     if isinstance(thing, nn.Module):
         return {without_compile_prefix(name): each for name, each in thing.named_parameters()}
     if not has_state(thing):
-        return {"": thing} if is_trained(thing) else {}
+        return {"": thing} if is_bare_parameter(thing) else {}
     if hasattr(thing, "param_groups"):
         return {str(number): each for number, each in enumerate(parameters_of(thing))}
-    # An object of the user's, such as a trainer, shows the models that it holds by their memory.
+    # In an object of the user's, such as a trainer, the parameters are recognised by their memory.
     replicated = (each for replica in runtime.replicas() for each in replica.named_parameters().values())
-    by_memory = {copier.memory_of(each): each for each in replicated if copier.is_dense(each)}
+    by_memory = {memory_key(each): each for each in replicated if is_dense(each)}
     values: list[Any] = []
-    with contextlib.suppress(Exception):  # the call that counts will raise it again, on all ranks
-        nests.mapped(values.append, own_state(thing))
-    held = (by_memory.get(copier.memory_of(value)) for value in values if copier.is_dense(value))
+    with contextlib.suppress(Exception):  # saving the state will raise it again, on all ranks
+        values = tree_leaves(local_state(thing))
+    held = (by_memory.get(memory_key(value)) for value in values if is_dense(value))
     return {str(number): each for number, each in enumerate(each for each in held if each is not None)}
 
 
-class Restored:
-    """What `load` gives that state to: the gradients of the things that it got."""
+class GradientLoader:
+    """Loads saved gradients into the `.grad` of the things' parameters, as if it were one more thing."""
 
     def __init__(self, things: dict[str, Any]) -> None:
         self._things = things
 
-    def state_dict(self) -> dict[str, Named]:
-        """Give those that are there now, which a failed `load` puts back."""
+    def state_dict(self) -> dict[str, NamedTensors]:
+        """Return the present gradients, which a failed `load` puts back."""
         named = _parameters(self._things).items()
         return {"means": {}, "own": {key: each.grad for key, each in named if each.grad is not None}}
 
-    def load_state_dict(self, state: dict[str, Named]) -> None:
+    def load_state_dict(self, state: dict[str, NamedTensors]) -> None:
         parameters = _parameters(self._things)
         saved = {key: gradient for key, gradient in (state["means"] | state["own"]).items() if key[0] in self._things}
         for name, key in saved:
@@ -140,16 +146,19 @@ class Restored:
                 )
         for parameter in parameters.values():
             parameter.grad = None
-        for place, gradient in saved.items():
-            parameter = parameters[place]
+        for name_and_key, gradient in saved.items():
+            parameter = parameters[name_and_key]
             parameter.grad = gradient.to(parameter.device, parameter.grad_dtype or gradient.dtype)
-        # The ledger would doubt them otherwise, and a second mean of equal numbers can change their last bit.
-        means = frozenset(id(parameters[place]) for place in saved if place in state["means"])
+        # Mark the means as synced, since averaging equal numbers again can change their last bit.
+        means = frozenset(id(parameters[each]) for each in saved if each in state["means"])
         for replica in runtime.replicas():
             replica.gradient_state.after_sync(replica.read_gradients(), replica.mask_of_ids(means), replica.owned)
 
 
-def are_wanted(saved: list[str], given: dict[str, Any]) -> bool:
-    """A `load` that takes only the weights out of a run's file begins another run. `saved` names the file's states."""
-    has_state_given = {name for name, thing in given.items() if has_state(thing)}
-    return has_state_given.issuperset(saved) or not all(isinstance(given[name], nn.Module) for name in has_state_given)
+def should_restore(saved: list[str], things: dict[str, Any]) -> bool:
+    """Say whether `load` restores the gradients. `saved` names the file's things that have state.
+
+    It does not if it takes only models and leaves other state behind, since that begins another run.
+    """
+    loaded = {name for name, thing in things.items() if has_state(thing)}
+    return loaded.issuperset(saved) or not all(isinstance(things[name], nn.Module) for name in loaded)

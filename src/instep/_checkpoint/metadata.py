@@ -1,35 +1,38 @@
-"""Checks what a checkpoint says about itself, before `load` acts on any of it."""
+"""Validates a checkpoint's `__instep__` entry, before `load` acts on any of it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from instep._checkpoint import per_rank
+from instep._checkpoint import rank_diffs
 from instep._checkpoint.checkpoint_file import RESERVED
 from instep._torch import rng
 from instep._utils.errors import ArgumentError
 
 
 def check(content: dict[str, Any]) -> None:
-    about = {"others": {}, "recipes": {}, "batches_made": 0} | content[RESERVED]
+    """Raise unless the metadata is as `save` writes it."""
+    metadata = {"others": {}, "recipes": {}, "batches_made": 0} | content[RESERVED]
     tests: dict[str, Callable[[Any], bool]] = {
         "ranks": lambda ranks: _is_count(ranks) and ranks > 0,
         "steps": lambda steps: isinstance(steps, int),
         "batches_made": _is_count,
         "seed": lambda seed: seed is None or isinstance(seed, int),
         "values": lambda names: isinstance(names, list) and all(name in content for name in names),
-        "generators": lambda states: len(states) in (1, about["ranks"]) and _can_be_set(states),
+        "generators": lambda states: len(states) in (1, metadata["ranks"]) and _are_rng_states(states),
         "recipes": lambda recipes: all(map(_is_recipe, recipes.values())),
         "others": lambda others: all(
-            _is_count(rank) and 0 < rank < about["ranks"] and all(_fits(own[name], content[name]) for name in own)
-            for rank, own in others.items()
+            _is_count(rank)
+            and 0 < rank < metadata["ranks"]
+            and all(_is_diff(diff[name], content[name]) for name in diff)
+            for rank, diff in others.items()
         ),
     }
     for key, test in tests.items():
         cause = None
         try:
-            if test(about[key]):
+            if test(metadata[key]):
                 continue
         except Exception as error:  # a value of the wrong type can raise anything
             cause = error
@@ -43,7 +46,7 @@ def _is_count(value: object) -> bool:
     return type(value) is int and value >= 0
 
 
-def _can_be_set(states: Any) -> bool:
+def _are_rng_states(states: Any) -> bool:
     with rng.kept():
         for state in states:
             rng.set_state(state)
@@ -53,11 +56,11 @@ def _can_be_set(states: Any) -> bool:
 def _is_recipe(recipe: Any) -> bool:
     if recipe is None:
         return True
-    return all(_is_recipe(each) for part in ("items", "keys") for each in recipe.get(part, {}).values())
+    return all(_is_recipe(each) for key in ("items", "keys") for each in recipe.get(key, {}).values())
 
 
-def _fits(entry: Any, state: Any) -> bool:
-    """Say whether another rank's entry has its form, and its pieces a place in rank 0's state."""
-    per_rank.applied(state, entry["pieces"])
+def _is_diff(entry: Any, state: Any) -> bool:
+    """Say whether another rank's entry is well formed. Raise if a piece has no place in rank 0's state."""
+    rank_diffs.with_pieces(state, entry["pieces"])
     has_paths = all(isinstance(path, tuple) for path in entry["pieces"])
     return has_paths and isinstance(entry["is_a_copy"], bool) and _is_recipe(entry["recipe"])

@@ -1,4 +1,4 @@
-"""Carries a checkpoint to and from a URL, through fsspec."""
+"""Uploads and downloads a checkpoint at a URL, through fsspec."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _OBJECT_STORES = {"s3", "gs"}
 
 
 class RemoteError(InstepError, OSError):
-    pass
+    """A URL could not be read or written."""
 
 
 def is_url(path: str) -> bool:
@@ -27,7 +27,7 @@ def is_url(path: str) -> bool:
 
 
 def normalised(path: str) -> str:
-    """Give a URL of a local file as its path, and refuse one that would be taken for a local folder."""
+    """Turn the URL of a local file into its path, and refuse a URL that would be taken for a local folder."""
     if path.startswith(("file://", "local://")):
         return str(fsspec.core.strip_protocol(path))
     if (found := re.match(r"(\w+):/[^/]", path)) and found[1] in fsspec.available_protocols():
@@ -39,8 +39,8 @@ def normalised(path: str) -> str:
 
 
 def locate(url: str) -> tuple[Any, str]:
-    """Give the file system, and the file's name in it."""
-    with _explained():
+    """Return fsspec's file system, and the file's name in it."""
+    with _as_remote_errors():
         try:
             system, name = fsspec.core.url_to_fs(url)
         except (ImportError, ValueError) as error:
@@ -56,8 +56,8 @@ def _is_object_store(system: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    """Each driver has errors of its own, and none of them may pass for a missing file."""
+def _as_remote_errors() -> Iterator[None]:
+    """Turn a driver's own errors into `RemoteError`, so that none can pass for a missing file."""
     try:
         yield
     except InstepError:
@@ -72,10 +72,10 @@ def _explained() -> Iterator[None]:
 def upload(url: str, dump: Callable[[Any], None], before_replacing: Callable[[], None]) -> None:
     """Replace the file with what `dump` writes, only once all of that has arrived."""
     system, name = locate(url)
-    with _explained(), contextlib.ExitStack() as on_failure:
+    with _as_remote_errors(), contextlib.ExitStack() as on_failure:
         if _is_object_store(system):
             file = system.open(name, "wb", autocommit=False)
-            on_failure.callback(_try, file.discard)
+            on_failure.callback(_ignore_errors, file.discard)
             with file:
                 dump(file)
             before_replacing()
@@ -83,10 +83,10 @@ def upload(url: str, dump: Callable[[Any], None], before_replacing: Callable[[],
         else:
             folder, base = posixpath.split(name)
             partial = posixpath.join(folder, f".{base}.{os.urandom(4).hex()}.partial")
-            _try(system.makedirs, folder, exist_ok=True)  # not every system has folders
+            _ignore_errors(system.makedirs, folder, exist_ok=True)  # not every system has folders
             if system.isdir(name):  # `mv` would put the file inside it
                 raise ArgumentError(f"{url} is no regular file.\nPass the name of a file.")
-            on_failure.callback(_try, system.rm_file, partial)
+            on_failure.callback(_ignore_errors, system.rm_file, partial)
             with system.open(partial, "wb") as file:
                 dump(file)
             before_replacing()
@@ -94,17 +94,17 @@ def upload(url: str, dump: Callable[[Any], None], before_replacing: Callable[[],
         on_failure.pop_all()
 
 
-def _try(call: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+def _ignore_errors(call: Callable[..., object], *args: Any, **kwargs: Any) -> None:
     with contextlib.suppress(Exception):  # another error will say more
         call(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def downloaded(url: str) -> Iterator[str]:
-    """Give the path of a local copy, so that what is checked is what is loaded. A missing file has none there."""
+    """Yield the path of a local copy, so that what is checked is what is loaded. If the file is missing, so is that."""
     system, name = locate(url)
     with tempfile.TemporaryDirectory(prefix="instep-") as folder:
-        with _explained():
+        with _as_remote_errors():
             try:
                 # Not `exists` or `open`: some drivers answer those with "not found" when the login is refused.
                 system.get_file(name, os.path.join(folder, "copy"))
@@ -114,7 +114,7 @@ def downloaded(url: str) -> Iterator[str]:
 
 
 def _refuse_missing_bucket(system: Any, name: str) -> None:
-    """A run that started afresh there could never be saved."""
+    """Raise if the file's bucket does not exist, since a run that started afresh there could never be saved."""
     if _is_object_store(system):
         bucket = name.partition("/")[0]
         try:

@@ -31,7 +31,7 @@ from instep._parts.bitwise import conditions
 from instep._parts.metrics import watch_torchmetrics
 from instep._parts.part import RankBatch
 from instep._parts.purity.compiled import watch_compiled_graphs
-from instep._tensors import plain
+from instep._tensors.serialization import weights_only
 from instep._utils.argument_checks import whole_number
 from instep._utils.errors import ArgumentError, ArgumentTypeError, RefusalError
 
@@ -268,7 +268,7 @@ class Batches:
         self._updates_at_training = runtime.counters.optimizer_steps
 
     def _awaits_a_step(self) -> bool:
-        """Say whether no optimizer has stepped since the batch that the script is at was trained on."""
+        """Say whether no optimizer has stepped since the current batch was trained on. `instep.save` calls this."""
         return self._updates_at_training == runtime.counters.optimizer_steps
 
     def _is_cut_otherwise(self, layout: EpochLayout) -> bool:
@@ -375,11 +375,11 @@ class Batches:
         return state
 
     def _gather_places(self, name: str) -> None:
-        """Give every rank the places of all shares, as `instep.save` needs them. Collective."""
+        """Give every rank the positions of all shards of a stream. Collective. `instep.save` calls this."""
         if self._kind == "stream":
-            own = plain.encode(self._streams.places_at(self.epoch, self._cursor.batch), name)
+            own = weights_only.encode(self._streams.places_at(self.epoch, self._cursor.batch), name)
             for places, recipe in gather_lists(group_of(self._process_group), [own], "instep.save"):
-                self._streams.learn_places(self.epoch, self._cursor.batch, plain.decode(places, recipe, None))
+                self._streams.learn_places(self.epoch, self._cursor.batch, weights_only.decode(places, recipe))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved_state.check_form(state)

@@ -10,7 +10,8 @@ from typing import Any
 from instep._data.layout import EpochLayout
 from instep._data.loader import Loaders
 from instep._data.stream_reader import Place, Read, ShardReader, is_read_whole
-from instep._engine.collectives.checked import gather_numbers, gather_values
+from instep._engine import shared_errors
+from instep._engine.collectives.checked import gather_numbers
 from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import runtime
 from instep._parts.part import RankBatch
@@ -114,7 +115,7 @@ class Streams:
             int(n) for (n,) in runtime.fault_tolerance.attempt(doing, lambda: gather_numbers(self._group(), own, doing))
         ]
         if -1 in totals:
-            raise RefusalError(next(filter(None, gather_values(self._group(), fault, doing).values())))
+            raise shared_errors.first_error(self._group(), doing, RefusalError(fault) if fault else None)
         if not any(totals):
             return None
         parts = [layout.part(index, read.number, range(read.size)) for read in reads if read.size]

@@ -1,4 +1,9 @@
-"""Raises on every rank what a part has raised on one, so that the script's `except` clauses act alike on all."""
+"""Raises one rank's error on all ranks, so that the script's `except` clauses act alike everywhere.
+
+The rank that has failed says so in its next header, whatever the others are waiting for. That exchange raises a
+`PeerError` on every rank, which describes the original exception. If several ranks fail, the lowest one counts, as its
+error would have come first in one process.
+"""
 
 from __future__ import annotations
 
@@ -7,51 +12,81 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from instep._engine.group import ReplicaGroup
-from instep._utils.classes import name_of, subclass_named
+from instep._protocol.sync_points import SyncReason
+from instep._utils.classes import find_class, name_of
 from instep._utils.errors import Description, InstepError, PeerError
 
 
 def raise_on_all(group: ReplicaGroup, doing: str, error: Exception) -> NoReturn:
-    """Call this while `error` is handled. If several ranks fail, the first counts, as it would in one process."""
+    """Tell the other ranks of the `error` that is being handled, and raise it again.
+
+    If a lower rank has failed with another class of error, raise the `PeerError` instead.
+    """
     try:
-        with contextlib.suppress(InstepError) if isinstance(error, InstepError) else contextlib.nullcontext():
-            group.share_failure(doing, error)
-    except PeerError as shared:
-        if shared.original and shared.original["classes"][0] != name_of(type(error)):
+        group.share_failure(doing, error)
+    except InstepError as shared:
+        if isinstance(error, InstepError):
+            pass  # instep's own error says more than any that the exchange ends in
+        elif not isinstance(shared, PeerError):
+            raise
+        elif shared.original and shared.original["classes"][0] != name_of(type(error)):
             raise shared from error
     raise error
 
 
+def first_error(group: ReplicaGroup, doing: str, error: InstepError | None) -> InstepError:
+    """Return a copy of the lowest failed rank's error, with its class and text. Collective.
+
+    This is for instep's own errors, once all ranks know that at least one of them has an `error`.
+    """
+    try:
+        if error is None:
+            with group.collective_scope():
+                group.barrier(SyncReason.NO_OP, doing)
+        else:
+            try:
+                raise error
+            except InstepError:  # `share_failure` describes the exception that is being handled
+                group.share_failure(doing, error)
+    except PeerError as shared:
+        if shared.original is None:  # a rank is gone
+            raise
+        cls = find_class(shared.original["classes"][0], InstepError) or InstepError
+        return cls(shared.original["text"])
+    raise AssertionError("no rank had an error")
+
+
 @contextlib.contextmanager
 def like_the_original() -> Iterator[None]:
-    """Turn a `PeerError` into one that is also of the class of the other rank's exception."""
+    """Turn a `PeerError` into one that is also an instance of the class of the other rank's exception."""
     try:
         yield
     except PeerError as error:
         if (original := error.original) is None or type(error) is not PeerError:
             raise
         text = f"{error}\nIt said: {original['text']}" if "\n" in original["text"] else str(error)
-        raise _imitation(error, original, text) from error.__cause__
+        raise _with_original_class(error, original, text) from error.__cause__
 
 
-def _imitation(error: PeerError, original: Description, text: str) -> PeerError:
-    members = [_imitation(error, member, member["text"]) for member in original["members"]]
-    for kind in filter(None, (subclass_named(Exception, name) for name in original["classes"])):
+def _with_original_class(error: PeerError, original: Description, text: str) -> PeerError:
+    """Copy `error` into a subclass of the original's class, or of its nearest base that this rank can subclass."""
+    members = [_with_original_class(error, member, member["text"]) for member in original["members"]]
+    arguments = [text, members] if members else []  # an ExceptionGroup needs these
+    for cls in filter(None, (find_class(name, Exception) for name in original["classes"])):
         with contextlib.suppress(TypeError):  # some classes allow no subclass
-            bases = (PeerError,) if issubclass(PeerError, kind) or kind is PeerError else (PeerError, kind)
-            attributes = {"__module__": "instep", "__str__": BaseException.__str__, "__reduce__": _as_a_peer_error}
+            bases = (PeerError,) if issubclass(PeerError, cls) else (PeerError, cls)
+            attributes = {"__module__": "instep", "__str__": BaseException.__str__, "__reduce__": _reduce_to_peer_error}
             # The class's own constructor may need arguments that only the other rank has.
-            built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-            both: PeerError = built_in.__new__(
-                type("PeerError", bases, attributes), *([text, members] if members else [])
-            )
-            vars(both).update(vars(error))
+            builtin_base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+            result: PeerError = builtin_base.__new__(type("PeerError", bases, attributes), *arguments)
+            vars(result).update(vars(error))
             for name, value in original["attributes"].items():
-                setattr(both, name, value)
-            both.args = (text,)
-            return both
+                setattr(result, name, value)
+            result.args = (text,)
+            return result
     return error
 
 
-def _as_a_peer_error(error: PeerError) -> tuple[object, ...]:
+def _reduce_to_peer_error(error: PeerError) -> tuple[object, ...]:
+    """Pickle as a plain `PeerError`, since the generated class cannot be imported."""
     return PeerError, error.args, vars(error)

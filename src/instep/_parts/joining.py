@@ -1,96 +1,104 @@
-"""Makes the whole batch's result of its parts' results. Every rank has them all, and so raises alike."""
+"""Joins the results of a batch's parts into the whole batch's result.
+
+Every rank has all parts' results by now, so an error here is raised on all ranks alike.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from instep._tensors import outlines
-from instep._tensors.nests import mapped
+from instep._tensors import pytree
 from instep._utils.errors import ArgumentError
 
-
-class Joiner(Protocol):
-    def __call__(self, whole: Tensor, pieces: Sequence[Tensor]) -> Tensor:
-        """Tie a tensor to the graphs of the pieces that it is made of, end to end."""
+# Takes a tensor and those that it was concatenated from, and returns it with a graph that leads back to theirs.
+AttachGraph = Callable[[Tensor, Sequence[Tensor]], Tensor]
 
 
-def joined(parts: Sequence[Any], tie: Joiner, sender: str) -> Any:
-    def refuse(path: str, fault: str, fix: str) -> NoReturn:
-        raise ArgumentError(f"{sender} cannot join the parts' results{f' at {path}' if path else ''}: {fault}.\n{fix}")
+def join_results(results: Sequence[Any], attach_graph: AttachGraph, sender: str) -> Any:
+    """Concatenate tensors, arrays and lists, and join tuples, dicts and dataclasses item by item.
 
-    def join(items: Sequence[Any], path: str, step: str = "{}[{!r}]") -> Any:
-        items = [item for item in items if item is not None]
-        if not items:
+    Scalar tensors are stacked, sets are united, and numbers and strings come back as a list. None is left out.
+    """
+
+    def refuse(path: str, problem: str, fix: str) -> NoReturn:
+        where = f" at {path}" if path else ""
+        raise ArgumentError(f"{sender} cannot join the parts' results{where}: {problem}.\n{fix}")
+
+    def join(values: Sequence[Any], path: str) -> Any:
+        values = [value for value in values if value is not None]
+        if not values:
             return None
-        if len(kinds := list(dict.fromkeys(map(_kind, items)))) > 1:
+        if len(kinds := list(dict.fromkeys(map(_describe_kind, values)))) > 1:
             refuse(path, f"one is {kinds[0]}, and another {kinds[1]}", "Return the same kind of thing for each part.")
-        first = items[0]
+        first = values[0]
         if isinstance(first, Tensor | np.ndarray):
-            if len(shapes := list(dict.fromkeys(item.shape[1:] for item in items))) > 1:
-                fault = f"their rows have the shapes {list(shapes[0])} and {list(shapes[1])}"
-                refuse(path, fault, "Pad them to one shape, or return a list of the rows, such as list(tensor).")
+            if len(shapes := list(dict.fromkeys(value.shape[1:] for value in values))) > 1:
+                problem = f"their rows have the shapes {list(shapes[0])} and {list(shapes[1])}"
+                refuse(path, problem, "Pad them to one shape, or return a list of the rows, such as list(tensor).")
             if isinstance(first, np.ndarray):
-                return _joined_arrays(items)
-            return tie(torch.cat(items) if first.dim() else torch.stack(items), items)
-        if outlines.is_record(first):
-            fields = join(list(map(outlines.fields_of, items)), path, "{}.{}")
-            return outlines.record_of(type(first), fields)
+                return _join_arrays(values)
+            return attach_graph(torch.cat(values) if first.dim() else torch.stack(values), values)
+        if pytree.is_dataclass_instance(first):
+            by_name = _by_key([pytree.attributes_of(value) for value in values])
+            return pytree.new_dataclass(type(first), {name: join(each, f"{path}.{name}") for name, each in by_name})
         if isinstance(first, tuple):
-            if _is_more_than_its_items(first):
-                fault = f"a {type(first).__name__} is more than its items side by side"
-                refuse(path, fault, "Return plain tensors, or put it in a list, which then has one for each part.")
-            columns = enumerate(zip(*items, strict=True))
-            return outlines.tuple_of(type(first), [join(column, f"{path}[{place}]") for place, column in columns])
+            if _has_own_constructor(first):
+                problem = f"a {type(first).__name__} is more than its items side by side"
+                refuse(path, problem, "Return plain tensors, or put it in a list, which then has one for each part.")
+            by_index = enumerate(zip(*values, strict=True))
+            return pytree.new_tuple(type(first), [join(each, f"{path}[{index}]") for index, each in by_index])
         if isinstance(first, dict):
-            keys = dict.fromkeys(key for item in items for key in item)
-            columns_by_key = {key: join([item.get(key) for item in items], step.format(path, key)) for key in keys}
-            return outlines.dict_of(type(first), columns_by_key)
+            return pytree.new_dict(type(first), {key: join(each, f"{path}[{key!r}]") for key, each in _by_key(values)})
         if isinstance(first, set):
-            return set().union(*items)
-        return tied([each for item in items for each in item] if isinstance(first, list) else items)
+            return set().union(*values)
+        return with_graphs([item for value in values for item in value] if isinstance(first, list) else values)
 
-    def tied(nest: Any) -> Any:
-        def leaf(value: Any) -> Any:
-            if isinstance(value, tuple):  # a named one
-                return outlines.tuple_of(type(value), tied(list(value)))
-            if outlines.is_record(value):
-                return outlines.record_of(type(value), tied(outlines.fields_of(value)))
-            return tie(value, [value]) if isinstance(value, Tensor) else value
+    def with_graphs(tree: Any) -> Any:
+        """Attach the graph of each tensor in a tree that is passed on as it is."""
+        if pytree.is_container(tree):
+            return pytree.map_children(with_graphs, tree)
+        return attach_graph(tree, [tree]) if isinstance(tree, Tensor) else tree
 
-        return mapped(leaf, nest)
-
-    return join(parts, "")
+    return join(results, "")
 
 
-def _joined_arrays(arrays: Sequence[Any]) -> Any:
-    if (masked := next((each for each in arrays if isinstance(each, np.ma.MaskedArray)), None)) is None:
+def _by_key(dicts: Sequence[dict[Any, Any]]) -> list[tuple[Any, list[Any]]]:
+    """Pair each key of any of the dicts with every dict's value for it, or None."""
+    keys = dict.fromkeys(key for each in dicts for key in each)
+    return [(key, [each.get(key) for each in dicts]) for key in keys]
+
+
+def _join_arrays(arrays: Sequence[Any]) -> Any:
+    masked = next((each for each in arrays if isinstance(each, np.ma.MaskedArray)), None)
+    if masked is None:
         return np.concatenate(arrays) if arrays[0].ndim else np.stack(arrays)
-    data, masks = ([part(each) for each in arrays] for part in (np.ma.getdata, np.ma.getmaskarray))
-    return np.ma.MaskedArray(_joined_arrays(data), _joined_arrays(masks), fill_value=masked.fill_value)
+    data = _join_arrays([np.ma.getdata(each) for each in arrays])
+    mask = _join_arrays([np.ma.getmaskarray(each) for each in arrays])
+    return np.ma.MaskedArray(data, mask, fill_value=masked.fill_value)
 
 
-def _is_more_than_its_items(value: tuple[Any, ...]) -> bool:
-    """Say whether a named tuple has a constructor of its own, by which its items belong together."""
+def _has_own_constructor(value: tuple[Any, ...]) -> bool:
+    """Say whether a named tuple overrides `__new__`, as `PackedSequence` does. Its items then depend on each other."""
     return any(
-        "__new__" in vars(kind) and "_fields" not in vars(kind) and hasattr(kind, "_make")
-        for kind in type(value).__mro__
+        "__new__" in vars(cls) and "_fields" not in vars(cls) and hasattr(cls, "_make") for cls in type(value).__mro__
     )
 
 
-def _kind(item: Any) -> str:
-    if isinstance(item, Tensor):
-        return f"a {'tensor' if item.dim() else 'scalar tensor'} on {item.device.type}"
-    if isinstance(item, np.ndarray):
+def _describe_kind(value: Any) -> str:
+    """Describe a value for an error message. Only values with the same description can be joined."""
+    if isinstance(value, Tensor):
+        return f"a {'tensor' if value.dim() else 'scalar tensor'} on {value.device.type}"
+    if isinstance(value, np.ndarray):
         # Numpy would join numbers and strings, say, by turning the numbers into strings.
-        content = "numbers" if item.dtype.kind in "biufc" else "strings" if item.dtype.kind in "SU" else item.dtype
-        return f"{'an' if item.ndim else 'a scalar'} array of {content}"
-    if outlines.is_record(item):
-        return f"a {type(item).__name__}"
-    if isinstance(item, tuple):
-        return f"a tuple of {len(item)}"
-    return next((f"a {kind.__name__}" for kind in (dict, list, set) if isinstance(item, kind)), "a number or a string")
+        content = "numbers" if value.dtype.kind in "biufc" else "strings" if value.dtype.kind in "SU" else value.dtype
+        return f"{'an' if value.ndim else 'a scalar'} array of {content}"
+    if pytree.is_dataclass_instance(value):
+        return f"a {type(value).__name__}"
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    return next((f"a {cls.__name__}" for cls in (dict, list, set) if isinstance(value, cls)), "a number or a string")

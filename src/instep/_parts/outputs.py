@@ -7,50 +7,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._engine.collectives.gather_trees import gather_outlined
+from instep._engine.collectives.gather_trees import gather_encoded
 from instep._parts import joining, map_autograd
 from instep._parts.context import LoopContext
 from instep._parts.loop import LocalPart
 from instep._parts.loop_end import LoopEnd, LoopReport
-from instep._tensors import outlines
+from instep._tensors.serialization import Encoded, JsonSerializer
 from instep._torch import graphs
 from instep._utils.errors import RefusalError
 
 
 class Results:
+    """The values that this rank's parts have returned. `sender` names the caller in errors."""
+
     def __init__(self, sender: str, label: str) -> None:
         self._sender, self._label = sender, label
-        self._forms: list[Any] = []  # one for each part that was not left out
+        self._encoded: list[Encoded] = []  # one for each part that was not skipped
         self._tensors: list[Tensor] = []
 
     def __bool__(self) -> bool:
-        return bool(self._forms)
+        return bool(self._encoded)
 
     def add(self, result: Any) -> None:
-        tensors, known = self._tensors[:], len(self._tensors)
-        self._forms.append(outlines.outline(result, tensors, self._sender))
-        self._tensors += map(Tensor.clone, tensors[known:])  # the next part may write to the same memory
+        tensors = self._tensors.copy()
+        self._encoded.append(JsonSerializer(tensors).encode(result, self._sender))
+        added = tensors[len(self._tensors) :]
+        self._tensors += map(Tensor.clone, added)  # the next part may write to the same memory
 
     def devices_with_graphs(self) -> set[torch.device]:
         return {tensor.device for tensor in self._tensors if tensor.requires_grad}
 
     def joined(self, ended: LoopEnd) -> Any:
-        group, needs_of = ended.group, map_autograd.describe(self._tensors)
+        """Gather all ranks' values, and return the whole batch's result. Collective."""
+        group, message = ended.group, [self._encoded, map_autograd.describe(self._tensors)]
         with group.collective_scope():
-            everyones = gather_outlined(
-                ended.exchange.transport, [self._forms, needs_of], self._tensors, group.device_of
-            )
-        parts, origins = [], {}
-        for rank, ((forms, their_graphs), tensors) in enumerate(everyones):
-            parts += [outlines.filled(form, tensors) for form in forms]
+            gathered = gather_encoded(ended.exchange.transport, message, self._tensors, group.device_of)
+        results, origins = [], {}
+        for rank, ((encoded, their_graphs), tensors) in enumerate(gathered):
+            results += [JsonSerializer(tensors).decode(*each) for each in encoded]
             for index, (tensor, needs) in enumerate(zip(tensors, their_graphs, strict=True)):
                 own = self._tensors[index] if rank == group.control.rank else None
                 origins[id(tensor)] = map_autograd.Origin(rank, own, needs)
-        return joining.joined(parts, map_autograd.Joiner(ended, self._label, origins), self._sender)
+        return joining.join_results(results, map_autograd.Joiner(ended, self._label, origins), self._sender)
 
 
 class Map:
-    """`label` names this pass, in the same words on all ranks."""
+    """The collector of `batch.map`. `label` names this call, in the same words on all ranks."""
 
     def __init__(self, label: str) -> None:
         self._results = Results("batch.map", label)
@@ -62,7 +64,8 @@ class Map:
             self._results.add(result)
         if loop.settings.has_fixed_parts and graphs.replays() != self._replays:
             devices = self._results.devices_with_graphs()
-            if devices and not graphs.compiler_captures_graphs(devices):  # which knows that a backward pass is to come
+            # The compiler's own graphs are safe, since it knows that a backward pass is still to come.
+            if devices and not graphs.compiler_captures_graphs(devices):
                 raise RefusalError(
                     "the function of batch.map replays a CUDA graph and returns tensors that need a gradient, but each "
                     "replay overwrites the activations of the part before.\nUse batch.backward, or torch.no_grad(). Or "

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from instep._checkpoint import stateful
 from instep._checkpoint.checkpoint_file import RESERVED
-from instep._engine.collectives import copier
 from instep._engine.group import ReplicaGroup
 from instep._engine.hooks.parameter_owners import ParameterOwners
 from instep._engine.runtime import runtime
 from instep._engine.sharding.shard import shard_of
-from instep._tensors import nests
+from instep._tensors.dense import is_dense
+from instep._tensors.pytree import tree_leaves
 from instep._torch.optim import parameters_of, steers_by_loss
 from instep._utils.errors import RefusalError, name_some
 
@@ -39,10 +39,10 @@ def check_start(given: dict[str, Any]) -> None:
     if dist.get_pg_count() > 1:
         refuse("it has made a process group of its own, which would break with the first loss", "Use the default one.")
     for name, thing in given.items():
-        thing = stateful.adapted(thing)
-        if not stateful.has_state(thing) and not stateful.is_trained(thing):
+        thing = stateful.as_stateful(thing)
+        if not stateful.has_state(thing) and not stateful.is_bare_parameter(thing):
             refuse(f"{name} is a plain value, whose present value no rank could tell a newcomer", _KEEP_IN_AN_OBJECT)
-        if stateful.is_spread(thing):
+        if stateful.is_sharded(thing):
             refuse(f"{name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
 
 
@@ -57,7 +57,7 @@ class NoPlainValues(dict[str, Any]):
 
 def check_optimizer(optimizer: Optimizer, owners: ParameterOwners, group: ReplicaGroup) -> None:
     name = type(optimizer).__name__
-    if shard_of(optimizer) or stateful.is_spread(optimizer):
+    if shard_of(optimizer) or stateful.is_sharded(optimizer):
         refuse(f"its {name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
     if steers_by_loss(type(optimizer)):
         refuse(f"{name} steers by a loss that each rank adds up for itself", "Use another optimizer.")
@@ -71,10 +71,9 @@ def check_optimizer(optimizer: Optimizer, owners: ParameterOwners, group: Replic
 
 def lacking_in(given: dict[str, Any]) -> Callable[[Any], bool]:
     """Give a test for whether a value is a tensor that is in the state of none of these things."""
-    tensors: list[Any] = []
-    nests.mapped(tensors.append, [stateful.own_state(stateful.adapted(thing)) for thing in given.values()])
-    held = {tensor.data_ptr() for tensor in tensors if copier.is_dense(tensor)}
-    return lambda value: copier.is_dense(value) and value.numel() > 0 and value.data_ptr() not in held
+    tensors = tree_leaves([stateful.local_state(stateful.as_stateful(thing)) for thing in given.values()])
+    held = {tensor.data_ptr() for tensor in tensors if is_dense(tensor)}
+    return lambda value: is_dense(value) and value.numel() > 0 and value.data_ptr() not in held
 
 
 def check_state(given: dict[str, Any], group: ReplicaGroup) -> None:

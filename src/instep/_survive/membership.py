@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from instep._engine.broadcast.whole_models import add_model
-from instep._engine.collectives import copier
+from instep._engine.collectives import transfer
 from instep._engine.group import ReplicaGroup
 from instep._engine.model.replica import Replica
 from instep._engine.runtime import group_of, runtime
@@ -254,7 +254,7 @@ class Membership:
             if has_offer := group.control.broadcast(offer is not None, 0):  # the rank that had it may have died
                 for rank in map(self._names.index, guests):
                     if group.control.rank in (0, rank):
-                        delivered = copier.Parcel(copier.between(transport, 0, rank), offer).deliver()
+                        delivered = transfer.TreeTransfer(transfer.between(transport, 0, rank), offer).deliver()
                         # It is kept at once, since the others may make this guest a member though it misses the end.
                         self._received = delivered if group.control.rank == rank else None
             group.barrier(SyncReason.JOB, "the end of the copy to a newcomer")

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from instep._checkpoint import saving, together
+from instep._checkpoint.gathering import reconcile_and_gather
+from instep._checkpoint.job_ranks import all_ranks
 from instep._engine.group import ReplicaGroup
 from instep._survive import limits
 from instep._survive.membership import Membership
@@ -58,7 +59,7 @@ def _prepare(
     membership: Membership, operations: Operations, things: dict[str, Any], offer: Offer, is_first_check: bool
 ) -> bool:
     """Fill in rank 0's offer, and say whether anyone waits for it."""
-    with together.meeting("load", things) as exchange:
+    with all_ranks("load", things) as exchange:
         limits.check_state(things, exchange.group)
         is_first_check = bool(exchange.where(is_first_check))  # a newcomer that came before it cannot know
         # Gradients that are not averaged yet are weighted for the present number of ranks.
@@ -66,7 +67,8 @@ def _prepare(
         if not is_ready and not is_first_check:
             return False
         try:
-            content, news = saving.content_of(exchange, things, "could not give its state to a newcomer"), None
+            failure = "could not give its state to a newcomer"
+            content, news = reconcile_and_gather(exchange, things, failure, heals_rounding=False), None
         except DriftError:
             if is_first_check:
                 raise

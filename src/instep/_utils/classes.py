@@ -1,25 +1,39 @@
-"""Finds classes and objects that this process has. Nothing is imported or unpickled."""
+"""Finds classes by name, and objects by class, among those that this process already has. Nothing is imported."""
 
 from __future__ import annotations
 
 import gc
-from typing import TypeVar
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 Base = TypeVar("Base")
 
 
-def name_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+def name_of(cls: type) -> str:
+    """Return `module:Outer.Inner`. Checkpoints store classes in this form."""
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
-def subclass_named(base: type[Base], name: str) -> type[Base] | None:
-    """Find the class that another rank has named. Of several with that name, give the one that was defined last."""
-    kinds = [base]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    return next((kind for kind in reversed(kinds) if name_of(kind) == name), None)
+def find_class(name: str, base: type[Base], accepts: Callable[[Any], bool] = lambda _: True) -> type[Base] | None:
+    """Return the subclass of `base` that another rank or a checkpoint has named, or None.
+
+    The class that the module holds under that name comes first, since it may have moved and be imported there now.
+    Failing that, as for a class defined in a function, the last one that was defined with that name is taken.
+    """
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for attribute in path.split("."):
+        found = inspect.getattr_static(found, attribute, None)  # a module's `__getattr__` could import something
+    if isinstance(found, type) and issubclass(found, base) and accepts(found):
+        return found
+    classes = [base]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    return next((cls for cls in reversed(classes) if name_of(cls) == name and accepts(cls)), None)
 
 
-def all_instances(kind: type[Base]) -> list[Base]:
-    """Find all objects of a class that instep has not been told of. This takes a walk through the whole heap."""
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+def all_instances(cls: type[Base]) -> list[Base]:
+    """Return every live object of a class. This is slow, since it walks the whole heap."""
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)]

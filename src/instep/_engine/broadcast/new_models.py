@@ -1,4 +1,4 @@
-"""Brings the ranks to one view of a model that is new or has changed."""
+"""Checks that a new or changed model has the same structure on all ranks, and broadcasts its parameters."""
 
 from __future__ import annotations
 
@@ -23,15 +23,20 @@ from instep._utils.user_code import user_line
 
 
 class Agreement(NamedTuple):
+    """What the ranks have found by comparing their copies of a model."""
+
     model: AgreedModel
     usable: list[str]  # parameters that have values on every rank
-    new: list[str]  # those of them that are new on any rank
-    sources: dict[str, int]  # for lazy parameters that the usual source has not made yet
-    lazy: set[str]  # those that only some ranks have made
+    new: list[str]  # usable parameters that are new on any rank
+    sources: dict[str, int]  # the rank to copy from, for lazy parameters that the usual source has not materialized
+    lazy: set[str]  # parameters that some rank has not materialized
 
 
 def agree(transport: Transport, model: ManagedModel, source: int, with_buffers: bool) -> Agreement:
-    """Raise on all ranks unless their models match. No value is read or written."""
+    """Compare the model's structure and options, and raise on all ranks unless they match. Collective.
+
+    A lazy parameter that another rank has materialized gets its shape here. No value is read or written.
+    """
     replica, scan, options = model.replica, model.replica.scan, model.replica.options
     shared = {name: f"shared with {owner}" for name, owner in replica.owners.items()}
     reports = transport.control.gather(
@@ -50,53 +55,56 @@ def agree(transport: Transport, model: ManagedModel, source: int, with_buffers: 
     parameters, specs, sources = replica.named_parameters(), [], {}
     for spec, order in zip(scan.specs, reports[0]["orders"], strict=True):
         shapes = [report["parameters"][spec.name][0] for report in reports]
-        made = [rank for rank, shape in enumerate(shapes) if shape is not None]
-        if made and source not in made:
-            sources[spec.name] = made[0]
-        if made and spec.shape is None and spec.name in parameters:
-            parameters[spec.name].materialize(shapes[made[0]])  # type: ignore[attr-defined]
-        specs.append(spec._replace(shape=tuple(shapes[made[0]]) if made else None, order=order and tuple(order)))
+        materialized_on = [rank for rank, shape in enumerate(shapes) if shape is not None]
+        shape = tuple(shapes[materialized_on[0]]) if materialized_on else None
+        if materialized_on and source not in materialized_on:
+            sources[spec.name] = materialized_on[0]
+        if materialized_on and spec.shape is None and spec.name in parameters:
+            parameters[spec.name].materialize(shape)  # type: ignore[attr-defined]
+        specs.append(spec._replace(shape=shape, order=order and tuple(order)))
     lazy = {name for report in reports for name, (shape, *_) in report["parameters"].items() if shape is None}
-    absent, new = ({name for report in reports for name in report[key]} for key in ("absent", "new"))
+    absent = {name for report in reports for name in report["absent"]}
+    new = {name for report in reports for name in report["new"]}
     usable = [spec.name for spec in specs if spec.shape is not None and spec.name not in absent]
-    # A hook has collectives of its own, which run in the background whatever the transport.
+    # A communication hook has collectives of its own, which run in the background whatever the transport.
     has_hook = bool(options.comm_hook_name) and transport.link is not None
     overlaps = (has_hook or transport.overlaps(scan.devices[spec.place].type) for spec in specs)
     plannable = ModelMask.of(overlaps) if options.overlap else NOTHING
-    reduced = dict.fromkeys(position for report in reports for position in report["for_reducer"])
-    in_order = (position for position in reduced if specs[position].shape is not None)
+    hook_order = dict.fromkeys(position for report in reports for position in report["for_reducer"])
+    in_order = (position for position in hook_order if specs[position].shape is not None)
     for_reducer = plan.cut_for_comm_hook(specs, in_order, options.comm_hook_caps)
     agreed_model = AgreedModel(model.number, tuple(specs), options, replica.owned, plannable, for_reducer)
     return Agreement(agreed_model, usable, [name for name in usable if name in new], sources, lazy)
 
 
 def _refuse_differences(control: Control, title: str, reports: list[Any]) -> None:
-    def of_all(key: str) -> dict[int, Any]:
-        return {name: report[key] for name, report in zip(control.global_ranks, reports, strict=True)}
+    def by_rank(key: str) -> dict[int, Any]:
+        return {rank: report[key] for rank, report in zip(control.global_ranks, reports, strict=True)}
 
-    for reasons in filter(None, of_all("unsupported").values()):
+    for reasons in filter(None, by_rank("unsupported").values()):
         raise explain.cannot_replicate(title, reasons)
     for key, noun in (("parameters", "parameter"), ("buffers", "buffer")):
-        if explain.differing(list(of_all(key).values())):
-            raise explain.different_models(title, noun, of_all(key), control.gather_by_rank(user_line()))
+        if explain.differing(list(by_rank(key).values())):
+            raise explain.different_models(title, noun, by_rank(key), control.gather_by_rank(user_line()))
     if any(report["options"] != reports[0]["options"] for report in reports):
-        raise explain.different_options(title, of_all("options"), control.gather_by_rank(user_line()))
+        raise explain.different_options(title, by_rank("options"), control.gather_by_rank(user_line()))
 
 
 def copy_parameters(
     transport: Transport, replica: Replica, names: list[str], sources: Mapping[str, int], source: int
 ) -> None:
+    """Broadcast these parameters, each from its rank in `sources`, or else from `source`."""
     parameters = replica.named_parameters()
     for rank in sorted({sources.get(name, source) for name in names}):
         chosen = [parameters[name] for name in names if sources.get(name, source) == rank]
-        transport.data.broadcast([part for parameter in chosen for part in plain_parts(parameter)], rank)
+        transport.data.broadcast([tensor for parameter in chosen for tensor in plain_parts(parameter)], rank)
 
 
 def compare(control: Control, tensors: Mapping[str, Tensor]) -> dict[str, list[Any]]:
-    """Give, for each tensor that differs between ranks, every rank's checksum."""
+    """Return every rank's checksum and shape for each tensor that differs between the ranks. Collective."""
     differing = list(tensors)
     found: dict[str, list[Any]] = {}
-    for same_nans in (False, True):  # the second look is dearer, and only for what failed the first
+    for same_nans in (False, True):  # the second pass treats all NaNs as equal, which is slower
         named = [tensors[name] for name in differing]
         sums = iter(checksum.of_groups(([tensor] for tensor in named if not is_lazy(tensor)), same_nans))
         own = [None if is_lazy(tensor) else [next(sums), tensor.shape] for tensor in named]
@@ -110,21 +118,24 @@ def compare(control: Control, tensors: Mapping[str, Tensor]) -> dict[str, list[A
 def adopt_new(
     transport: Transport, model: ManagedModel, agreement: Agreement, source: int, used: Collection[str]
 ) -> str | None:
-    """Make the values of new parameters equal. If they were not, raise if a rank has `used` them, or give a warning."""
+    """Make the values of new parameters equal on all ranks. Collective.
+
+    If they differed, raise if any rank has `used` them, and otherwise return the text of a warning.
+    """
     replica, parameters = model.replica, model.replica.named_parameters()
     differing = list(compare(transport.control, {name: parameters[name] for name in agreement.new}))
     copy_parameters(transport, replica, differing, agreement.sources, source)
     replica.scan.note_compared()
     differing = [name for name in differing if name not in agreement.lazy]  # a rank without them has used none
-    spoiled = differing and any(transport.control.gather(not set(differing).isdisjoint(used)))
-    if not (names := differing if spoiled else model.not_yet_warned_of(differing)):
+    were_used = differing and any(transport.control.gather(not set(differing).isdisjoint(used)))
+    if not (names := differing if were_used else model.not_yet_warned_of(differing)):
         return None
     text = (
         f"new parameters of {replica.title} differed between the ranks: {name_some(names)}, so this gradient "
-        f"{'was' if spoiled else 'may have been'} taken at differing weights. All now have rank "
-        f"{transport.control.global_ranks[source]}'s.\nCall instep.sync(model) on every rank after the change. For a lazy "
-        "module, run one forward pass before instep.replicate."
+        f"{'was' if were_used else 'may have been'} taken at differing weights. All now have rank "
+        f"{transport.control.global_ranks[source]}'s.\nCall instep.sync(model) on every rank after the change. "
+        "For a lazy module, run one forward pass before instep.replicate."
     )
-    if spoiled:
+    if were_used:
         raise MismatchError(text)
     return text

@@ -11,24 +11,29 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep._engine.collectives import copier
+from instep._engine.collectives import transfer
 from instep._engine.group import ReplicaGroup
 from instep._engine.managed_model import ManagedModel
 from instep._engine.sharding.shard import shard_of
-from instep._tensors import nests
+from instep._tensors.dense import is_dense
+from instep._tensors.pytree import tree_map
 from instep._torch.optim import parameters_of
 from instep._transport.connect import Transport
 from instep._utils.classes import all_instances
 from instep._utils.errors import rank_table
 
 
-def _names(models: Sequence[ManagedModel]) -> dict[int, str]:
+def _parameter_names(models: Sequence[ManagedModel]) -> dict[int, str]:
+    """Map the id of each parameter to a name that is the same on all ranks."""
     named = ((model.number, model.replica.named_parameters()) for model in models)
     return {id(parameter): f"{number}:{name}" for number, own in named for name, parameter in own.items()}
 
 
 def _by_identity(optimizers: Iterable[Optimizer], names: dict[int, str]) -> dict[str, Optimizer]:
-    """Ranks know an optimizer by its class and its parameters. A shard matches no other rank's."""
+    """Key the optimizers by their classes and their parameters' names, so that the ranks can pair them up.
+
+    One that holds none of these parameters is left out. One that holds only this rank's shard matches no other rank's.
+    """
     found = {}
     for optimizer in optimizers:
         groups = [[names.get(id(p)) for p in group["params"]] for group in getattr(optimizer, "param_groups", ())]
@@ -42,9 +47,9 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def differing_settings(group: ReplicaGroup, models: Sequence[ManagedModel]) -> str | None:
-    """A table of the settings in which the ranks' optimizers differ, if there are any."""
+    """Return a table of the settings in which the ranks' optimizers differ, or None. Collective."""
     control, own = group.control, {}
-    for index, (_, optimizer) in enumerate(sorted(_by_identity(group.optimizers(), _names(models)).items())):
+    for index, (_, optimizer) in enumerate(sorted(_by_identity(group.optimizers(), _parameter_names(models)).items())):
         for number, settings in enumerate(optimizer.param_groups):
             for key, value in _settings(settings).items():
                 value = value.tolist() if isinstance(value, Tensor) else value
@@ -58,18 +63,19 @@ def differing_settings(group: ReplicaGroup, models: Sequence[ManagedModel]) -> s
 
 
 def identity(group: ReplicaGroup, optimizer: Optimizer) -> str | None:
-    """Name the optimizer as all ranks would. The result is None if it holds no parameter of this group."""
-    return next(iter(_by_identity([optimizer], _names(group.models))), None)
+    """Return a name for the optimizer that is the same on all ranks, or None if it holds no parameter of the group."""
+    return next(iter(_by_identity([optimizer], _parameter_names(group.models))), None)
 
 
 def holding(group: ReplicaGroup, parameters: Iterable[Tensor]) -> list[Optimizer]:
+    """Return the optimizers that have stepped, and hold any of these parameters."""
     ids = set(map(id, parameters))
     return [each for each in group.optimizers() if ids.intersection(map(id, parameters_of(each)))]
 
 
 def copy(group: ReplicaGroup, transport: Transport, models: Sequence[ManagedModel], source: int) -> None:
-    """Give the optimizers of these models the source rank's settings and state."""
-    names = _names(models)
+    """Copy the source rank's settings and state to all optimizers of these models. Collective."""
+    names = _parameter_names(models)
     own = _by_identity(group.optimizers(), names)
     wanted = group.control.broadcast(list(own), source)
     if not own.keys() >= set(wanted):
@@ -81,13 +87,16 @@ def copy(group: ReplicaGroup, transport: Transport, models: Sequence[ManagedMode
 def copy_one(
     group: ReplicaGroup, transport: Transport, optimizer: Optimizer | None, ids: Container[int], source: int
 ) -> None:
-    """The state of parameters that are not among `ids` is local, and stays."""
-    followed = [p for p in parameters_of(optimizer) if id(p) in ids] if optimizer else []
+    """Copy one optimizer's settings, and its state for the parameters in `ids`. Other state stays each rank's own.
+
+    A rank that lacks the optimizer passes None, and discards what it receives.
+    """
+    replicated = [p for p in parameters_of(optimizer) if id(p) in ids] if optimizer else []
     groups, shard = optimizer.param_groups if optimizer else [], shard_of(optimizer)
-    # State that is spread over the ranks has one copy, which cannot differ.
-    own = [optimizer.state.get(p) for p in followed] if optimizer and (shard is None or shard.is_whole) else None
-    route = copier.to_all(transport, source, group.devices())
-    settings, states = copier.equalise(route, [list(map(_settings, groups)), own])
+    # Sharded state exists only once, so it cannot differ.
+    own = [optimizer.state.get(p) for p in replicated] if optimizer and (shard is None or shard.is_whole) else None
+    route = transfer.to_all(transport, source, group.devices())
+    settings, states = transfer.copy_in_place(route, [list(map(_settings, groups)), own])
     if optimizer is None or group.control.rank == source:
         return
     for own_settings, shared in zip(groups, settings, strict=True):
@@ -96,15 +105,15 @@ def copy_one(
         return
     if shard is not None:
         shard.note_new_state(spread=())
-    for parameter, theirs in zip(followed, states, strict=True):
+    for parameter, theirs in zip(replicated, states, strict=True):
         if theirs is None:
             optimizer.state.pop(parameter, None)
         else:
-            optimizer.state[parameter].update(nests.mapped(functools.partial(laid_out_as, parameter), theirs))
+            optimizer.state[parameter].update(tree_map(functools.partial(_with_strides_of, parameter), theirs))
 
 
-def laid_out_as(parameter: Tensor, value: Any) -> Any:
-    """Give a tensor of state its parameter's strides. A fused kernel goes through both in the order of their memory."""
-    if copier.is_dense(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+def _with_strides_of(parameter: Tensor, value: Any) -> Any:
+    """Return a state tensor with its parameter's strides. A fused kernel iterates over both in memory order."""
+    if is_dense(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
         return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
     return value

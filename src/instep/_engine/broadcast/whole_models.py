@@ -1,4 +1,4 @@
-"""The collective operations on whole models: following, copying and comparing them."""
+"""The collective operations on whole models: replicating, syncing and verifying them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from instep._engine.broadcast import new_models, optimizer_state
-from instep._engine.collectives import copier
+from instep._engine.collectives import transfer
 from instep._engine.drift import diagnosis
 from instep._engine.group import ReplicaGroup
 from instep._engine.managed_model import ManagedModel
@@ -21,10 +21,11 @@ from instep._transport.connect import Transport
 from instep._utils.classes import all_instances
 from instep._utils.errors import DriftError, RefusalError
 
-Copies = Literal["everything", "parameters", "nothing"]
+Copies = Literal["everything", "parameters", "nothing"]  # what `add_model` broadcasts from rank 0
 
 
 def add_model(group: ReplicaGroup, replica: Replica, copies: Copies) -> None:
+    """Begin to replicate a model in the group, and drop any models that no rank needs any more."""
     with group.collective_scope():
         headers = tuple(ModelHeader(needed=group.is_needed(model.replica)) for model in group.models)
         decision, _, transport = group.exchange_headers(
@@ -32,9 +33,9 @@ def add_model(group: ReplicaGroup, replica: Replica, copies: Copies) -> None:
         )
         group.set_agreed(advance.without_unneeded(group.agreed, decision.reduced))
         model = ManagedModel(replica, group.agreed.models_ever, transport)
-        agreed = group.agree_on_model(model, with_buffers=copies == "everything")
+        agreement = group.agree_on_model(model, with_buffers=copies == "everything")
         if copies != "nothing":
-            new_models.copy_parameters(transport, replica, agreed.usable, agreed.sources, 0)
+            new_models.copy_parameters(transport, replica, agreement.usable, agreement.sources, 0)
         if copies == "everything":
             model.buffers.copy(0, transient=True)
         replica.after_broadcast()
@@ -44,45 +45,48 @@ def _title(model: ManagedModel) -> str:
     return f"model {model.number} ({model.replica.title})"
 
 
-def _copy(group: ReplicaGroup, transport: Transport, model: ManagedModel, source: int, with_buffers: bool) -> None:
-    agreed = group.agree_on_model(model, source)
-    new_models.copy_parameters(transport, model.replica, agreed.usable, agreed.sources, source)
+def _broadcast_model(
+    group: ReplicaGroup, transport: Transport, model: ManagedModel, source: int, with_buffers: bool
+) -> None:
+    agreement = group.agree_on_model(model, source)
+    new_models.copy_parameters(transport, model.replica, agreement.usable, agreement.sources, source)
     if with_buffers:
         model.buffers.copy(source)
     model.replica.after_broadcast()
     model.checksums.start_afresh()
 
 
-def _copy_state(group: ReplicaGroup, transport: Transport, thing: Any, source: int) -> None:
-    state = copier.equalise(copier.to_all(transport, source, group.devices()), thing.state_dict())
+def _broadcast_state_dict(group: ReplicaGroup, transport: Transport, thing: Any, source: int) -> None:
+    state = transfer.copy_in_place(transfer.to_all(transport, source, group.devices()), thing.state_dict())
     if group.control.rank != source:
         thing.load_state_dict(state)
 
 
 def sync(group: ReplicaGroup, things: Sequence[Any]) -> None:
-    """Each is a replica, an optimizer, or something else that has a `state_dict`."""
+    """Copy rank 0's state of each thing: a replica, an optimizer, or anything else with a `state_dict`."""
     with group.collective_scope():
         group.refresh(thoroughly=True)
         titles = ", ".join(_title(group.model_of(t)) if isinstance(t, Replica) else type(t).__name__ for t in things)
-        held = [optimizer_state.identity(group, thing) for thing in things if isinstance(thing, Optimizer)]
-        transport = group.barrier(SyncReason.SYNC, f"instep.sync of {titles}", f"{titles} {held}").transport
+        optimizers = [optimizer_state.identity(group, thing) for thing in things if isinstance(thing, Optimizer)]
+        transport = group.barrier(SyncReason.SYNC, f"instep.sync of {titles}", f"{titles} {optimizers}").transport
         for thing in things:
             if isinstance(thing, Replica):
-                _copy(group, transport, group.model_of(thing), 0, with_buffers=True)
+                _broadcast_model(group, transport, group.model_of(thing), 0, with_buffers=True)
             elif isinstance(thing, Optimizer):
-                optimizer_state.copy_one(group, transport, thing, {id for r in group.replicas for id in r.scan.ids}, 0)
+                replicated_ids = {each for replica in group.replicas for each in replica.scan.ids}
+                optimizer_state.copy_one(group, transport, thing, replicated_ids, 0)
             else:
-                _copy_state(group, transport, thing, 0)
+                _broadcast_state_dict(group, transport, thing, 0)
 
 
 def end_join(group: ReplicaGroup, replica: Replica, is_last_joiner: bool, scalers: list[GradScaler]) -> int:
-    """Give all ranks the weights, optimizer state and loss scales of one that trained to the end, and return it."""
+    """Broadcast the weights, optimizer state and loss scales of a rank that trained to the end. Return that rank."""
     model, control = group.model_of(replica), group.control
     with group.collective_scope():
         transport = group.barrier(SyncReason.NO_OP, "the end of join").transport
         source = max(rank for rank, is_last in enumerate(control.gather(is_last_joiner)) if is_last)
         group.refresh(thoroughly=True)
-        _copy(group, transport, model, source, replica.options.syncs_buffers)
+        _broadcast_model(group, transport, model, source, replica.options.syncs_buffers)
         optimizer_state.copy(group, transport, [model], source)
         if len(scalers) < (count := control.broadcast(len(scalers), source)):
             scalers += [one for one in all_instances(GradScaler) if one.is_enabled() and one not in scalers]
@@ -90,24 +94,24 @@ def end_join(group: ReplicaGroup, replica: Replica, is_last_joiner: bool, scaler
             group.warn_afterwards("the ranks' loss scalers could not be paired after join. Call instep.sync(scaler).")
         else:
             for scaler in scalers[:count]:
-                _copy_state(group, transport, scaler, source)
+                _broadcast_state_dict(group, transport, scaler, source)
     return source
 
 
 def combine_buffers(group: ReplicaGroup) -> None:
-    """Bring in what buffers with a rule have gained since the last step."""
-    ruled = [
-        m for m, agreed_model in zip(group.models, group.agreed.models, strict=True) if agreed_model.options.buffers
+    """Combine the ranks' changes to buffers that have a rule, without waiting for the next step."""
+    with_rules = [
+        model for model, agreed in zip(group.models, group.agreed.models, strict=True) if agreed.options.buffers
     ]
-    if ruled and not group.closed:
+    if with_rules and not group.closed:
         with group.collective_scope():
             group.barrier(SyncReason.SYNC, "instep.save", "buffers with a rule")
-            for model in ruled:
+            for model in with_rules:
                 model.buffers.combine_now()
 
 
 def copy_buffers_as_stock(group: ReplicaGroup, replica: Replica) -> None:
-    """Give all ranks rank 0's buffers before a forward pass of the drop-in, if all make one."""
+    """Broadcast rank 0's buffers before a forward pass of the drop-in, as DDP does, if all ranks make that pass."""
     model = group.model_of(replica)
     with group.collective_scope():
         doing = f"a forward pass of {_title(model)}"
@@ -118,7 +122,7 @@ def copy_buffers_as_stock(group: ReplicaGroup, replica: Replica) -> None:
 
 
 def heal_rounding(group: ReplicaGroup) -> None:
-    """Make equal the weights of each model that differ by rounding, and by nothing else."""
+    """Make the ranks' weights equal in each model where they differ by rounding alone."""
     if not group.closed:
         with group.collective_scope():
             transport = group.barrier(SyncReason.VERIFY, "instep.save", "rounding").transport
@@ -129,18 +133,20 @@ def heal_rounding(group: ReplicaGroup) -> None:
 
 
 def verify(group: ReplicaGroup, replica: Replica) -> None:
+    """Raise `DriftError` unless the model's parameters and synced buffers are equal on all ranks."""
     control, model = group.control, group.model_of(replica)
     with group.collective_scope():
         group.refresh(thoroughly=True)
         transport = group.barrier(SyncReason.VERIFY, f"instep.verify of {_title(model)}", str(model.number)).transport
-        agreed = group.agree_on_model(model)
-        new_models.copy_parameters(transport, replica, list(agreed.sources), agreed.sources, 0)
+        agreement = group.agree_on_model(model)
+        new_models.copy_parameters(transport, replica, list(agreement.sources), agreement.sources, 0)
         owes = group.agreed.models[group.models.index(model)].owes_buffers or model.buffers.has_offer
-        if any(control.gather(owes)) and (fault := model.buffers.exchange(range(control.size), changed=True)):
-            raise RefusalError(fault)
+        if any(control.gather(owes)) and (problem := model.buffers.exchange(range(control.size), changed=True)):
+            raise RefusalError(problem)
         parameters, buffers = replica.named_parameters(), replica.scan.buffers()
-        tensors = {name: parameters[name] for name in agreed.usable}
+        tensors = {name: parameters[name] for name in agreement.usable}
         if replica.options.syncs_buffers:
-            tensors |= {name: buffers[name] for name in sorted(set(buffers).intersection(*control.gather([*buffers])))}
+            on_all_ranks = set(buffers).intersection(*control.gather(list(buffers)))
+            tensors |= {name: buffers[name] for name in sorted(on_all_ranks)}
         if differing := new_models.compare(control, tensors):
             raise DriftError(diagnosis.explain(group, model, differing))

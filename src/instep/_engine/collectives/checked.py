@@ -1,6 +1,7 @@
-"""Collectives that the user's own code calls for. The ranks meet first.
+"""Collectives on the script's own values. Each exchanges headers first, so ranks that disagree raise and do not hang.
 
-Inside a part, the ranks that have no part are first asked the same question, and answer it with nothing.
+Inside a part, the call is first announced to the ranks that have no part. Those join in with zeros, or with nothing.
+`doing` names the caller, both in the header and in errors.
 """
 
 from __future__ import annotations
@@ -13,55 +14,54 @@ import torch
 from torch import Tensor
 
 from instep._engine.collectives.gather_trees import gather_nests
-from instep._engine.collectives.sums import added_up, is_gathered, is_small
+from instep._engine.collectives.sums import added_up, is_small, sums_by_gathering
 from instep._engine.group import Exchange, ReplicaGroup
 from instep._engine.runtime import runtime
 from instep._protocol.header import Header
 from instep._protocol.must_match import MustMatch
 from instep._protocol.parts import COLLECTIVE_IN_A_PART
 from instep._protocol.sync_points import SyncReason, sync_point
-from instep._tensors import outlines, packing
+from instep._tensors import packing
 from instep._tensors.kinds import dtype_name, dtype_named
+from instep._tensors.serialization import JsonSerializer
 from instep._torch.graphs import refuse_capture
 
 
 def gather_rows(group: ReplicaGroup, row: Tensor, doing: str) -> Tensor:
-    """Stack every rank's `row`. A rank with no part brings zeros."""
-    _ask_for_row(group, "rows", doing, row)
-    return _gather_rows(group, row, doing)
+    """Stack every rank's tensor along a new first dimension. A rank with no part contributes zeros."""
+    _announce_tensor(group, "gather", doing, row)
+    return _all_gather(group, row, doing)
 
 
 def sum_rows(group: ReplicaGroup, row: Tensor, doing: str) -> Tensor:
-    """Add up every rank's `row`. The sum of integers is exact."""
-    _ask_for_row(group, "sum", doing, row)
-    return _sum_rows(group, row, doing)
+    """Add up every rank's tensor. The sum of integers is exact."""
+    _announce_tensor(group, "sum", doing, row)
+    return _all_reduce(group, row, doing)
 
 
 def gather_values(group: ReplicaGroup, value: Any, doing: str) -> dict[int, Any]:
-    """Give every rank's nest of tensors and plain values, by the rank's name. A rank with no part is left out."""
-    _ask(group, ["values", doing])
-    return {
-        name: sent[0]
-        for name, sent in zip(group.control.global_ranks, _gather(group, [value], doing), strict=True)
-        if sent
-    }
+    """Return every rank's pytree, by its global rank. A rank with no part is left out."""
+    _announce(group, ["trees", doing])
+    gathered = zip(group.control.global_ranks, _gather_trees(group, [value], doing), strict=True)
+    return {rank: sent[0] for rank, sent in gathered if sent}
 
 
 def gather_lists(group: ReplicaGroup, items: Sequence[Any], doing: str) -> list[Any]:
-    """Join all ranks' lists, with any tensors in them on the CPU."""
+    """Concatenate all ranks' lists. Any tensors in them come back on the CPU."""
     tensors: list[Tensor] = []
-    form = outlines.outline(list(items), tensors, doing)
-    own = outlines.filled(form, [tensor.detach().cpu() for tensor in tensors])
-    return [item for theirs in gather_values(group, own, doing).values() for item in theirs]
+    encoded = JsonSerializer(tensors).encode(list(items), doing)
+    on_cpu = JsonSerializer([tensor.detach().cpu() for tensor in tensors]).decode(*encoded)
+    return [item for theirs in gather_values(group, on_cpu, doing).values() for item in theirs]
 
 
 def any_flag(group: ReplicaGroup, flag: bool, doing: str) -> bool:
-    _ask(group, ["flag", doing])
+    """Say whether the flag is true on any rank."""
+    _announce(group, ["flag", doing])
     return _any(group, flag, doing)
 
 
 def gather_numbers(group: ReplicaGroup, numbers: Sequence[float], doing: str) -> list[tuple[float, ...]]:
-    """Gather a few numbers about a batch from every rank. Once this is repeated, they ride on the header."""
+    """Gather a few numbers about a batch from every rank. Once this repeats, they are the header's payload."""
     layout = struct.Struct(f"<{len(numbers)}d")
     own = layout.pack(*numbers)
     header = Header(sync_point(SyncReason.BATCH, doing), payload_bytes=MustMatch.of(len(own)))
@@ -71,55 +71,58 @@ def gather_numbers(group: ReplicaGroup, numbers: Sequence[float], doing: str) ->
 
 
 def answer(group: ReplicaGroup) -> None:
-    """As a rank with no part, take part in the collective that the others have come for."""
-    match next(filter(None, _hear_question(group, None))):
-        case ["values", doing]:
-            _gather(group, [], doing)
+    """On a rank with no part, join the collective that the other ranks' parts have announced."""
+    match next(filter(None, _exchange_announcements(group, None))):
+        case ["trees", doing]:
+            _gather_trees(group, [], doing)
         case ["flag", doing]:
             _any(group, False, doing)
-        case [verb, doing, shape, dtype, device]:
-            zeros = torch.zeros(shape, dtype=dtype_named(dtype), device=group.device_of(device))
-            (_gather_rows if verb == "rows" else _sum_rows)(group, zeros, doing)
+        case [operation, doing, shape, dtype, device_type]:
+            zeros = torch.zeros(shape, dtype=dtype_named(dtype), device=group.device_of(device_type))
+            (_all_gather if operation == "gather" else _all_reduce)(group, zeros, doing)
 
 
-def _ask_for_row(group: ReplicaGroup, verb: str, doing: str, row: Tensor) -> None:
+def _announce_tensor(group: ReplicaGroup, operation: str, doing: str, tensor: Tensor) -> None:
     if group.link is not None:
-        refuse_capture(doing, [row.device])
-    _ask(group, [verb, doing, row.shape, dtype_name(row.dtype), row.device.type])
+        refuse_capture(doing, [tensor.device])
+    _announce(group, [operation, doing, tensor.shape, dtype_name(tensor.dtype), tensor.device.type])
 
 
-def _ask(group: ReplicaGroup, question: list[Any]) -> None:
-    runtime.fault_tolerance.before_collective(question[1])
-    group.check_collective(question[1])
+def _announce(group: ReplicaGroup, call: list[Any]) -> None:
+    """Check that a collective is allowed here, and describe it to any ranks that have no part."""
+    doing = call[1]
+    runtime.fault_tolerance.before_collective(doing)
+    group.check_collective(doing)
     if (loop := group.state.loop) is not None and loop.leaves_ranks_out and loop.control is group.control:
-        _hear_question(group, question)
+        _exchange_announcements(group, call)
 
 
-def _hear_question(group: ReplicaGroup, own: list[Any] | None) -> list[Any]:
+def _exchange_announcements(group: ReplicaGroup, call: list[Any] | None) -> list[Any]:
     with group.collective_scope():
-        group.exchange_headers(lambda: Header(COLLECTIVE_IN_A_PART), own[1] if own else "no part")
-        return group.control.gather(own)
+        group.exchange_headers(lambda: Header(COLLECTIVE_IN_A_PART), call[1] if call else "no part")
+        return group.control.gather(call)
 
 
-def _gather_rows(group: ReplicaGroup, row: Tensor, doing: str) -> Tensor:
-    """Over Gloo a small one rides on the header, and so takes one collective."""
-    may_ride = row.is_cpu and group.overlaps("cpu") and is_small(row, group.control.size)
+def _all_gather(group: ReplicaGroup, tensor: Tensor, doing: str) -> Tensor:
+    # Over Gloo a small tensor is the header's payload, which saves a collective.
+    may_be_payload = tensor.is_cpu and group.overlaps("cpu") and is_small(tensor, group.control.size)
     with group.collective_scope():
-        row = row.detach()
-        _, rows, transport = _meet(group, row, doing, offer=packing.to_bytes(row) if may_ride else b"")
-        return packing.stacked(rows, like=row) if rows else transport.data.all_gather(row)
+        tensor = tensor.detach()
+        payload = packing.to_bytes(tensor) if may_be_payload else b""
+        _, payloads, transport = _exchange_headers(group, tensor, doing, payload)
+        return packing.stacked(payloads, like=tensor) if payloads else transport.data.all_gather(tensor)
 
 
-def _sum_rows(group: ReplicaGroup, row: Tensor, doing: str) -> Tensor:
-    if is_gathered(row, group.control.size):
-        return _gather_rows(group, row, doing).sum(0)
+def _all_reduce(group: ReplicaGroup, tensor: Tensor, doing: str) -> Tensor:
+    if sums_by_gathering(tensor, group.control.size):
+        return _all_gather(group, tensor, doing).sum(0)
     with group.collective_scope():
-        return added_up(_meet(group, row, doing).transport, row)
+        return added_up(_exchange_headers(group, tensor, doing).transport, tensor)
 
 
-def _gather(group: ReplicaGroup, value: Any, doing: str) -> list[Any]:
+def _gather_trees(group: ReplicaGroup, tree: Any, doing: str) -> list[Any]:
     with group.collective_scope():
-        return gather_nests(group.barrier(SyncReason.COLLECTIVE, doing, doing).transport, value, doing, group.device_of)
+        return gather_nests(group.barrier(SyncReason.COLLECTIVE, doing, doing).transport, tree, doing, group.device_of)
 
 
 def _any(group: ReplicaGroup, flag: bool, doing: str) -> bool:
@@ -127,6 +130,8 @@ def _any(group: ReplicaGroup, flag: bool, doing: str) -> bool:
         return group.barrier(SyncReason.JOB, doing, doing, flag).decision.reduced.flag
 
 
-def _meet(group: ReplicaGroup, row: Tensor, doing: str, offer: bytes = b"") -> Exchange:
-    here = sync_point(SyncReason.COLLECTIVE, f"{doing} {list(row.shape)} {row.dtype} {row.device.type}")
-    return group.exchange_headers(lambda: Header(here, payload_bytes=MustMatch.of(len(offer))), doing, payload=offer)
+def _exchange_headers(group: ReplicaGroup, tensor: Tensor, doing: str, payload: bytes = b"") -> Exchange:
+    """Exchange headers that match only if all ranks' tensors have one shape, dtype and type of device."""
+    here = sync_point(SyncReason.COLLECTIVE, f"{doing} {list(tensor.shape)} {tensor.dtype} {tensor.device.type}")
+    header = Header(here, payload_bytes=MustMatch.of(len(payload)))
+    return group.exchange_headers(lambda: header, doing, payload=payload)

@@ -14,10 +14,13 @@ from instep._torch.autograd import applied
 
 
 class SumOverRanks(torch.autograd.Function):
-    """Every rank's loss depends on every rank's term, so the gradients are summed too."""
+    """Sums a tensor over the ranks. Every rank's loss depends on every rank's term, so the gradients are summed too.
+
+    `dummy_leaf` gives the sum a graph on a rank whose own term has none, so that this rank joins the backward pass.
+    """
 
     @staticmethod
-    def forward(context: Any, term: Tensor, stand_in: Tensor | None, group: ReplicaGroup, doing: str) -> Tensor:
+    def forward(context: Any, term: Tensor, dummy_leaf: Tensor | None, group: ReplicaGroup, doing: str) -> Tensor:
         context.group, context.doing = group, doing
         if any(context.needs_input_grad):
             runtime.diagnostics.same_seed.note_shared_loss()
@@ -30,5 +33,5 @@ class SumOverRanks(torch.autograd.Function):
 
 
 def sum_of_gradients(gradient: Tensor, group: ReplicaGroup, doing: str) -> Tensor:
-    """Add up what all ranks' losses ask of a result that they share. This can be differentiated again."""
+    """Sum all ranks' gradients of a result that they share. The sum can be differentiated again."""
     return applied(SumOverRanks, gradient, None, group, f"the backward pass of {doing}")

@@ -1,7 +1,8 @@
-"""Gives every rank all ranks' nests of tensors and plain values, whatever their shapes. No host waits for a device."""
+"""All-gathers pytrees that may differ between the ranks in structure and shape. No host waits for a device."""
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,49 +10,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._tensors import outlines, packing
+from instep._tensors import packing
 from instep._tensors.kinds import dtype_name, dtype_named
+from instep._tensors.serialization import JsonSerializer
 from instep._transport.connect import Transport
 
-DeviceOf = Callable[[str], torch.device]  # this rank's own, of a type
-_ALIGNMENT = 16  # bytes, so that any dtype can view its place in a row
+DeviceOf = Callable[[str], torch.device]  # returns this rank's device of a type
+_ALIGNMENT = 16  # bytes, so that a slice of the gathered bytes can be viewed as any dtype
 
 
-def gather_nests(transport: Transport, nest: Any, sender: str, device_of: DeviceOf) -> list[Any]:
+def gather_nests(transport: Transport, tree: Any, sender: str, device_of: DeviceOf) -> list[Any]:
+    """Return every rank's tree. `sender` names the caller in an error."""
     tensors: list[Tensor] = []
-    form = outlines.outline(nest, tensors, sender)
-    return [outlines.filled(*each) for each in gather_outlined(transport, form, tensors, device_of)]
+    encoded = JsonSerializer(tensors).encode(tree, sender)
+    gathered = gather_encoded(transport, encoded, tensors, device_of)
+    return [JsonSerializer(their_tensors).decode(*theirs) for theirs, their_tensors in gathered]
 
 
-def gather_outlined(
-    transport: Transport, form: Any, tensors: Sequence[Tensor], device_of: DeviceOf
+def gather_encoded(
+    transport: Transport, encoded: Any, tensors: Sequence[Tensor], device_of: DeviceOf
 ) -> list[tuple[Any, list[Tensor]]]:
-    """Give each rank's outline, with copies of its tensors. Those on one type of device travel in one collective."""
-    reports = transport.control.gather([form, [[t.shape, dtype_name(t.dtype), t.device.type] for t in tensors]])
-    arrived: list[dict[int, Tensor]] = [{} for _ in reports]
-    for kind in sorted({kind for _, specs in reports for *_, kind in specs}):
-        places = [_places(specs, kind) for _, specs in reports]
-        own = places[transport.control.rank]
-        device = tensors[min(own)].device if own else device_of(kind)
-        width = max(_aligned(place.stop) for each in places for place in each.values())
-        row = torch.zeros(width or _ALIGNMENT, dtype=torch.uint8, device=device)
-        for index, place in own.items():
+    """Return every rank's JSON value, with copies of its tensors. Each type of device takes one collective."""
+    own_specs = [[tensor.shape, dtype_name(tensor.dtype), tensor.device.type] for tensor in tensors]
+    # As text, since `gather` returns one object for all ranks whose values are equal, and the script may modify these.
+    texts, specs_by_rank = zip(*transport.control.gather([json.dumps(encoded), own_specs]), strict=True)
+    received: list[dict[int, Tensor]] = [{} for _ in texts]
+    for device_type in sorted({device_type for specs in specs_by_rank for *_, device_type in specs}):
+        slices_by_rank = [_byte_slices(specs, device_type) for specs in specs_by_rank]
+        own_slices = slices_by_rank[transport.control.rank]
+        device = tensors[min(own_slices)].device if own_slices else device_of(device_type)
+        width = max(_aligned(each.stop) for slices in slices_by_rank for each in slices.values())
+        own_bytes = torch.zeros(width or _ALIGNMENT, dtype=torch.uint8, device=device)
+        for index, span in own_slices.items():
             if tensors[index].numel():
-                row[place] = packing.as_bytes(tensors[index].detach())
-        rows = transport.data.all_gather(row)
-        for theirs, (_, specs), data, found in zip(places, reports, rows, arrived, strict=True):
-            for index, place in theirs.items():
-                found[index] = data[place].view(dtype_named(specs[index][1])).view(specs[index][0]).clone()
-    return [(form, [found[i] for i in sorted(found)]) for (form, _), found in zip(reports, arrived, strict=True)]
+                own_bytes[span] = packing.as_bytes(tensors[index].detach())
+        for rank, their_bytes in enumerate(transport.data.all_gather(own_bytes)):
+            for index, span in slices_by_rank[rank].items():
+                shape, dtype, _ = specs_by_rank[rank][index]
+                received[rank][index] = their_bytes[span].view(dtype_named(dtype)).view(shape).clone()
+    return [(json.loads(text), [found[i] for i in sorted(found)]) for text, found in zip(texts, received, strict=True)]
 
 
-def _places(specs: list[Any], kind: str) -> dict[int, slice]:
-    places, start = {}, 0
-    for index, (shape, dtype, own_kind) in enumerate(specs):
-        if own_kind == kind:
-            places[index] = slice(start, start + math.prod(shape) * dtype_named(dtype).itemsize)
-            start = _aligned(places[index].stop)
-    return places
+def _byte_slices(specs: list[Any], device_type: str) -> dict[int, slice]:
+    """Lay out one rank's tensors on this type of device end to end, and return their slices by their indices."""
+    slices, start = {}, 0
+    for index, (shape, dtype, own_type) in enumerate(specs):
+        if own_type == device_type:
+            slices[index] = slice(start, start + math.prod(shape) * dtype_named(dtype).itemsize)
+            start = _aligned(slices[index].stop)
+    return slices
 
 
 def _aligned(size: int) -> int:

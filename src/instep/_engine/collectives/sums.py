@@ -1,4 +1,4 @@
-"""Adds up one tensor from each of the ranks, which have met already."""
+"""Sums one tensor over the ranks, which have already exchanged headers."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ from torch import Tensor
 
 from instep._transport.connect import Transport
 
-_SMALL_BYTES = 128 << 10  # of all ranks' rows together
+_SMALL_BYTES = 128 << 10  # of all ranks' tensors together
 
 
-def is_small(row: Tensor, ranks: int) -> bool:
-    return row.nbytes * ranks <= _SMALL_BYTES
+def is_small(tensor: Tensor, world_size: int) -> bool:
+    return tensor.nbytes * world_size <= _SMALL_BYTES
 
 
-def is_gathered(row: Tensor, ranks: int) -> bool:
-    """Say whether every rank gets all rows and adds them itself, which is exact for integers."""
-    return is_small(row, ranks) or not row.is_floating_point()
+def sums_by_gathering(tensor: Tensor, world_size: int) -> bool:
+    """Say whether every rank gathers all tensors and adds them itself, which is exact for integers."""
+    return is_small(tensor, world_size) or not tensor.is_floating_point()
 
 
-def added_up(transport: Transport, row: Tensor) -> Tensor:
-    if is_gathered(row, transport.control.size):
-        return transport.data.all_gather(row).sum(0)
-    total = row.clone(memory_format=torch.contiguous_format)
+def added_up(transport: Transport, tensor: Tensor) -> Tensor:
+    """Return the sum of all ranks' tensors, in new memory."""
+    if sums_by_gathering(tensor, transport.control.size):
+        return transport.data.all_gather(tensor).sum(0)
+    total = tensor.clone(memory_format=torch.contiguous_format)
     transport.data.averager([total.shape], total.dtype, total.device)([total], 1)
     return total
