@@ -65,12 +65,12 @@ def like_the_original() -> Iterator[None]:
         if (original := error.original) is None or type(error) is not PeerError:
             raise
         text = f"{error}\nIt said: {original['text']}" if "\n" in original["text"] else str(error)
-        raise _with_original_class(error, original, text) from error.__cause__
+        raise _add_original_class(error, original, text) from error.__cause__
 
 
-def _with_original_class(error: PeerError, original: Description, text: str) -> PeerError:
+def _add_original_class(error: PeerError, original: Description, text: str) -> PeerError:
     """Copy `error` into a subclass of the original's class, or of its nearest base that this rank can subclass."""
-    members = [_with_original_class(error, member, member["text"]) for member in original["members"]]
+    members = [_add_original_class(error, member, member["text"]) for member in original["members"]]
     arguments = [text, members] if members else []  # an ExceptionGroup needs these
     for cls in filter(None, (find_class(name, Exception) for name in original["classes"])):
         with contextlib.suppress(TypeError):  # some classes allow no subclass
