@@ -67,7 +67,7 @@ def early_stopping(faulty):
 @fault("local stop")
 def early_stopping_with_more_patience_than_a_check(faulty):
     optimizer, best, waited = sgd(ddp := DDP(Net())), float("inf"), 0
-    for _epoch in range(3):
+    for _ in range(3):
         loss = one_epoch(ddp, optimizer, shared_out())
         loss = float(loss if faulty else mean_of_ranks(loss))
         if loss < best:
@@ -209,6 +209,28 @@ def unequal_shares_that_the_script_evens_out():
 
 
 @correct
+def unequal_shares_that_a_constant_evens_out():
+    optimizer = sgd(ddp := DDP(Net()))
+    for _ in range(2):
+        for index, (x,) in enumerate(unequal()):
+            if index >= 60:
+                break
+            loss = step(ddp, optimizer, x)
+        mean_of_ranks(loss)
+
+
+@correct
+def unequal_shares_and_a_return_at_a_number_of_steps():
+    optimizer, done = sgd(ddp := DDP(Net())), {"n": 0}
+    for _ in range(90):
+        for (x,) in unequal():
+            step(ddp, optimizer, x)
+            done["n"] += 1
+            if done["n"] == 100:
+                return
+
+
+@correct
 def unequal_shares_up_to_a_number_of_steps():
     optimizer, steps = sgd(ddp := DDP(Net())), 0
     while steps < 1000:
@@ -287,8 +309,8 @@ def tokens(loss_of):
 @noted("uneven counts")
 def a_mean_over_each_ranks_own_tokens():
     def backward(logits, labels):
-        loss = nn.functional.cross_entropy(logits, labels)  # <- wrong-average
-        loss.backward()
+        loss = nn.functional.cross_entropy(logits, labels)
+        loss.backward()  # <- wrong-average
 
     tokens(backward)
 

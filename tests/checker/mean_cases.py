@@ -135,8 +135,8 @@ def loss_averaged_for_the_log_and_then_trained_on(faulty):
         loss = error(ddp(x))
         dist.all_reduce(loss.data)
         if faulty:
-            loss /= dist.get_world_size()  # <- wrong-average
-        loss.backward()
+            loss /= dist.get_world_size()
+        loss.backward()  # <- wrong-average
         optimizer.step()
 
 

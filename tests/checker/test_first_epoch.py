@@ -1,4 +1,4 @@
-"""A missing `set_epoch` is found within the first epoch where the source shows it, and only there."""
+"""A missing `set_epoch` is found even if the check's steps end within the first epoch."""
 
 import runpy
 

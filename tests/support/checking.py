@@ -15,29 +15,29 @@ from instep._checker.journal import SETTINGS
 from instep._cli import check as command
 from instep._cli import ranks
 from instep._cli.prepare import install_probe
-from instep._cli.start import for_the_cpu
+from instep._cli.start import for_a_check
 
 
 def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=False):
     """The exit status, and the JSON."""
 
-    def rank_main(rank, store):
+    def rank_main(rank, store, size):
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
         torch.manual_seed(0)
         case()
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def script(mark, enter):
+    def script(mark, enter, size):
         enter() if enter else None
         os.environ[SETTINGS] = mark
-        for_the_cpu()
+        for_a_check()
         install_probe()
         store = tempfile.mktemp(dir=json.loads(mark)["folder"])
-        torch.multiprocessing.start_processes(rank_main, (store,), size, start_method="fork")
+        torch.multiprocessing.start_processes(rank_main, (store, size), size, start_method="fork")
 
     def start(request, mark, enter):
-        process = multiprocessing.get_context("fork").Process(target=script, args=(mark, enter))
+        process = multiprocessing.get_context("fork").Process(target=script, args=(mark, enter, request.ranks))
         process.start()
         return [SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)]
 

@@ -43,6 +43,8 @@ Line = tuple[str, int]
 SETTINGS = "INSTEP_CHECK"  # the variable that holds them, as JSON
 LAUNCHED = "INSTEP_CHECK_LAUNCHED"  # this is set if the command has started the ranks
 ON_CPU, STARTS_RANKS, OWN_MISTAKE = "on the CPU", "starts its own ranks", "failed by its own code"  # the notices
+READS_LOCAL_RANK = "reads the local rank"
+FEWEST_STEPS_TO_SHORTEN = 10  # a shorter check has no room for two epochs
 
 
 class Settings(TypedDict):
@@ -90,9 +92,8 @@ class Branch(NamedTuple):
     """An `if`, `for` or `while` of the script's."""
 
     line: Line
-    kind: str  # "loop", "stop" if it can leave a loop, or "skip"
+    kind: str  # "loop"; for an `if`: "stop" if it can leave a loop, "skip" if it has another jump, and otherwise "if"
     governs: range  # the lines of its file that may run or not, by the way that it goes
-    asks_rank: bool
 
 
 class Symptom(NamedTuple):
@@ -119,9 +120,9 @@ class Loss(NamedTuple):
     """How a backward pass weighed the means over samples in its loss, if it has any."""
 
     weights: tuple[float, ...] = ()
-    divided_at: Line | None = None  # by the number of ranks, as the source has it
+    is_divided_by_world_size: bool = False  # or by a constant that equals it
     counts: tuple[float, ...] = ()  # of the tokens or samples in each mean
-    line: Line | None = None
+    line: Line | None = None  # of the call of backward
 
 
 class Local(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import linecache
 import os
 import re
 import signal
@@ -19,8 +18,9 @@ from rich.console import Console
 from rich.prompt import Confirm
 
 from instep._checker import journal, report
+from instep._checker.analysis.causes import CAUSES
 from instep._checker.analysis.ranks import files, mismatches
-from instep._checker.analysis.verdict import Result, analyse, with_two_hosts
+from instep._checker.analysis.verdict import Result, analyse, open_forecasts, with_two_hosts
 from instep._checker.journal import Journals
 from instep._checker.progress import Progress
 from instep._checker.sandbox import sandbox
@@ -31,6 +31,7 @@ from instep._cli.ranks import Process, Request
 _POLL_S = 0.05
 _SETTLE_S = 1.0  # for ranks that still move after their peers have reached the last step
 _STALL_S = 10.0
+_STEPS_FOR_TWO_EPOCHS = 50
 _FAILED = "the script failed; its own error is above."
 CLEAN, FINDINGS, COULD_NOT_CHECK = range(3)
 
@@ -47,6 +48,7 @@ class _Run(NamedTuple):
     writes: list[str]
     seconds: float
     doubt: str  # about the sandbox, if that may be why the script failed
+    reads_local_rank: bool
 
 
 def check(request: Request, json_path: Path | None) -> int:
@@ -77,11 +79,12 @@ def _check(request: Request, json_path: Path | None) -> int:
     if run.ending.obstacle == _FAILED and run.result.evidence.shortened and not run.result.findings:
         report.say("the script failed after a pass was ended early, so it is run again, as with --whole-epochs.")
         run = _run(request := request._replace(whole_epochs=True))
-    result, obstacle = run.result, run.ending.obstacle + run.doubt or run.result.lacking
-    if not obstacle and not result.findings and _may_differ_on_two_hosts(request, run.journals):
-        report.say("the script reads the local rank, so it is run again, as on two hosts.", stderr=True)
-        limits = {"timeout": min(request.timeout, 2 * run.seconds + _STALL_S), "is_quiet": True}
-        apart = _run(request._replace(ranks=2, hosts=2, **limits))  # type: ignore[arg-type]
+    run = _confirm_uneven_cut(request, run)
+    result = _confirm_suspicions(request, run)
+    obstacle = run.ending.obstacle + run.doubt or result.lacking
+    if not obstacle and not result.findings and _may_differ_on_two_hosts(request, run):
+        reason = "the script reads the local rank, so it is run again, as on two hosts."
+        apart = _run_again(request._replace(ranks=2, hosts=2), reason, 2 * run.seconds)
         result = with_two_hosts(result, run.journals, apart.result)
     if json_path is not None:
         fields = {
@@ -96,12 +99,65 @@ def _check(request: Request, json_path: Path | None) -> int:
     return FINDINGS if result.findings else COULD_NOT_CHECK if obstacle else CLEAN
 
 
-def _may_differ_on_two_hosts(request: Request, journals: Journals) -> bool:
-    """With real writes, a second run would find the first one's checkpoints."""
-    if request.hosts > 1 or request.no_launch or request.keep_files or len(journals) < 2:
-        return False
-    callers = {file for _, entry in journal.of_kind(journals, "collective") for file, _ in entry["stack"]}
-    return any("local_rank" in line.lower() for file in {request.script, *callers} for line in linecache.getlines(file))
+def _may_differ_on_two_hosts(request: Request, run: _Run) -> bool:
+    is_on_one_host = request.hosts == 1 and len(run.journals) > 1
+    return run.reads_local_rank and is_on_one_host and not (request.no_launch or request.keep_files)
+
+
+def _run_again(request: Request, reason: str, seconds: float) -> _Run:
+    """Run the script quietly, to settle one question. With real writes, it would find the first run's checkpoints."""
+    assert not request.keep_files
+    report.say(reason, stderr=True)
+    return _run(request._replace(timeout=min(request.timeout, seconds + _STALL_S), is_quiet=True))
+
+
+def _has_mismatch(result: Result) -> bool:
+    return any(finding.cause.code == "collective-mismatch" for finding in result.findings)
+
+
+def _confirm_uneven_cut(request: Request, run: _Run) -> _Run:
+    """Return the run to report. A loop that evens out the ranks by its own count goes wrong when it is shortened."""
+    ends = [entry["steps_to_end"] for _, entry in journal.of_kind(run.journals, "uneven cut")]
+    if not ends or not _has_mismatch(run.result):
+        return run
+    steps = max(request.steps, max(ends) + 2)
+    if not request.keep_files:
+        reason = "the ranks diverged after a pass was ended early, so the script is run again, through a whole epoch."
+        whole = _run_again(request._replace(whole_epochs=True, steps=steps), reason, request.timeout)
+        if not whole.ending.obstacle or _has_mismatch(whole.result):
+            return whole
+    for finding in run.result.findings:
+        if finding.cause.code == "collective-mismatch":
+            doubt = f"If the loop evens out the ranks by a count of its own, pass --whole-epochs --steps {steps}."
+            finding.evidence = f"{finding.evidence} {doubt}".strip()
+    return run
+
+
+def _confirm_suspicions(request: Request, run: _Run) -> Result:
+    """Return the run's result, after further runs have settled what one run cannot show."""
+    result, divided, repeated = run.result, CAUSES["loss divided by ranks"], CAUSES["same order"]
+    suspects_divisions, later = True, None
+    if any(finding.cause == divided for finding in result.findings):
+        suspects_divisions = not request.keep_files and not _divides_by_a_constant(request, run)
+    if open_forecasts(run.journals) and request.steps < journal.FEWEST_STEPS_TO_SHORTEN and not request.keep_files:
+        reason = "the check ended in a shuffling sampler's first epoch, so the script is run again, into its second."
+        later = _run_again(request._replace(steps=_STEPS_FOR_TWO_EPOCHS), reason, request.timeout)
+    has_seen_later = later is not None and not later.ending.obstacle
+    if has_seen_later or not suspects_divisions:
+        result = analyse(run.journals, run.ending.stalled, request.hosts, not has_seen_later, suspects_divisions)
+    if later is not None and has_seen_later:
+        known = {finding.line for finding in result.findings if finding.cause == repeated}
+        result.findings.extend(one for one in later.result.findings if one.cause == repeated and one.line not in known)
+    return result
+
+
+def _divides_by_a_constant(request: Request, run: _Run) -> bool:
+    """Say whether a run on twice as many ranks shows that the loss's divisor does not follow the world size."""
+    reason = "the loss is divided by as much as there are ranks, so the script is run again, on twice as many."
+    steps = min(request.steps, journal.FEWEST_STEPS_TO_SHORTEN)
+    more = _run_again(request._replace(ranks=2 * request.ranks, steps=steps), reason, 4 * run.seconds).result
+    has_compared = more.evidence.ranks != run.result.evidence.ranks and bool(more.evidence.compared)
+    return has_compared and all(finding.cause != CAUSES["loss divided by ranks"] for finding in more.findings)
 
 
 def _run(request: Request) -> _Run:
@@ -120,6 +176,7 @@ def _run(request: Request) -> _Run:
             statuses = [process.poll() for process in started]
             ranks.end_all(started, mark)
         reader.finish()
+        reads_local_rank = reader.has(journal.READS_LOCAL_RANK)
         writes = list(filter(_is_worth_naming, box.writes())) if box else []
         may_be_to_blame = ending.obstacle == _FAILED and not reader.has(journal.OWN_MISTAKE)
         doubt = report.doubt_about_the_sandbox(box.read_only) if box and may_be_to_blame else ""
@@ -129,7 +186,8 @@ def _run(request: Request) -> _Run:
         if status:  # a rank cannot see its own
             reader.ranks.setdefault(rank, []).append({"kind": "ended", "rank": rank, "failed": True})
     result = analyse(reader.ranks, ending.stalled, request.hosts)
-    return _Run(reader.ranks, ending, result, writes, time.monotonic() - start, "" if result.findings else doubt)
+    doubt = "" if result.findings else doubt
+    return _Run(reader.ranks, ending, result, writes, time.monotonic() - start, doubt, reads_local_rank)
 
 
 def _is_worth_naming(path: str) -> bool:

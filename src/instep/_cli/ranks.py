@@ -57,7 +57,7 @@ def mark_for(request: Request, folder: str) -> str:
 def start(request: Request, mark: str, enter: Callable[[], None] | None) -> list[Process]:
     """One process for each rank, or a single one if the script starts the ranks itself."""
     meeting = free_meeting_point()
-    hooks = boot.variables("instep._cli.start:for_the_cpu", "instep._cli.prepare:install_probe")
+    hooks = boot.variables("instep._cli.start:for_a_check", "instep._cli.prepare:install_probe")
     common = {"OMP_NUM_THREADS": "1", **meeting, **os.environ, **hooks}
     common |= {journal.SETTINGS: mark, "PYTHONUNBUFFERED": "1"}
     common |= {"CUDA_VISIBLE_DEVICES": ""} if request.cpu or request.hosts > 1 else {}

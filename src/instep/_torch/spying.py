@@ -82,6 +82,15 @@ def counts_in(loss: Tensor) -> Iterator[float]:
                     yield float(node._saved_other)
 
 
+def divisors_in(loss: Tensor) -> Iterator[float]:
+    """Yield the constants by which a loss, or one of its terms, was divided after its means were taken."""
+    if loss.numel() == 1:
+        for node in _nodes_of_single_numbers(loss):
+            is_by_a_constant = all(following is None for following, _ in node.next_functions[1:])
+            if node.name() in ("DivBackward0", "DivBackward1") and is_by_a_constant and holds(node, "other"):
+                yield float(node._saved_other)
+
+
 def has_several_hooks(leaf: Tensor) -> bool:
     return len(leaf._backward_hooks or ()) > 1
 

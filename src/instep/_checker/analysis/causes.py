@@ -95,7 +95,7 @@ CAUSES = {
     ),
     "loss divided by ranks": Cause(
         "wrong-average",
-        "The loss is divided by the number of ranks here, and its gradients are then averaged, which divides again.",
+        "This loss was divided by the number of ranks, and its gradients are then averaged, which divides again.",
         "Call backward() on the undivided loss. Divide only the copy that you log.",
         _NO_CURE,
     ),

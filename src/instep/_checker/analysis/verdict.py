@@ -10,7 +10,7 @@ from instep._checker.analysis.evidence import Evidence
 from instep._checker.analysis.findings import Finding, Found
 from instep._checker.analysis.gradients import means, replicas, resumes
 from instep._checker.analysis.ranks import files, forks, local_values, mismatches, same_data, samples
-from instep._checker.journal import Journals, before, of_kind
+from instep._checker.journal import Journals, Symptom, before, of_kind
 
 
 class Result(NamedTuple):
@@ -20,15 +20,19 @@ class Result(NamedTuple):
     lacking: str
 
 
-def analyse(journals: Journals, stalled: bool, hosts: int = 1) -> Result:
-    """`stalled` says that the ranks had stood still for a while when their time was up."""
+def analyse(
+    journals: Journals, stalled: bool, hosts: int = 1, trusts_forecasts: bool = True, suspects_divisions: bool = True
+) -> Result:
+    """Return what the journals show. `stalled` says that the ranks had stood still for a while when time was up.
+
+    The last two arguments are false once a further run has settled those questions: see `_cli.check`.
+    """
     journals, hangs = _up_to_a_mismatch(journals, stalled)
     found = Found()
     for rank, entry in of_kind(journals, "finding"):
         found.add(entry["symptom"], [rank])
-    if any(of_kind(journals, "parked")):
-        for rank, entry in of_kind(journals, "forecast"):
-            found.add(entry["symptom"], [rank])
+    for rank, forecast in open_forecasts(journals) if trusts_forecasts else ():
+        found.add(forecast, [rank])
     loops = samples.on_all_ranks(journals) if len(journals) > 1 else []
     on_one_host = [local_values.one_device(journals)] if hosts == 1 else []
     for each in filter(None, (same_data.compare(journals, loops), *on_one_host, *files.races(journals))):
@@ -44,7 +48,7 @@ def analyse(journals: Journals, stalled: bool, hosts: int = 1) -> Result:
         local_values.compare_metrics(journals, found)
         for step in matched:
             comparison.take(step)
-        matches = means.compare(matched, found)
+        matches = means.compare(matched, found, suspects_divisions)
         local_values.compare_buffers(matched, found)
         local_values.compare_counts(matched, found)
     if not hangs and not found.findings and (symptom := forks.at_an_epochs_end(journals)):
@@ -67,6 +71,15 @@ def analyse(journals: Journals, stalled: bool, hosts: int = 1) -> Result:
     findings = [*found.findings.values(), *hangs[:1]]
     notes = [note for place, note in found.notes.items() if place not in found.findings]
     return Result(findings, notes, seen, evidence.what_is_lacking(journals, seen, matches))
+
+
+def open_forecasts(journals: Journals) -> list[tuple[int, Symptom]]:
+    """Return the forecasts of a repeated order, with their ranks, for loops whose first pass the check cut off."""
+    if not any(of_kind(journals, "parked")):
+        return []
+    ended = {entry["line"] for _, entry in of_kind(journals, "pass") if entry["trained"]}
+    forecasts = [(rank, entry["symptom"]) for rank, entry in of_kind(journals, "forecast")]
+    return [(rank, symptom) for rank, symptom in forecasts if symptom.line not in ended]
 
 
 def with_two_hosts(result: Result, journals: Journals, apart: Result) -> Result:

@@ -104,13 +104,14 @@ def _fit_stretch(expected: Vectors, found: Vectors) -> Fit:
     return Fit("not the mean")
 
 
-def judge_factor(factor: float, locals_: Sequence[Local]) -> str:
+def judge_factor(factor: float, locals_: Sequence[Local], is_divided: bool) -> str:
     """Give the finding or note that a multiple of the mean deserves, or "mean" if it deserves none."""
     ranks, passes = len(locals_), max(len(local.losses) for local in locals_)
     weight = weight_of_loss(locals_)
     is_one_term = all(len(loss.weights) == 1 for local in locals_ for loss in local.losses)
     if near(factor, 1):
-        if division_of_loss(locals_) and 0 < weight * ranks < passes * 1.01:
+        # With a total weight of 1, the division is the right one for the accumulated batches.
+        if is_divided and not near(weight, 1) and 0 < weight * ranks < passes * 1.01:
             return "loss divided by ranks"
         return "loss divided" if is_one_term and near(weight * ranks, 1) else "mean"
     if near(factor * passes, 1):  # accumulation
@@ -125,7 +126,8 @@ def judge_factor(factor: float, locals_: Sequence[Local]) -> str:
 
 
 def division_of_loss(locals_: Sequence[Local]) -> Line | None:
-    return next((loss.divided_at for local in locals_ for loss in local.losses if loss.divided_at), None)
+    """Return the line of a backward whose loss was divided by a number equal to the world size."""
+    return next((loss.line for local in locals_ for loss in local.losses if loss.is_divided_by_world_size), None)
 
 
 def weight_of_loss(locals_: Sequence[Local], all_terms: bool = False) -> float:

@@ -30,12 +30,12 @@ class Outcome(NamedTuple):
     readings: Readings
 
 
-def compare(steps: list[Step], found: Found) -> dict[Key, str]:
+def compare(steps: list[Step], found: Found, suspects_divisions: bool) -> dict[Key, str]:
     """Returns, for each parameter whose local gradients differed: "averaged", "compressed" or "other"."""
     outcomes: dict[Key, list[Outcome]] = {}
     for step in steps:
         for key, readings in step.parameters.items():
-            if outcome := _outcome(step, readings):
+            if outcome := _outcome(step, readings, suspects_divisions):
                 outcomes.setdefault(key, []).append(outcome)
     verdicts = {key: _verdict(own) for key, own in outcomes.items()}
     # Under DDP, a factor on some parameters of a model is a rate of their own.
@@ -53,7 +53,7 @@ def compare(steps: list[Step], found: Found) -> dict[Key, str]:
     }
 
 
-def _outcome(step: Step, readings: Readings) -> Outcome | None:
+def _outcome(step: Step, readings: Readings, suspects_divisions: bool) -> Outcome | None:
     reading, locals_ = any_of(readings), [reading.local for reading in readings.values() if reading.local]
     is_whole = len(locals_) == (len(reading.peers) or step.first["world"]) > 1
     if not is_whole or not any(local.losses for local in locals_) or (fit := fitting.fit(locals_)) is None:
@@ -69,9 +69,10 @@ def _outcome(step: Step, readings: Readings) -> Outcome | None:
     elif gather:
         cause, line = _judge_gather(gather, step, fit, locals_), gather.line
     else:
-        cause = fitting.judge_factor(fit.factor, locals_)
+        divided_at = fitting.division_of_loss(locals_) if suspects_divisions else None
+        cause = fitting.judge_factor(fit.factor, locals_, is_divided=divided_at is not None)
         if cause == "loss divided by ranks":
-            line = fitting.division_of_loss(locals_) or line
+            line = divided_at or line
         elif fit.line and cause in _SILENT:
             cause, line = "idle clip", fit.line
     return Outcome(cause, line, fit, step, readings)

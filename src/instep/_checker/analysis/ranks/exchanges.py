@@ -1,17 +1,17 @@
 """Tells whether the ranks exchange anything that an evaluation may have given them.
 
-A reduction is of something else if each of its numbers was there before the evaluation: in one variable on all
-ranks, perhaps divided by a count. Whatever cannot be traced like that counts as the evaluation's.
+A reduction is of something else if each of its numbers was there before the evaluation: in a variable of its
+rank, perhaps divided by a count. Whatever cannot be traced like that counts as the evaluation's.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from instep._checker.journal import Entry
 
-Held = Mapping[str, float]  # a rank's numbers, by the paths of their variables
+Held = set[float]  # the numbers in a rank's variables
 _ROUNDING = 1e-6  # of a few operations in float32
 
 
@@ -38,18 +38,20 @@ def _is_an_exchange(entry: Entry) -> bool:
 def _was_held(column: Sequence[float], held: Sequence[Held]) -> bool:
     if not all(number and math.isfinite(number) for number in column):
         return False
-    variables = {tuple(own[path] for own in held) for path in held[0] if all(path in own for own in held)}
+    settings = set.intersection(*held)
+    if len(set(column)) == 1 and column[0] in settings:
+        return True
+    # Settings, and their quotients, give many a round number. So only what a rank has measured itself can match.
+    return all(_is_a_quotient(number, own - settings, own, len(held)) for number, own in zip(column, held, strict=True))
+
+
+def _is_a_quotient(number: float, measures: Held, held: Held, world_size: int) -> bool:
+    """Say whether `number` is one of the `measures`, perhaps divided by a count that the rank holds."""
     # A loop's index is one short of its count, and a script may divide by the number of ranks before it sums.
-    counts = variables | {tuple(value + 1 for value in values) for values in variables} | {(1.0,) * len(held)}
-    counts |= {tuple(value * len(held) for value in values) for values in counts}
-    for values in variables:
-        ratios = [value / number for value, number in zip(values, column, strict=True)]
-        if all(map(_is_a_count, ratios)):
-            divisor = tuple(map(round, ratios))
-            # One constant over another gives many a round number, so only a rank's own measure may be divided.
-            if set(divisor) == {1} or (divisor in counts and len(set(values)) > 1):
-                return True
-    return False
+    counts = held | {value + 1 for value in held} | {1}
+    counts |= {count * world_size for count in counts}
+    ratios = (measure / number for measure in measures)
+    return any(_is_a_count(ratio) and round(ratio) in counts for ratio in ratios)
 
 
 def _is_a_count(ratio: float) -> bool:

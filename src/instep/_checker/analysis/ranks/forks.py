@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from instep._checker.journal import Branch, Entry, Journals, Line, Symptom, of_kind
 from instep._utils.errors import name_ranks
 
-_CAUSES = {"stop": "stops alone", "skip": "skips alone", "loop": "unequal shares"}
+_CAUSES = {"stop": "stops alone", "skip": "skips alone", "if": "skips alone", "loop": "unequal shares"}
 
 
 def _turns(entries: Iterable[Entry]) -> dict[Branch, list[tuple[int, int]]]:
@@ -25,7 +25,7 @@ def _governs(branch: Branch, lines: set[Line]) -> bool:
 def first(journals: Journals, lines: set[Line]) -> Branch | None:
     """Find the earliest fork that decides whether one of these lines runs.
 
-    A question about the rank is often harmless, and comes last.
+    A plain `if`, such as one on the rank, is often harmless, and comes last.
     """
     ranks = [_turns(entries) for entries in journals.values()]
     forks = []
@@ -33,7 +33,7 @@ def first(journals: Journals, lines: set[Line]) -> Branch | None:
         visits = zip(*(turns[branch] for turns in ranks if branch in turns), strict=False)
         for visit in visits:
             if len({way for _, way in visit}) > 1:
-                forks.append((branch.asks_rank, min(time for time, _ in visit), branch.line, branch))
+                forks.append((branch.kind == "if", min(time for time, _ in visit), branch.line, branch))
                 break
     return min(forks, key=lambda fork: fork[:3])[-1] if forks else None
 
@@ -44,7 +44,7 @@ def training_lines(journals: Journals) -> set[Line]:
 
 def as_symptom(branch: Branch | None, journals: Journals) -> Symptom | None:
     """If the branch tells more than the collectives do. A plain `if` round a collective does not."""
-    if branch is None or (branch.kind == "skip" and not _governs(branch, training_lines(journals))):
+    if branch is None or (branch.kind in ("skip", "if") and not _governs(branch, training_lines(journals))):
         return None
     lengths = {rank: entry["length"] for rank, entry in of_kind(journals, "pass") if entry["line"] == branch.line}
     told = "; ".join(f"{name_ranks([rank])} has {length} batches" for rank, length in lengths.items() if length)

@@ -77,7 +77,7 @@ def explain(parting: Parting, journals: Journals) -> Finding:
         and (len({(entry["line"], entry["call"].split()[-1]) for entry in parting.calls.values()}) == 1)
     ):
         cause, fork = "unequal gather", None
-    elif evaluations and (fork is None or fork.asks_rank):
+    elif evaluations and (fork is None or fork.kind == "if"):
         cause, places = "evaluates alone", evaluations + places
     elif cause != "different order" and (symptom := forks.as_symptom(fork, journals)):
         return Finding(CAUSES[symptom.cause], symptom.line, f"{symptom.detail}.\n{rank_table(rows)}", "", set(rows))

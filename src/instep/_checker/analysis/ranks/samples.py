@@ -40,12 +40,14 @@ def _loops(entries: Sequence[Entry]) -> dict[Line, Loop]:
             drawn = [each for each in entries if each.get("loop") == share.line]
             following = list(itertools.takewhile(lambda each: each["kind"] != "backward", entries[place:]))
             steps = sum(each["kind"] == "step" for each in entries[:place])
-            held = dict(entry["held"])
+            held = set(entry["held"])
             if (end := place + len(following)) < len(entries):
-                held["the next loss"] = entries[end]["value"]
+                held.add(entries[end]["value"])  # the next loss may be reduced before its backward
             # A second pass over the same samples may give again what the first has left in a variable.
             is_a_repeat = any(_has_the_same_samples(share, loop.share) for loop in loops.values())
-            loops[share.line] = Loop(share, drawn, share.line in trained, following, steps, {} if is_a_repeat else held)
+            loops[share.line] = Loop(
+                share, drawn, share.line in trained, following, steps, set() if is_a_repeat else held
+            )
     return loops
 
 

@@ -34,18 +34,15 @@ _renewals: weakref.WeakKeyDictionary[DistributedSampler[Any], list[Line]] = weak
 
 
 def _will_repeat(sampler: DistributedSampler[Any]) -> bool:
-    """Say whether a `for` takes this pass, within a loop that does nothing for the epoch."""
+    """Say whether a `for` takes this first pass, inside a loop in which the sampler was neither built nor set."""
     frames = users_frames()
     if sampler in _last_orders or type(sampler).__iter__ is not DistributedSampler.__iter__:
         return False
-    loops = [(frame.f_code.co_filename, loop) for frame in frames for loop in syntax.repeating_loops(frame)]
-    if not loops or not syntax.is_at_a_for(frames[0]):
+    if not frames or (drawing := syntax.advancing_loop(frames[0])) is None:
         return False
-    renewals = _renewals.get(sampler, ())
-    if any(file == own and number in syntax.lines_of(loop) for own, loop in loops for file, number in renewals):
-        return False
-    # The call may stand at the end of the epoch.
-    return not any(syntax.may_run(loop, file, r"\bset_epoch\b|sampler\.(epoch|seed) \+?=") for file, loop in loops)
+    outer = [(frame.f_code.co_filename, loop) for frame in frames for loop in syntax.loops_around(frame)]
+    lines = {(file, number) for file, loop in outer if loop is not drawing for number in syntax.lines_of(loop)}
+    return bool(lines) and lines.isdisjoint(_renewals.get(sampler, ()))
 
 
 def _count(sampler: DistributedSampler[Any]) -> None:
@@ -53,7 +50,8 @@ def _count(sampler: DistributedSampler[Any]) -> None:
     if _last_orders.get(sampler) == latest.order:
         recorder.report("same order", latest.line, [], f"its epoch stays at {latest.order[0]}")
     elif latest.will_repeat:
-        recorder.write("forecast", symptom=Symptom("same order", latest.line, detail="nothing sets its epoch"))
+        symptom = Symptom("same order", latest.line, detail="nothing has set its epoch inside the loop around it")
+        recorder.write("forecast", symptom=symptom)
     _last_orders[sampler] = latest.order
 
 

@@ -1,65 +1,51 @@
-"""Reads, from the script's source, how the loop that now draws a batch comes to its end."""
+"""Tells how the script's loop over a DataLoader may end, other than by running out of batches."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
-import re
 from collections.abc import Iterator
 
 from instep._checker.probe.recorder import users_frames
-from instep._checker.probe.script import syntax
+from instep._checker.probe.script import held, syntax
 
-_A_COUNT = re.compile(r"step|iter|\bit?\b|idx|index|batches|count|token|seen|update", re.I)
-
-
-def is_drawn_by_a_for() -> bool:
-    return _drawing_loop() is not None
+_SLICERS = {"islice", "range", "takewhile", "cycle"}
 
 
-def _drawing_loop() -> ast.For | None:
-    for frame in users_frames()[:1]:
-        for node in syntax.statements_around(syntax.line_of(frame)):
-            if isinstance(node, ast.For) and frame.f_lineno <= (node.iter.end_lineno or 0):
-                return node
-    return None
+def drawing_loop() -> ast.For | None:
+    """Return the script's `for` loop that is now drawing a batch. There is none if `next` or a framework draws it."""
+    frames = users_frames()
+    return syntax.advancing_loop(frames[0]) if frames else None
 
 
-def _exits(loop: ast.stmt) -> Iterator[ast.Compare]:
-    """Give the comparisons on which the script leaves this loop."""
+def exit_tests(loop: ast.For) -> Iterator[ast.Compare]:
+    """Yield the comparisons on which the script leaves this loop."""
     for node in ast.walk(loop):
         if isinstance(node, ast.If) and syntax.jump_in(node) == "stop":
-            yield from (part for part in ast.walk(node.test) if isinstance(part, ast.Compare))
+            yield from (each for each in ast.walk(node.test) if isinstance(each, ast.Compare))
 
 
-def _is_sliced(loop: ast.For) -> bool:
-    return bool(re.search(r"\b(islice|range|takewhile|cycle)\(", ast.unparse(loop.iter)))
+def is_sliced(loop: ast.For) -> bool:
+    return bool(syntax.callees_in(loop.iter) & _SLICERS)
 
 
-def may_stop_between(first: int, last: int) -> bool:
-    """Say whether the script may itself end the loop after so many batches, as it does to even out the ranks."""
-    loop, frame = _drawing_loop(), users_frames()[0]
-    assert loop is not None
-    if _is_sliced(loop):
-        return True
-    for side in (side for test in _exits(loop) for side in (test.left, *test.comparators)):
-        if any(isinstance(node, ast.Call) for node in ast.walk(side)):  # running it could change something
-            if re.search(r"len\(|min\(", text := ast.unparse(side)) or _A_COUNT.search(text):
-                return True
-            continue
-        with contextlib.suppress(Exception):
-            if first - 1 <= eval(ast.unparse(side), frame.f_globals, frame.f_locals) <= last:
-                return True
-    return False
+def is_in_a_loop_over_epochs() -> bool:
+    """Say whether only `for` loops drive the draw. A `while`, a slice or a generator may end at any step."""
+    loop = drawing_loop()
+    if loop is None or is_sliced(loop) or any(isinstance(node, ast.Yield) for node in ast.walk(loop)):
+        return False
+    return not any(isinstance(each, ast.While) for frame in users_frames() for each in syntax.loops_around(frame))
 
 
-def may_be_bounded_by_steps() -> bool:
-    """Say whether training may end at a count of steps. Then the ranks need not be in one epoch at one time."""
-    loop = _drawing_loop()
-    if loop is None or _is_sliced(loop) or any(isinstance(node, ast.Yield) for node in ast.walk(loop)):
-        return True
-    around = [node for frame in users_frames() for node in syntax.statements_around(syntax.line_of(frame))]
-    if any(isinstance(node, ast.While) for node in around):
-        return True
-    tests = (test for node in around if isinstance(node, ast.For) for test in _exits(node))
-    return any(_A_COUNT.search(ast.unparse(test)) for test in tests)
+def tested_numbers() -> list[float]:
+    """Return the numbers that are now in the variables on which the script leaves the drawing loop."""
+    if (loop := drawing_loop()) is None:
+        return []
+    frame = users_frames()[0]
+    variables = frame.f_globals | frame.f_locals
+    names = sorted({name for test in exit_tests(loop) for name in syntax.names_in(test)})
+    return [number for name in names for number in held.numbers_under(variables.get(name))]
+
+
+def has_a_counter(earlier: list[float], later: list[float]) -> bool:
+    """Say whether a whole number has grown between two results of `tested_numbers`."""
+    return any(new > old and new % 1 == old % 1 == 0 for old, new in zip(earlier, later, strict=False))

@@ -19,17 +19,16 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from instep._checker.journal import Line
+from instep._checker.journal import FEWEST_STEPS_TO_SHORTEN, Line
 from instep._checker.probe.data import loops
 from instep._checker.probe.recorder import here, recorder
-from instep._checker.probe.script import branches
+from instep._checker.probe.script import branches, early_stopping
 from instep._checker.probe.training import collectives, passes, steps
 from instep._torch.loaders import LoaderIterator
 from instep._utils.user_code import is_users
 from instep._utils.wrapping import around
 
 _LONG_SHARE, _SHORT_SHARE = 0.4, 0.2  # of the check's steps: a pass above the first is cut to the second
-_FEWEST_STEPS = 10  # a shorter check has no room for two epochs
 _STEPS_OF_NOTICE = 2  # between the decision and the end, so that no rank is past the end when it learns of it
 _WAIT_FOR_PEERS_S = 2.0  # they may have no such pass
 
@@ -49,11 +48,12 @@ class _Pass:
         with contextlib.suppress(TypeError, NotImplementedError):  # a stream has none
             self._length = _length_of(loader)
         self._taken, self._end = 0, math.inf
-        self._is_decided = not recorder.settings["shortens"] or recorder.settings["steps"] < _FEWEST_STEPS
+        self._is_decided = not recorder.settings["shortens"] or recorder.settings["steps"] < FEWEST_STEPS_TO_SHORTEN
         self._steps_at_start = self._steps_at_last_draw = steps.State.steps
         self._backwards_at_start = passes.State.backwards
         self._stepped_after: list[int] = [0]  # how many batches had been taken at each step
-        self._is_bounded = True
+        self._is_over_epochs = False
+        self._first_tested: list[float] = []
         if not self._is_decided and dist.is_initialized():
             self._post(f"length-{dist.get_rank()}", self._length or 0)
 
@@ -62,20 +62,24 @@ class _Pass:
             self._steps_at_last_draw = steps.State.steps
             self._stepped_after.append(self._taken)
         if self._taken == 1:
-            self._is_bounded = loops.may_be_bounded_by_steps()
+            self._is_over_epochs, self._first_tested = loops.is_in_a_loop_over_epochs(), loops.tested_numbers()
+            if loops.drawing_loop():
+                early_stopping.batch_loops.add(here())
         if not self._is_decided and self._taken:
             self._decide()
         self._taken += 1
         return self._taken <= self._end
 
     def note_end(self, is_early: bool) -> None:
+        # If training ends at a count of steps, the ranks need not be in one epoch at one time.
+        may_count_steps = not self._is_over_epochs or loops.has_a_counter(self._first_tested, loops.tested_numbers())
         recorder.write(
             "pass",
             line=self._line,
             trained=self._steps_at_last_draw > self._steps_at_start,
             length=self._length,
             is_early=is_early,
-            reductions=None if self._is_bounded or collectives.State.joining else passes.State.reductions[True],
+            reductions=None if may_count_steps or collectives.State.joining else passes.State.reductions[True],
         )
 
     def _decide(self) -> None:
@@ -85,8 +89,12 @@ class _Pass:
             self._is_decided, end = True, int(os.readlink(self._folder / "end"))
             shortest = min(self._lengths())
             # Only a `for` is sure to expect the end at any time.
-            if end and loops.is_drawn_by_a_for():
-                has_own_end = not shortest or loops.may_stop_between(end, shortest)
+            if end and (loop := loops.drawing_loop()):
+                # A script may itself end the loop at the shortest rank's length, to even out the ranks.
+                knows_shortest = self._length in collectives.State.minimised and any(loops.exit_tests(loop))
+                has_own_end = not shortest or loops.is_sliced(loop) or knows_shortest
+                if not has_own_end and self._length and self._length > shortest and any(loops.exit_tests(loop)):
+                    recorder.write("uneven cut", steps_to_end=steps.State.steps + self._length)
                 end += 0 if has_own_end else (self._length or 0) - shortest
                 self._end = end if end < (self._length or math.inf) else math.inf
 
@@ -151,5 +159,6 @@ def install() -> None:
                 raise StopIteration
             return original(iterator)
         except StopIteration:
-            _passes.pop(iterator).note_end(is_early=not goes_on)
+            with recorder.aside():
+                _passes.pop(iterator).note_end(is_early=not goes_on)
             raise

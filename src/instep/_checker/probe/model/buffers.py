@@ -1,9 +1,7 @@
-"""Follows the buffers of wrapped models, and the lines that write to them."""
+"""Follows the buffers of wrapped models, and the lines that use them."""
 
 from __future__ import annotations
 
-import linecache
-import re
 import weakref
 from types import FrameType
 
@@ -18,25 +16,22 @@ from instep._torch.tensors import without_compile_prefix
 
 # Each rank's statistics estimate the same thing, so rank 0's do for all.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_WRITE = r"\.{}(\.data)?(\[.*\])?\s*([-+*/]?=(?!=)|\.\w+_\()"
-_written_at: weakref.WeakKeyDictionary[nn.Module, dict[str, Line]] = weakref.WeakKeyDictionary()
+_used_at: weakref.WeakKeyDictionary[nn.Module, dict[str, Line]] = weakref.WeakKeyDictionary()
 
 
 def note_read(module: nn.Module, name: str, frame: FrameType) -> None:
-    """The source shows a write, since one through `.data` leaves no other trace."""
-    if name not in _STATISTICS and name not in _written_at.get(module, ()):
-        line = here(frame)
-        if re.search(_WRITE.format(re.escape(name)), linecache.getline(*line)):
-            _written_at.setdefault(module, {})[name] = line
+    """Remember the first line of a forward pass that uses this buffer. A write through `.data` leaves no trace."""
+    if Wrapper.running and name not in _STATISTICS and name not in _used_at.get(module, ()):
+        _used_at.setdefault(module, {})[name] = here(frame)
 
 
 def read(wrapper: Wrapper) -> dict[str, tuple[int, Line | None]]:
-    """Give, by name, the digest of each that DDP overwrites with rank 0's, and the line that writes to it."""
+    """Give, by name, the digest of each that DDP overwrites with rank 0's, and the first line that uses it."""
     found = {}
     if wrapper.broadcasts_buffers:
         for prefix, module in wrapper.module.named_modules():
             for own_name, buffer in module.named_buffers(recurse=False):
                 name = without_compile_prefix(f"{prefix}.{own_name}").lstrip(".")
                 if own_name not in _STATISTICS and name not in wrapper.ignored and is_ordinary(buffer):
-                    found[name] = summaries.digest(buffer), _written_at.get(module, {}).get(own_name)
+                    found[name] = summaries.digest(buffer), _used_at.get(module, {}).get(own_name)
     return found

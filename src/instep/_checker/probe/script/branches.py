@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import os
-import re
 import sys
 import threading
 from types import FrameType
@@ -15,8 +14,6 @@ from instep._checker.journal import Branch
 from instep._checker.probe.recorder import recorder, users_frames
 from instep._checker.probe.script import early_stopping, syntax
 
-_ON_THE_RANK = re.compile(r"rank|master|main|chief|leader|primary", re.I)
-
 
 @functools.cache
 def _branches_in(filename: str) -> dict[int, Branch]:
@@ -25,24 +22,24 @@ def _branches_in(filename: str) -> dict[int, Branch]:
     for node in syntax.statements_in(filename):
         if isinstance(node, ast.If | ast.While | ast.For):
             head = node.iter if isinstance(node, ast.For) else node.test
-            branch = _describe(node, filename, asks_rank=bool(_ON_THE_RANK.search(ast.unparse(head))))
+            branch = _describe(node, filename)
             found.update(dict.fromkeys(range(node.lineno, (head.end_lineno or 0) + 1), branch))
     return found
 
 
-def _describe(node: ast.If | ast.While | ast.For, filename: str, asks_rank: bool) -> Branch:
+def _describe(node: ast.If | ast.While | ast.For, filename: str) -> Branch:
     line, own = (os.path.abspath(filename), node.lineno), syntax.lines_of(node)
     if not isinstance(node, ast.If):
-        return Branch(line, "loop", own, asks_rank=False)
+        return Branch(line, "loop", own)
     jump = syntax.jump_in(node)
     outer = syntax.statements_around((filename, node.lineno))
     loops = [syntax.lines_of(each) for each in outer if isinstance(each, ast.For | ast.While)]
     if jump == "skip" and loops:
-        return Branch(line, "skip", range(node.lineno, loops[-1].stop), asks_rank)
+        return Branch(line, "skip", range(node.lineno, loops[-1].stop))
     if jump == "stop" and loops:
-        return Branch(line, "stop", loops[-1], asks_rank)
+        return Branch(line, "stop", loops[-1])
     # Outside a loop, a `return` leaves out the rest of its function, such as one that makes a step.
-    return Branch(line, "skip", range(node.lineno, syntax.end_of_function(line)) if jump else own, asks_rank)
+    return Branch(line, "skip", range(node.lineno, syntax.end_of_function(line))) if jump else Branch(line, "if", own)
 
 
 class _Follower:

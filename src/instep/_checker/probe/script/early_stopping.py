@@ -5,17 +5,17 @@ from __future__ import annotations
 import ast
 import functools
 import os
-import re
 from types import FrameType
 
 from torch import Tensor
 
+from instep._checker.journal import Line
 from instep._checker.probe.recorder import recorder
 from instep._checker.probe.script import syntax
 
-
-def _names(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+# Where the script has trained, and the `for` loops that draw batches from a DataLoader.
+training_lines: set[Line] = set()
+batch_loops: set[Line] = set()
 
 
 def _names_set(node: ast.AST) -> set[str]:
@@ -24,13 +24,12 @@ def _names_set(node: ast.AST) -> set[str]:
 
 def _is_plain(test: ast.expr) -> bool:
     """Say whether the test calls nothing that might reach the other ranks."""
-    calls = [ast.unparse(node.func) for node in ast.walk(test) if isinstance(node, ast.Call)]
-    return all(re.search(r"(\.item|^abs|^float)$", call) for call in calls)
+    return syntax.callees_in(test) <= {"item", "abs", "float"}
 
 
 def _deciders(stop: ast.If, loop: ast.For | ast.While) -> list[ast.If]:
     """The `if` that stops, and those that set what it asks, such as a count of epochs without progress."""
-    asked, deciders = _names(stop.test), [stop]
+    asked, deciders = syntax.names_in(stop.test), [stop]
     for node in ast.walk(loop):
         if isinstance(node, ast.If) and node is not stop:
             deciders += [node] if _names_set(node) & asked else []
@@ -38,32 +37,40 @@ def _deciders(stop: ast.If, loop: ast.For | ast.While) -> list[ast.If]:
     after = max((node.lineno for node in deciders[1:]), default=stop.lineno)
     # What is passed to a function after it was set may be made equal there. Settings, such as `args`, are not set.
     state = asked & set[str]().union(*map(_names_set, loop.body))
-    if any(call.lineno > after and _names(call) & state and "print" not in ast.unparse(call.func) for call in calls):
+    later = (call for call in calls if call.lineno > after and "print" not in ast.unparse(call.func))
+    if any(syntax.names_in(call) & state for call in later):
         return []
     return [node for node in deciders if _is_plain(node.test)] if _is_plain(stop.test) else []
 
 
 @functools.cache
-def _decisions_in(filename: str) -> dict[int, tuple[int, list[str]]]:
-    """Give, by the line of a decider: the line that stops, and the names that the decider asks."""
-    found: dict[int, tuple[int, list[str]]] = {}
+def _decisions_in(filename: str) -> dict[int, tuple[int, ast.For | ast.While, list[str]]]:
+    """Return, by the line of each decider: the line that stops, the loop that it stops, and the variables tested."""
+    found: dict[int, tuple[int, ast.For | ast.While, list[str]]] = {}
     for stop in syntax.statements_in(filename):
         if isinstance(stop, ast.If) and any(isinstance(node, ast.Break | ast.Return) for node in stop.body):
             around = syntax.statements_around((filename, stop.lineno))
-            loops = [node for node in around if isinstance(node, ast.For | ast.While)]
-            if loops and "epoch" in ast.unparse(loops[-1]).partition("\n")[0].lower():
-                found |= {node.lineno: (stop.lineno, sorted(_names(node.test))) for node in _deciders(stop, loops[-1])}
+            if loops := [node for node in around if isinstance(node, ast.For | ast.While)]:
+                for decider in _deciders(stop, loops[-1]):
+                    found[decider.lineno] = stop.lineno, loops[-1], sorted(syntax.names_in(decider.test))
     return found
 
 
+def _is_over_epochs(loop: ast.For | ast.While, file: str) -> bool:
+    """Say whether the script has trained inside this loop, and the loop does not itself draw the batches."""
+    has_trained = any((file, number) in training_lines for number in syntax.lines_of(loop))
+    return has_trained and (file, loop.lineno) not in batch_loops
+
+
 def note_values(frame: FrameType) -> None:
-    """If the frame is about to run a decider."""
+    """Record the floats that the frame is about to test, if its line decides when training stops."""
     if decision := _decisions_in(frame.f_code.co_filename).get(frame.f_lineno):
-        with recorder.aside():
-            values = {name: (frame.f_globals | frame.f_locals).get(name, "") for name in decision[1]}
-            numbers = {name: float(value) for name, value in values.items() if _is_a_measure(value)}
-            line = os.path.abspath(frame.f_code.co_filename), decision[0]
-            recorder.write("decision", stops_at=line, asked_at=frame.f_lineno, values=numbers)
+        (stop, loop, names), file = decision, os.path.abspath(frame.f_code.co_filename)
+        if _is_over_epochs(loop, file):
+            with recorder.aside():
+                variables = frame.f_globals | frame.f_locals
+                numbers = {name: float(variables[name]) for name in names if _is_a_measure(variables.get(name))}
+                recorder.write("decision", stops_at=(file, stop), asked_at=frame.f_lineno, values=numbers)
 
 
 def _is_a_measure(value: object) -> bool:

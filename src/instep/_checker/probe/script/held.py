@@ -34,39 +34,43 @@ def numbers_in(value: object) -> list[float]:
     return [float(value)] if isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63) else []
 
 
-def numbers() -> dict[str, float]:
-    """Give them by paths that are the same on all ranks."""
-    found: dict[str, float] = {}
-    for depth, frame in enumerate(users_frames()):
-        for name, value in (frame.f_globals | frame.f_locals).items():
-            if len(found) < _MOST_NUMBERS and not name.startswith("__"):
-                with contextlib.suppress(Exception):  # the script's objects may refuse any question
-                    found.update(itertools.islice(_within(value, f"{depth} {name}", _DEPTH), _MOST_NUMBERS // 10))
-    return {path: number for path, number in found.items() if number and math.isfinite(number)}
+def numbers() -> set[float]:
+    """Return the finite, non-zero numbers in the variables of the script's running functions."""
+    found: set[float] = set()
+    for frame in users_frames():
+        for value in (*frame.f_locals.values(), *frame.f_globals.values()):
+            if len(found) < _MOST_NUMBERS and value is not frame.f_builtins:
+                found.update(numbers_under(value))
+    return {number for number in found if number and math.isfinite(number)}
 
 
-def _within(value: Any, path: str, depth: int) -> Iterator[tuple[str, float]]:
-    yield from ((f"{path}[{index}]", number) for index, number in enumerate(numbers_in(value)))
+def numbers_under(value: object) -> list[float]:
+    """Return the numbers in a value and, down to a few levels, in its items and attributes."""
+    found: list[float] = []
+    with contextlib.suppress(Exception):  # the script's objects may refuse any question
+        found.extend(itertools.islice(_walk(value, _DEPTH), _MOST_NUMBERS // 10))
+    return found
+
+
+def _walk(value: Any, depth: int) -> Iterator[float]:
+    yield from numbers_in(value)
     if isinstance(value, DataLoader):
-        sized = {"batches": value, "sampler": value.sampler, "dataset": value.dataset}
-        yield from ((f"{path} {name}", len(each)) for name, each in sized.items())  # type: ignore[arg-type]
+        yield from map(len, (value, value.sampler, value.dataset))  # type: ignore[arg-type]
     elif isinstance(value, _CONTAINERS) and 0 < len(value) <= _MOST_ITEMS:
-        yield f"{path} length", len(value)
+        yield len(value)
         if numbers_in(value[-1]):  # such as an epoch's losses
-            yield f"{path} sum", sum(number for each in value for number in numbers_in(each))
-    for name, part in _parts(value)[:_MOST_ITEMS] if depth else ():
-        yield from _within(part, f"{path}.{name}", depth - 1)
+            yield sum(number for each in value for number in numbers_in(each))
+    for child in _children(value)[:_MOST_ITEMS] if depth else ():
+        yield from _walk(child, depth - 1)
 
 
-def _parts(value: Any) -> list[tuple[object, object]]:
+def _children(value: Any) -> list[object]:
     if isinstance(value, dict):
-        return list(value.items()) if len(value) <= 4 * _FEW else []
+        return list(value.values()) if len(value) <= 4 * _FEW else []
     if isinstance(value, _CONTAINERS):
-        return [(-back, value[-back]) for back in range(1, min(len(value), _FEW) + 1)]
+        return list(itertools.islice(reversed(value), _FEW))
+    if isinstance(value, nn.Module | Dataset):
+        return []
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
     is_a_record = isinstance(value, argparse.Namespace | SimpleNamespace) or (file and is_users_file(file))
-    return (
-        list(getattr(value, "__dict__", {}).items())
-        if is_a_record and not isinstance(value, nn.Module | Dataset)
-        else []
-    )
+    return list(getattr(value, "__dict__", {}).values()) if is_a_record else []

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed import distributed_c10d
 from torch.overrides import TorchFunctionMode
 
+from instep._checker import local_rank
 from instep._checker.frameworks import PRETENDED_GPUS
 from instep._checker.probe.script import syntax
 from instep._checker.probe.script.devices import asked
@@ -130,8 +131,13 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
     for name in _NOTHING_TO_DO:
         around(torch.cuda, name)(lambda *args, **kwargs: None)
     around(torch.cuda, "set_device")(lambda _, device: _set_device(device))
+
+    def device_count() -> int:
+        local_rank.post_notice()  # `rank % device_count()` is a local rank too
+        return gpus
+
     answers: dict[str, Callable[..., Any]] = {
-        "device_count": lambda: gpus,
+        "device_count": device_count,
         "current_device": lambda: asked.current,
         "get_device_name": lambda *_: "CPU",
         "is_bf16_supported": lambda *_: True,
@@ -143,7 +149,7 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
     _answer_the_script(torch.cuda, "is_available", lambda: True, only_if_it_insists=True)
     accelerator: dict[str, Callable[..., Any]] = {
         "is_available": lambda: True,
-        "device_count": lambda: gpus,
+        "device_count": device_count,
         "current_accelerator": lambda *_, **__: _CPU,
         "current_stream": torch.cpu.current_stream,
         **dict.fromkeys(("set_device_index", "set_device_idx"), _set_device),

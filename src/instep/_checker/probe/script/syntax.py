@@ -1,4 +1,8 @@
-"""Reads the script's source round a running line, for what the run itself does not show."""
+"""Parses the structure of the script's statements: which lines form a loop or a branch, and how those are left.
+
+This is the checker's one exception to observing. It serves the questions about code that has not run, such as whether
+a `break` that no rank has reached yet would end training. Nothing is evaluated, and no variable's name has a meaning.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +10,14 @@ import ast
 import contextlib
 import functools
 import linecache
-import re
 import sys
-from collections.abc import Iterator
 from types import FrameType
 
 from instep._checker.journal import Line
-from instep._utils.user_code import is_users_file
 
-_GIVES_UP = re.compile(r"^\s*(raise\b|return$|return None$|.*\b(_?exit|quit|error)\()", re.M)
-_NEEDS_GPUS = re.compile(r"\b(device_count|spawn|init_process_group)\(")
-_BY_RANKS = r"(?i:/=? [\w.]*(world|n_?procs?|num_(ranks|replicas|processes|gpus))\w*(\(\))?)"
+_EXITS = {"exit", "_exit"}
+# Calls by which a script gives up, or starts its ranks.
+_GUARDED_CALLS = {*_EXITS, "quit", "error", "device_count", "spawn", "init_process_group"}
 
 
 @functools.cache
@@ -53,68 +54,41 @@ def is_a_guard(line: Line) -> bool:
     # On one line, `if not cuda: exit()` is two statements.
     asking = [node for node in statements if node.lineno == statements[-1].lineno][:1]
     for assignment in [node for node in asking if isinstance(node, ast.Assign)]:
-        name = re.compile(rf"(?<![\w.]){re.escape(ast.unparse(assignment.targets[0]))}\b")
+        target = ast.unparse(assignment.targets[0])
         tests = (node for node in statements_in(line[0]) if isinstance(node, ast.If | ast.Assert))
-        asking += [node for node in tests if name.search(ast.unparse(node.test))]
-    texts = [ast.unparse(node) for node in asking]
-    return any(text.startswith("assert") or _GIVES_UP.search(text) or _NEEDS_GPUS.search(text) for text in texts)
+        asking += [node for node in tests if _reads(node.test, target)]
+    return any(isinstance(node, ast.Assert) or _gives_up(node) or callees_in(node) & _GUARDED_CALLS for node in asking)
 
 
-def is_at_a_for(frame: FrameType) -> bool:
-    repeating = list(repeating_loops(frame))
-    loops = [node for node in statements_around(line_of(frame)) if isinstance(node, ast.For) and node not in repeating]
-    return any(frame.f_lineno <= (loop.iter.end_lineno or 0) for loop in loops)
+def _reads(test: ast.expr, target: str) -> bool:
+    return any(ast.unparse(node) == target for node in ast.walk(test))
 
 
-def repeating_loops(frame: FrameType) -> Iterator[ast.While | ast.For]:
-    """Give the loops whose body the frame is in, and that may count epochs."""
-    for node in statements_around(line_of(frame)):
-        if not isinstance(node, ast.While | ast.For) or frame.f_lineno < node.body[0].lineno:
-            continue
-        if isinstance(node, ast.While) or _counts_past_one(node.iter, frame):
-            yield node
+def _gives_up(statement: ast.stmt) -> bool:
+    """Say whether the statement holds a `raise`, or a `return` of nothing."""
+    exits = (node for node in ast.walk(statement) if isinstance(node, ast.Raise | ast.Return))
+    return any(isinstance(node, ast.Raise) or not node.value or ast.unparse(node.value) == "None" for node in exits)
 
 
-def _counts_past_one(iterable: ast.expr, frame: FrameType) -> bool:
-    for call in (node for node in ast.walk(iterable) if isinstance(node, ast.Call)):
-        if ast.unparse(call.func).endswith(("range", "count")):
-            bounds = ast.Tuple(call.args, ast.Load())
-            if ast.unparse(call.func).endswith("range") and not any(isinstance(n, ast.Call) for n in ast.walk(bounds)):
-                with contextlib.suppress(Exception):
-                    return len(range(*eval(ast.unparse(bounds), frame.f_globals, frame.f_locals))) > 1
-            return True
-    return False
+def loops_around(frame: FrameType) -> list[ast.For | ast.While]:
+    """Return the loops that hold the frame's current line, innermost last."""
+    return [node for node in statements_around(line_of(frame)) if isinstance(node, ast.For | ast.While)]
 
 
-def may_run(loop: ast.stmt, filename: str, pattern: str) -> bool:
-    """Say whether the loop holds such text, or names one of the user's functions that does, at any remove."""
-    files = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)}
-    own = [file for file in files if isinstance(file, str) and is_users_file(file)]
-    read = {filename, *(file for file in own if re.search(pattern, "".join(linecache.getlines(file))))}
-    functions = [
-        (node.name, ast.unparse(node))
-        for file in read
-        for node in statements_in(file)
-        if isinstance(node, ast.FunctionDef)
-    ]
-    while callers := {name for name, text in functions if re.search(pattern, text)}:
-        functions = [(name, text) for name, text in functions if name not in callers]
-        pattern += rf"|\b({'|'.join(callers)})\b"
-    return bool(re.search(pattern, ast.unparse(loop)))
+def advancing_loop(frame: FrameType) -> ast.For | None:
+    """Return the `for` loop for which the frame is now fetching an item, if there is one."""
+    loops = (loop for loop in loops_around(frame) if isinstance(loop, ast.For))
+    return next((loop for loop in loops if frame.f_lineno <= (loop.iter.end_lineno or 0)), None)
 
 
-@functools.cache
-def division_by_ranks(line: Line) -> Line | None:
-    """Given a call of `backward`: where the source divides its loss by what it calls the number of ranks."""
-    filename, number = line
-    statements = [node for node in statements_in(filename) if isinstance(node, ast.Expr | ast.Assign | ast.AugAssign)]
-    call = "".join(ast.unparse(node) for node in statements if number in lines_of(node))
-    if re.search(_BY_RANKS + r"\)+\.backward\(", call):
-        return line
-    names = "|".join(re.findall(r"\w+", call)) or "$^"
-    division = re.compile(rf"({names}) (= .*)?{_BY_RANKS}")
-    earlier = [node.lineno for node in statements if node.lineno < number and division.fullmatch(ast.unparse(node))]
-    return (filename, max(earlier)) if earlier else None
+def names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def callees_in(node: ast.AST) -> set[str]:
+    """Return the names of the functions and methods that a node calls."""
+    callees = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
+    return {getattr(callee, "id", None) or getattr(callee, "attr", "") for callee in callees}
 
 
 def jump_in(branch: ast.If) -> str:
@@ -122,7 +96,7 @@ def jump_in(branch: ast.If) -> str:
     for node in (*branch.body, *branch.orelse):
         if isinstance(node, ast.Continue):
             return "skip"
-        if isinstance(node, ast.Break | ast.Return) or re.match(r"(\w+\.)?_?exit\(", ast.unparse(node)):
+        if isinstance(node, ast.Break | ast.Return) or (isinstance(node, ast.Expr) and callees_in(node) & _EXITS):
             return "stop"
     return ""
 
@@ -131,16 +105,3 @@ def end_of_function(line: Line) -> int:
     """Give the line after the function that holds this one, or after its file."""
     functions = [node for node in statements_in(line[0]) if isinstance(node, ast.FunctionDef)]
     return min((lines_of(node).stop for node in functions if line[1] in lines_of(node)), default=sys.maxsize)
-
-
-@functools.cache
-def source_of_loss(line: Line) -> Line:
-    """Given a call of `backward`: where the loss that it names was last computed anew."""
-    filename, number = line
-    names = set(re.findall(r"\w+", linecache.getline(*line)))
-    for node in sorted(statements_in(filename), key=lambda node: -node.lineno):
-        if isinstance(node, ast.Assign) and node.lineno < number and (name := ast.unparse(node.targets[0])) in names:
-            is_near = end_of_function((filename, node.lineno)) == end_of_function(line)
-            if is_near and "loss" in name and not re.match(rf"{name}\b", ast.unparse(node.value)):
-                return filename, node.lineno
-    return line

@@ -29,6 +29,7 @@ class State:
     joining = 0  # under join, ranks differ in their calls on purpose
     joins = 0
     reductions = 0  # of the calls, those that carry numbers
+    minimised: set[float] = set()  # noqa: RUF012 - what this rank has sent to a reduction with ReduceOp.MIN
     most_numbers = 0  # in one call
     # Since the last step: by a tensor's address its line, and the size and line of the largest.
     lines: dict[int, Line] = {}  # noqa: RUF012
@@ -91,7 +92,9 @@ def _watch(method: str) -> None:
             _note_numbers(arguments := (*args, *kwargs.values()))
             # In hooks and callbacks, the order depends on timing.
             if threading.current_thread() is threading.main_thread() and not in_backward():
-                note(group, _describe(method, arguments), _numbers_sent(method, arguments))
+                note(group, _describe(method, arguments), numbers := _numbers_sent(method, arguments))
+                if any(each.reduceOp == dist.ReduceOp.MIN for each in arguments if hasattr(each, "reduceOp")):
+                    State.minimised.update(numbers)
         return original(group, *args, **kwargs)
 
 

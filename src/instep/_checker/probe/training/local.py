@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from instep._checker.journal import Clip, Line, Local, Loss, Stretch, Summary
 from instep._checker.probe import summaries
 from instep._checker.probe.recorder import here, recorder
-from instep._checker.probe.script import syntax
 from instep._checker.probe.summaries import ZERO, Sketch
 from instep._tensors.kinds import is_ordinary
 from instep._torch import spying
@@ -107,12 +107,13 @@ def _leave_hooks(key: int, gradient: Tensor) -> None:
 def _run(run: Callable[[], Any], roots: Roots, own: _Pass) -> tuple[Any, Loss]:
     """Each mean in the loss gets, as its gradient, the weight that the loss gives it."""
     weights: list[Tensor | None] = []
-    handles, counts = [], []
+    handles, counts, divisors = [], [], []
     with recorder.aside():
         means = [
             node for root in roots if isinstance(root, Tensor) and root.numel() == 1 for node in spying.means_in(root)
         ]
         counts = [count for root in roots if isinstance(root, Tensor) for count in spying.counts_in(root)]
+        divisors = [each for root in roots if isinstance(root, Tensor) for each in spying.divisors_in(root)]
         handles = [node.register_prehook(lambda gradients: weights.append(gradients[0])) for node in means]
     _passes.append(own)
     try:
@@ -123,8 +124,8 @@ def _run(run: Callable[[], Any], roots: Roots, own: _Pass) -> tuple[Any, Loss]:
             handle.remove()
     with recorder.aside():
         numbers = [float(one.abs()) for one in weights if one is not None and one.numel() == 1]
-        scaled, line = tuple(number / State.loss_scale for number in numbers), here()
-        loss = Loss(scaled, syntax.division_by_ranks(line), tuple(counts), syntax.source_of_loss(line))
+        scaled = tuple(number / State.loss_scale for number in numbers)
+        loss = Loss(scaled, dist.is_initialized() and dist.get_world_size() in divisors, tuple(counts), here())
     return result, loss
 
 

@@ -23,7 +23,7 @@ from instep._checker.probe import summaries
 from instep._checker.probe.model import buffers, wrappers
 from instep._checker.probe.model.wrappers import Wrapper
 from instep._checker.probe.recorder import here, recorder, users_stack
-from instep._checker.probe.script import branches
+from instep._checker.probe.script import branches, early_stopping
 from instep._checker.probe.training import collectives, local
 from instep._torch import spying
 from instep._torch.autograd import Roots, graph_clock, in_backward, intercept_backward
@@ -54,6 +54,13 @@ _reads: dict[int, deque[tuple[int, Line]]] = {}
 _hidden_uses: list[tuple[Tensor, int]] = []
 
 
+def _runs_a_method_of(frame: FrameType, wrapper: Wrapper) -> bool:
+    """Say whether the frame runs a method of the wrapped model, or of one of its submodules."""
+    code = frame.f_code
+    owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    return isinstance(owner, nn.Module) and owner in wrapper.parts and hasattr(type(owner), code.co_name)
+
+
 def _note_read(parameter: Tensor, frame: FrameType | None) -> None:
     State.evaluations += not torch.is_grad_enabled()
     if Wrapper.running or in_backward():
@@ -61,8 +68,7 @@ def _note_read(parameter: Tensor, frame: FrameType | None) -> None:
     for wrapper in wrappers.newest_first():
         if id(parameter) in wrapper.ids_at_start:
             for inner in outward(frame):
-                owner = inner.f_locals.get("self") if inner.f_code.co_varnames[:1] == ("self",) else None
-                if isinstance(owner, nn.Module) and owner in wrapper.parts:
+                if _runs_a_method_of(inner, wrapper):
                     frame = inner.f_back
             _reads.setdefault(id(parameter), deque(maxlen=32)).append((graph_clock(), here(frame)))
             return
@@ -114,6 +120,7 @@ def _announce(uses: list[tuple[Tensor, int]], roots: Roots) -> None:
     place = {"line": line, "stack": users_stack(), "seeded_at": recorder.seeded_at}
     recorder.write("backward", loss=loss, value=State.loss, random=summaries.digest_all(states), **place)
     State.backwards += 1
+    early_stopping.training_lines.update(users_stack())
     branches.follow_the_scripts_frames()
     # Backward runs the newest nodes first.
     for wrapper in sorted(finishing, key=finishing.__getitem__, reverse=True):
