@@ -272,7 +272,7 @@ def wrappers_in_different_orders(faulty):
         optimizer.step()
 
 
-@fault("unequal shares")
+@fault("unequal shards")
 def data_runs_out_on_one_rank(faulty):
     ddp, optimizer = wrapped()
     with ddp.join(enable=not faulty):

@@ -104,7 +104,7 @@ def a_bad_batch_is_skipped(faulty):
         mean_of_ranks(loss)
 
 
-@fault("unequal shares")
+@fault("unequal shards")
 def unequal_shares_and_a_mean_after_each_epoch(faulty):
     optimizer = sgd(ddp := DDP(Net()))
     for _ in range(3):
@@ -117,7 +117,7 @@ def unequal_shares_and_a_mean_after_each_epoch(faulty):
             dist.broadcast(parameter.data, 0)
 
 
-@fault("unequal shares")
+@fault("unequal shards")
 def unequal_shares_that_hang_only_when_training_ends(faulty):
     optimizer = sgd(ddp := DDP(Net()))
     for _ in range(90):

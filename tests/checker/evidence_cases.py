@@ -24,7 +24,7 @@ def shared_out_twice(faulty):
     one_epoch(*wrapped(), DataLoader(own, 2, sampler=sampler))
 
 
-@fault("one share")
+@fault("one shard")
 def a_sampler_that_is_told_one_rank(faulty):
     sampler = DistributedSampler(samples(), rank=0 if faulty else None)  # <- same-data
     one_epoch(*wrapped(), DataLoader(samples(), 2, sampler=sampler))
@@ -69,7 +69,7 @@ def validating(finish):
         finish(ddp, shared_out(Subset(everything, range(32, 48))))
 
 
-@fault("own share")
+@fault("own shard")
 def a_validation_that_is_never_reduced(faulty):
     def validate(ddp, held_out):
         total = torch.zeros(())

@@ -26,7 +26,7 @@ def split():
     return shared_out(Subset(everything, range(32))), shared_out(Subset(everything, range(32, 48)))
 
 
-@fault("own share")
+@fault("own shard")
 def only_the_training_loss_is_reduced(faulty):
     (ddp, optimizer), (training, held_out) = wrapped(), split()
     for _ in range(2):
@@ -42,7 +42,7 @@ def only_the_training_loss_is_reduced(faulty):
         dist.all_reduce(torch.tensor([meter.total, 32] + ([] if faulty else [total])))
 
 
-@fault("own share")
+@fault("own shard")
 def each_loss_is_reduced_before_its_backward(faulty):
     (ddp, optimizer), (training, held_out) = wrapped(), split()
     for _ in range(2):

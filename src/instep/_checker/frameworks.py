@@ -1,4 +1,4 @@
-"""Has Accelerate, transformers and Lightning use DDP on the CPU, as they would on GPUs."""
+"""Makes Accelerate, transformers and Lightning use DDP on the CPU, as they would on GPUs."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _LIGHTNING = {
 
 
 def _edit_arguments(class_name: str, method: str, edit: Callable[[dict[str, Any]], None], module: Any) -> None:
+    """Patch a method of a class in `module`, so that `edit` changes its arguments if CUDA is mapped to the CPU."""
     kind = getattr(module, class_name)
     signature = inspect.signature(getattr(kind, method))
 
@@ -33,7 +34,7 @@ def _edit_arguments(class_name: str, method: str, edit: Callable[[dict[str, Any]
 
 
 def _count(devices: Any) -> int:
-    """Lightning's `devices`, as a number of CPU processes."""
+    """Return Lightning's `devices` as a number of CPU processes."""
     if devices in ("auto", "-1", -1):
         return int(os.environ[PRETENDED_GPUS])
     listed = devices.strip(",").split(",") if isinstance(devices, str) and "," in devices else devices

@@ -1,30 +1,33 @@
-"""The files through which the ranks report: one for each process, with one pickle after another.
+"""The journals through which the ranks report: a file for each process, with one pickled dict after another.
 
 Nothing goes over the script's own process group, so the checker cannot cause a hang, and what a
-rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`:
+rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`. The kinds are:
 
 - collective: `group`, `members`, `call`, `line`, the script's `stack`, whether it `evaluates`, and the
   `numbers` that it carries, if they are few; written before the call
 - forward: digests of the `inputs` and `outputs`, `excerpts` of the inputs, `line`
-- backward: digests of the `loss` and of the `random` generators, the loss's `value`, `line`,
-  `stack`, and where the generators were `seeded_at`
+- backward: digests of the `loss` and of the `random` state, the loss's `value`, `line`, `stack`, and where the RNG
+  was `seeded_at`
 - step: `optimizer`, `number`, `line`, `rates`, `world`, `joins`, the `reductions` so far, the last `loss`, a `gather`
-  that lost gradients, the local gradients' `norm`, `parameters`, each a `Reading`, the names `left_out`, `buffers`
-- finding, forecast: what one rank can tell alone, as a `symptom`. A forecast is of what the script has yet to run
+  that lost gradients, the local gradients' `norm`, the `parameters` as snapshots, the names `left_out`, `buffers`
+- finding: what one rank can tell alone, as a `symptom`
+- forecast: a `symptom` that a sampler's second epoch will show, unless the script sets the epoch first
 - pass, when one over a loader ends: `line`, `trained`, `length`, `is_early`, and the `reductions` so far if they must
   be the same on all ranks
+- uneven cut, when a shortened loop might have evened out the ranks itself: the `steps_to_end` of the whole pass
 - schedule: `line`, `metric`, and whether it runs `under_lightning`
 - decision: the `values` that are `asked_at` a line, by which the script `stops_at` that line or another
 - order: the `members` of a new wrapper's group, and the `places` where its parameters were made
-- share: what a loop's loader gives in its first pass, and the numbers that the script `held` as that began
+- shard: what a loop's loader gives in its first pass, and the numbers that the script `held` as that began
 - drawn, for each batch of that pass: `loop`, `rows`, `fields`
 - file: its `path`, its `use`, whether it `exists`, `line`
 - devices: by each GPU that the script has asked for, the `lines`; and which GPUs are `visible`
 - load: `what`, `digest`, `line`
-- wrapped, joined, at (`line`), parked, left (the process group), ended (`failed`), error (`text`)
+- wrapped, joined, at (`line`), parked (at the check's last step), left (the process group), ended (`failed`), and
+  error (`text`)
 
-An entry also has the `turns` since the last: each a `Branch`, and the line that came after it.
-A notice is an empty file, which any process can post.
+An entry also has the `branches` taken since the last: each a `Branch`, and the line that came after it.
+Beside the journals there are notices. Each is an empty file, which any process can post.
 """
 
 from __future__ import annotations
@@ -40,14 +43,21 @@ from typing import Any, NamedTuple, TypedDict
 Entry = dict[str, Any]
 Journals = Mapping[int, Sequence[Entry]]
 Line = tuple[str, int]
-SETTINGS = "INSTEP_CHECK"  # the variable that holds them, as JSON
+SETTINGS = "INSTEP_CHECK"  # the environment variable that holds the `ProbeSettings`, as JSON
 LAUNCHED = "INSTEP_CHECK_LAUNCHED"  # this is set if the command has started the ranks
-ON_CPU, STARTS_RANKS, OWN_MISTAKE = "on the CPU", "starts its own ranks", "failed by its own code"  # the notices
+# How the `call` of DDP's own collectives begins.
+REDUCTION, BUFFERS = "the reduction of", "the broadcast of the buffers of"
+# The notices.
+ON_CPU = "on the CPU"
+STARTS_RANKS = "starts its own ranks"
+OWN_MISTAKE = "failed by its own code"
 READS_LOCAL_RANK = "reads the local rank"
 FEWEST_STEPS_TO_SHORTEN = 10  # a shorter check has no room for two epochs
 
 
-class Settings(TypedDict):
+class ProbeSettings(TypedDict):
+    """What the command tells the probe."""
+
     folder: str
     start: str  # the folder in which the command was given
     steps: int
@@ -55,18 +65,18 @@ class Settings(TypedDict):
     cpu: bool  # even if there are enough GPUs
     hosts: int  # on which the ranks are told that they are
     is_sandboxed: bool
-    shortens: bool  # long passes over a loader
-    supervisor: int
+    shortens: bool  # whether long passes over a loader are ended early
+    supervisor: int  # the command's process id
 
 
-class Summary(NamedTuple):
-    """Stands for a tensor. The digest shows any difference."""
+class TensorSummary(NamedTuple):
+    """Stands in for a tensor. The digest shows any difference, and the sketch is a small random projection."""
 
     digest: int
     sketch: bytes  # of float32. It is linear in the tensor, so sketches add up as their tensors do
 
 
-class Excerpt(NamedTuple):
+class InputExcerpt(NamedTuple):
     """Some values of the first samples in a model's input."""
 
     shape: tuple[int, ...]
@@ -74,15 +84,15 @@ class Excerpt(NamedTuple):
     rows: list[list[float]]
 
 
-class Share(NamedTuple):
-    """The samples that a loader gives this rank in one pass. A stream has only the first three fields."""
+class LoaderShard(NamedTuple):
+    """The samples that a loader gives this rank in one pass. For a stream, only the first three fields are set."""
 
     line: Line
     loader: Line
     workers: int
     dataset: int | None = None  # a digest of the dataset, beneath any `Subset`
     holds_samples: bool = False  # so that equal digests mean equal samples
-    indices: Any = ()  # an array of its places in that dataset, in their order
+    indices: Any = ()  # an array of the samples' indices in that dataset, in their order
     offered: Any = ()  # those that the loader had to choose from
     sampler: Line | None = None  # a DistributedSampler over all of those
     choices: Sequence[tuple[str, Line, int]] = ()  # each split and sampler, with its line and its digest or seed
@@ -97,27 +107,31 @@ class Branch(NamedTuple):
 
 
 class Symptom(NamedTuple):
+    """A possible finding or note: its cause, and where it shows."""
+
     cause: str  # a key of `causes.CAUSES` or `causes.NOTES`, or "reported" if something else covers it
     line: Line
     parameters: tuple[str, ...] = ()
     detail: str = ""
 
 
-class Clip(NamedTuple):
+class ClipCall(NamedTuple):
+    """A call that clips gradients, and whether it changed any value."""
+
     line: Line
     has_cut: bool
 
 
-class Stretch(NamedTuple):
-    """A gradient's life up to a clipping, an unscaling or the step, which change it in known ways."""
+class GradientSegment(NamedTuple):
+    """A gradient from one known change to the next. A clipping, an unscaling or the step ends a segment."""
 
     expected: bytes  # its sketch at the end, had nothing but this rank's backward passes written it
-    found: Summary
-    clip: Clip | None  # that ended it
+    found: TensorSummary
+    clip: ClipCall | None  # that ended it
 
 
-class Loss(NamedTuple):
-    """How a backward pass weighed the means over samples in its loss, if it has any."""
+class LossInfo(NamedTuple):
+    """What one backward pass shows of its loss, chiefly the weight of each mean over samples in it."""
 
     weights: tuple[float, ...] = ()
     is_divided_by_world_size: bool = False  # or by a constant that equals it
@@ -125,26 +139,26 @@ class Loss(NamedTuple):
     line: Line | None = None  # of the call of backward
 
 
-class Local(NamedTuple):
-    """What this rank put into a gradient."""
+class LocalGradient(NamedTuple):
+    """What this rank's own backward passes put into a gradient."""
 
-    stretches: list[Stretch]
-    losses: list[Loss]  # one for each backward pass
+    segments: list[GradientSegment]
+    losses: list[LossInfo]  # one for each backward pass
     norm: float  # of what the last pass gave
     clamped_at: Line | None  # by a hook on the parameter
 
 
-class Reading(NamedTuple):
-    """One parameter at one step."""
+class ParameterSnapshot(NamedTuple):
+    """One parameter on one rank, at one optimizer step."""
 
     name: str
     owner: str  # its wrapper's title, if it has one
-    peers: tuple[int, ...]  # the ranks on which it should be equal; none for all
-    weight: Summary
-    gradient: Summary | None
+    peers: tuple[int, ...]  # the ranks on which it should be equal; empty for all ranks
+    weight: TensorSummary
+    gradient: TensorSummary | None
     suspect: Symptom | None  # what is to blame, should the gradients differ
     unsynced: bool  # neither DDP nor the script can have averaged it
-    local: Local | None
+    local: LocalGradient | None
     reduced_at: Line | None  # the script's own collective, or its communication hook
     has_hook: bool
     is_frozen: bool
@@ -153,11 +167,17 @@ class Reading(NamedTuple):
     bare_shape: tuple[int, ...] | None = None  # if it is in no module
 
 
+def file_and_line(line: Line) -> str:
+    return f"{os.path.basename(line[0])}:{line[1]}"
+
+
 def of_kind(journals: Journals, kind: str) -> Iterator[tuple[int, Entry]]:
+    """Yield the rank and the entry, for all entries of one kind."""
     return ((rank, entry) for rank in sorted(journals) for entry in journals[rank] if entry["kind"] == kind)
 
 
 def before(entries: Sequence[Entry], last: Entry | None) -> list[Entry]:
+    """Return the entries that come before `last`, or all if that is not among them."""
     return list(itertools.takewhile(lambda entry: entry is not last, entries))
 
 
@@ -165,7 +185,9 @@ def post(folder: str, notice: str) -> None:
     Path(folder, notice).touch()
 
 
-class Writer:
+class JournalWriter:
+    """Appends entries to this process's journal."""
+
     def __init__(self, folder: str) -> None:
         self._descriptor = os.open(f"{folder}/{os.getpid()}.journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
@@ -174,7 +196,9 @@ class Writer:
         os.write(self._descriptor, pickle.dumps(entry | packed))
 
 
-class Reader:
+class JournalReader:
+    """Reads all ranks' journals while they grow."""
+
     def __init__(self, folder: str) -> None:
         self.ranks: dict[int, list[Entry]] = {}
         self._folder = Path(folder)
@@ -184,13 +208,13 @@ class Reader:
         return (self._folder / notice).exists()
 
     def finish(self) -> None:
-        """Read the rest, and unpack the readings. Earlier, that would take the processor from the ranks."""
+        """Read the rest, and unpickle the snapshots. Doing so earlier would take the processor from the ranks."""
         self.catch_up()
         for _, entry in of_kind(self.ranks, "step"):
             entry["parameters"] = pickle.loads(entry["parameters"])
 
     def catch_up(self) -> bool:
-        """Take in the whole entries that are new, and say whether there were any."""
+        """Read the complete entries that are new, and say whether there were any."""
         earlier = sum(self._offsets.values())
         for path in self._folder.glob("*.journal"):
             with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):

@@ -1,4 +1,4 @@
-"""Shows the findings. Everything is a `Text`, so nothing from the script is read as markup."""
+"""Prints the report. Everything is a rich `Text`, so nothing from the script is read as markup."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from rich.text import Text
 
 from instep._checker.analysis.evidence import FROZEN, Evidence
 from instep._checker.analysis.findings import Finding
-from instep._checker.analysis.verdict import Result
+from instep._checker.analysis.verdict import CheckResult
 from instep._utils.errors import counted, name_ranks, name_some
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def _show(*parts: tuple[str, str], stderr: bool = False) -> None:
+def _show(*spans: tuple[str, str], stderr: bool = False) -> None:
+    """Print (text, style) pairs on one line, without control characters or what the terminal cannot encode."""
     console = Console(soft_wrap=True, stderr=stderr)
-    harmless = ((_CONTROL.sub("?", text).encode(console.encoding, "replace"), style) for text, style in parts)
+    harmless = ((_CONTROL.sub("?", text).encode(console.encoding, "replace"), style) for text, style in spans)
     console.print(Text.assemble(*((data.decode(console.encoding), style) for data, style in harmless)))
 
 
@@ -27,7 +28,8 @@ def say(text: str, stderr: bool = False) -> None:
     _show(("instep check: ", "bold"), (text, ""), stderr=stderr)
 
 
-def _near(path: str) -> str:
+def _relative(path: str) -> str:
+    """Return the path relative to the current folder, if it lies beneath that."""
     relative = os.path.relpath(path)
     return path if relative.startswith(os.pardir) else relative
 
@@ -39,7 +41,7 @@ def _show_facts(facts: dict[str, str]) -> None:
 
 
 def _show_finding(finding: Finding, title: str, colour: str) -> None:
-    _show(("\n" + title, f"bold {colour}"), ("  " + f"{_near(finding.line[0])}:{finding.line[1]}", "bold"))
+    _show(("\n" + title, f"bold {colour}"), ("  " + f"{_relative(finding.line[0])}:{finding.line[1]}", "bold"))
     for line in (finding.line, *finding.other_lines):
         _show((f"  {line[1]:>4} | ", "dim"), (linecache.getline(*line).strip(), "cyan"))
     _show(("  " + finding.message.replace("\n", "\n  "), ""))
@@ -76,7 +78,7 @@ def _show_evidence(seen: Evidence) -> None:
 
 
 def doubt_about_the_sandbox(read_only: list[str]) -> str:
-    """Give the words that follow those on a script's failure."""
+    """Return the sentences to add to a script's failure if the sandbox may have caused it."""
     folders = f", where {name_some(read_only)} could take no overlay and was read-only" if read_only else ""
     return (
         f" The cause may be the checker's private view of the files{folders}. If the script works outside the check, "
@@ -92,7 +94,8 @@ def warn_of_real_writes(folders: list[str]) -> None:
     )
 
 
-def show(result: Result, obstacle: str, writes: list[str]) -> None:
+def show(result: CheckResult, obstacle: str, writes: list[str]) -> None:
+    """Print the findings, notes, evidence and verdict. `obstacle` says why the check is incomplete, if it is."""
     findings, notes, seen, _ = result
     for finding in findings:
         _show_finding(finding, finding.cause.code, "red")
@@ -100,7 +103,7 @@ def show(result: Result, obstacle: str, writes: list[str]) -> None:
         _show_finding(note, f"note: {note.cause.code}?", "yellow")
     if seen.steps:
         _show_evidence(seen)
-    if names := sorted(map(_near, writes), key=os.path.isabs):
+    if names := sorted(map(_relative, writes), key=os.path.isabs):
         _show_facts({"Not written": name_some(names, 12)})
     extent = f"{counted(seen.steps, 'optimizer step')} on {counted(seen.ranks, 'rank')}"
     extent += f", with {counted(len(notes), 'note')}." if notes else "."

@@ -1,4 +1,4 @@
-"""Runs the script under the probe, decides when it has seen enough, and gives the verdict."""
+"""`instep check`: runs the script under the probe, decides when it has seen enough, and reports the verdict."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from rich.prompt import Confirm
 from instep._checker import journal, report
 from instep._checker.analysis.causes import CAUSES
 from instep._checker.analysis.ranks import files, mismatches
-from instep._checker.analysis.verdict import Result, analyse, open_forecasts, with_two_hosts
+from instep._checker.analysis.verdict import CheckResult, analyse, open_forecasts, with_two_hosts
 from instep._checker.journal import Journals
-from instep._checker.progress import Progress
+from instep._checker.progress import ProgressPrinter
 from instep._checker.sandbox import sandbox
 from instep._checker.sandbox.sandbox import NoSandboxError
 from instep._cli import ranks
@@ -36,15 +36,19 @@ _FAILED = "the script failed; its own error is above."
 CLEAN, FINDINGS, COULD_NOT_CHECK = range(3)
 
 
-class _Ending(NamedTuple):
+class _RunEnding(NamedTuple):
+    """How one run of the script ended."""
+
     obstacle: str = ""  # why the run was cut short, if it was
     stalled: bool = False
 
 
-class _Run(NamedTuple):
+class _ScriptRun(NamedTuple):
+    """One run of the script, and what its journals show."""
+
     journals: Journals
-    ending: _Ending
-    result: Result
+    ending: _RunEnding
+    result: CheckResult
     writes: list[str]
     seconds: float
     doubt: str  # about the sandbox, if that may be why the script failed
@@ -52,6 +56,7 @@ class _Run(NamedTuple):
 
 
 def check(request: Request, json_path: Path | None) -> int:
+    """Check the script, print the report, and return the exit status."""
     try:
         return _check(request, json_path)
     except NoSandboxError as error:
@@ -99,23 +104,23 @@ def _check(request: Request, json_path: Path | None) -> int:
     return FINDINGS if result.findings else COULD_NOT_CHECK if obstacle else CLEAN
 
 
-def _may_differ_on_two_hosts(request: Request, run: _Run) -> bool:
+def _may_differ_on_two_hosts(request: Request, run: _ScriptRun) -> bool:
     is_on_one_host = request.hosts == 1 and len(run.journals) > 1
     return run.reads_local_rank and is_on_one_host and not (request.no_launch or request.keep_files)
 
 
-def _run_again(request: Request, reason: str, seconds: float) -> _Run:
+def _run_again(request: Request, reason: str, seconds: float) -> _ScriptRun:
     """Run the script quietly, to settle one question. With real writes, it would find the first run's checkpoints."""
     assert not request.keep_files
     report.say(reason, stderr=True)
     return _run(request._replace(timeout=min(request.timeout, seconds + _STALL_S), is_quiet=True))
 
 
-def _has_mismatch(result: Result) -> bool:
+def _has_mismatch(result: CheckResult) -> bool:
     return any(finding.cause.code == "collective-mismatch" for finding in result.findings)
 
 
-def _confirm_uneven_cut(request: Request, run: _Run) -> _Run:
+def _confirm_uneven_cut(request: Request, run: _ScriptRun) -> _ScriptRun:
     """Return the run to report. A loop that evens out the ranks by its own count goes wrong when it is shortened."""
     ends = [entry["steps_to_end"] for _, entry in journal.of_kind(run.journals, "uneven cut")]
     if not ends or not _has_mismatch(run.result):
@@ -133,7 +138,7 @@ def _confirm_uneven_cut(request: Request, run: _Run) -> _Run:
     return run
 
 
-def _confirm_suspicions(request: Request, run: _Run) -> Result:
+def _confirm_suspicions(request: Request, run: _ScriptRun) -> CheckResult:
     """Return the run's result, after further runs have settled what one run cannot show."""
     result, divided, repeated = run.result, CAUSES["loss divided by ranks"], CAUSES["same order"]
     suspects_divisions, later = True, None
@@ -151,7 +156,7 @@ def _confirm_suspicions(request: Request, run: _Run) -> Result:
     return result
 
 
-def _divides_by_a_constant(request: Request, run: _Run) -> bool:
+def _divides_by_a_constant(request: Request, run: _ScriptRun) -> bool:
     """Say whether a run on twice as many ranks shows that the loss's divisor does not follow the world size."""
     reason = "the loss is divided by as much as there are ranks, so the script is run again, on twice as many."
     steps = min(request.steps, journal.FEWEST_STEPS_TO_SHORTEN)
@@ -160,21 +165,22 @@ def _divides_by_a_constant(request: Request, run: _Run) -> bool:
     return has_compared and all(finding.cause != CAUSES["loss divided by ranks"] for finding in more.findings)
 
 
-def _run(request: Request) -> _Run:
+def _run(request: Request) -> _ScriptRun:
+    """Run the script once under the probe, in a sandbox unless its writes are to be real, and analyse its journals."""
     with contextlib.ExitStack() as stack:
-        folder, heard = stack.enter_context(tempfile.TemporaryDirectory(prefix="instep-check-")), list[int]()
+        folder, signals = stack.enter_context(tempfile.TemporaryDirectory(prefix="instep-check-")), list[int]()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-            stack.callback(signal.signal, number, signal.signal(number, lambda number, _: heard.append(number)))
+            stack.callback(signal.signal, number, signal.signal(number, lambda number, _: signals.append(number)))
         hints = [request.script, *(each.rpartition("=")[2] for each in request.arguments), *os.environ.values()]
         box = None if request.keep_files else stack.enter_context(sandbox.opened(folder, hints))
-        reader, mark, start = journal.Reader(folder), ranks.mark_for(request, folder), time.monotonic()
+        reader, settings, start = journal.JournalReader(folder), ranks.probe_settings(request, folder), time.monotonic()
         started: list[Process] = []
         try:
-            started = ranks.start(request, mark, box.enter if box else None)
-            ending = _watch(request, started, reader, heard)
+            started = ranks.start(request, settings, box.enter if box else None)
+            ending = _watch(request, started, reader, signals)
         finally:
             statuses = [process.poll() for process in started]
-            ranks.end_all(started, mark)
+            ranks.end_all(started, settings)
         reader.finish()
         reads_local_rank = reader.has(journal.READS_LOCAL_RANK)
         writes = list(filter(_is_worth_naming, box.writes())) if box else []
@@ -187,53 +193,55 @@ def _run(request: Request) -> _Run:
             reader.ranks.setdefault(rank, []).append({"kind": "ended", "rank": rank, "failed": True})
     result = analyse(reader.ranks, ending.stalled, request.hosts)
     doubt = "" if result.findings else doubt
-    return _Run(reader.ranks, ending, result, writes, time.monotonic() - start, doubt, reads_local_rank)
+    return _ScriptRun(reader.ranks, ending, result, writes, time.monotonic() - start, doubt, reads_local_rank)
 
 
 def _is_worth_naming(path: str) -> bool:
+    """Say whether a written file belongs in the report. Caches and shared memory do not."""
     return not re.search(r"/__pycache__/|/torchinductor_|/pymp-|^/dev/shm/(torch_|sem\.)", path)
 
 
-def _watch(request: Request, started: list[Process], reader: journal.Reader, heard: list[int]) -> _Ending:
-    deadline, progress = time.monotonic() + request.timeout, Progress(reader, request.steps)
-    moved_at, position, partings = time.monotonic(), 0, []
-    while not heard:
+def _watch(request: Request, started: list[Process], reader: journal.JournalReader, signals: list[int]) -> _RunEnding:
+    """Poll the journals and the processes until the run should end. `signals` grows when the command gets one."""
+    deadline, progress = time.monotonic() + request.timeout, ProgressPrinter(reader, request.steps)
+    moved_at, position, pending = time.monotonic(), 0, []
+    while not signals:
         time.sleep(_POLL_S)
         statuses, now = [process.poll() for process in started], time.monotonic()
         if reader.catch_up():
-            partings = list(mismatches.partings(reader.ranks))
-            turns = sum(entry["kind"] != "at" for entries in reader.ranks.values() for entry in entries)
-            moved_at, position = (moved_at if turns == position else now), turns
+            pending = list(mismatches.first_mismatches(reader.ranks))
+            progress_made = sum(entry["kind"] != "at" for entries in reader.ranks.values() for entry in entries)
+            moved_at, position = (moved_at if progress_made == position else now), progress_made
         progress.show()
         if reader.has(journal.STARTS_RANKS):
-            return _Ending(journal.STARTS_RANKS)
+            return _RunEnding(journal.STARTS_RANKS)
         if any(statuses) and not (
             None in statuses and now - moved_at < _STALL_S and files.awaits_a_writer(reader.ranks)
         ):
-            return _Ending(_FAILED)
+            return _RunEnding(_FAILED)
         if None not in statuses:
-            return _Ending()
-        if any(parting.is_conflict for parting in partings):
-            return _Ending("the ranks cannot go on after a mismatch.")
-        if _has_seen_enough(reader.ranks, partings, now - moved_at):
-            return _Ending()
+            return _RunEnding()
+        if any(mismatch.is_conflict for mismatch in pending):
+            return _RunEnding("the ranks cannot go on after a mismatch.")
+        if _has_seen_enough(reader.ranks, pending, now - moved_at):
+            return _RunEnding()
         if now >= deadline:
             stalled = now - moved_at >= min(_STALL_S, request.timeout / 4)
-            return _Ending(
+            return _RunEnding(
                 f"the script timed out after {request.timeout:g} s. Raise --timeout, or lower --steps.", stalled
             )
-    return _Ending("the check was interrupted.")
+    return _RunEnding("the check was interrupted.")
 
 
-def _has_seen_enough(journals: Journals, partings: list[mismatches.Parting], still_for: float) -> bool:
-    """Each rank has taken its last step, has finished, or waits for one that has taken its last."""
-    fates = {rank: mismatches.fate(entries) for rank, entries in journals.items()}
-    parked = {rank for rank, fate in fates.items() if fate == "parked"}
+def _has_seen_enough(journals: Journals, pending: list[mismatches.CollectiveMismatch], still_for: float) -> bool:
+    """Say whether each rank has taken its last step, has finished, or waits for one that has taken its last."""
+    states = {rank: mismatches.status_of(entries) for rank, entries in journals.items()}
+    parked = {rank for rank, state in states.items() if state == "parked"}
     if not parked:
         return False
-    waiting = {rank for parting in partings if parked & set(parting.absent) for rank in parting.calls}
+    waiting = {rank for mismatch in pending if parked & set(mismatch.absent) for rank in mismatch.calls}
     waiting |= {rank for rank, entries in journals.items() if any(entry["kind"] == "joined" for entry in entries)}
-    done = parked | {rank for rank, fate in fates.items() if fate == "gone"}
+    done = parked | {rank for rank, state in states.items() if state == "gone"}
     world = max(entry["world"] for rank in parked for entry in journals[rank] if entry["kind"] == "step")
-    everyone = fates.keys() | range(world)
+    everyone = states.keys() | range(world)
     return everyone <= parked or (everyone <= done | waiting and still_for >= _SETTLE_S)

@@ -1,4 +1,4 @@
-"""Lets `instep run` start again, without its ranks, a script that turns out to start its own."""
+"""Lets `instep run` restart, as a single process, a script that turns out to spawn its own ranks."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ _COMMAND, _SIGNAL = "INSTEP_RUN", signal.SIGURG  # the variable has its process 
 
 
 def watch() -> None:
-    """Call this in each of the script's interpreters."""
+    """Signal the command if this interpreter spawns ranks. Call this in each of the script's interpreters."""
     if command := os.environ.get(_COMMAND):
         spawning.install(lambda: os.kill(int(command), _SIGNAL), _COMMAND)
 
 
 def when_seen(start_again: Callable[[], object]) -> None:
+    """In the command: on that signal, kill all its children and call `start_again`."""
+
     def end_the_ranks(*_: object) -> None:
         signal.signal(_SIGNAL, signal.SIG_IGN)
         started = psutil.Process().children(recursive=True)

@@ -1,4 +1,4 @@
-"""What the start-up hook calls in each interpreter of a script that is checked, or run on the CPU."""
+"""The functions that the start-up hook calls in each of the script's interpreters, once torch is imported."""
 
 import os
 
@@ -13,16 +13,19 @@ from instep._utils.boot.sitecustomize import after_import
 
 
 def install_probe() -> None:
+    """Prepare an interpreter for `instep check`."""
     keep_the_scripts_store_on_loopback(is_one_host=True)
     probe.install(normalise, after_import)
 
 
 def patch() -> None:
+    """Prepare an interpreter for `instep run`."""
     patch_and_confirm()
     own_ranks.watch()
     keep_the_scripts_store_on_loopback(is_one_host=False)
 
 
 def patch_on_cpu() -> None:
+    """Prepare an interpreter for `instep run --cpu`."""
     patch()
     probe.on_cpu.install(int(os.environ[PRETENDED_GPUS]), normalise, DistributedDataParallel)

@@ -1,4 +1,4 @@
-"""Starts the script that is checked, as torchrun would, and ends all that it has started."""
+"""Starts the checked script's processes as torchrun would, and ends them with all their descendants."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from instep._utils import boot
 
 
 class Request(NamedTuple):
+    """The options of `instep check`."""
+
     script: str
     arguments: list[str]
     ranks: int
@@ -33,14 +35,16 @@ class Request(NamedTuple):
 
 
 class Process(Protocol):
+    """What the command needs of a started process. `subprocess.Popen` has it."""
+
     pid: int
 
     def poll(self) -> int | None: ...
 
 
-def mark_for(request: Request, folder: str) -> str:
-    """Give the probe's settings. All the script's processes have them in their environment."""
-    settings = journal.Settings(
+def probe_settings(request: Request, folder: str) -> str:
+    """Return the probe's settings as JSON. They are in the environment of all the script's processes."""
+    settings = journal.ProbeSettings(
         folder=folder,
         start=os.getcwd(),
         steps=request.steps,
@@ -54,14 +58,17 @@ def mark_for(request: Request, folder: str) -> str:
     return json.dumps(settings)
 
 
-def start(request: Request, mark: str, enter: Callable[[], None] | None) -> list[Process]:
-    """One process for each rank, or a single one if the script starts the ranks itself."""
-    meeting = free_meeting_point()
+def start(request: Request, settings_json: str, enter: Callable[[], None] | None) -> list[Process]:
+    """Start one process for each rank, or a single one if the script starts the ranks itself.
+
+    Each child calls `enter` first, to get into the sandbox.
+    """
+    master = free_meeting_point()
     hooks = boot.variables("instep._cli.start:for_a_check", "instep._cli.prepare:install_probe")
-    common = {"OMP_NUM_THREADS": "1", **meeting, **os.environ, **hooks}
-    common |= {journal.SETTINGS: mark, "PYTHONUNBUFFERED": "1"}
+    common = {"OMP_NUM_THREADS": "1", **master, **os.environ, **hooks}
+    common |= {journal.SETTINGS: settings_json, "PYTHONUNBUFFERED": "1"}
     common |= {"CUDA_VISIBLE_DEVICES": ""} if request.cpu or request.hosts > 1 else {}
-    own = [{}] if request.no_launch else [meeting | _as_torchrun(rank, request) for rank in range(request.ranks)]
+    own = [{}] if request.no_launch else [master | _as_torchrun(rank, request) for rank in range(request.ranks)]
     command = [sys.executable, request.script, *request.arguments]
     # In a session of their own, so that Ctrl-C reaches only the command, which ends them.
     output = subprocess.DEVNULL if request.is_quiet else None
@@ -89,6 +96,7 @@ def reserve_port() -> int:
 
 
 def _as_torchrun(rank: int, request: Request) -> dict[str, str]:
+    """Return the environment variables that torchrun would give this rank."""
     host, local_rank = divmod(rank, on_a_host := request.ranks // request.hosts)
     numbers = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
@@ -99,31 +107,33 @@ def _as_torchrun(rank: int, request: Request) -> dict[str, str]:
         "GROUP_RANK": host,
         "GROUP_WORLD_SIZE": request.hosts,
     }
-    words = {"ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "none", journal.LAUNCHED: "1"}
-    return {name: str(number) for name, number in numbers.items()} | words
+    texts = {"ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "none", journal.LAUNCHED: "1"}
+    return {name: str(number) for name, number in numbers.items()} | texts
 
 
 def kill_together(processes: list[psutil.Process]) -> None:
-    """All stop before any dies, or the others would report the loss as an error of their own."""
+    """Suspend all the processes and then kill them, so that none reports another's death as an error of its own."""
     for end in (psutil.Process.suspend, psutil.Process.kill):
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 end(process)
 
 
-def end_all(started: list[Process], mark: str) -> None:
-    """Our descendants carry the mark in their environment, also those that have lost their parent."""
+def end_all(started: list[Process], settings_json: str) -> None:
+    """Kill the started processes and their descendants. Orphans are found by the settings in their environment."""
     ours = []
     for process in started:
         with contextlib.suppress(psutil.Error):
             if process.poll() is None:
                 ours += [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
-    ours += [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(journal.SETTINGS) == mark]
+    ours += [
+        p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(journal.SETTINGS) == settings_json
+    ]
     kill_together(ours)
     deadline = time.monotonic() + 5
-    for member in ours:
+    for killed in ours:
         with contextlib.suppress(psutil.Error):
-            while member.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            while killed.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.01)
     while any(process.poll() is None for process in started) and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""What the checker needs to see inside autograd, process groups and stock DDP."""
+"""Reads the internals of autograd, process groups and stock DDP for the checker."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ GATHERS = ("allgather", "_allgather_base", "all_gather_single")
 
 
 def running_node_time() -> int | None:
-    """Inside a backward: the date of the node that runs, such as a reentrant checkpoint."""
+    """Return the sequence number of the running autograd node, such as a reentrant checkpoint, or None."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
 def leaf_uses(roots: Roots) -> Iterator[tuple[Tensor, int]]:
-    """Go through each leaf of a graph, with the date of each operation that read it."""
+    """Yield each leaf of a graph, once with the sequence number of each operation that read it."""
     accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
     for node in graph_nodes(roots):
         for following, _ in node.next_functions:
@@ -47,7 +47,7 @@ def _is_a_mean(node: Any) -> bool:
 
 
 def _nodes_of_single_numbers(loss: Tensor) -> Iterator[Any]:
-    """Walk from the loss back to its means, and no further."""
+    """Yield the scalar operations between a loss and its means over samples, and those means."""
     nodes: list[Any] = [loss.grad_fn]
     seen = {None, *nodes}
     for node in filter(None, nodes):
@@ -60,7 +60,7 @@ def _nodes_of_single_numbers(loss: Tensor) -> Iterator[Any]:
 
 
 def means_in(loss: Tensor) -> Iterator[Any]:
-    """The nodes that take a mean over samples, and from which the loss is computed with single numbers only."""
+    """Yield the nodes that take a mean over samples, and from which the loss is computed with scalars only."""
     return filter(_is_a_mean, _nodes_of_single_numbers(loss))
 
 
@@ -96,13 +96,13 @@ def has_several_hooks(leaf: Tensor) -> bool:
 
 
 def last_hook_line(leaf: Tensor) -> tuple[str, int] | None:
-    """Say where the last of a leaf's gradient hooks that is a plain function begins."""
+    """Return the first line of the last of a leaf's gradient hooks that is a plain function."""
     codes = [hook.__code__ for hook in (leaf._backward_hooks or {}).values() if hasattr(hook, "__code__")]
     return (os.path.abspath(codes[-1].co_filename), codes[-1].co_firstlineno) if codes else None
 
 
 def base_of(tensor: Tensor) -> Any:
-    """The tensor of which this one is a view, or None."""
+    """Return the tensor of which this one is a view, or None."""
     return tensor._base
 
 
@@ -120,12 +120,12 @@ def surround_hooks(leaf: Tensor, make: Callable[[], tuple[Any, Any]]) -> None:
 
 
 def reduced_parameters(ddp: Any) -> list[Tensor]:
-    """The parameters that a stock wrapper, just built, has given its reducer."""
+    """Return the parameters that a stock wrapper, just built, has given its reducer."""
     return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
 
 
 def is_sharded(parameter: Tensor) -> bool:
-    """Say whether FSDP has flattened this parameter, so that ranks hold different parts of it."""
+    """Say whether FSDP has flattened this parameter, so that each rank holds a different shard of it."""
     return getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False)
 
 

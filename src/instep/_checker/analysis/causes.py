@@ -1,4 +1,4 @@
-"""What the checker can find, in words."""
+"""The text of every finding and note."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 
 class Cause(NamedTuple):
+    """One kind of finding or note. Several causes may have the same public code."""
+
     code: str
-    message: str  # `{detail}` is the probe's
+    message: str  # `{detail}` is filled in from the symptom
     fix: str
-    under_run: str = ""
+    under_run: str = ""  # what `instep run` does about it
 
 
 _CURES = "instep run cures this."
@@ -19,13 +21,13 @@ _REWRAP = "Make the change before wrapping. Or wrap the inner module in a new Di
 _AVERAGE = "`dist.all_reduce(p.grad); p.grad /= dist.get_world_size()` for each p."
 _GATHERS = "instep.gather(x), which sends each rank its gradients, also under DDP"
 _SET_EPOCH = "sampler.set_epoch(epoch) before each pass"
-_SHARE_OUT = (
+_SHARD_THE_DATA = (
     "Give the loader a DistributedSampler, with the same seed and the same dataset on every rank, and call "
     f"{_SET_EPOCH}."
 )
 _BY_A_LOCAL_METRIC = (
     "This scheduler decides by a value that differs between ranks ({detail}). So they will lower the learning "
-    "rate at different times, and their weights will part."
+    "rate at different times, and their weights will diverge."
 )
 _OWN_SEED = "Call torch.manual_seed(seed + rank) once the model is built and the data is split."
 _ONE_WRITER = "Write it on rank 0 alone, or put the rank in its name."
@@ -120,7 +122,7 @@ CAUSES = {
     "gather": Cause(
         "gather-drops-gradient",
         "The loss uses other ranks' tensors from this gather, which sends no gradient back to them. So the step "
-        "lacks a part of the gradient.",
+        "lacks some of the gradient.",
         f"Use {_GATHERS}.",
         _NO_CURE,
     ),
@@ -207,53 +209,53 @@ CAUSES = {
     ),
     "same order": Cause(
         "sampler-epoch",
-        "This loop goes through a shuffling DistributedSampler in each epoch, and {detail}. So the order repeats.",
+        "This loop iterates over a shuffling DistributedSampler in each epoch, and {detail}. So the order repeats.",
         f"Call {_SET_EPOCH}.",
         "instep run does not cure this, but instep.DistributedSampler does.",
     ),
     "same data": Cause(
         "same-data",
         "All ranks got the same batch in every call ({detail}), so they do the work of one.",
-        f"{_SHARE_OUT} If you draw batches at random instead, give each rank's generator its own seed.",
+        f"{_SHARD_THE_DATA} If you draw batches at random instead, give each rank's generator its own seed.",
         _NO_CURE,
     ),
     "same samples": Cause(
         "same-data",
         "All ranks train on the same samples, and differ only in noise: {detail}.",
-        _SHARE_OUT,
+        _SHARD_THE_DATA,
         _NO_CURE,
     ),
     "overlap by sampler": Cause(
         "same-data",
-        "This makes each rank shuffle in its own way before it takes its share. So in each epoch another rank also "
+        "This makes each rank shuffle in its own way before it takes its shard. So in each epoch another rank also "
         "trains on {detail}, and some samples go to nobody.",
         "Give DistributedSampler the same seed and the same epoch on every rank. It splits the samples by itself.",
         _NO_CURE,
     ),
     "overlap by split": Cause(
         "same-data",
-        "This chooses samples in its own way on each rank, so the shares overlap: another rank also trains on "
+        "This chooses samples in its own way on each rank, so the shards overlap: another rank also trains on "
         "{detail}. If it splits off a validation set, other ranks train on that too.",
         "Split alike on every rank, with `generator=torch.Generator().manual_seed(0)`. Then let one "
-        "DistributedSampler share out the samples.",
+        "DistributedSampler shard the samples.",
         _NO_CURE,
     ),
-    "one share": Cause(
+    "one shard": Cause(
         "same-data",
-        "This sampler gives every rank the same share, so they do the work of one, and never see any other samples.",
+        "This sampler gives every rank the same shard, so they do the work of one, and never see any other samples.",
         "Leave out its rank and num_replicas, or pass dist.get_rank() and dist.get_world_size(), never the local ones.",
         _NO_CURE,
     ),
     "never read": Cause(
         "lost-samples",
-        "The ranks together read only {detail} in an epoch. This sampler shares them out, and so does something else.",
-        "Share them out once. Drop this sampler if accelerator.prepare, or a slice by rank, does so already.",
+        "The ranks together read only {detail} in an epoch. This sampler shards them, and so does something else.",
+        "Shard them once. Drop this sampler if accelerator.prepare, or a slice by rank, does so already.",
         _NO_CURE,
     ),
     "each worker": Cause(
         "same-data",
         "Each worker of this loader reads the same stream, so its samples are repeated: another also gave {detail}.",
-        "In the dataset's __iter__, take only this worker's share, by torch.utils.data.get_worker_info().",
+        "In the dataset's __iter__, take only this worker's shard, by torch.utils.data.get_worker_info().",
         "instep run does not cure this, but instep.Batches does.",
     ),
     "one noise": Cause(
@@ -262,10 +264,10 @@ CAUSES = {
         _OWN_SEED,
         "instep run does not cure this, but instep.Batches does.",
     ),
-    "own share": Cause(
+    "own shard": Cause(
         "unreduced-metric",
         "Each rank evaluates only {detail} here, and the ranks exchange none of the results. So any figure from this "
-        "loop is that of one rank's share.",
+        "loop is that of one rank's shard.",
         "Add up the totals and the counts with dist.all_reduce before you use them.",
         "instep run does not cure this, but batch.map does.",
     ),
@@ -296,13 +298,13 @@ CAUSES = {
     "one stream": Cause(
         "same-data",
         "The ranks draw the same sequence of batches, a few steps apart: another rank also trains on {detail}.",
-        "Draw the batches from a generator that is seeded by rank. Or share out a dataset with a DistributedSampler, "
+        "Draw the batches from a generator that is seeded by rank. Or shard a dataset with a DistributedSampler, "
         f"and call {_SET_EPOCH}.",
         _NO_CURE,
     ),
     "parameter order": Cause(
         "parameter-order",
-        "The ranks made these parameters in different orders. DDP pairs them by their places, so it mixes {detail}.",
+        "The ranks made these parameters in different orders. DDP pairs them by position, so it mixes {detail}.",
         "Make them in one order on every rank. A set's order differs between processes, so loop over sorted(names).",
         _NAMES_IT,
     ),
@@ -338,7 +340,7 @@ CAUSES = {
         "Skip on all ranks or on none: all-reduce the flag with ReduceOp.MAX, and then decide by it.",
         "Call instep.skip() on the rank that leaves out the batch.",
     ),
-    "unequal shares": Cause(
+    "unequal shards": Cause(
         "collective-mismatch",
         "This loop runs more often on one rank than on another, so the one with more is left waiting{detail}",
         "Give every rank the same number of batches, as DistributedSampler does, or train inside `with ddp.join():`.",
@@ -359,7 +361,7 @@ CAUSES = {
     ),
 }
 
-# Where the evidence allows two readings.
+# For evidence that can be read in two ways. A note leaves the exit status as it is.
 NOTES = {
     "perhaps summed": Cause(
         "wrong-average",
@@ -415,13 +417,13 @@ NOTES = {
     "perhaps same samples": Cause(
         "same-data",
         "The ranks may have the same samples, each with its own augmentation or noise: {detail}.",
-        f"Unless their batches are only laid out alike: {_SHARE_OUT}",
+        f"Unless their batches are only laid out alike: {_SHARD_THE_DATA}",
     ),
     "whole dataset": Cause(
         "same-data",
-        "Every rank goes through the whole dataset here, each in its own order. So one epoch shows the model each "
+        "Every rank reads the whole dataset here, each in its own order. So one epoch shows the model each "
         "sample once for every rank.",
-        f"Unless that is meant: {_SHARE_OUT}",
+        f"Unless that is meant: {_SHARD_THE_DATA}",
     ),
     "perhaps sharded": Cause(
         "unsynced-step",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from instep._checker.analysis.matching import Key, Step, any_of, differ
+from instep._checker.analysis.matching import Key, MatchedStep, any_of, differ
 from instep._checker.journal import Journals, of_kind
 
 OF_A_BATCH = "optimised for one batch"
@@ -13,7 +13,7 @@ FROZEN = "frozen"
 
 @dataclass
 class Evidence:
-    """Its fields are those of the JSON."""
+    """What a check has seen. The fields are those of the JSON."""
 
     ranks: int
     steps: int
@@ -27,23 +27,25 @@ class Evidence:
     left_out: dict[str, list[str]]  # by the reason
 
 
-def gather(journals: Journals, steps: list[Step], matches: dict[Key, str], of_a_batch: dict[str, str]) -> Evidence:
+def collect(
+    journals: Journals, steps: list[MatchedStep], matches: dict[Key, str], of_a_batch: dict[str, str]
+) -> Evidence:
     entries = [entry for _, entry in of_kind(journals, "step")]
     compared: dict[Key, str] = {}
     uncompared: dict[Key, tuple[str, str]] = {}
     for step in steps:
-        for key, readings in step.parameters.items():
-            reading, gradients = any_of(readings), [reading.gradient for reading in readings.values()]
+        for key, snapshots in step.parameters.items():
+            snapshot, gradients = any_of(snapshots), [snapshot.gradient for snapshot in snapshots.values()]
             if not any(gradients):
                 if key not in uncompared or uncompared[key][0] == FROZEN:
-                    is_frozen = all(reading.is_frozen for reading in readings.values())
-                    uncompared[key] = FROZEN if is_frozen else "no gradient", reading.name
-            elif len(readings) == 1:
-                uncompared[key] = "on one rank only", reading.name
-            elif reading.suspect and reading.suspect.cause == "hook" and differ(gradients):
-                uncompared[key] = "left apart by a communication hook", reading.name
+                    is_frozen = all(snapshot.is_frozen for snapshot in snapshots.values())
+                    uncompared[key] = FROZEN if is_frozen else "no gradient", snapshot.name
+            elif len(snapshots) == 1:
+                uncompared[key] = "on one rank only", snapshot.name
+            elif snapshot.suspect and snapshot.suspect.cause == "hook" and differ(gradients):
+                uncompared[key] = "left apart by a communication hook", snapshot.name
             else:
-                compared[key] = reading.name
+                compared[key] = snapshot.name
     omitted = [pair for key, pair in uncompared.items() if key not in compared]
     omitted += [(OF_A_BATCH, name) for name in of_a_batch.values()]
     omitted += [pair for entry in entries for pair in entry["left_out"]]
@@ -66,7 +68,7 @@ def gather(journals: Journals, steps: list[Step], matches: dict[Key, str], of_a_
 
 
 def what_is_lacking(journals: Journals, evidence: Evidence, matches: dict[Key, str]) -> str:
-    """Say why no finding would not mean clean, if it would not."""
+    """Return why the script cannot be called clean even without findings, or "" if it can."""
     if errors := [entry["text"] for _, entry in of_kind(journals, "error")]:
         return f"the checker failed to follow the script.\n{errors[0]}"
     if not evidence.steps:
@@ -80,8 +82,8 @@ def what_is_lacking(journals: Journals, evidence: Evidence, matches: dict[Key, s
         return f"no gradient could be compared between ranks. All are left out: {'; '.join(evidence.left_out)}.{advice}"
     if matches:
         return ""
-    readings = (reading for _, entry in of_kind(journals, "step") for reading in entry["parameters"].values())
-    if not any(any(memoryview(reading.gradient.sketch).cast("f")) for reading in readings if reading.gradient):
+    snapshots = (snapshot for _, entry in of_kind(journals, "step") for snapshot in entry["parameters"].values())
+    if not any(any(memoryview(snapshot.gradient.sketch).cast("f")) for snapshot in snapshots if snapshot.gradient):
         return "all gradients were zero at every step, so nothing shows whether they are averaged."
     if not any(evidence.reductions.values()):
         return "nothing was reduced. The ranks' gradients are equal only because they compute the same."

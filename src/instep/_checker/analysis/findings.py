@@ -11,6 +11,8 @@ from instep._checker.journal import Line, Symptom
 
 @dataclass
 class Finding:
+    """One finding or note, as the report shows it."""
+
     cause: Cause
     line: Line
     detail: str = ""
@@ -35,7 +37,9 @@ class Finding:
         }
 
 
-class Found:
+class FindingSet:
+    """The findings and notes so far, by their code and line."""
+
     def __init__(self) -> None:
         self.findings: dict[tuple[str, Line], Finding] = {}
         self.notes: dict[tuple[str, Line], Finding] = {}

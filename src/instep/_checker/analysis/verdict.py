@@ -7,13 +7,15 @@ from typing import NamedTuple
 from instep._checker.analysis import evidence, matching
 from instep._checker.analysis.causes import CAUSES
 from instep._checker.analysis.evidence import Evidence
-from instep._checker.analysis.findings import Finding, Found
+from instep._checker.analysis.findings import Finding, FindingSet
 from instep._checker.analysis.gradients import means, replicas, resumes
 from instep._checker.analysis.ranks import files, forks, local_values, mismatches, same_data, samples
 from instep._checker.journal import Journals, Symptom, before, of_kind
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
+    """The analysis of one run. `lacking` says why there is too little evidence for a clean verdict, if so."""
+
     findings: list[Finding]
     notes: list[Finding]
     evidence: Evidence
@@ -22,13 +24,13 @@ class Result(NamedTuple):
 
 def analyse(
     journals: Journals, stalled: bool, hosts: int = 1, trusts_forecasts: bool = True, suspects_divisions: bool = True
-) -> Result:
+) -> CheckResult:
     """Return what the journals show. `stalled` says that the ranks had stood still for a while when time was up.
 
     The last two arguments are false once a further run has settled those questions: see `_cli.check`.
     """
     journals, hangs = _up_to_a_mismatch(journals, stalled)
-    found = Found()
+    found = FindingSet()
     for rank, entry in of_kind(journals, "finding"):
         found.add(entry["symptom"], [rank])
     for rank, forecast in open_forecasts(journals) if trusts_forecasts else ():
@@ -39,7 +41,7 @@ def analyse(
         found.add(each, journals)
     of_a_batch = matching.tensors_of_a_batch(journals)
     matched = matching.matched(journals, set(of_a_batch))
-    comparison = replicas.Comparison(found, journals, replicas.averaged_as_weights(matched))
+    comparison = replicas.ReplicaComparison(found, journals, replicas.averaged_as_weights(matched))
     matches = {}
     if symptom := local_values.different_order(journals):  # all gradients are mixed up then
         found.add(symptom, journals)
@@ -47,7 +49,7 @@ def analyse(
     else:
         local_values.compare_metrics(journals, found)
         for step in matched:
-            comparison.take(step)
+            comparison.add_step(step)
         matches = means.compare(matched, found, suspects_divisions)
         local_values.compare_buffers(matched, found)
         local_values.compare_counts(matched, found)
@@ -67,10 +69,10 @@ def analyse(
         hangs = []
     for mismatch in hangs:
         resumes.add_to(mismatch, journals)
-    seen = evidence.gather(journals, matched, matches, of_a_batch)
+    seen = evidence.collect(journals, matched, matches, of_a_batch)
     findings = [*found.findings.values(), *hangs[:1]]
     notes = [note for place, note in found.notes.items() if place not in found.findings]
-    return Result(findings, notes, seen, evidence.what_is_lacking(journals, seen, matches))
+    return CheckResult(findings, notes, seen, evidence.what_is_lacking(journals, seen, matches))
 
 
 def open_forecasts(journals: Journals) -> list[tuple[int, Symptom]]:
@@ -82,27 +84,30 @@ def open_forecasts(journals: Journals) -> list[tuple[int, Symptom]]:
     return [(rank, symptom) for rank, symptom in forecasts if symptom.line not in ended]
 
 
-def with_two_hosts(result: Result, journals: Journals, apart: Result) -> Result:
-    """Add what showed only on two hosts. A script may be meant for one, so only its share of the data is a finding.
+def with_two_hosts(result: CheckResult, journals: Journals, apart: CheckResult) -> CheckResult:
+    """Add what showed only on two hosts. A script may be meant for one, so only its sharding can be a finding.
 
-    One that seeds by the local rank, and makes up its data, has no shares.
+    A script that seeds by the local rank, and makes up its data, has no shards.
     """
     known = {(each.cause.code, each.line) for each in result.notes}
-    of_shares = [CAUSES[name] for name in ("one share", "overlap by sampler", "overlap by split", "never read")]
+    of_shares = [CAUSES[name] for name in ("one shard", "overlap by sampler", "overlap by split", "never read")]
     findings, notes = list[Finding](), list(result.notes)
     for finding in (each for each in apart.findings if (each.cause.code, each.line) not in known):
         finding.evidence = "This shows only when the ranks are on two hosts, where each has LOCAL_RANK 0."
-        is_sure = finding.cause in of_shares or (finding.cause.code == "same-data" and same_data.draw_alike(journals))
+        is_sure = finding.cause in of_shares or (
+            finding.cause.code == "same-data" and same_data.have_equal_rng_states(journals)
+        )
         (findings if is_sure else notes).append(finding)
     return result._replace(findings=findings, notes=notes)
 
 
 def _up_to_a_mismatch(journals: Journals, stalled: bool) -> tuple[Journals, list[Finding]]:
+    """Return the journals up to the ranks' first conflicting collectives, and the mismatches that are certain."""
     explained = []
-    for parting in list(mismatches.partings(journals)):
-        fates = {mismatches.fate(journals.get(rank, ())) for rank in parting.absent}
-        if parting.is_conflict or fates == {"gone"} or (stalled and not fates & {"failed", "parked"}):
-            explained.append(mismatches.explain(parting, journals))
-        if parting.is_conflict:  # whatever came after it is garbage
-            journals = {rank: before(entries, parting.calls.get(rank)) for rank, entries in journals.items()}
+    for mismatch in list(mismatches.first_mismatches(journals)):
+        states = {mismatches.status_of(journals.get(rank, ())) for rank in mismatch.absent}
+        if mismatch.is_conflict or states == {"gone"} or (stalled and not states & {"failed", "parked"}):
+            explained.append(mismatches.explain(mismatch, journals))
+        if mismatch.is_conflict:  # whatever came after it is garbage
+            journals = {rank: before(entries, mismatch.calls.get(rank)) for rank, entries in journals.items()}
     return journals, explained

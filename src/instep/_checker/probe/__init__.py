@@ -1,4 +1,4 @@
-"""The part of the checker that runs inside the script. It changes no result, but for ending long epochs early."""
+"""The probe, which runs inside each rank. It changes no result, except that it ends long epochs early."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from instep._checker.probe.data import epochs, shares, shortening
 from instep._checker.probe.model import changes, loads, order, wrappers
 from instep._checker.probe.recorder import recorder
 from instep._checker.probe.script import file_uses, late_mounts, on_cpu, spawning
-from instep._checker.probe.script.devices import asked
+from instep._checker.probe.script.devices import device_requests
 from instep._checker.probe.training import collectives, gathers, local, passes, schedulers, steps
 from instep._torch.distributed import accelerator_count
 from instep._torch.stock_ddp import StockDDP
@@ -19,10 +19,10 @@ from instep._utils.wrapping import AfterImport
 
 
 def install(sync_batch_norm: Callable[..., Tensor], after_import: AfterImport) -> None:
-    """`sync_batch_norm` takes the place of that layer's forward pass, which torch lacks on the CPU."""
+    """Patch torch to observe the script. `sync_batch_norm` is that layer's forward pass for the CPU."""
     of_the_model = (collectives, gathers, wrappers, order, changes, passes, local, steps, schedulers, loads)
-    for part in (recorder, *of_the_model, shares, epochs, shortening):
-        part.install()
+    for observer in (recorder, *of_the_model, shares, epochs, shortening):
+        observer.install()
     settings = recorder.settings
     file_uses.install(after_import)
     if settings["is_sandboxed"]:
@@ -31,5 +31,5 @@ def install(sync_batch_norm: Callable[..., Tensor], after_import: AfterImport) -
     if settings["cpu"] or accelerator_count() < settings["ranks"]:
         journal.post(settings["folder"], journal.ON_CPU)
         on_cpu.install(settings["ranks"] // settings["hosts"], sync_batch_norm, StockDDP)
-        asked.install()
-        passes.on_backward.append(asked.write)
+        device_requests.install()
+        passes.on_backward.append(device_requests.write)

@@ -1,4 +1,4 @@
-"""Writes this process's journal, and holds the tools with which the probe listens."""
+"""Writes this process's journal, and finds the line of the script that is running."""
 
 from __future__ import annotations
 
@@ -28,17 +28,18 @@ from instep._utils.user_code import is_users, main_frame, outward, user_frame
 from instep._utils.wrapping import around
 
 _HEARTBEAT_S = 0.25
-_MOST_TURNS = 2000  # between two entries
+_MOST_BRANCHES = 2000  # between two entries
 _MISTAKES = (ArithmeticError, AttributeError, LookupError, NameError, TypeError)  # which no file system brings about
 
 
 def here(start: FrameType | None = None) -> Line:
+    """Return the file and line of the innermost frame of the user's code."""
     frame = user_frame(start or sys._getframe(1))
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
 
 
 def users_frames() -> list[FrameType]:
-    """Innermost first."""
+    """Return the running frames of the user's code, innermost first."""
     return [frame for frame in outward(sys._getframe()) if is_users(frame)]
 
 
@@ -47,24 +48,26 @@ def users_stack() -> list[Line]:
 
 
 class Recorder:
+    """Writes this process's entries, including a heartbeat and how the process ends."""
+
     seeded_at: Line | None = None
 
     def __init__(self) -> None:
-        self._writer: journal.Writer | None = None
+        self._writer: journal.JournalWriter | None = None
         self._rank = int(os.environ.get("RANK", 0))
-        self._told: set[Symptom] = set()
-        self._turns: list[tuple[Branch, int]] = []
+        self._reported: set[Symptom] = set()
+        self._branches_taken: list[tuple[Branch, int]] = []
 
     @functools.cached_property
-    def settings(self) -> journal.Settings:
-        settings: journal.Settings = json.loads(os.environ[journal.SETTINGS])
+    def settings(self) -> journal.ProbeSettings:
+        settings: journal.ProbeSettings = json.loads(os.environ[journal.SETTINGS])
         return settings
 
     def install(self) -> None:
         self.settings  # noqa: B018 - read it before the script can change its environment
         os.register_at_fork(after_in_child=self.__init__)  # type: ignore[misc]
         atexit.register(lambda: self._end(hasattr(sys, "last_value")))
-        atexit.register(self._tell_of_own_mistake)
+        atexit.register(self._post_own_mistake)
 
         @around(multiprocessing.process.BaseProcess, "_bootstrap")
         def run_process(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,25 +79,25 @@ class Recorder:
         if dist.is_initialized():
             self._rank = dist.get_rank()
         if self._writer is None:
-            self._writer = journal.Writer(self.settings["folder"])
-            threading.Thread(target=self._beat, name="instep-check", daemon=True).start()
-        turns, self._turns = self._turns, []
-        self._writer.write({"kind": kind, "rank": self._rank, "turns": turns, **fields})
+            self._writer = journal.JournalWriter(self.settings["folder"])
+            threading.Thread(target=self._heartbeat, name="instep-check", daemon=True).start()
+        taken, self._branches_taken = self._branches_taken, []
+        self._writer.write({"kind": kind, "rank": self._rank, "branches": taken, **fields})
 
-    def note_turn(self, branch: Branch, next_line: int) -> None:
-        """It is written with the next entry."""
-        if len(self._turns) < _MOST_TURNS or branch.kind == "stop":
-            self._turns.append((branch, next_line))
+    def add_branch_taken(self, branch: Branch, next_line: int) -> None:
+        """Keep the way that a branch went, to be written with the next entry."""
+        if len(self._branches_taken) < _MOST_BRANCHES or branch.kind == "stop":
+            self._branches_taken.append((branch, next_line))
 
     def report(self, cause: str, line: Line, parameters: list[str], detail: str = "") -> None:
-        """A finding that needs no other rank."""
-        if (symptom := Symptom(cause, line, tuple(parameters), detail)) not in self._told:
-            self._told.add(symptom)
+        """Write, once, a finding that needs no comparison with another rank."""
+        if (symptom := Symptom(cause, line, tuple(parameters), detail)) not in self._reported:
+            self._reported.add(symptom)
             self.write("finding", symptom=symptom)
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """Surround the probe's own work. A fault in it spoils the check, and not the script."""
+    def probing(self) -> Iterator[None]:
+        """Run the probe's own work without gradients. An error in it spoils the check, and not the script."""
         was_collecting = gc.isenabled()
         gc.disable()  # its many short-lived tuples would set off full collections
         try:
@@ -107,7 +110,7 @@ class Recorder:
                 gc.enable()
 
     def park(self) -> NoReturn:
-        """Go no further, and wait for the command to end this process."""
+        """Stop the script here, and wait for the command to end this process."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
@@ -115,7 +118,7 @@ class Recorder:
         while True:
             time.sleep(1)
 
-    def _tell_of_own_mistake(self) -> None:
+    def _post_own_mistake(self) -> None:
         if isinstance(error := getattr(sys, "last_value", None), _MISTAKES) and error.__context__ is None:
             journal.post(self.settings["folder"], journal.OWN_MISTAKE)
 
@@ -125,8 +128,8 @@ class Recorder:
             self._writer = None
             time.sleep(0.1)  # a Gloo thread that is still at work when Python ends aborts the process
 
-    def _beat(self) -> None:
-        """Tell where the main thread is, in case it never gets anywhere else."""
+    def _heartbeat(self) -> None:
+        """Keep writing where the main thread is, in case it hangs there. Exit if the command has died."""
         last, writer = None, self._writer
         while writer is not None and writer is self._writer:
             if not psutil.pid_exists(self.settings["supervisor"]):

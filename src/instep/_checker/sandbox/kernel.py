@@ -14,13 +14,14 @@ _MOUNT_SETATTR, _HERE, _WHOLE_TREE, _READ_ONLY = 442, -100, 0x8000, 1
 
 
 def _call(name: str, *arguments: object) -> None:
+    """Call a function of the C library, and raise `OSError` if it fails."""
     encoded = [os.fsencode(each) if isinstance(each, str | Path) else each for each in arguments]
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*encoded):
         raise OSError(number := ctypes.get_errno(), f"{name}: {os.strerror(number)}")
 
 
 def unshare_mounts() -> bool:
-    """Say whether that took a namespace of users too. The user keeps their own ids in it."""
+    """Enter a new mount namespace, and say whether that needed a user namespace too. The user keeps their ids."""
     user, group, has_users = os.geteuid(), os.getegid(), False
     try:
         _call("unshare", MOUNTS)
@@ -47,6 +48,7 @@ def bind(source: str | Path, target: str | Path, is_writable: bool) -> None:
 
 
 def in_memory(target: Path, size: int) -> None:
+    """Mount a tmpfs of `size` bytes."""
     _call("mount", "tmpfs", target, "tmpfs", ctypes.c_ulong(0), f"size={size},mode=700")
 
 
@@ -55,7 +57,7 @@ def unmount(target: Path) -> None:
 
 
 def overlay(lower: str | Path, upper: Path, work: Path, target: str | Path, has_users: bool) -> None:
-    """The folders go by descriptors, since a comma or a colon in a path would end it."""
+    """Mount an overlay. Folders are passed as descriptors, since a comma or a colon would end a path in the options."""
     folders = [os.open(each, os.O_PATH | os.O_DIRECTORY) for each in (lower, upper, work)]
     try:
         options = "lowerdir=/proc/self/fd/{},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{},".format(*folders)
@@ -67,7 +69,7 @@ def overlay(lower: str | Path, upper: Path, work: Path, target: str | Path, has_
 
 
 def mounts(table: bytes | None = None) -> dict[Path, str]:
-    """Give the type of the file system at each mount point, in this process's `mountinfo` or in another's."""
+    """Return the type of the file system at each mount point, from this process's `mountinfo` or the given one."""
     found = {}
     for line in (Path("/proc/self/mountinfo").read_bytes() if table is None else table).splitlines():
         place = re.sub(rb"\\(\d{3})", lambda escape: bytes([int(escape[1], 8)]), line.split(b" ")[4])
@@ -76,5 +78,6 @@ def mounts(table: bytes | None = None) -> dict[Path, str]:
 
 
 def sockets() -> set[Path]:
+    """Return the paths of the host's Unix sockets."""
     lines = Path("/proc/net/unix").read_bytes().splitlines()[1:]
     return {Path(os.fsdecode(name)) for line in lines for name in line.split(maxsplit=7)[7:] if name.startswith(b"/")}

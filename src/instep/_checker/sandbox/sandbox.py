@@ -14,15 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from instep._checker.sandbox import kernel
-from instep._checker.sandbox.tree import Tree
+from instep._checker.sandbox.tree import OverlayTree
 
 
 class NoSandboxError(Exception):
-    """The host allows none."""
+    """The host does not allow the namespaces or mounts that a sandbox needs."""
 
 
 class Sandbox:
-    """The namespaces last while this holds them open, or a process is in them. So a kill leaves nothing to undo."""
+    """A mount namespace with an overlay on every folder.
+
+    It lasts only while this object holds it open or a process is in it, so a kill leaves nothing to undo.
+    """
 
     def __init__(self, scratch: Path, shared: Path, wanted: set[Path]) -> None:
         self._root, self._start = scratch / "root", os.getcwd()
@@ -51,7 +54,7 @@ class Sandbox:
             os.waitpid(builder, 0)
 
     def enter(self) -> None:
-        """Call this in a child that has just been forked."""
+        """Move this process into the sandbox. Call this in a child that has just been forked."""
         for kind, namespace in self._namespaces.items():
             kernel.join(namespace, kind)
         os.chroot(self._root)
@@ -67,7 +70,7 @@ class Sandbox:
         )
 
     def uncovered(self) -> list[str]:
-        """List what the host has mounted in here since the start, as autofs does. That has no overlay."""
+        """List the folders that the host has mounted here since the start, as autofs does. They have no overlay."""
         late = (path for path, _ in self._mounts().items() - self._first_mounts.items())
         return sorted(str("/" / path.relative_to(self._root)) for path in late if self._root in path.parents)
 
@@ -82,8 +85,9 @@ class Sandbox:
 
 
 def _build(scratch: Path, shared: Path, wanted: set[Path]) -> Any:
+    """Build the sandbox in this process. Return what `Sandbox` needs to know, or the text of the error."""
     try:
-        tree = Tree(scratch, wanted, has_users := kernel.unshare_mounts())
+        tree = OverlayTree(scratch, wanted, has_users := kernel.unshare_mounts())
         tree.build(shared)
     except OSError as error:
         return error.strerror or str(error)
@@ -92,7 +96,7 @@ def _build(scratch: Path, shared: Path, wanted: set[Path]) -> Any:
 
 @contextlib.contextmanager
 def opened(shared: str, hints: Iterable[str]) -> Iterator[Sandbox]:
-    """Writes to the folder `shared` are real. Each hint may name a place that the script writes to."""
+    """Open a sandbox. Writes to the folder `shared` are real. Each hint may name a place that the script writes to."""
     if sys.platform != "linux":
         raise NoSandboxError("it is not Linux")
     paths = (Path(os.path.realpath(hint)) for hint in (".", tempfile.gettempdir(), *hints) if "\0" not in hint)

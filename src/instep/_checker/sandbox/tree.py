@@ -15,8 +15,8 @@ _THE_KERNELS = (Path("/proc"), Path("/sys"), Path("/dev"))
 _MOST_ENTRIES, _MOST_COPIED_BYTES, _ENTRIES_TRIED = 500, 16 << 20, 8
 
 
-class Tree:
-    """`wanted` has the folders in which the script is likely to write."""
+class OverlayTree:
+    """The second root. `wanted` has the folders in which the script is likely to write."""
 
     def __init__(self, scratch: Path, wanted: Iterable[Path], has_users: bool) -> None:
         self.root, self._scratch, self._has_users = scratch / "root", scratch, has_users
@@ -28,7 +28,7 @@ class Tree:
         return self.root / path.relative_to("/")
 
     def build(self, shared: Path) -> None:
-        """Writes to `shared` reach the real folder."""
+        """Mount everything. Writes to `shared` reach the real folder."""
         self.root.mkdir()
         self._cover(Path("/"))
         if not self.uppers:
@@ -45,6 +45,7 @@ class Tree:
         return [str(path) for path in _topmost({p for p in writable if not os.access(self._inside(p), os.W_OK)})]
 
     def _cover(self, path: Path) -> None:
+        """Make `path` and the mounts beneath it visible in the new root, by an overlay wherever that works."""
         beneath = {mount for mount in self._mounts if path in mount.parents}
         following = _topmost(beneath)
         if path in _THE_KERNELS:
@@ -67,6 +68,7 @@ class Tree:
         return folder
 
     def _overlay(self, lower: Path, path: Path) -> bool:
+        """Try to show `lower` at `path` through an overlay, and say whether that worked."""
         layers = self._new_folder()
         upper, work = layers / "upper", layers / "work"
         try:
@@ -88,18 +90,21 @@ class Tree:
         return True
 
     def _rebuild(self, path: Path) -> list[Path]:
-        """Only root may overlay a folder that has mounts beneath it. So make one like it, and list what it lacks."""
-        likeness, lacking = self._new_folder(), []
+        """Overlay a stand-in for a folder that has mounts beneath it, since only root may overlay the folder itself.
+
+        Return the entries that the stand-in has only placeholders for.
+        """
+        stand_in, lacking = self._new_folder(), []
         with contextlib.suppress(OSError):
             if len(entries := list(path.iterdir())) > _MOST_ENTRIES:
                 return []
             for entry in entries:
                 if entry.is_symlink() or _is_worth_copying(entry):
-                    shutil.copy2(entry, likeness, follow_symlinks=False)
+                    shutil.copy2(entry, stand_in, follow_symlinks=False)
                 else:
-                    (likeness / entry.name).mkdir() if os.path.isdir(entry) else (likeness / entry.name).touch()
+                    (stand_in / entry.name).mkdir() if os.path.isdir(entry) else (stand_in / entry.name).touch()
                     lacking.append(entry)
-            return lacking if self._overlay(likeness, path) else []
+            return lacking if self._overlay(stand_in, path) else []
         return []
 
 
@@ -113,7 +118,7 @@ def _reads_alike(real: Path, copy: Path) -> bool:
 
 
 def _is_on(folder: Path, entry: os.DirEntry[str]) -> bool:
-    """Say whether it is a folder of the same file system. An overlay does not show what is mounted beneath it."""
+    """Say whether `entry` is a folder of the same file system. An overlay does not show what is mounted beneath it."""
     return entry.is_dir(follow_symlinks=False) and entry.stat().st_dev == folder.stat().st_dev
 
 

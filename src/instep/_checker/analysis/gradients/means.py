@@ -1,4 +1,4 @@
-"""Holds each parameter's stepped gradients against the mean of the local ones, over all steps."""
+"""Compares the gradient that each parameter stepped on with the mean of the ranks' local ones, over all steps."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import statistics
 from typing import NamedTuple
 
 from instep._checker.analysis.causes import CAUSES
-from instep._checker.analysis.findings import Found
+from instep._checker.analysis.findings import FindingSet
 from instep._checker.analysis.gradients import fitting
-from instep._checker.analysis.gradients.fitting import Fit, near
-from instep._checker.analysis.matching import Key, Readings, Step, any_of
-from instep._checker.journal import Line, Local, Symptom
+from instep._checker.analysis.gradients.fitting import GradientFit, near
+from instep._checker.analysis.matching import Key, MatchedStep, Snapshots, any_of
+from instep._checker.journal import Line, LocalGradient, Symptom
 from instep._utils.errors import counted, name_ranks
 
 # These need not show at most steps: a clipping may seldom cut.
@@ -20,51 +20,54 @@ _RIGHT = ("mean", "scaled", "loss divided", "divided by ranks or passes", "perha
 _SILENT = ("mean", "scaled", "compressed", "reported")
 
 
-class Outcome(NamedTuple):
-    """Of one parameter at one step."""
+class StepJudgement(NamedTuple):
+    """The judgement of one parameter's gradient at one step."""
 
     cause: str
     line: Line
-    fit: Fit
-    step: Step
-    readings: Readings
+    fit: GradientFit
+    step: MatchedStep
+    snapshots: Snapshots
 
 
-def compare(steps: list[Step], found: Found, suspects_divisions: bool) -> dict[Key, str]:
-    """Returns, for each parameter whose local gradients differed: "averaged", "compressed" or "other"."""
-    outcomes: dict[Key, list[Outcome]] = {}
+def compare(steps: list[MatchedStep], found: FindingSet, suspects_divisions: bool) -> dict[Key, str]:
+    """Add the findings.
+
+    Return "averaged", "compressed" or "other" for each parameter whose local gradients differed.
+    """
+    outcomes: dict[Key, list[StepJudgement]] = {}
     for step in steps:
-        for key, readings in step.parameters.items():
-            if outcome := _outcome(step, readings, suspects_divisions):
+        for key, snapshots in step.parameters.items():
+            if outcome := _outcome(step, snapshots, suspects_divisions):
                 outcomes.setdefault(key, []).append(outcome)
     verdicts = {key: _verdict(own) for key, own in outcomes.items()}
     # Under DDP, a factor on some parameters of a model is a rate of their own.
-    right = {any_of(cases[0].readings).owner for cause, cases in verdicts.values() if cause == "mean"} - {""}
+    right = {any_of(cases[0].snapshots).owner for cause, cases in verdicts.values() if cause == "mean"} - {""}
     for key, (cause, cases) in verdicts.items():
-        first, reading = cases[0], any_of(cases[0].readings)
-        if cause in ("summed", "divided twice") and reading.owner in right and reading.reduced_at is None:
+        first, snapshot = cases[0], any_of(cases[0].snapshots)
+        if cause in ("summed", "divided twice") and snapshot.owner in right and snapshot.reduced_at is None:
             cause = "not the mean"
         if cause not in _SILENT:
             evidence = f"It shows at {len(cases)} of {counted(len(outcomes[key]), 'step')}, first at {first.step.when}."
-            found.add(Symptom(cause, first.line, (reading.name,), _detail(first)), first.readings, evidence)
+            found.add(Symptom(cause, first.line, (snapshot.name,), _detail(first)), first.snapshots, evidence)
     return {
         key: "averaged" if cause in _RIGHT else cause if cause == "compressed" else "other"
         for key, (cause, _) in verdicts.items()
     }
 
 
-def _outcome(step: Step, readings: Readings, suspects_divisions: bool) -> Outcome | None:
-    reading, locals_ = any_of(readings), [reading.local for reading in readings.values() if reading.local]
-    is_whole = len(locals_) == (len(reading.peers) or step.first["world"]) > 1
+def _outcome(step: MatchedStep, snapshots: Snapshots, suspects_divisions: bool) -> StepJudgement | None:
+    snapshot, locals_ = any_of(snapshots), [snapshot.local for snapshot in snapshots.values() if snapshot.local]
+    is_whole = len(locals_) == (len(snapshot.peers) or step.first["world"]) > 1
     if not is_whole or not any(local.losses for local in locals_) or (fit := fitting.fit(locals_)) is None:
         return None
-    line, gather = reading.reduced_at or step.first["line"], step.first["gather"]
+    line, gather = snapshot.reduced_at or step.first["line"], step.first["gather"]
     if fit.kind in ("own", "apart"):
-        by_hook = all(one.suspect and one.suspect.cause == "hook" for one in readings.values())
+        by_hook = all(one.suspect and one.suspect.cause == "hook" for one in snapshots.values())
         cause = "reported" if not by_hook else "hook" if fit.kind == "own" else "hook leaves apart"
     elif fit.kind != "multiple":
         cause, line = fit.kind, fit.line or line
-        if cause in ("not the mean", "weighted") and reading.has_hook:
+        if cause in ("not the mean", "weighted") and snapshot.has_hook:
             cause = "compressed"
     elif gather:
         cause, line = _judge_gather(gather, step, fit, locals_), gather.line
@@ -75,11 +78,14 @@ def _outcome(step: Step, readings: Readings, suspects_divisions: bool) -> Outcom
             line = divided_at or line
         elif fit.line and cause in _SILENT:
             cause, line = "idle clip", fit.line
-    return Outcome(cause, line, fit, step, readings)
+    return StepJudgement(cause, line, fit, step, snapshots)
 
 
-def _judge_gather(gather: Symptom, step: Step, fit: Fit, locals_: list[Local]) -> str:
-    """If all ranks compute one loss, each has its own share of the gradient, and their sum is right."""
+def _judge_gather(gather: Symptom, step: MatchedStep, fit: GradientFit, locals_: list[LocalGradient]) -> str:
+    """Judge a step whose loss used a gather without gradients.
+
+    If all ranks compute one loss, each has its own term of the gradient, and their sum is right.
+    """
     losses = [entry["loss"] for entry in step.entries.values()]
     if not all(math.isclose(loss, losses[0], rel_tol=1e-4) for loss in losses):
         return gather.cause
@@ -89,9 +95,9 @@ def _judge_gather(gather: Symptom, step: Step, fit: Fit, locals_: list[Local]) -
     return gather.cause if any(weights) else "perhaps a gather"
 
 
-def _verdict(outcomes: list[Outcome]) -> tuple[str, list[Outcome]]:
-    """One step may fit a cause by chance, so most must."""
-    cases: dict[str, list[Outcome]] = {}
+def _verdict(outcomes: list[StepJudgement]) -> tuple[str, list[StepJudgement]]:
+    """Return one parameter's cause, and the steps that show it. One step may fit a cause by chance, so most must."""
+    cases: dict[str, list[StepJudgement]] = {}
     for outcome in outcomes:
         cases.setdefault(outcome.cause, []).append(outcome)
     if cause := next((cause for cause in _ONCE_IS_ENOUGH if cause in cases), None):
@@ -104,24 +110,27 @@ def _verdict(outcomes: list[Outcome]) -> tuple[str, list[Outcome]]:
     return "scaled" if cause in CAUSES and 2 * len(most) < len(outcomes) else cause, most
 
 
-def _is_clipped_by_hand(weighted: list[Outcome]) -> bool:
+def _is_clipped_by_hand(weighted: list[StepJudgement]) -> bool:
     """Say whether the rank that counts least is cut to one norm at each step: its own, or that of all gradients."""
     if len(weighted) < 3:
         return False
-    shares, own_norms, total_norms = [], [], []
+    rank_weights, own_norms, total_norms = [], [], []
     for outcome in weighted:
-        share, rank = min(zip(outcome.fit.shares, outcome.readings, strict=True))
-        shares.append(share)
-        own_norms.append(share * (local.norm if (local := outcome.readings[rank].local) else 0))
-        total_norms.append(share * outcome.step.entries[rank]["norm"])
-    return min(map(_spread, (own_norms, total_norms))) < min(0.005, _spread(shares) / 10)
+        rank_weight, rank = min(zip(outcome.fit.rank_weights, outcome.snapshots, strict=True))
+        rank_weights.append(rank_weight)
+        own_norms.append(rank_weight * (local.norm if (local := outcome.snapshots[rank].local) else 0))
+        total_norms.append(rank_weight * outcome.step.entries[rank]["norm"])
+    return min(map(_spread, (own_norms, total_norms))) < min(0.005, _spread(rank_weights) / 10)
 
 
 def _spread(values: list[float]) -> float:
+    """Return the standard deviation as a fraction of the mean."""
     return statistics.pstdev(values) / mean if 0 < (mean := statistics.fmean(values)) < math.inf else math.inf
 
 
-def _detail(outcome: Outcome) -> str:
+def _detail(outcome: StepJudgement) -> str:
     if outcome.fit.kind == "one rank":
-        return name_ranks(rank for rank, share in zip(outcome.readings, outcome.fit.shares, strict=True) if share)
-    return ", ".join(f"{share:.2g}" for share in outcome.fit.shares) or f"{outcome.fit.factor:.3g}"
+        return name_ranks(
+            rank for rank, rank_weight in zip(outcome.snapshots, outcome.fit.rank_weights, strict=True) if rank_weight
+        )
+    return ", ".join(f"{rank_weight:.2g}" for rank_weight in outcome.fit.rank_weights) or f"{outcome.fit.factor:.3g}"

@@ -1,7 +1,7 @@
-"""Compares the ranks with each other.
+"""Compares the ranks' gradients, learning rates and weights with each other.
 
-A difference between the ranks is the evidence, and each rank's own account gives the cause. So
-code that syncs in some way that the probe does not know raises no alarm.
+A difference between the ranks is the evidence, and each rank's own record gives the cause. So code that syncs in some
+way that the probe does not know raises no alarm.
 """
 
 from __future__ import annotations
@@ -10,18 +10,18 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from instep._checker.analysis.findings import Found
+from instep._checker.analysis.findings import FindingSet
 from instep._checker.analysis.gradients import resumes
-from instep._checker.analysis.matching import Key, Readings, Step, any_of, differ
-from instep._checker.journal import Journals, Line, Summary, Symptom, before
+from instep._checker.analysis.matching import Key, MatchedStep, Snapshots, any_of, differ
+from instep._checker.journal import Journals, Line, Symptom, TensorSummary, before
 from instep._utils.errors import name_ranks
 
 _UNWRAPPED = ("never wrapped", "in no module")
 _LOCAL_BY_CHOICE = ("no_sync", *_UNWRAPPED)
 
 
-def _gap(parameters: Iterable[Sequence[Summary | None]]) -> tuple[float, float]:
-    """Give the widest gap to the first rank, and the largest size, over these parameters together."""
+def _gap(parameters: Iterable[Sequence[TensorSummary | None]]) -> tuple[float, float]:
+    """Return the largest distance to the first rank, and the largest norm, over these parameters together."""
     gaps, sizes = [], []
     for summaries in parameters:
         zeros = bytes(max(len(summary.sketch) if summary else 0 for summary in summaries))
@@ -31,7 +31,8 @@ def _gap(parameters: Iterable[Sequence[Summary | None]]) -> tuple[float, float]:
     return math.hypot(*gaps), math.hypot(*sizes)
 
 
-def _apart(parameters: Iterable[Sequence[Summary | None]]) -> str:
+def _describe_gap(parameters: Iterable[Sequence[TensorSummary | None]]) -> str:
+    """Describe how far apart the ranks' tensors are."""
     gap, size = _gap(parameters)
     if not math.isfinite(gap + size):
         return "apart, and not finite on some rank"
@@ -40,114 +41,119 @@ def _apart(parameters: Iterable[Sequence[Summary | None]]) -> str:
     return f"about {gap:.2g} apart (L2 norm, {float(f'{gap / size * 100:.2g}'):g}% of their size)"
 
 
-def averaged_as_weights(steps: Iterable[Step]) -> set[Key]:
-    """Find the parameters that a step left apart, and that the next found equal, though no one rank's had won."""
+def averaged_as_weights(steps: Iterable[MatchedStep]) -> set[Key]:
+    """Find the parameters that differed after one step, and before the next had one new value on all ranks."""
     last: dict[Key, set[int]] = {}
     found = set()
     for step in steps:
-        for key, readings in step.parameters.items():
-            before_it, after_the_last = {reading.weight_before for reading in readings.values()}, last.get(key, set())
-            is_one_new_value = len(before_it) == 1 and before_it.isdisjoint({None, *after_the_last})
-            if len(readings) > 1 and len(after_the_last) > 1 and is_one_new_value:
+        for key, snapshots in step.parameters.items():
+            before_step, after_last_step = (
+                {snapshot.weight_before for snapshot in snapshots.values()},
+                last.get(key, set()),
+            )
+            is_one_new_value = len(before_step) == 1 and before_step.isdisjoint({None, *after_last_step})
+            if len(snapshots) > 1 and len(after_last_step) > 1 and is_one_new_value:
                 found.add(key)
-            last[key] = {reading.weight.digest for reading in readings.values()}
+            last[key] = {snapshot.weight.digest for snapshot in snapshots.values()}
     return found
 
 
-class Comparison:
-    """Goes through the steps in order, and remembers which differences already have a cause."""
+class ReplicaComparison:
+    """Compares the steps in order, and remembers which differences already have a cause."""
 
-    def __init__(self, found: Found, journals: Journals, averaged_as_weights: set[Key]) -> None:
+    def __init__(self, found: FindingSet, journals: Journals, averaged_as_weights: set[Key]) -> None:
         self._found, self._journals, self._averaged_as_weights = found, journals, averaged_as_weights
         self._same_data = bool(found.because_of("same data"))
         self._explained: set[str] = set()
-        self._sharded: dict[Line, bool] = {}  # by the step's line, as its first turn had it
+        self._sharded: dict[Line, bool] = {}  # by the step's line, as its first step showed
         self._has_drifted = self._local_gradients = False
 
-    def take(self, step: Step) -> None:
+    def add_step(self, step: MatchedStep) -> None:
         self._compare_gradients(step)
         if not self._has_drifted:
             self._compare_rates(step)
         if not self._has_drifted:
             self._compare_weights(step)
 
-    def _compare_gradients(self, step: Step) -> None:
-        blamed: dict[tuple[str, Line], list[tuple[int, Symptom, Readings]]] = {}
+    def _compare_gradients(self, step: MatchedStep) -> None:
+        blamed: dict[tuple[str, Line], list[tuple[int, Symptom, Snapshots]]] = {}
         proven = set()
-        for (key, peers), readings in step.parameters.items():
-            differs = differ(reading.gradient for reading in readings.values())
+        for (key, peers), snapshots in step.parameters.items():
+            differs = differ(snapshot.gradient for snapshot in snapshots.values())
             self._explained |= {key} if differs else set()
-            for rank, reading in readings.items():
-                if (suspect := reading.suspect) and (differs or reading.unsynced):
+            for rank, snapshot in snapshots.items():
+                if (suspect := snapshot.suspect) and (differs or snapshot.unsynced):
                     if suspect.cause in _LOCAL_BY_CHOICE and (key, peers) in self._averaged_as_weights:
                         suspect = suspect._replace(cause="local SGD")
-                    blamed.setdefault(charge := (suspect.cause, suspect.line), []).append((rank, suspect, readings))
+                    blamed.setdefault(key_of_blame := (suspect.cause, suspect.line), []).append(
+                        (rank, suspect, snapshots)
+                    )
                     # Equal gradients clear a suspect, unless there was nothing to tell them apart.
-                    if differs or self._same_data or len(readings) == 1:
-                        proven.add(charge)
-        blamed = {charge: cases for charge, cases in blamed.items() if charge in proven}
+                    if differs or self._same_data or len(snapshots) == 1:
+                        proven.add(key_of_blame)
+        blamed = {key_of_blame: cases for key_of_blame, cases in blamed.items() if key_of_blame in proven}
         # Clipping spreads one local gradient over all the others, which then look edited.
         self._local_gradients |= any(cause != "edited" for cause, _ in blamed)
         for (cause, _), cases in blamed.items():
             # What a hook leaves different is judged against the local gradients.
             if cause not in ("reported", "hook") and not (cause == "edited" and self._local_gradients):
-                symptom = cases[0][1]._replace(parameters=tuple(readings[rank].name for rank, _, readings in cases))
-                members = list({id(readings): readings for *_, readings in cases}.values())
+                symptom = cases[0][1]._replace(parameters=tuple(snapshots[rank].name for rank, _, snapshots in cases))
+                groups = list({id(snapshots): snapshots for *_, snapshots in cases}.values())
                 if cause in _UNWRAPPED and symptom.line not in self._sharded:
-                    self._sharded[symptom.line] = self._may_be_sharded(step, members)
+                    self._sharded[symptom.line] = self._may_be_sharded(step, groups)
                 if cause in _UNWRAPPED and self._sharded[symptom.line]:
                     symptom = symptom._replace(cause="perhaps sharded")
-                self._found.add(symptom, (rank for rank, *_ in cases), self._evidence(members, step.when))
+                self._found.add(symptom, (rank for rank, *_ in cases), self._evidence(groups, step.when))
 
     @staticmethod
-    def _evidence(members: list[Readings], when: str) -> str:
-        gradients = [[reading.gradient for reading in readings.values()] for readings in members]
+    def _evidence(groups: list[Snapshots], when: str) -> str:
+        gradients = [[snapshot.gradient for snapshot in snapshots.values()] for snapshots in groups]
         if not any(map(differ, gradients)):
             return f"At {when}, no reduction had touched them."
-        weights = [[reading.weight for reading in readings.values()] for readings in members]
-        after = f" After it, the weights are {_apart(weights)}." if any(map(differ, weights)) else ""
-        return f"At {when}, the ranks' gradients are {_apart(gradients)}.{after}"
+        weights = [[snapshot.weight for snapshot in snapshots.values()] for snapshots in groups]
+        after = f" After it, the weights are {_describe_gap(weights)}." if any(map(differ, weights)) else ""
+        return f"At {when}, the ranks' gradients are {_describe_gap(gradients)}.{after}"
 
-    def _compare_rates(self, step: Step) -> None:
+    def _compare_rates(self, step: MatchedStep) -> None:
         users: dict[str, list[int]] = {}
         for rank, entry in step.entries.items():
             users.setdefault(", ".join(map(repr, entry["rates"])), []).append(rank)
         if len(users) > 1:
             detail = "; ".join(f"{rates} on {name_ranks(ranks)}" for rates, ranks in users.items())
-            trained = [readings for readings in step.parameters.values() if any_of(readings).gradient]
+            trained = [snapshots for snapshots in step.parameters.values() if any_of(snapshots).gradient]
             symptom = Symptom("rates", self._last_schedule(step) or step.first["line"], detail=detail)
             self._report_drift(step, symptom, trained, f"The learning rates first differ at {step.when}.")
 
-    def _last_schedule(self, step: Step) -> Line | None:
-        """The latest step of a scheduler, on the rank that has made the most."""
+    def _last_schedule(self, step: MatchedStep) -> Line | None:
+        """Return the line of the latest scheduler step, on the rank that has made the most."""
         so_far = (before(self._journals[rank], entry) for rank, entry in step.entries.items())
         lines = max(([each["line"] for each in entries if each["kind"] == "schedule"] for entries in so_far), key=len)
         return lines[-1] if lines else None
 
-    def _may_be_sharded(self, step: Step, members: list[Readings]) -> bool:
+    def _may_be_sharded(self, step: MatchedStep, groups: list[Snapshots]) -> bool:
         """Say whether each rank has weights of its own from the start, and feeds them all ranks' samples."""
         for rank, entry in step.entries.items():
             calls = [each["call"] for each in before(self._journals[rank], entry) if each["kind"] == "collective"]
             if not any("gather" in call or "all_to_all" in call for call in calls):
                 return False
-        gap, size = _gap([reading.weight for reading in readings.values()] for readings in members)
+        gap, size = _gap([snapshot.weight for snapshot in snapshots.values()] for snapshots in groups)
         return gap > size / 2
 
-    def _compare_weights(self, step: Step) -> None:
+    def _compare_weights(self, step: MatchedStep) -> None:
         drifted = [
-            readings
-            for (key, _), readings in step.parameters.items()
-            if key not in self._explained and differ(reading.weight for reading in readings.values())
-            # An average of weights that have already parted has no gradient, and parts with them.
-            if not self._explained or any(reading.gradient for reading in readings.values())
+            snapshots
+            for (key, _), snapshots in step.parameters.items()
+            if key not in self._explained and differ(snapshot.weight for snapshot in snapshots.values())
+            # An average of weights that have already diverged has no gradient, and diverges with them.
+            if not self._explained or any(snapshot.gradient for snapshot in snapshots.values())
         ]
         if drifted:
-            gap = _apart([reading.weight for reading in readings.values()] for readings in drifted)
+            gap = _describe_gap([snapshot.weight for snapshot in snapshots.values()] for snapshots in drifted)
             symptom = Symptom("weights after join" if step.first["joins"] else "weights", step.first["line"])
             self._report_drift(step, symptom, drifted, f"After {step.when}, the weights are {gap}.")
 
-    def _report_drift(self, step: Step, symptom: Symptom, members: list[Readings], evidence: str) -> None:
+    def _report_drift(self, step: MatchedStep, symptom: Symptom, groups: list[Snapshots], evidence: str) -> None:
         self._has_drifted = True
-        names = tuple(any_of(readings).name for readings in members)
+        names = tuple(any_of(snapshots).name for snapshots in groups)
         symptom = (resumes.behind_drift(self._journals, step) or symptom)._replace(parameters=names)
-        self._found.add(symptom, itertools.chain(*members), evidence)
+        self._found.add(symptom, itertools.chain(*groups), evidence)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 
 from instep._checker.analysis.findings import Finding
-from instep._checker.analysis.matching import Step
-from instep._checker.analysis.ranks.mismatches import short
-from instep._checker.journal import Journals, Line, Symptom, before
+from instep._checker.analysis.matching import MatchedStep
+from instep._checker.journal import Journals, Line, Symptom, before, file_and_line
 from instep._utils.errors import name_ranks
 
 
 def _lone_load(journals: Journals, wrapping_heals: bool) -> Symptom | None:
+    """Find the first load that some rank did not make alike."""
     loads: dict[int, list[tuple[str, Line, int]]] = {rank: [] for rank in journals}
     for rank, entries in journals.items():
         for entry in entries:
@@ -25,13 +25,19 @@ def _lone_load(journals: Journals, wrapping_heals: bool) -> Symptom | None:
     return None
 
 
-def behind_drift(journals: Journals, step: Step) -> Symptom | None:
+def behind_drift(journals: Journals, step: MatchedStep) -> Symptom | None:
+    """Find a load on only some ranks before this step."""
     so_far = {rank: before(journals[rank], entry) for rank, entry in step.entries.items()}
     return _lone_load(so_far, wrapping_heals=True)
 
 
 def add_to(mismatch: Finding, journals: Journals) -> None:
-    """A rank that has also read the epoch from a checkpoint finishes before the others."""
+    """Add a load on only some ranks to a mismatch.
+
+    A rank that has read the epoch from it finishes before the others.
+    """
     if load := _lone_load(journals, wrapping_heals=False):
         mismatch.other_lines.append(load.line)
-        mismatch.evidence = f"{short(load.line)} loads {load.detail}. If that is a resume, every rank must make it."
+        mismatch.evidence = (
+            f"{file_and_line(load.line)} loads {load.detail}. If that is a resume, every rank must make it."
+        )

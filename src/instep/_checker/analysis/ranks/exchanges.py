@@ -11,12 +11,15 @@ from collections.abc import Sequence
 
 from instep._checker.journal import Entry
 
-Held = set[float]  # the numbers in a rank's variables
+ScriptNumbers = set[float]  # the numbers in a rank's variables
 _ROUNDING = 1e-6  # of a few operations in float32
 
 
-def may_carry_results(following: Sequence[Sequence[Entry]], held: Sequence[Held], evaluated: set[int]) -> bool:
-    """The sequences have an item for each rank. `evaluated` has the numbers of samples that the ranks went through."""
+def may_carry_results(following: Sequence[Sequence[Entry]], held: Sequence[ScriptNumbers], evaluated: set[int]) -> bool:
+    """Say whether a collective after an evaluation may carry its results.
+
+    The sequences have an item for each rank. `evaluated` has the numbers of samples that the ranks evaluated.
+    """
     calls = [[entry for entry in entries if _is_an_exchange(entry)] for entries in following]
     if not any(calls):
         return False
@@ -35,7 +38,8 @@ def _is_an_exchange(entry: Entry) -> bool:
     return entry["kind"] == "collective" and any(word in entry["call"] for word in ("reduce", "gather"))
 
 
-def _was_held(column: Sequence[float], held: Sequence[Held]) -> bool:
+def _was_held(column: Sequence[float], held: Sequence[ScriptNumbers]) -> bool:
+    """Say whether each rank's number in `column` was in its variables before the evaluation."""
     if not all(number and math.isfinite(number) for number in column):
         return False
     settings = set.intersection(*held)
@@ -45,7 +49,7 @@ def _was_held(column: Sequence[float], held: Sequence[Held]) -> bool:
     return all(_is_a_quotient(number, own - settings, own, len(held)) for number, own in zip(column, held, strict=True))
 
 
-def _is_a_quotient(number: float, measures: Held, held: Held, world_size: int) -> bool:
+def _is_a_quotient(number: float, measures: ScriptNumbers, held: ScriptNumbers, world_size: int) -> bool:
     """Say whether `number` is one of the `measures`, perhaps divided by a count that the rank holds."""
     # A loop's index is one short of its count, and a script may divide by the number of ranks before it sums.
     counts = held | {value + 1 for value in held} | {1}

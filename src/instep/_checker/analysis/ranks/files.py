@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from instep._checker.journal import Entry, Journals, Symptom, of_kind
 
 _WRITES = ("write", "open", "rename")  # "open" may be a log's, and "write" is a checkpoint's
-Stretches = dict[int, list[Entry]]  # the uses of files, by the count of collectives before them
+UsesByInterval = dict[int, list[Entry]]  # the uses of files, by the count of collectives before them
 
 
-def _stretches(entries: Sequence[Entry], other: int) -> Stretches:
-    found: Stretches = {}
+def _uses_by_interval(entries: Sequence[Entry], other: int) -> UsesByInterval:
+    found: UsesByInterval = {}
     count = 0
     for entry in entries:
         count += entry["kind"] == "collective" and other in entry["members"]
@@ -23,11 +23,12 @@ def _stretches(entries: Sequence[Entry], other: int) -> Stretches:
 
 
 def races(journals: Journals) -> Iterator[Symptom]:
+    """Yield the races on a file between any two ranks."""
     if any(of_kind(journals, "joined")):  # collectives are not counted then
         return
     for one, other in itertools.permutations(sorted(journals), 2):
-        theirs = _stretches(journals[other], one)
-        for count, own in _stretches(journals[one], other).items():
+        theirs = _uses_by_interval(journals[other], one)
+        for count, own in _uses_by_interval(journals[one], other).items():
             yield from _between(own, theirs.get(count, []))
 
 

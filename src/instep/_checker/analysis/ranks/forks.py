@@ -1,4 +1,4 @@
-"""Finds the line at which the ranks went different ways, behind a mismatch of their collectives."""
+"""Finds the line at which the ranks diverged, behind a mismatch of their collectives."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from instep._checker.journal import Branch, Entry, Journals, Line, Symptom, of_kind
 from instep._utils.errors import name_ranks
 
-_CAUSES = {"stop": "stops alone", "skip": "skips alone", "if": "skips alone", "loop": "unequal shares"}
+_CAUSES = {"stop": "stops alone", "skip": "skips alone", "if": "skips alone", "loop": "unequal shards"}
 
 
-def _turns(entries: Iterable[Entry]) -> dict[Branch, list[tuple[int, int]]]:
-    """List, for each branch: when this rank came to it, and the line that it went on with."""
+def _visits_by_branch(entries: Iterable[Entry]) -> dict[Branch, list[tuple[int, int]]]:
+    """Return, for each branch, when this rank came to it and on which line it went on."""
     found: dict[Branch, list[tuple[int, int]]] = {}
-    for time, (branch, way) in enumerate(turn for entry in entries for turn in entry.get("turns", ())):
-        found.setdefault(branch, []).append((time, way))
+    for time, (branch, next_line) in enumerate(taken for entry in entries for taken in entry.get("branches", ())):
+        found.setdefault(branch, []).append((time, next_line))
     return found
 
 
@@ -22,17 +22,17 @@ def _governs(branch: Branch, lines: set[Line]) -> bool:
     return any(file == branch.line[0] and number in branch.governs for file, number in lines)
 
 
-def first(journals: Journals, lines: set[Line]) -> Branch | None:
-    """Find the earliest fork that decides whether one of these lines runs.
+def first_divergence(journals: Journals, lines: set[Line]) -> Branch | None:
+    """Find the earliest branch that the ranks took differently, and that decides whether one of these lines runs.
 
     A plain `if`, such as one on the rank, is often harmless, and comes last.
     """
-    ranks = [_turns(entries) for entries in journals.values()]
+    ranks = [_visits_by_branch(entries) for entries in journals.values()]
     forks = []
-    for branch in {branch for turns in ranks for branch in turns if _governs(branch, lines)}:
-        visits = zip(*(turns[branch] for turns in ranks if branch in turns), strict=False)
+    for branch in {branch for visits_of in ranks for branch in visits_of if _governs(branch, lines)}:
+        visits = zip(*(visits_of[branch] for visits_of in ranks if branch in visits_of), strict=False)
         for visit in visits:
-            if len({way for _, way in visit}) > 1:
+            if len({next_line for _, next_line in visit}) > 1:
                 forks.append((branch.kind == "if", min(time for time, _ in visit), branch.line, branch))
                 break
     return min(forks, key=lambda fork: fork[:3])[-1] if forks else None
@@ -43,7 +43,7 @@ def training_lines(journals: Journals) -> set[Line]:
 
 
 def as_symptom(branch: Branch | None, journals: Journals) -> Symptom | None:
-    """If the branch tells more than the collectives do. A plain `if` round a collective does not."""
+    """Return the branch as a symptom, if it tells more than the collectives do. An `if` around one does not."""
     if branch is None or (branch.kind in ("skip", "if") and not _governs(branch, training_lines(journals))):
         return None
     lengths = {rank: entry["length"] for rank, entry in of_kind(journals, "pass") if entry["line"] == branch.line}
@@ -52,13 +52,16 @@ def as_symptom(branch: Branch | None, journals: Journals) -> Symptom | None:
 
 
 def at_an_epochs_end(journals: Journals) -> Symptom | None:
-    """Ranks that end an epoch after different numbers of reductions hang at last, perhaps only when training ends."""
+    """Find ranks that end an epoch after different numbers of reductions.
+
+    They hang when training ends, if not before.
+    """
     ends = [
         [entry for entry in entries if entry["kind"] == "pass" and entry["trained"]] for entries in journals.values()
     ]
     for end in zip(*ends, strict=False):
         counts = {entry["reductions"] for entry in end}
         if None not in counts and len(counts) > 1:
-            symptom = as_symptom(first(journals, training_lines(journals)), journals)
+            symptom = as_symptom(first_divergence(journals, training_lines(journals)), journals)
             return symptom and symptom._replace(detail=f"{symptom.detail}.")
     return None

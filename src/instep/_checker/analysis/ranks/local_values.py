@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from instep._checker.analysis.findings import Found
-from instep._checker.analysis.matching import Step
-from instep._checker.journal import Journals, Line, Loss, Symptom, of_kind
+from instep._checker.analysis.findings import FindingSet
+from instep._checker.analysis.matching import MatchedStep
+from instep._checker.journal import Journals, Line, LossInfo, Symptom, of_kind
 from instep._utils.errors import name_ranks
 
 
-def compare_metrics(journals: Journals, found: Found) -> None:
-    """Compare the metrics of a scheduler that watches for a plateau. The rates part sooner or later."""
+def compare_metrics(journals: Journals, found: FindingSet) -> None:
+    """Compare the metrics that the ranks give `ReduceLROnPlateau`. If those differ, so will the learning rates."""
     own = ([entry for entry in journals[rank] if entry.get("metric") is not None] for rank in sorted(journals))
     for entries in zip(*own, strict=False):
         if detail := _if_apart({entry["rank"]: entry["metric"] for entry in entries}):
@@ -21,6 +21,7 @@ def compare_metrics(journals: Journals, found: Found) -> None:
 
 
 def local_stop(journals: Journals) -> Symptom | None:
+    """Find early stopping that decides by a value that differs between ranks."""
     own = ([entry for entry in journals[rank] if entry["kind"] == "decision"] for rank in sorted(journals))
     for entries in zip(*own, strict=False):
         if len({(entry["stops_at"], entry["asked_at"]) for entry in entries}) > 1:
@@ -32,13 +33,15 @@ def local_stop(journals: Journals) -> Symptom | None:
 
 
 def _if_apart(values: dict[int, float]) -> str:
+    """Describe the ranks' values if they differ, and otherwise return ""."""
     numbers = values.values()
     if not all(map(math.isfinite, numbers)) or math.isclose(min(numbers), max(numbers), rel_tol=1e-5):
         return ""
     return " and ".join(f"{value:.6g} on {name_ranks([rank])}" for rank, value in values.items())
 
 
-def compare_buffers(steps: list[Step], found: Found) -> None:
+def compare_buffers(steps: list[MatchedStep], found: FindingSet) -> None:
+    """Add a note on buffers that differ between ranks at several steps."""
     apart: dict[str, list[Line]] = {}
     for step in steps:
         for name, (_, line) in step.first["buffers"].items():
@@ -48,12 +51,12 @@ def compare_buffers(steps: list[Step], found: Found) -> None:
         found.add(Symptom("local buffer", apart[names[0]][-1], names), steps[0].entries)
 
 
-def compare_counts(steps: list[Step], found: Found) -> None:
+def compare_counts(steps: list[MatchedStep], found: FindingSet) -> None:
     """Compare the numbers of the tokens or samples over which each rank's loss is a mean."""
-    uneven: list[list[Loss]] = []
+    uneven: list[list[LossInfo]] = []
     for step in steps:
-        readings = next((each for each in step.parameters.values() if all(one.local for one in each.values())), {})
-        for losses in zip(*(reading.local.losses for reading in readings.values() if reading.local), strict=False):
+        snapshots = next((each for each in step.parameters.values() if all(one.local for one in each.values())), {})
+        for losses in zip(*(snapshot.local.losses for snapshot in snapshots.values() if snapshot.local), strict=False):
             # A script that weighs each rank's loss has seen to it.
             if len({loss.counts for loss in losses}) > 1 and len({loss.weights for loss in losses}) == 1:
                 uneven.append(list(losses))
@@ -63,6 +66,7 @@ def compare_counts(steps: list[Step], found: Found) -> None:
 
 
 def one_device(journals: Journals) -> Symptom | None:
+    """Find that all ranks ask for the same GPU."""
     entries = [entry for _, entry in of_kind(journals, "devices")]
     asked = {(entry["visible"], index) for entry in entries for index in entry["lines"]}
     if len(entries) < max(2, len(journals)) or len(asked) > 1:
@@ -72,10 +76,7 @@ def one_device(journals: Journals) -> Symptom | None:
 
 
 def different_order(journals: Journals) -> Symptom | None:
-    """Find a difference in the order of the parameters that DDP takes in.
-
-    It pairs them by their places, and never looks at their names.
-    """
+    """Find a difference in the order of the parameters that DDP receives. It pairs them by position, not by name."""
     models: dict[tuple[tuple[int, ...], frozenset[str]], dict[int, dict[str, Line]]] = {}
     for rank, entry in of_kind(journals, "order"):
         models.setdefault((tuple(entry["members"]), frozenset(entry["places"])), {}).setdefault(rank, entry["places"])

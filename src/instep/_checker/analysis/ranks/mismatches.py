@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from instep._checker.analysis.causes import CAUSES
 from instep._checker.analysis.findings import Finding
 from instep._checker.analysis.ranks import forks
-from instep._checker.journal import Entry, Journals, Line
+from instep._checker.journal import BUFFERS, REDUCTION, Entry, Journals, file_and_line
 from instep._utils.errors import rank_table
 
-REDUCTION, BUFFERS = "the reduction of", "the broadcast of the buffers of"
 
-
-class Parting(NamedTuple):
+class CollectiveMismatch(NamedTuple):
     """The first collective on a group that is not the same for all members."""
 
     calls: dict[int, Entry]
@@ -26,22 +23,23 @@ class Parting(NamedTuple):
         return len({entry["call"] for entry in self.calls.values()}) > 1
 
 
-def partings(journals: Journals) -> Iterator[Parting]:
+def first_mismatches(journals: Journals) -> Iterator[CollectiveMismatch]:
+    """Yield the first mismatch of each process group. While the ranks run, one may only mean that a rank is late."""
     groups: dict[tuple[str, tuple[int, ...]], dict[int, list[Entry]]] = {}
     for rank, entries in sorted(journals.items()):
         for entry in entries:
             if entry["kind"] == "collective":
                 groups.setdefault((entry["group"], tuple(entry["members"])), {}).setdefault(rank, []).append(entry)
     for (_, members), sequences in groups.items():
-        for turn in range(max(map(len, sequences.values()))):
-            calls = {rank: sequence[turn] for rank, sequence in sequences.items() if turn < len(sequence)}
-            parting = Parting(calls, [rank for rank in members if rank not in calls])
-            if parting.absent or parting.is_conflict:
-                yield parting
+        for index in range(max(map(len, sequences.values()))):
+            calls = {rank: sequence[index] for rank, sequence in sequences.items() if index < len(sequence)}
+            mismatch = CollectiveMismatch(calls, [rank for rank in members if rank not in calls])
+            if mismatch.absent or mismatch.is_conflict:
+                yield mismatch
                 break
 
 
-def fate(entries: Sequence[Entry]) -> str:
+def status_of(entries: Sequence[Entry]) -> str:
     """Return one of "failed", "gone", "parked" or "running"."""
     for entry in reversed(entries):
         if entry["kind"] in ("ended", "left"):
@@ -51,30 +49,29 @@ def fate(entries: Sequence[Entry]) -> str:
     return "running"
 
 
-def short(line: Line) -> str:
-    return f"{os.path.basename(line[0])}:{line[1]}"
-
-
-def explain(parting: Parting, journals: Journals) -> Finding:
-    lines = {rank: entry["line"] for rank, entry in parting.calls.items()}
-    rows = {rank: [entry["call"], short(entry["line"])] for rank, entry in parting.calls.items()}
-    if not parting.is_conflict:
-        for rank in parting.absent:
+def explain(mismatch: CollectiveMismatch, journals: Journals) -> Finding:
+    """Turn a mismatch into a finding, at the branch where the ranks diverged if that is known."""
+    lines = {rank: entry["line"] for rank, entry in mismatch.calls.items()}
+    rows = {rank: [entry["call"], file_and_line(entry["line"])] for rank, entry in mismatch.calls.items()}
+    if not mismatch.is_conflict:
+        for rank in mismatch.absent:
             entries = journals.get(rank, ())
             line = next((entry["line"] for entry in reversed(entries) if "line" in entry), None)
-            doing = "has finished, last seen at" if fate(entries) == "gone" else "is at"
-            rows[rank] = ["has not started", ""] if line is None else [doing, short(line)]
+            doing = "has finished, last seen at" if status_of(entries) == "gone" else "is at"
+            rows[rank] = ["has not started", ""] if line is None else [doing, file_and_line(line)]
             lines |= {} if line is None else {rank: line}
-    reductions = all(entry["call"].startswith(REDUCTION) for entry in parting.calls.values())
-    cause = "absent" if not parting.is_conflict else "different order" if reductions else "different calls"
+    reductions = all(entry["call"].startswith(REDUCTION) for entry in mismatch.calls.values())
+    cause = "absent" if not mismatch.is_conflict else "different order" if reductions else "different calls"
     places = list(lines.values())
-    stacks = {line for entry in parting.calls.values() for line in entry["stack"]}
-    fork = forks.first(journals, stacks | forks.training_lines(journals))
-    evaluations = [entry["line"] for entry in parting.calls.values() if entry["evaluates"] and BUFFERS in entry["call"]]
+    stacks = {line for entry in mismatch.calls.values() for line in entry["stack"]}
+    fork = forks.first_divergence(journals, stacks | forks.training_lines(journals))
+    evaluations = [
+        entry["line"] for entry in mismatch.calls.values() if entry["evaluates"] and BUFFERS in entry["call"]
+    ]
     if (
-        parting.is_conflict
-        and all(entry["call"].startswith("all_gather") for entry in parting.calls.values())
-        and (len({(entry["line"], entry["call"].split()[-1]) for entry in parting.calls.values()}) == 1)
+        mismatch.is_conflict
+        and all(entry["call"].startswith("all_gather") for entry in mismatch.calls.values())
+        and (len({(entry["line"], entry["call"].split()[-1]) for entry in mismatch.calls.values()}) == 1)
     ):
         cause, fork = "unequal gather", None
     elif evaluations and (fork is None or fork.kind == "if"):
@@ -82,5 +79,5 @@ def explain(parting: Parting, journals: Journals) -> Finding:
     elif cause != "different order" and (symptom := forks.as_symptom(fork, journals)):
         return Finding(CAUSES[symptom.cause], symptom.line, f"{symptom.detail}.\n{rank_table(rows)}", "", set(rows))
     first, *others = dict.fromkeys((file, number) for file, number in [*places, *([fork.line] if fork else [])])
-    evidence = f"The ranks go different ways at {short(fork.line)}." if fork else ""
+    evidence = f"The ranks go different ways at {file_and_line(fork.line)}." if fork else ""
     return Finding(CAUSES[cause], first, rank_table(rows), evidence, ranks=set(rows), other_lines=others)

@@ -17,19 +17,21 @@ def compare(journals: Journals) -> Iterator[Symptom]:
         yield from _from_shifted_inputs(first, other)
 
 
-def _places(entries: list[Entry], field: str) -> dict[int, int]:
-    """Give the places of the values that come only once.
+def _positions(entries: list[Entry], field: str) -> dict[int, int]:
+    """Return the positions of the values that come only once.
 
     One that comes again is a constant, or belongs to a later epoch.
     """
     counts = Counter(entry[field] for entry in entries)
-    return {entry[field]: place for place, entry in enumerate(entries) if counts[entry[field]] == 1 and entry[field]}
+    return {
+        entry[field]: position for position, entry in enumerate(entries) if counts[entry[field]] == 1 and entry[field]
+    }
 
 
 def _shifts(first: Sequence[Entry], second: Sequence[Entry], kind: str, field: str) -> list[int | None]:
     """Say, for each of the first rank's entries, how much later the second had the same value."""
-    own, theirs = (_places([each for each in entries if each["kind"] == kind], field) for entries in (first, second))
-    return [theirs[value] - place if value in theirs else None for value, place in own.items()]
+    own, theirs = (_positions([each for each in entries if each["kind"] == kind], field) for entries in (first, second))
+    return [theirs[value] - position if value in theirs else None for value, position in own.items()]
 
 
 def _from_shifted_inputs(first: Sequence[Entry], second: Sequence[Entry]) -> Iterator[Symptom]:

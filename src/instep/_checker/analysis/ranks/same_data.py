@@ -28,21 +28,21 @@ def _same(calls: Calls, field: str) -> bool:
     return known and all(entry[field] == call[0][field] for call in calls for entry in call)
 
 
-def compare(journals: Journals, loops: list[list[samples.Loop]]) -> Symptom | None:
-    """Give the finding or note that the evidence bears out best."""
+def compare(journals: Journals, loops: list[list[samples.FirstPass]]) -> Symptom | None:
+    """Return the finding or note that the evidence supports best."""
     if len(journals) < 2 or not any(of_kind(journals, "collective")):
         return None
     forwards, backwards = _side_by_side(journals, "forward"), _side_by_side(journals, "backward")
     same_losses, training = _same(backwards, "loss"), [each for each in loops if each[0].trains]
     suspicions = [symptom for each in training for symptom in samples.in_training(each, journals)]
-    if suspicions and suspicions[0].cause == "one share":
+    if suspicions and suspicions[0].cause == "one shard":
         return suspicions[0]
     # Equal outputs with different losses mean different targets. Dropout makes the outputs differ too.
     if _same(forwards, "inputs") and (same_losses or not _same(forwards, "outputs")):
         return Symptom("same data", forwards[0][0]["line"], detail=counted(len(forwards), "call"))
     if not forwards and same_losses and not any(entry["gather"] for _, entry in of_kind(journals, "step")):
         return Symptom("same data", backwards[0][0]["line"], detail=counted(len(backwards), "call"))
-    of_noise = list(_from_generators(backwards))
+    of_noise = list(_from_rng_states(backwards))
     for symptom in _from_inputs(forwards):
         if of_noise or any(map(samples.are_disjoint, training)):  # so what their inputs have in common is the noise
             cause = "one noise" if symptom.cause in CAUSES else "same noise"
@@ -52,12 +52,13 @@ def compare(journals: Journals, loops: list[list[samples.Loop]]) -> Symptom | No
     return min(suspicions, key=lambda symptom: symptom.cause not in CAUSES, default=None)
 
 
-def draw_alike(journals: Journals) -> bool:
+def have_equal_rng_states(journals: Journals) -> bool:
+    """Say whether the ranks' RNGs were in the same state at every backward pass."""
     return _same(_side_by_side(journals, "backward"), "random")
 
 
 def _from_inputs(forwards: Calls) -> Iterator[Symptom]:
-    """Are two ranks' samples in one place of the batch closer than samples in other places, or of other calls?"""
+    """Find inputs in which two ranks' samples at one position are closer than those at other positions or calls."""
     sites: dict[Line, dict[tuple[int, int], tuple[Vectors, Vectors]]] = {}
     for first, second, *_ in forwards:
         pairs = zip(first["excerpts"], second["excerpts"], strict=False)
@@ -89,16 +90,16 @@ def _from_inputs(forwards: Calls) -> Iterator[Symptom]:
 
 
 def _differ_by_noise(one: Vectors, other: Vectors) -> bool:
-    """Data that is made up as `x + rank` or `x * rank` is meant to differ."""
+    """Say whether `other` is no affine function of `one`. Data made up as `x + rank` is meant to differ."""
     terms = np.stack([one.ravel(), np.ones(one.size)], 1)
     rest = other.ravel() - terms @ np.linalg.lstsq(terms, other.ravel(), rcond=None)[0]
     return bool(np.linalg.norm(rest) > 1e-5 * np.linalg.norm(other))
 
 
-def _ratios(own: Vectors, other: Vectors, strangers: Sequence[Vectors]) -> list[float]:
-    """Give, for each of the other rank's samples: its distance to this rank's, over that to the nearest stranger."""
+def _ratios(own: Vectors, other: Vectors, unrelated: Sequence[Vectors]) -> list[float]:
+    """Return, for each of the other rank's samples, its distance to this rank's over the nearest unrelated one's."""
     gaps = np.linalg.norm(other - own, axis=1)
-    baselines = np.min([np.linalg.norm(other - stranger, axis=1) for stranger in strangers], axis=0)
+    baselines = np.min([np.linalg.norm(other - rows, axis=1) for rows in unrelated], axis=0)
     return [float(gap / baseline) if baseline else math.inf for gap, baseline in zip(gaps, baselines, strict=True)]
 
 
@@ -111,7 +112,8 @@ def _mostly_below_one(ratios: list[float]) -> bool:
     return count > 0.6 * len(ratios) and count >= len(ratios) / 2 + 2 * math.sqrt(len(ratios))
 
 
-def _from_generators(backwards: Calls) -> Iterator[Symptom]:
+def _from_rng_states(backwards: Calls) -> Iterator[Symptom]:
+    """Find ranks whose RNGs advance at nearly every step, and always alike."""
     states = [call[0]["random"] for call in backwards]
     draws = sum(earlier != later for earlier, later in itertools.pairwise(states))
     # A loader draws once in each epoch.

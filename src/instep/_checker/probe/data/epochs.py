@@ -17,7 +17,7 @@ from instep._utils.wrapping import around
 
 
 @dataclass
-class _Pass:
+class _SamplerPass:
     """One iteration of a sampler. It counts once a backward trains on it: a peek or an evaluation may repeat."""
 
     order: tuple[int, int]
@@ -27,10 +27,10 @@ class _Pass:
     saw_backward: bool = False
 
 
-_untrained: weakref.WeakKeyDictionary[DistributedSampler[Any], _Pass] = weakref.WeakKeyDictionary()
+_untrained: weakref.WeakKeyDictionary[DistributedSampler[Any], _SamplerPass] = weakref.WeakKeyDictionary()
 _last_orders: weakref.WeakKeyDictionary[DistributedSampler[Any], tuple[int, int]] = weakref.WeakKeyDictionary()
 # The user's calls that last built the sampler or set its epoch.
-_renewals: weakref.WeakKeyDictionary[DistributedSampler[Any], list[Line]] = weakref.WeakKeyDictionary()
+_renewed_at: weakref.WeakKeyDictionary[DistributedSampler[Any], list[Line]] = weakref.WeakKeyDictionary()
 
 
 def _will_repeat(sampler: DistributedSampler[Any]) -> bool:
@@ -42,10 +42,11 @@ def _will_repeat(sampler: DistributedSampler[Any]) -> bool:
         return False
     outer = [(frame.f_code.co_filename, loop) for frame in frames for loop in syntax.loops_around(frame)]
     lines = {(file, number) for file, loop in outer if loop is not drawing for number in syntax.lines_of(loop)}
-    return bool(lines) and lines.isdisjoint(_renewals.get(sampler, ()))
+    return bool(lines) and lines.isdisjoint(_renewed_at.get(sampler, ()))
 
 
 def _count(sampler: DistributedSampler[Any]) -> None:
+    """Count the sampler's pass as a training epoch, and report it if its order is that of the last one."""
     latest = _untrained.pop(sampler)
     if _last_orders.get(sampler) == latest.order:
         recorder.report("same order", latest.line, [], f"its epoch stays at {latest.order[0]}")
@@ -58,19 +59,20 @@ def _count(sampler: DistributedSampler[Any]) -> None:
 def _count_passes() -> None:
     for sampler, latest in list(_untrained.items()):
         latest.saw_backward = True
-        if latest.evaluations_at_last_draw == passes.State.evaluations:
+        if latest.evaluations_at_last_draw == passes.BackwardCounts.evaluations:
             _count(sampler)
 
 
-def _followed(sampler: DistributedSampler[Any], indices: Iterator[int]) -> Iterator[int]:
-    latest = _untrained[sampler] = _Pass((sampler.epoch, sampler.seed), here())
-    with recorder.aside():
+def _tracked(sampler: DistributedSampler[Any], indices: Iterator[int]) -> Iterator[int]:
+    """Yield the sampler's indices, and track this pass over them."""
+    latest = _untrained[sampler] = _SamplerPass((sampler.epoch, sampler.seed), here())
+    with recorder.probing():
         latest.will_repeat = _will_repeat(sampler)
     for index in indices:
         # A training step may hold a forward pass without gradients too, as a teacher's or a generator's.
         if latest.saw_backward and _untrained.get(sampler) is latest:
             _count(sampler)
-        latest.evaluations_at_last_draw = passes.State.evaluations
+        latest.evaluations_at_last_draw = passes.BackwardCounts.evaluations
         yield index
 
 
@@ -79,11 +81,11 @@ def install() -> None:
 
     @around(DistributedSampler, "__iter__")
     def iterate(original: Any, sampler: DistributedSampler[Any]) -> Any:
-        return _followed(sampler, original(sampler)) if sampler.shuffle else original(sampler)
+        return _tracked(sampler, original(sampler)) if sampler.shuffle else original(sampler)
 
     def renew(original: Any, sampler: DistributedSampler[Any], *args: Any, **kwargs: Any) -> None:
         original(sampler, *args, **kwargs)
-        _renewals[sampler] = list(map(syntax.line_of, users_frames()))
+        _renewed_at[sampler] = list(map(syntax.line_of, users_frames()))
 
     for method in ("__init__", "set_epoch"):
         around(DistributedSampler, method)(renew)

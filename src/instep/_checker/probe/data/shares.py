@@ -1,4 +1,4 @@
-"""Notes which samples each loop's loader gives this rank, in that loop's first pass."""
+"""Records which samples each loop's loader gives this rank, in that loop's first pass."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from instep._checker.journal import Line, Share
+from instep._checker.journal import Line, LoaderShard
 from instep._checker.probe import summaries
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.script import held
@@ -32,7 +32,10 @@ _first_passes: weakref.WeakValueDictionary[Line, object] = weakref.WeakValueDict
 
 
 def _all_indices(issued: list[Any], rest: Any) -> bytes:
-    """Draw the rest of the epoch in a fork, since the check ends first, and the script's generators must not move."""
+    """Return the indices of the whole epoch, as int64 bytes, or nothing if they cannot be had.
+
+    The check ends before the epoch does, so a fork draws the `rest`. That leaves the script's RNGs as they are.
+    """
     reader, writer = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -55,7 +58,7 @@ def _all_indices(issued: list[Any], rest: Any) -> bytes:
 
 
 def _fingerprint(dataset: Any) -> tuple[int, bool]:
-    """It is equal on ranks that have one dataset. Also whether it holds samples, or their names."""
+    """Return a digest that is equal for equal datasets, and whether it covers the samples or their names."""
     leaves = flatten(getattr(dataset, "__dict__", None) or dataset)[0]
     plain = [leaf for leaf in leaves if isinstance(leaf, str | int | float)]
     arrays = [leaf.flat[:4096].tolist() for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.dtype != object]
@@ -64,39 +67,38 @@ def _fingerprint(dataset: Any) -> tuple[int, bool]:
     return digest, bool(arrays) or tensors is not None or len(plain) >= len(dataset)
 
 
-def _share(iterator: Any, line: Line) -> Share:
+def _describe_shard(iterator: Any, line: Line) -> LoaderShard:
     dataset, sampler, rest, workers = read_by(iterator)
-    share = Share(line, _made_at.get(iterator, line), workers)
+    shard = LoaderShard(line, _made_at.get(iterator, line), workers)
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or len(dataset) > _MOST_SAMPLES:
-        return share
+        return shard
     indices, offered = np.frombuffer(_all_indices(_issued.get(iterator, []), rest), np.int64), np.arange(len(dataset))
     if not len(indices) or indices.min() < 0 or indices.max() >= len(dataset):
-        return share
+        return shard
     while not isinstance(sampler, DistributedSampler | None):
         sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
     choices = []
     if sampler is not None:
         made_at = _made_at.get(sampler, line)
         choices += [("sampler", made_at, sampler.seed), ("sampler", _epoch_set_at.get(sampler, line), sampler.epoch)]
-        is_plain = type(sampler).__iter__ is DistributedSampler.__iter__ and len(vars(sampler)["dataset"]) == len(
-            dataset
-        )
-        share = share._replace(sampler=made_at if is_plain else None)
+        is_stock = type(sampler).__iter__ is DistributedSampler.__iter__
+        is_plain = is_stock and len(vars(sampler)["dataset"]) == len(dataset)
+        shard = shard._replace(sampler=made_at if is_plain else None)
     while isinstance(dataset, Subset):
         chosen = np.asarray(torch.as_tensor(dataset.indices).cpu(), np.int64)
         choices.insert(0, ("split", _made_at.get(dataset, line), zlib.crc32(chosen.tobytes())))
         indices, offered, dataset = chosen[indices], chosen[offered], dataset.dataset
     digest, holds_samples = _fingerprint(dataset)
-    return share._replace(
+    return shard._replace(
         dataset=digest, holds_samples=holds_samples, indices=indices, offered=offered, choices=choices
     )
 
 
-def _note_batch(iterator: object, batch: object, builds_graph: bool) -> None:
+def _record_batch(iterator: object, batch: object, builds_graph: bool) -> None:
     if (line := here()) not in _loops:
         _loops.add(line)
         _first_passes[line] = iterator
-        recorder.write("share", share=_share(iterator, line), held=held.numbers())
+        recorder.write("shard", shard=_describe_shard(iterator, line), held=held.numbers())
     _issued.pop(iterator, None)
     if _first_passes.get(line) is iterator:
         tensors = summaries.tensors_in(batch)
@@ -107,17 +109,17 @@ def _note_batch(iterator: object, batch: object, builds_graph: bool) -> None:
 
 
 def install() -> None:
-    def noting(places: weakref.WeakKeyDictionary[object, Line]) -> Any:
+    def remembering_line(lines: weakref.WeakKeyDictionary[object, Line]) -> Any:
         def call(original: Any, owner: object, *args: Any, **kwargs: Any) -> None:
             original(owner, *args, **kwargs)
             with contextlib.suppress(TypeError):  # a subclass may have no hash
-                places[owner] = here()
+                lines[owner] = here()
 
         return call
 
     for kind in (Subset, DistributedSampler, DataLoader):
-        around(kind, "__init__")(noting(_made_at))
-    around(DistributedSampler, "set_epoch")(noting(_epoch_set_at))
+        around(kind, "__init__")(remembering_line(_made_at))
+    around(DistributedSampler, "set_epoch")(remembering_line(_epoch_set_at))
 
     @around(LoaderIterator, "__init__")
     def begin(original: Any, iterator: object, loader: object) -> None:
@@ -137,6 +139,6 @@ def install() -> None:
             for line in [line for line, first in _first_passes.items() if first is iterator]:
                 del _first_passes[line]
             raise
-        with recorder.aside():
-            _note_batch(iterator, batch, builds_graph)
+        with recorder.probing():
+            _record_batch(iterator, batch, builds_graph)
         return batch

@@ -28,17 +28,19 @@ from instep._torch.loaders import LoaderIterator
 from instep._utils.user_code import is_users
 from instep._utils.wrapping import around
 
-_LONG_SHARE, _SHORT_SHARE = 0.4, 0.2  # of the check's steps: a pass above the first is cut to the second
+_LONG_FRACTION, _SHORT_FRACTION = 0.4, 0.2  # of the check's steps: a pass above the first is cut to the second
 _STEPS_OF_NOTICE = 2  # between the decision and the end, so that no rank is past the end when it learns of it
 _WAIT_FOR_PEERS_S = 2.0  # they may have no such pass
 
-_passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()  # by a loader's iterator
+_passes: weakref.WeakKeyDictionary[Any, _LoaderPass] = weakref.WeakKeyDictionary()  # by a loader's iterator
 _begun: collections.Counter[Line] = collections.Counter()
 _measured: weakref.WeakSet[Any] = weakref.WeakSet()  # loaders whose length the script has asked for
 _length_of = DataLoader.__len__
 
 
-class _Pass:
+class _LoaderPass:
+    """One iteration over a DataLoader, and the batch at which the checker ends it."""
+
     def __init__(self, loader: Any) -> None:
         self._line, self._loader = here(), weakref.ref(loader)
         _begun[self._line] += 1
@@ -49,8 +51,8 @@ class _Pass:
             self._length = _length_of(loader)
         self._taken, self._end = 0, math.inf
         self._is_decided = not recorder.settings["shortens"] or recorder.settings["steps"] < FEWEST_STEPS_TO_SHORTEN
-        self._steps_at_start = self._steps_at_last_draw = steps.State.steps
-        self._backwards_at_start = passes.State.backwards
+        self._steps_at_start = self._steps_at_last_draw = steps.StepState.steps
+        self._backwards_at_start = passes.BackwardCounts.backwards
         self._stepped_after: list[int] = [0]  # how many batches had been taken at each step
         self._is_over_epochs = False
         self._first_tested: list[float] = []
@@ -58,8 +60,9 @@ class _Pass:
             self._post(f"length-{dist.get_rank()}", self._length or 0)
 
     def may_draw(self) -> bool:
-        if steps.State.steps > self._steps_at_last_draw:
-            self._steps_at_last_draw = steps.State.steps
+        """Count a request for a batch, and say whether the pass goes on."""
+        if steps.StepState.steps > self._steps_at_last_draw:
+            self._steps_at_last_draw = steps.StepState.steps
             self._stepped_after.append(self._taken)
         if self._taken == 1:
             self._is_over_epochs, self._first_tested = loops.is_in_a_loop_over_epochs(), loops.tested_numbers()
@@ -70,7 +73,7 @@ class _Pass:
         self._taken += 1
         return self._taken <= self._end
 
-    def note_end(self, is_early: bool) -> None:
+    def record_end(self, is_early: bool) -> None:
         # If training ends at a count of steps, the ranks need not be in one epoch at one time.
         may_count_steps = not self._is_over_epochs or loops.has_a_counter(self._first_tested, loops.tested_numbers())
         recorder.write(
@@ -79,10 +82,13 @@ class _Pass:
             trained=self._steps_at_last_draw > self._steps_at_start,
             length=self._length,
             is_early=is_early,
-            reductions=None if may_count_steps or collectives.State.joining else passes.State.reductions[True],
+            reductions=None
+            if may_count_steps or collectives.CollectiveCounts.joining
+            else passes.BackwardCounts.reductions[True],
         )
 
     def _decide(self) -> None:
+        """Set this rank's end, once any rank has proposed one."""
         if not (self._folder / "end").is_symlink() and (end := self._proposal()) is not None:
             self._post("end", end)
         if (self._folder / "end").is_symlink():
@@ -91,33 +97,31 @@ class _Pass:
             # Only a `for` is sure to expect the end at any time.
             if end and (loop := loops.drawing_loop()):
                 # A script may itself end the loop at the shortest rank's length, to even out the ranks.
-                knows_shortest = self._length in collectives.State.minimised and any(loops.exit_tests(loop))
+                knows_shortest = self._length in collectives.CollectiveCounts.minimised and any(loops.exit_tests(loop))
                 has_own_end = not shortest or loops.is_sliced(loop) or knows_shortest
                 if not has_own_end and self._length and self._length > shortest and any(loops.exit_tests(loop)):
-                    recorder.write("uneven cut", steps_to_end=steps.State.steps + self._length)
+                    recorder.write("uneven cut", steps_to_end=steps.StepState.steps + self._length)
                 end += 0 if has_own_end else (self._length or 0) - shortest
                 self._end = end if end < (self._length or math.inf) else math.inf
 
     def _proposal(self) -> int | None:
-        """Say after how many batches the shortest rank is to end.
-
-        It is 0 for a whole pass, and None if it is too soon.
-        """
+        """Return after how many batches the shortest rank is to end: 0 for a whole pass, None if it is too soon."""
         budget, taken = recorder.settings["steps"], self._taken
-        stepped = steps.State.steps - self._steps_at_start
+        stepped = steps.StepState.steps - self._steps_at_start
         if not stepped:
-            is_evaluation = passes.State.backwards == self._backwards_at_start
+            is_evaluation = passes.BackwardCounts.backwards == self._backwards_at_start
             return taken + _STEPS_OF_NOTICE if is_evaluation and taken >= budget else None
-        if self._stepped_after[-1] != taken or stepped + _STEPS_OF_NOTICE < budget * _SHORT_SHARE:
+        if self._stepped_after[-1] != taken or stepped + _STEPS_OF_NOTICE < budget * _SHORT_FRACTION:
             return None
-        for_a_step = taken - self._stepped_after[-2]
-        shortest, end = min(self._lengths()), taken + _STEPS_OF_NOTICE * for_a_step
-        if shortest and (shortest <= end or shortest * stepped / taken <= budget * _LONG_SHARE):
+        batches_per_step = taken - self._stepped_after[-2]
+        shortest, end = min(self._lengths()), taken + _STEPS_OF_NOTICE * batches_per_step
+        if shortest and (shortest <= end or shortest * stepped / taken <= budget * _LONG_FRACTION):
             return 0
         # Batches that are left over after the last whole step stay so, unless the script may look out for them.
-        return end if not shortest or self._loader() in _measured else end + (shortest - end) % for_a_step
+        return end if not shortest or self._loader() in _measured else end + (shortest - end) % batches_per_step
 
     def _lengths(self) -> list[int]:
+        """Return the lengths of the ranks' loaders, after a short wait for them. A stream counts as 0."""
         deadline = time.monotonic() + _WAIT_FOR_PEERS_S
         while len(posted := list(self._folder.glob("length-*"))) < (dist.is_initialized() and dist.get_world_size()):
             if time.monotonic() >= deadline:
@@ -136,8 +140,8 @@ def install() -> None:
     @around(DataLoader, "__iter__")
     def begin(original: Any, loader: Any) -> Any:
         iterator = original(loader)
-        with recorder.aside():
-            _passes[iterator] = _Pass(loader)
+        with recorder.probing():
+            _passes[iterator] = _LoaderPass(loader)
         return iterator
 
     @around(DataLoader, "__len__")
@@ -151,14 +155,14 @@ def install() -> None:
         if (current := _passes.get(iterator)) is None:
             return original(iterator)
         goes_on = True
-        with recorder.aside():
-            branches.follow_the_scripts_frames()
+        with recorder.probing():
+            branches.trace_the_scripts_frames()
             goes_on = current.may_draw()
         try:
             if not goes_on:
                 raise StopIteration
             return original(iterator)
         except StopIteration:
-            with recorder.aside():
-                _passes.pop(iterator).note_end(is_early=not goes_on)
+            with recorder.probing():
+                _passes.pop(iterator).record_end(is_early=not goes_on)
             raise

@@ -9,7 +9,7 @@ from torch import nn
 
 from instep._checker.journal import Line
 from instep._checker.probe import summaries
-from instep._checker.probe.model.wrappers import Wrapper
+from instep._checker.probe.model.wrappers import WrapperRecord
 from instep._checker.probe.recorder import here
 from instep._tensors.kinds import is_ordinary
 from instep._torch.tensors import without_compile_prefix
@@ -19,14 +19,14 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _used_at: weakref.WeakKeyDictionary[nn.Module, dict[str, Line]] = weakref.WeakKeyDictionary()
 
 
-def note_read(module: nn.Module, name: str, frame: FrameType) -> None:
+def record_read(module: nn.Module, name: str, frame: FrameType) -> None:
     """Remember the first line of a forward pass that uses this buffer. A write through `.data` leaves no trace."""
-    if Wrapper.running and name not in _STATISTICS and name not in _used_at.get(module, ()):
+    if WrapperRecord.running and name not in _STATISTICS and name not in _used_at.get(module, ()):
         _used_at.setdefault(module, {})[name] = here(frame)
 
 
-def read(wrapper: Wrapper) -> dict[str, tuple[int, Line | None]]:
-    """Give, by name, the digest of each that DDP overwrites with rank 0's, and the first line that uses it."""
+def read(wrapper: WrapperRecord) -> dict[str, tuple[int, Line | None]]:
+    """Return, for each buffer that DDP overwrites with rank 0's, its digest and the first line that uses it."""
     found = {}
     if wrapper.broadcasts_buffers:
         for prefix, module in wrapper.module.named_modules():

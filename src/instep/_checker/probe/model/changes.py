@@ -18,6 +18,8 @@ from instep._utils.wrapping import around
 
 
 class Replacement(NamedTuple):
+    """Where a parameter was replaced, and under which attribute of which module it had been."""
+
     line: Line
     owner: weakref.ref[nn.Module]
     key: str
@@ -29,6 +31,7 @@ replaced = WeakIdKeyDictionary()
 
 
 def parameters_at(owner: nn.Module, key: str) -> list[Tensor]:
+    """Return the parameters that are now under one attribute of a module."""
     parameters, _, children = module_tables(owner)
     return _parameters_of(parameters.get(key, children.get(key)))
 
@@ -38,26 +41,26 @@ def _parameters_of(value: object) -> list[Tensor]:
 
 
 def _is_built(value: object) -> TypeGuard[nn.Module]:
-    """A module may be attached before its own constructor has run."""
+    """Say whether this is a module whose constructor has run. One may be attached before that."""
     return isinstance(value, nn.Module) and "_parameters" in vars(value)
 
 
-def _note(parameters: Iterable[Tensor]) -> None:
+def _mark_changed(parameters: Iterable[Tensor]) -> None:
     changed_at.update(dict.fromkeys(map(id, parameters), here()))
 
 
-def _note_arrival(owner: nn.Module, value: object, parameters: list[Tensor]) -> None:
-    """Note a new parameter, only in a wrapped model: a model that goes into some other container has not changed."""
+def _mark_added(owner: nn.Module, value: object, parameters: list[Tensor]) -> None:
+    """Record new parameters, but only in a wrapped model. One that is put in another container has not changed."""
     for wrapper in wrappers.newest_first():
-        if owner in wrapper.parts:
-            wrapper.parts.update(value.modules() if _is_built(value) else ())
-            _note(parameters)
+        if owner in wrapper.submodules:
+            wrapper.submodules.update(value.modules() if _is_built(value) else ())
+            _mark_changed(parameters)
 
 
 def _on_registration(owner: nn.Module, key: str, value: object) -> None:
     old, new = parameters_at(owner, key), _parameters_of(value)
     old_ids, new_ids = set(map(id, old)), set(map(id, new))
-    _note_arrival(owner, value, [parameter for parameter in new if id(parameter) not in old_ids])
+    _mark_added(owner, value, [parameter for parameter in new if id(parameter) not in old_ids])
     for parameter in old:
         if id(parameter) not in new_ids:
             replaced[parameter] = Replacement(here(), weakref.ref(owner), key)
@@ -71,7 +74,7 @@ def install() -> None:
 
         @around(container, "insert")
         def insert(original: Any, self: nn.Module, index: int, module: nn.Module) -> Any:
-            _note_arrival(self, module, _parameters_of(module))
+            _mark_added(self, module, _parameters_of(module))
             return original(self, index, module)
 
     @around(nn.Parameter, "__setattr__")
@@ -79,15 +82,15 @@ def install() -> None:
         is_cast = name == "data" and isinstance(value, Tensor) and _kind(value) != _kind(parameter)
         trackers = [wrapper for wrapper in wrappers.newest_first() if is_cast and wrapper.tracks(parameter)]
         for wrapper in trackers:
-            wrapper.note_cast(parameter)
+            wrapper.mark_cast(parameter)
         if trackers or (name == "requires_grad" and value and not parameter.requires_grad):
-            _note([parameter])
+            _mark_changed([parameter])
         original(parameter, name, value)
 
     @around(nn.Parameter, "requires_grad_")
     def unfreeze(original: Any, parameter: Tensor, requires_grad: bool = True) -> Any:
         if requires_grad and not parameter.requires_grad:
-            _note([parameter])
+            _mark_changed([parameter])
         return original(parameter, requires_grad)
 
 

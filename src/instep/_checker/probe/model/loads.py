@@ -1,4 +1,4 @@
-"""Watches checkpoints being loaded."""
+"""Records each `load_state_dict`, and reports one that matched nothing because of the prefix `module.`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from instep._utils.wrapping import around
 
 
 def _bare(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part != "module")
+    return ".".join(name for name in key.split(".") if name != "module")
 
 
 def _check_prefix(state: Mapping[str, Any], missing: list[str], unexpected: list[str]) -> None:
@@ -29,7 +29,7 @@ def _check_prefix(state: Mapping[str, Any], missing: list[str], unexpected: list
 
 
 def _is_a_side_model(target: object) -> bool:
-    """Such as a copy in which one rank evaluates."""
+    """Say whether this is a model beside the wrapped ones, such as a copy in which one rank evaluates."""
     holders = wrappers.holders()
     return isinstance(target, nn.Module) and bool(holders) and holders.keys().isdisjoint(map(id, target.parameters()))
 
@@ -43,7 +43,7 @@ def _watch(kind: type, what: str) -> None:
     @around(kind, "load_state_dict")
     def load(original: Any, target: object, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         result = original(target, state_dict, *args, **kwargs)
-        with recorder.aside():
+        with recorder.probing():
             if not _is_a_side_model(target):
                 recorder.write("load", what=what, digest=_digest(dict(state_dict)), line=here())
             if kind is nn.Module:

@@ -20,18 +20,20 @@ from instep._torch.tensors import identities, without_compile_prefix
 from instep._utils.user_code import is_users, outward
 
 
-class About(NamedTuple):
+class UnwrappedTensor(NamedTuple):
+    """How a report names an unwrapped tensor."""
+
     name: str
     is_in_a_module: bool
     identity: object  # since an id is given out again
 
 
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_known: dict[int, About] = {}
+_known: dict[int, UnwrappedTensor] = {}
 _generations: dict[str, tuple[object, int]] = {}
 
 
-def about(tensor: Tensor) -> About:
+def describe(tensor: Tensor) -> UnwrappedTensor:
     (identity,) = identities([tensor])
     if (known := _known.get(id(tensor))) and known.identity is identity:
         return known
@@ -41,11 +43,12 @@ def about(tensor: Tensor) -> About:
         name = min(
             _variables(tensor), key=lambda name: len(name) == 1, default=f"a tensor of shape {list(tensor.shape)}"
         )
-        known = _known[id(tensor)] = About(name, False, identity)
+        known = _known[id(tensor)] = UnwrappedTensor(name, False, identity)
     return known
 
 
 def generation(place: str, tensor: Tensor) -> int:
+    """Return how many other tensors have had this `place` in an optimizer before this one."""
     (identity,) = identities([tensor])
     last, count = _generations.get(place, (identity, 0))
     _generations[place] = identity, count + (last is not identity)
@@ -53,33 +56,33 @@ def generation(place: str, tensor: Tensor) -> int:
 
 
 def _search_models(wanted: Tensor) -> None:
-    """No wrapper leads to its model, so only the collector does."""
+    """Name the parameters of each model that holds `wanted`. With no wrapper, only the garbage collector knows it."""
     modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and "_modules" in vars(m)]
     children = {id(child) for module in modules for child in module.children()}
     for root in (module for module in modules if id(module) not in children):
         named = dict(root.named_parameters())
         if any(parameter is wanted for parameter in named.values()):
             for (name, parameter), identity in zip(named.items(), identities(list(named.values())), strict=True):
-                _known[id(parameter)] = About(without_compile_prefix(name), True, identity)
+                _known[id(parameter)] = UnwrappedTensor(without_compile_prefix(name), True, identity)
             if not wrappers.has_had_any():
-                _follow(root)
+                _track_forwards(root)
 
 
-def _follow(model: nn.Module) -> None:
+def _track_forwards(model: nn.Module) -> None:
     """Watch this model's forward passes. A hook on the model itself would be pickled and scripted with it."""
     _models.add(model)
-    _listen()
+    _hook_all_modules()
 
 
 @functools.cache
-def _listen() -> None:
-    register_module_forward_hook(_note_forward, with_kwargs=True)
+def _hook_all_modules() -> None:
+    register_module_forward_hook(_record_forward, with_kwargs=True)
 
 
-def _note_forward(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    """Note a forward pass. In a script that syncs by hand, these stand for the calls of a wrapper."""
+def _record_forward(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    """Record a forward pass. In a script that syncs by hand, these stand for the calls of a wrapper."""
     if not torch.compiler.is_compiling() and module in _models and torch.is_grad_enabled() and module.training:
-        with recorder.aside():
+        with recorder.probing():
             forward = wrappers.forward_on((args, kwargs), syncs=False)
             forward.outputs = summaries.digest_all(output)
             forward.write()

@@ -1,4 +1,4 @@
-"""Notes the order of a model's parameters as DDP takes them in, and where each was made."""
+"""Records the order of a model's parameters as DDP receives them, and the line that made each."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def write(model: nn.Module, members: list[int]) -> None:
 
 
 def install() -> None:
-    def note(module: nn.Module, *_: object) -> None:
+    def remember_line(module: nn.Module, *_: object) -> None:
         _made_at[module] = here()
 
-    register_module_parameter_registration_hook(note)
+    register_module_parameter_registration_hook(remember_line)

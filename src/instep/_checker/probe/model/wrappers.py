@@ -1,4 +1,4 @@
-"""Follows each stock wrapper: what it took in when it was built, and what its reducer expects now."""
+"""Tracks each stock DDP or DataParallel wrapper: the parameters that it was built on, and what its reducer awaits."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from instep._checker.analysis.ranks.mismatches import BUFFERS
-from instep._checker.journal import Excerpt, Line
+from instep._checker.journal import BUFFERS, InputExcerpt, Line
 from instep._checker.probe import summaries
 from instep._checker.probe.model import order
 from instep._checker.probe.recorder import here, recorder
@@ -28,24 +27,24 @@ from instep._utils.errors import counted
 from instep._utils.wrapping import around
 
 _UNFINISHED = "Expected to have finished reduction"
-_known: weakref.WeakKeyDictionary[nn.Module, Wrapper] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[nn.Module, WrapperRecord] = weakref.WeakKeyDictionary()
 _made: Counter[tuple[int, ...]] = Counter()
 # By a parameter's id: its identity, and how it lost its wrapper, should it have none now.
 _unwrappings: dict[int, tuple[object, Unwrapping]] = {}
 # Gets a wrapper whose forward has just found the last reduction unfinished.
-on_unfinished: list[Callable[[Wrapper], None]] = []
+on_unfinished: list[Callable[[WrapperRecord], None]] = []
 
 
 @dataclass
-class Forward:
-    """One call through a wrapper. The autograd nodes that it made date from `start` to before `end`."""
+class ForwardCall:
+    """One call of a wrapper. Its autograd nodes have the sequence numbers in `range(start, end)`."""
 
     start: int
     end: int
     syncs: bool
     line: Line
     inputs: int | None
-    excerpts: list[Excerpt]
+    excerpts: list[InputExcerpt]
     outputs: int | None = None
     trained_on: bool = False
 
@@ -58,11 +57,11 @@ class Unwrapping:
     """Where the script last took the module out of its wrapper."""
 
     line: Line
-    words: str
+    where: str
 
 
-class Wrapper:
-    """It holds all that the probe needs, since the collector can take the stock wrapper at any moment."""
+class WrapperRecord:
+    """All that the probe knows of one stock wrapper, which the garbage collector may take at any moment."""
 
     running = 0  # forward passes, of all wrappers
 
@@ -75,7 +74,7 @@ class Wrapper:
         self.title = f"wrapper {_made[self.peers]} ({type(self.module).__name__})"
         self.named_at_start = self.named()
         self.ids_at_start = set(map(id, self.named_at_start.values()))
-        self.parts = weakref.WeakSet(self.module.modules())
+        self.submodules = weakref.WeakSet(self.module.modules())
         reduced = spying.reduced_parameters(stock) if self.is_ddp else []
         self.tracked = {id(parameter): (parameter.dtype, parameter.device) for parameter in reduced}
         ignored = stock.parameters_to_ignore if self.is_ddp else ()
@@ -86,14 +85,14 @@ class Wrapper:
         self.hook: Any = None
         self.hooked_at: Line | None = None
         self.unwrapped = Unwrapping(here(), " after this line")
-        self.forwards: deque[Forward] = deque(maxlen=256)
+        self.forwards: deque[ForwardCall] = deque(maxlen=256)
         self.awaited: set[int] = set()  # by the reducer; empty if it would not notice a backward
         self.unfinished_at: Line | None = None  # the backward that began a reduction and left some awaited
         self.reductions: Counter[int] = Counter()  # between one join and the next
         self.has_ordered_buckets = False
 
     def named(self) -> dict[str, Tensor]:
-        """Do as `named_parameters`, in half the time."""
+        """Return what `named_parameters` does, in half the time."""
         found: dict[int, tuple[str, Tensor]] = {}
         for prefix, module in self.module.named_modules():
             prefix = prefix and without_compile_prefix(prefix + ".")
@@ -103,18 +102,22 @@ class Wrapper:
         return dict(found.values())
 
     def tracks(self, parameter: Tensor) -> bool:
-        """A cast gives a parameter a new node in the graph, which the reducer has not hooked. So does one back."""
+        """Say whether the reducer's hook is still on this parameter.
+
+        A cast gives a parameter a new node in the graph, which the reducer has not hooked. So does a cast back.
+        """
         is_alike = self.tracked.get(id(parameter)) == (parameter.dtype, parameter.device)
         return is_alike and id(parameter) not in self._cast
 
-    def note_cast(self, parameter: Tensor) -> None:
+    def mark_cast(self, parameter: Tensor) -> None:
         self._cast.add(id(parameter))
 
-    def forward_at(self, time: int) -> Forward | None:
+    def forward_at(self, time: int) -> ForwardCall | None:
+        """Return the call that made the autograd node with this sequence number."""
         return next((forward for forward in reversed(self.forwards) if forward.start <= time < forward.end), None)
 
 
-def newest_first() -> Iterator[Wrapper]:
+def newest_first() -> Iterator[WrapperRecord]:
     return reversed(list(_known.values()))
 
 
@@ -127,16 +130,16 @@ def unwrapping_of(parameter: Tensor) -> Unwrapping | None:
     return unwrapping if identity is identities([parameter])[0] else None
 
 
-def note_unwrapping(stock: nn.Module) -> None:
-    if not Wrapper.running and (wrapper := _known.get(stock)):
-        wrapper.unwrapped.line, wrapper.unwrapped.words = here(), " here"
+def record_unwrapping(stock: nn.Module) -> None:
+    if not WrapperRecord.running and (wrapper := _known.get(stock)):
+        wrapper.unwrapped.line, wrapper.unwrapped.where = here(), " here"
 
 
-Holders = dict[int, tuple[Wrapper, str, Tensor]]
+Holders = dict[int, tuple[WrapperRecord, str, Tensor]]
 
 
 def holders() -> Holders:
-    """Find the wrapper that answers for each parameter, and its name there. The newest that tracks it wins."""
+    """Return, by each parameter's id, its wrapper and its name there. The newest wrapper that tracks it wins."""
     found: Holders = {}
     for wrapper in newest_first():
         for name, parameter in wrapper.named().items():
@@ -146,9 +149,9 @@ def holders() -> Holders:
     return found
 
 
-def _follow(stock: nn.Module) -> None:
-    with recorder.aside():
-        wrapper = _known[stock] = Wrapper(stock)
+def _track(stock: nn.Module) -> None:
+    with recorder.probing():
+        wrapper = _known[stock] = WrapperRecord(stock)
         if wrapper.is_ddp:
             _let_the_group_outlive_the_reducer(stock)
             parameters = list(wrapper.named_at_start.values())
@@ -167,29 +170,38 @@ def _let_the_group_outlive_the_reducer(stock: Any) -> None:
         weakref.finalize(owner, lambda _group: None, stock.process_group).atexit = False
 
 
-def _orders_buckets_now(wrapper: Wrapper, stock: Any) -> bool:
-    """DDP does that once, in C++, in the forward after its first reduction. A rank that joined early may not."""
-    if wrapper.has_ordered_buckets or not wrapper.reductions[0] or wrapper.unfinished_at or collectives.State.joins:
+def _orders_buckets_now(wrapper: WrapperRecord, stock: Any) -> bool:
+    """Say whether this forward pass broadcasts the bucket order.
+
+    DDP does that once, in C++, in the forward after its first reduction. A rank that joined early may not.
+    """
+    if (
+        wrapper.has_ordered_buckets
+        or not wrapper.reductions[0]
+        or wrapper.unfinished_at
+        or collectives.CollectiveCounts.joins
+    ):
         return False
     return bool(stock.static_graph or not stock.find_unused_parameters)
 
 
-def forward_on(arguments: object, syncs: bool) -> Forward:
+def forward_on(arguments: object, syncs: bool) -> ForwardCall:
     inputs, excerpts = summaries.digest_all(arguments), summaries.excerpts(arguments)
-    return Forward(graph_clock(), sys.maxsize, syncs, here(), inputs, excerpts)
+    return ForwardCall(graph_clock(), sys.maxsize, syncs, here(), inputs, excerpts)
 
 
 @untraced
-def _enter(stock: Any, arguments: object) -> Forward | None:
+def _enter(stock: Any, arguments: object) -> ForwardCall | None:
+    """Record the start of a wrapper's forward pass, and the collectives that DDP will launch in it."""
     wrapper, builds_graph, forward = _known.get(stock), torch.is_grad_enabled(), None
-    Wrapper.running += 1
-    with recorder.aside():
-        branches.follow_the_scripts_frames()
+    WrapperRecord.running += 1
+    with recorder.probing():
+        branches.trace_the_scripts_frames()
         if wrapper is not None and builds_graph and _orders_buckets_now(wrapper, stock):
             wrapper.has_ordered_buckets = True
-            collectives.note(stock.process_group, f"the broadcast of the bucket order of {wrapper.title}")
+            collectives.record(stock.process_group, f"the broadcast of the bucket order of {wrapper.title}")
         if wrapper is not None and wrapper.is_ddp and stock.will_sync_module_buffers():
-            collectives.note(stock.process_group, f"{BUFFERS} {wrapper.title}")
+            collectives.record(stock.process_group, f"{BUFFERS} {wrapper.title}")
         if wrapper is not None and builds_graph:
             syncs = wrapper.is_ddp and stock.require_backward_grad_sync
             wrapper.marks_unused = wrapper.is_ddp and (stock.find_unused_parameters or stock.static_graph)
@@ -199,12 +211,12 @@ def _enter(stock: Any, arguments: object) -> Forward | None:
 
 
 @untraced
-def _leave(stock: Any, forward: Forward | None, output: object, error: BaseException | None) -> None:
-    Wrapper.running -= 1
+def _leave(stock: Any, forward: ForwardCall | None, output: object, error: BaseException | None) -> None:
+    WrapperRecord.running -= 1
     if forward is None:
         return
     wrapper, forward.end = _known[stock], graph_clock()
-    with recorder.aside():
+    with recorder.probing():
         forward.outputs = summaries.digest_all(output)
         if error is None and forward.syncs:
             wrapper.awaited, wrapper.unfinished_at = set(wrapper.tracked), None
@@ -230,18 +242,19 @@ def _watch(kind: Any) -> None:
 
     @around(kind, "__init__")
     def build(original: Any, wrapper: nn.Module, *args: Any, **kwargs: Any) -> None:
-        with recorder.aside():
-            _note_construction(kind, *args, **kwargs)
+        with recorder.probing():
+            _record_construction(kind, *args, **kwargs)
         original(wrapper, *args, **kwargs)
-        _follow(wrapper)
+        _track(wrapper)
 
     @around(kind, "__setstate__")
     def restore(original: Any, wrapper: nn.Module, state: object) -> None:
         original(wrapper, state)
-        _follow(wrapper)
+        _track(wrapper)
 
 
-def _note_construction(kind: type, module: object = None, *args: Any, **kwargs: Any) -> None:
+def _record_construction(kind: type, module: object = None, *args: Any, **kwargs: Any) -> None:
+    """Record the order of the parameters, and the collective with which DDP's constructor verifies them."""
     if kind is StockDDP and isinstance(module, nn.Module) and dist.is_initialized() and not kwargs.get("device_mesh"):
         group = next((one for one in (*args, *kwargs.values()) if isinstance(one, dist.ProcessGroup)), dist.group.WORLD)
         ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
@@ -249,7 +262,7 @@ def _note_construction(kind: type, module: object = None, *args: Any, **kwargs: 
         if group is not None:
             order.write(module, dist.get_process_group_ranks(group))
         if group is not None and kwargs.get("init_sync", True):
-            collectives.note(group, f"DistributedDataParallel() of {counted(count, 'parameter')}")
+            collectives.record(group, f"DistributedDataParallel() of {counted(count, 'parameter')}")
 
 
 def install() -> None:

@@ -1,1 +1,1 @@
-"""Reads and follows the script itself, and adapts it to the check."""
+"""Observes the script's own control flow, files and devices, and adapts it to run on the CPU."""

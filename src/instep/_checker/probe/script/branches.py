@@ -1,4 +1,4 @@
-"""Notes which way the script goes at each `if`, `for` and `while` of the functions that drive its training."""
+"""Records which way the script goes at each `if`, `for` and `while` of the functions that drive its training."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from instep._checker.probe.script import early_stopping, syntax
 
 @functools.cache
 def _branches_in(filename: str) -> dict[int, Branch]:
-    """Give a file's branches, by each line of their heads."""
+    """Return a file's branches, by each line of their conditions."""
     found = {}
     for node in syntax.statements_in(filename):
         if isinstance(node, ast.If | ast.While | ast.For):
@@ -42,7 +42,7 @@ def _describe(node: ast.If | ast.While | ast.For, filename: str) -> Branch:
     return Branch(line, "skip", range(node.lineno, syntax.end_of_function(line))) if jump else Branch(line, "if", own)
 
 
-class _Follower:
+class _BranchTracer:
     """The trace function of one frame."""
 
     def __init__(self, frame: FrameType) -> None:
@@ -54,14 +54,14 @@ class _Follower:
             number = frame.f_lineno if event == "line" else 0
             branch = self._branches.get(number)
             if self._open is not None and branch is not self._open:
-                recorder.note_turn(self._open, number)
+                recorder.add_branch_taken(self._open, number)
             if branch is not None and branch is not self._open:
-                early_stopping.note_values(frame)
+                early_stopping.record_tested_values(frame)
             self._open = branch
         return self
 
 
-def follow_the_scripts_frames() -> None:
+def trace_the_scripts_frames() -> None:
     """Trace the script's frames that are on the stack now. A debugger or a coverage tool keeps its place."""
     if threading.current_thread() is not threading.main_thread() or sys.gettrace() not in (None, getattr):
         return
@@ -69,4 +69,4 @@ def follow_the_scripts_frames() -> None:
     sys.settrace(getattr)
     for frame in users_frames():
         if frame.f_trace is None:
-            frame.f_trace = _Follower(frame)
+            frame.f_trace = _BranchTracer(frame)

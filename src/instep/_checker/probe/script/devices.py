@@ -1,4 +1,4 @@
-"""Notes which GPU each rank asks for, while all are mapped to the CPU."""
+"""Records which GPU each rank asks for, while all are mapped to the CPU."""
 
 from __future__ import annotations
 
@@ -13,17 +13,21 @@ from instep._utils.user_code import is_users
 from instep._utils.wrapping import around
 
 
-class Asked:
+class DeviceRequests:
+    """The GPUs that this rank has asked for, and on which lines."""
+
     def __init__(self) -> None:
         self.current = self.last = 0
         self._lines: dict[int | None, Line] = {}  # by the GPU; None is whichever is current when it is used
         self._is_own_choice = False  # a framework that starts the ranks' group would choose their GPUs too
 
-    def note(self, index: int | None, is_a_name: bool = False) -> None:
+    def record(self, index: int | None, is_a_name: bool = False) -> None:
+        """Record a request. `is_a_name` is true for a `torch.device`, which picks its GPU only when it is used."""
         self.last = self.current if index is None else index
         self._lines.setdefault(index if is_a_name else self.last, here())
 
     def write(self) -> None:
+        """Write the requests to the journal, once, if the script itself started the process group."""
         if self._lines and self._is_own_choice:
             lines = {self.current if index is None else index: line for index, line in reversed(self._lines.items())}
             recorder.write("devices", lines=lines, visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -41,4 +45,4 @@ class Asked:
             around(owner, "init_process_group")(start_group)
 
 
-asked = Asked()
+device_requests = DeviceRequests()

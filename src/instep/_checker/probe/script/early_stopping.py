@@ -1,4 +1,4 @@
-"""Finds the values by which a script decides to stop early. It may be many epochs until the ranks decide apart."""
+"""Records the values by which a script decides to stop early, since the ranks may agree for many epochs by luck."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _is_plain(test: ast.expr) -> bool:
 
 
 def _deciders(stop: ast.If, loop: ast.For | ast.While) -> list[ast.If]:
-    """The `if` that stops, and those that set what it asks, such as a count of epochs without progress."""
+    """Return the `if` that stops, and those that set what it tests, such as a count of epochs without progress."""
     asked, deciders = syntax.names_in(stop.test), [stop]
     for node in ast.walk(loop):
         if isinstance(node, ast.If) and node is not stop:
@@ -62,16 +62,17 @@ def _is_over_epochs(loop: ast.For | ast.While, file: str) -> bool:
     return has_trained and (file, loop.lineno) not in batch_loops
 
 
-def note_values(frame: FrameType) -> None:
+def record_tested_values(frame: FrameType) -> None:
     """Record the floats that the frame is about to test, if its line decides when training stops."""
     if decision := _decisions_in(frame.f_code.co_filename).get(frame.f_lineno):
         (stop, loop, names), file = decision, os.path.abspath(frame.f_code.co_filename)
         if _is_over_epochs(loop, file):
-            with recorder.aside():
+            with recorder.probing():
                 variables = frame.f_globals | frame.f_locals
                 numbers = {name: float(variables[name]) for name in names if _is_a_measure(variables.get(name))}
                 recorder.write("decision", stops_at=(file, stop), asked_at=frame.f_lineno, values=numbers)
 
 
 def _is_a_measure(value: object) -> bool:
+    """Say whether a value is a single float, as a loss or an accuracy is."""
     return isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1 and value.is_floating_point())

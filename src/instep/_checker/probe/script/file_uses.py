@@ -1,4 +1,4 @@
-"""Notes which files the script reads and writes, and where it waits for something other than a collective."""
+"""Records which files the script reads and writes, and where it waits for something other than a collective."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_USES = 200  # of one line, which may be a dataset's
 _uses: dict[object, int] = {}
 
 
-def _note(use: str, path: object = "") -> None:
+def _record_use(use: str, path: object = "") -> None:
     if threading.current_thread() is not threading.main_thread() or torch.utils.data.get_worker_info() is not None:
         return
     if isinstance(path, str | os.PathLike) and dist.is_initialized() and not str(path).startswith(("/dev/", "/proc/")):
@@ -31,7 +31,10 @@ def _note(use: str, path: object = "") -> None:
 
 
 def _is_the_scripts_own() -> bool:
-    """Libraries see to their own caches and logs, and so does an import. Numpy only does as it is told."""
+    """Say whether the script itself uses the file, perhaps through a thin library such as numpy.
+
+    Other libraries see to their own caches and logs, and so does an import.
+    """
     for frame in outward(sys._getframe(2)):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if is_users(frame) or package not in ("pathlib", "shutil", "gzip", "zipfile", "numpy", "pandas", "logging"):
@@ -39,27 +42,29 @@ def _is_the_scripts_own() -> bool:
     return False
 
 
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+def _audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and isinstance(flags := arguments[2], int) and _is_the_scripts_own():
         if not flags & (os.O_WRONLY | os.O_RDWR):
-            _note("read", arguments[0])
+            _record_use("read", arguments[0])
         elif flags & os.O_TRUNC:
-            _note(
+            _record_use(
                 "write" if sys._getframe(1).f_globals.get("__name__", "").startswith("numpy") else "open", arguments[0]
             )
     elif event == "os.rename" and _is_the_scripts_own():
-        _note("rename", arguments[1])
+        _record_use("rename", arguments[1])
     elif event in ("fcntl.flock", "fcntl.lockf"):
-        _note("lock")
+        _record_use("lock")
 
 
-def _watch(module: Any, name: str, use: str, place: int, keyword: str) -> None:
+def _watch(module: Any, name: str, use: str, position: int, keyword: str) -> None:
+    """Record each call of a function as a `use` of the path that it takes at `position`, or by `keyword`."""
+
     @around(module, name)
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        path = args[place] if len(args) > place else kwargs.get(keyword)
+        path = args[position] if len(args) > position else kwargs.get(keyword)
         if is_users(user_frame()):
             with contextlib.suppress(OSError, ValueError):  # the call itself will say what is wrong
-                _note(use, getattr(path, "name", None) if hasattr(path, "seek") else path)
+                _record_use(use, getattr(path, "name", None) if hasattr(path, "seek") else path)
         return original(*args, **kwargs)
 
 
@@ -68,7 +73,7 @@ def install(after_import: AfterImport) -> None:
         _watch(module, "save_file", "write", 1, "filename")
         _watch(module, "load_file", "read", 0, "filename")
 
-    sys.addaudithook(_hear)
+    sys.addaudithook(_audit_hook)
     _watch(torch, "save", "write", 1, "f")
     _watch(torch, "load", "read", 0, "f")
     after_import("safetensors.torch", watch_safetensors)
@@ -76,5 +81,5 @@ def install(after_import: AfterImport) -> None:
     @around(time, "sleep")
     def sleep(original: Any, seconds: float) -> None:
         if is_users(sys._getframe(2)):
-            _note("sleep")
+            _record_use("sleep")
         original(seconds)

@@ -1,4 +1,4 @@
-"""Reads the numbers that the script's variables hold. A collective that sends one of them sends nothing newer."""
+"""Reads the numbers in the script's variables, to tell a collective that sends an old one from one that sends a new."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _CONTAINERS = (list, tuple, collections.deque)
 
 
 def numbers_in(value: object) -> list[float]:
-    """Give the values of a number, or of a small tensor or array. Anything else has none."""
+    """Return the values of a number, or of a small tensor or array. Anything else has none."""
     if isinstance(value, Tensor):
         is_readable = is_ordinary(value) and has_values(value) and not (value.is_complex() or value.is_meta)
         return list(map(float, value.detach().flatten().tolist())) if is_readable and value.numel() <= _FEW else []

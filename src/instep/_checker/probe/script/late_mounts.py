@@ -1,4 +1,4 @@
-"""Keeps the script from writing to a folder that autofs has mounted during the check, and that so has no overlay."""
+"""Refuses the script's writes to a folder that autofs mounts during the check, since that folder has no overlay."""
 
 from __future__ import annotations
 
@@ -33,19 +33,19 @@ def install(after_import: AfterImport, journals: str) -> None:
             fix = f"instep check has no private copy of {folder}. Name that folder in an environment variable"
             raise OSError(errno.EROFS, fix, str(path))
 
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+    def audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
         opens_to_write = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        for place in (0,) if opens_to_write else _CHANGED_PATHS.get(event, ()):
-            refuse_if_real(arguments[place])
+        for position in (0,) if opens_to_write else _CHANGED_PATHS.get(event, ()):
+            refuse_if_real(arguments[position])
 
     def guard(module: Any, function: str, keyword: str) -> None:
-        """These open their files in C++ or Rust, where Python hears nothing."""
+        """Guard a function that opens its file in C++ or Rust, where no audit hook sees it."""
 
         @around(module, function)
         def _(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             refuse_if_real(args[1] if len(args) > 1 else kwargs.get(keyword))
             return original(*args, **kwargs)
 
-    sys.addaudithook(hear)
+    sys.addaudithook(audit_hook)
     guard(torch, "save", "f")
     after_import("safetensors.torch", lambda module: guard(module, "save_file", "filename"))

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from instep._checker import local_rank
 from instep._checker.frameworks import PRETENDED_GPUS
 from instep._checker.probe.script import syntax
-from instep._checker.probe.script.devices import asked
+from instep._checker.probe.script.devices import device_requests
 from instep._torch import spying
 from instep._torch.autograd import intercept_backward
 from instep._utils.user_code import is_users
@@ -39,21 +39,23 @@ def _is_gpu(device: object) -> bool:
 
 
 def _index(device: object) -> int | None:
-    """A device that has been mapped has lost its number, and is taken for the last that was named."""
+    """Return a device's number. One that was mapped to the CPU has lost it, and is taken for the last one named."""
     if device == _CPU:
-        return asked.last
+        return device_requests.last
     number = str(device).rpartition(":")[2]
     return int(number) if number.isdigit() else None
 
 
 def _set_device(device: object) -> None:
-    asked.current = _index(device) or 0
+    device_requests.current = _index(device) or 0
 
 
-class _Devices(TorchFunctionMode):
+class _DevicesToCpu(TorchFunctionMode):
+    """Replaces each CUDA device in the arguments of a torch function by the CPU."""
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is Tensor.cuda:
-            asked.note(_index(args[1] if args[1:] else (kwargs or {}).get("device")))
+            device_requests.record(_index(args[1] if args[1:] else (kwargs or {}).get("device")))
         if func is Tensor.cuda or func is Tensor.pin_memory:
             return args[0]
         if not (kwargs or func is Tensor.to or func is spying.parse_to or func is torch.device):
@@ -61,33 +63,37 @@ class _Devices(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.device and _is_gpu(args[0] if args else kwargs.get("type")):
             if is_users(sys._getframe(1)):
-                asked.note(args[1] if args[1:] else kwargs.get("index", _index(args[0]) if args else None), True)
+                device_requests.record(
+                    args[1] if args[1:] else kwargs.get("index", _index(args[0]) if args else None), True
+                )
             return _CPU
-        place = 1 if func is Tensor.to else 0 if func is spying.parse_to else len(args)
-        if place < len(args) and _is_gpu(args[place]):
-            asked.note(_index(args[place]))
-            args = (*args[:place], _CPU, *args[place + 1 :])
+        position = 1 if func is Tensor.to else 0 if func is spying.parse_to else len(args)
+        if position < len(args) and _is_gpu(args[position]):
+            device_requests.record(_index(args[position]))
+            args = (*args[:position], _CPU, *args[position + 1 :])
         if _is_gpu(kwargs.get("device")):
-            asked.note(_index(kwargs["device"]))
+            device_requests.record(_index(kwargs["device"]))
             kwargs = {**kwargs, "device": _CPU}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         return func(*args, **kwargs)
 
 
-class _Event(torch.cpu.Event):
+class _TimedCpuEvent(torch.cpu.Event):
+    """Stands in for `torch.cuda.Event`, and measures the host's time."""
+
     def __init__(self, *args: object, **kwargs: object) -> None:
         self._time = time.perf_counter()
 
     def record(self, stream: object = None) -> None:
         self._time = time.perf_counter()
 
-    def elapsed_time(self, end: _Event) -> float:
+    def elapsed_time(self, end: _TimedCpuEvent) -> float:
         return (end._time - self._time) * 1000
 
 
 def _without_gpus(owners: Sequence[Any], name: str, **overrides: object) -> None:
-    """Give a function these arguments, if it has them, and Gloo where the script asks for NCCL."""
+    """Patch a function to override these arguments, if it gets them, and to use Gloo in place of NCCL."""
     signature = inspect.signature(inspect.unwrap(getattr(owners[0], name)))
 
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +108,10 @@ def _without_gpus(owners: Sequence[Any], name: str, **overrides: object) -> None
 
 
 def _answer_the_script(owner: Any, name: str, answer: Callable[..., Any], only_if_it_insists: bool = False) -> None:
-    """Torch and the frameworks still get the truth, and so take their own CPU paths."""
+    """Patch a function to return `answer` to the user's code only.
+
+    Torch and the frameworks still get the truth, and so take their own CPU paths.
+    """
 
     @around(owner, name)
     def ask(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,9 +121,9 @@ def _answer_the_script(owner: Any, name: str, answer: Callable[..., Any], only_i
 
 
 def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) -> None:
-    """The script is told of so many `gpus`. `wrapper` is the class that it gets for DistributedDataParallel."""
+    """Map CUDA to the CPU, and tell the script that it has `gpus` GPUs. `wrapper` is the DDP class that it uses."""
     os.environ.update({PRETENDED_GPUS: str(gpus), "CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"})
-    devices = _Devices()
+    devices = _DevicesToCpu()
     contextlib.ExitStack().enter_context(devices)  # for good
 
     def around_backward(run: Callable[[], Any], *_: object) -> Any:
@@ -122,7 +131,9 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
             return run()
 
     intercept_backward(around_backward)
-    torch.serialization.register_package(0, lambda _: None, lambda storage, place: storage if _is_gpu(place) else None)
+    torch.serialization.register_package(
+        0, lambda _: None, lambda storage, position: storage if _is_gpu(position) else None
+    )
     for name in ("init_process_group", "new_group", "barrier"):
         _without_gpus([dist, distributed_c10d], name, device_id=None, device_ids=None)
     _without_gpus([wrapper], "__init__", device_ids=None, output_device=None)
@@ -138,7 +149,7 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
 
     answers: dict[str, Callable[..., Any]] = {
         "device_count": device_count,
-        "current_device": lambda: asked.current,
+        "current_device": lambda: device_requests.current,
         "get_device_name": lambda *_: "CPU",
         "is_bf16_supported": lambda *_: True,
         "current_stream": torch.cpu.current_stream,
@@ -153,17 +164,17 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
         "current_accelerator": lambda *_, **__: _CPU,
         "current_stream": torch.cpu.current_stream,
         **dict.fromkeys(("set_device_index", "set_device_idx"), _set_device),
-        **dict.fromkeys(("current_device_index", "current_device_idx"), lambda: asked.current),
+        **dict.fromkeys(("current_device_index", "current_device_idx"), lambda: device_requests.current),
         **dict.fromkeys(_ACCELERATOR_ZEROS, lambda *_, **__: 0),
     }
     for name in accelerator.keys() & dir(torch.accelerator):
         _answer_the_script(torch.accelerator, name, accelerator[name])
-    _stand_in(torch.cuda.Event, _Event)
+    _stand_in(torch.cuda.Event, _TimedCpuEvent)
     _stand_in(torch.cuda.Stream, lambda *_, **__: torch.cpu.Stream())
     for context in (torch.cuda.device, torch.accelerator.device_index):
         _stand_in(context, lambda *_: contextlib.nullcontext())
 
 
 def _stand_in(kind: Any, make: Callable[..., object]) -> None:
-    """The class itself stays, since torch tests and subclasses it."""
+    """Have `kind(...)` return what `make` does. The class itself stays, since torch tests and subclasses it."""
     kind.__new__ = lambda _, *args, **kwargs: make(*args, **kwargs)

@@ -13,7 +13,10 @@ from instep._utils.wrapping import around
 
 
 def install(tell_the_command: Callable[[], None], variable: str) -> None:
-    """The variable is set until a process starts its own group. Any child of that is a helper, and no rank."""
+    """Call `tell_the_command` if a child of `multiprocessing` starts a process group while `variable` is set.
+
+    A process unsets the variable when it starts its own group, since its children are then helpers and not ranks.
+    """
 
     def start_group(original: Any, *args: Any, **kwargs: Any) -> Any:
         while multiprocessing.parent_process() is not None and variable in os.environ:

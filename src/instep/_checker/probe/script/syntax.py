@@ -22,7 +22,7 @@ _GUARDED_CALLS = {*_EXITS, "quit", "error", "device_count", "spawn", "init_proce
 
 @functools.cache
 def statements_in(filename: str) -> list[ast.stmt]:
-    """Outer ones come before those within them."""
+    """Return all statements of a file, the outer ones before those within them."""
     with contextlib.suppress(SyntaxError, ValueError):
         return [
             node for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))) if isinstance(node, ast.stmt)
@@ -35,7 +35,7 @@ def lines_of(node: ast.stmt) -> range:
 
 
 def statements_around(line: Line) -> list[ast.stmt]:
-    """Give the statements that hold this line, within its own function, innermost last."""
+    """Return the statements that hold this line, within its own function, innermost last."""
     found: list[ast.stmt] = []
     for node in statements_in(line[0]):
         if line[1] in lines_of(node):
@@ -49,7 +49,7 @@ def line_of(frame: FrameType) -> Line:
 
 @functools.cache
 def is_a_guard(line: Line) -> bool:
-    """Say whether the script gives up, or starts no ranks, if the question on this line gets a no."""
+    """Say whether the script gives up, or starts no ranks, if the call on this line returns False."""
     statements = statements_around(line)
     # On one line, `if not cuda: exit()` is two statements.
     asking = [node for node in statements if node.lineno == statements[-1].lineno][:1]
@@ -92,7 +92,7 @@ def callees_in(node: ast.AST) -> set[str]:
 
 
 def jump_in(branch: ast.If) -> str:
-    """Say what its statements do to the loop round it: "stop" it, "skip" the rest of a turn, or neither."""
+    """Return what an `if` can do to the loop around it: "stop" it, "skip" the rest of an iteration, or ""."""
     for node in (*branch.body, *branch.orelse):
         if isinstance(node, ast.Continue):
             return "skip"
@@ -102,6 +102,6 @@ def jump_in(branch: ast.If) -> str:
 
 
 def end_of_function(line: Line) -> int:
-    """Give the line after the function that holds this one, or after its file."""
+    """Return the line after the function that holds this one, or after its file."""
     functions = [node for node in statements_in(line[0]) if isinstance(node, ast.FunctionDef)]
     return min((lines_of(node).stop for node in functions if line[1] in lines_of(node)), default=sys.maxsize)

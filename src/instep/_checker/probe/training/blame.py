@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from instep._checker.journal import Line
 from instep._checker.probe.model import changes, loose, wrappers
-from instep._checker.probe.model.wrappers import Wrapper
+from instep._checker.probe.model.wrappers import WrapperRecord
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.training import passes
-from instep._checker.probe.training.passes import Origin
+from instep._checker.probe.training.passes import GradientOrigin
 from instep._torch.optim import parameters_of
 from instep._torch.stock_ddp import keeps_replicas_equal
 
@@ -20,30 +20,33 @@ _stale: set[int] = set()
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def for_gradient(wrapper: Wrapper | None, name: str, parameter: Tensor) -> Origin:
-    """Say why this gradient would differ between ranks, if it does."""
-    origin = passes.origins.get(id(parameter)) or Origin("by hand")
+def for_gradient(wrapper: WrapperRecord | None, name: str, parameter: Tensor) -> GradientOrigin:
+    """Return why this gradient would differ between ranks, if it does."""
+    origin = passes.origins.get(id(parameter)) or GradientOrigin("by hand")
     if wrapper is None and (unwrapping := wrappers.unwrapping_of(parameter)):
-        return Origin("dropped", unwrapping.line, unwrapping.words)
+        return GradientOrigin("dropped", unwrapping.line, unwrapping.where)
     if wrapper is None or not wrapper.is_ddp:
-        return Origin("never wrapped" if wrapper or loose.about(parameter).is_in_a_module else "in no module")
+        return GradientOrigin(
+            "never wrapped" if wrapper or loose.describe(parameter).is_in_a_module else "in no module"
+        )
     if not wrapper.tracks(parameter):
         return _untracked(wrapper, name, parameter, origin.calls_before)
     if wrapper.unfinished_at is not None:
-        return Origin("reported")
+        return GradientOrigin("reported")
     by_hook = origin.cause == "edited" and wrapper.hook is not None and not keeps_replicas_equal(wrapper.hook)
-    return Origin("hook", wrapper.hooked_at) if by_hook else origin
+    return GradientOrigin("hook", wrapper.hooked_at) if by_hook else origin
 
 
-def _untracked(wrapper: Wrapper, name: str, parameter: Tensor, calls_before: int = 0) -> Origin:
+def _untracked(wrapper: WrapperRecord, name: str, parameter: Tensor, calls_before: int = 0) -> GradientOrigin:
     if id(parameter) in wrapper.ids_at_start:
         change = "cast" if id(parameter) in wrapper.tracked else "unfrozen"
     else:
         change = "replaced" if name in wrapper.named_at_start else "added"
-    return Origin("untracked", changes.changed_at.get(id(parameter)), change, calls_before)
+    return GradientOrigin("untracked", changes.changed_at.get(id(parameter)), change, calls_before)
 
 
 def _successors(old: Tensor) -> list[Tensor]:
+    """Return the trainable parameters that have replaced this one in its module."""
     replacement = changes.replaced.get(old)
     owner = replacement and replacement.owner()
     if owner is None or any(parameter is old for parameter in owner.parameters()):  # it has only moved
@@ -51,28 +54,28 @@ def _successors(old: Tensor) -> list[Tensor]:
     return [parameter for parameter in changes.parameters_at(owner, replacement.key) if parameter.requires_grad]
 
 
-def report_unfinished(wrapper: Wrapper, ddp_has_raised: bool = True) -> None:
-    """Name what the reducer still waits for. If a change took that away, then the change is the cause."""
+def report_unfinished(wrapper: WrapperRecord, ddp_has_raised: bool = True) -> None:
+    """Report the parameters that the reducer still waits for, or the change that cut them off from it."""
     now = wrapper.named()
     names = {id(parameter): name for name, parameter in now.items()}
     unused = []
     for name, old in wrapper.named_at_start.items():
         if id(old) not in wrapper.awaited:
             continue
-        heirs = [old] if id(old) in names else [now[name]] if name in now else _successors(old)
-        heirs = [heir for heir in heirs if id(heir) in names and not wrapper.tracks(heir)]
-        if not heirs:
+        successors = [old] if id(old) in names else [now[name]] if name in now else _successors(old)
+        successors = [successor for successor in successors if id(successor) in names and not wrapper.tracks(successor)]
+        if not successors:
             unused.append(name)
         if ddp_has_raised and id(old) not in _stale:
-            for heir in heirs:
-                origin = _untracked(wrapper, names[id(heir)], heir)
-                recorder.report(origin.cause, origin.line or here(), [names[id(heir)]], origin.detail)
+            for successor in successors:
+                origin = _untracked(wrapper, names[id(successor)], successor)
+                recorder.report(origin.cause, origin.line or here(), [names[id(successor)]], origin.detail)
     if unused:
         recorder.report("unused", wrapper.unfinished_at or here(), unused)
 
 
 def stale_in(optimizer: Optimizer) -> list[tuple[Line, list[Tensor]]]:
-    """Give, for each replaced parameter that it holds: the line, and the new ones that no optimizer holds."""
+    """Return, for each replaced parameter in the optimizer, the line and the new parameters that no optimizer has."""
     olds = [
         p
         for p in parameters_of(optimizer)

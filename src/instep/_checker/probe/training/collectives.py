@@ -1,4 +1,4 @@
-"""Notes each collective that the script calls, just before it can hang."""
+"""Records each collective that the script calls, just before it can hang."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ from instep._utils.user_code import outward
 from instep._utils.wrapping import around
 
 
-class State:
+class CollectiveCounts:
+    """Counts of this rank's collectives, and the lines of the latest."""
+
     calls = 0  # any one of them may be the script's own all-reduce of a gradient
     joining = 0  # under join, ranks differ in their calls on purpose
     joins = 0
@@ -37,45 +39,53 @@ class State:
 
 
 def line_for(parameter: Tensor) -> Line | None:
-    """Give the line of the call that has most likely carried its gradient, perhaps flattened with others."""
-    if State.largest is None or (gradient := parameter.grad) is None or State.largest[0] < gradient.numel():
+    """Return the line of the collective that most likely carried this gradient, perhaps flattened with others."""
+    if (
+        CollectiveCounts.largest is None
+        or (gradient := parameter.grad) is None
+        or CollectiveCounts.largest[0] < gradient.numel()
+    ):
         return None
-    return State.lines.get(gradient.data_ptr(), State.largest[1]) if is_ordinary(gradient) else None
+    return (
+        CollectiveCounts.lines.get(gradient.data_ptr(), CollectiveCounts.largest[1]) if is_ordinary(gradient) else None
+    )
 
 
 def may_have_carried(parameter: Tensor) -> bool:
-    """Say whether any call so far was large enough. Another optimizer may have stepped since."""
-    return State.most_numbers >= parameter.numel()
+    """Say whether any collective so far was large enough for this parameter, even before another step."""
+    return CollectiveCounts.most_numbers >= parameter.numel()
 
 
 def forget_lines() -> None:
-    State.lines, State.largest = {}, None
+    CollectiveCounts.lines, CollectiveCounts.largest = {}, None
 
 
-def _note_numbers(arguments: tuple[Any, ...]) -> None:
+def _count_floats(arguments: tuple[Any, ...]) -> None:
     tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor) and is_ordinary(leaf)]
     if tensors := [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]:
         line = here()
-        State.reductions += 1
-        State.lines.update((tensor.data_ptr(), line) for tensor in tensors)
-        State.largest = max((max(map(Tensor.numel, tensors)), line), State.largest or (0, line))
-        State.most_numbers = max(State.most_numbers, State.largest[0])
+        CollectiveCounts.reductions += 1
+        CollectiveCounts.lines.update((tensor.data_ptr(), line) for tensor in tensors)
+        CollectiveCounts.largest = max((max(map(Tensor.numel, tensors)), line), CollectiveCounts.largest or (0, line))
+        CollectiveCounts.most_numbers = max(CollectiveCounts.most_numbers, CollectiveCounts.largest[0])
 
 
 def _numbers_sent(method: str, arguments: tuple[Any, ...]) -> list[float]:
-    """A call's input is its last tensor, unless it has several."""
+    """Return the values of a collective's input, if they are few. That is its last tensor, unless it has several."""
     tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor)]
     return held.numbers_in(tensors[-1]) if tensors and "coalesced" not in method else []
 
 
-def note(group: dist.ProcessGroup, call: str, numbers: Sequence[float] = ()) -> None:
-    if not State.joining and is_registered(group):
+def record(group: dist.ProcessGroup, call: str, numbers: Sequence[float] = ()) -> None:
+    """Write a collective to the journal. Under `join`, ranks differ on purpose, so nothing is written."""
+    if not CollectiveCounts.joining and is_registered(group):
         members = dist.get_process_group_ranks(group)
         place = {"line": here(), "stack": users_stack(), "evaluates": not torch.is_grad_enabled()}
         recorder.write("collective", group=group.group_name, members=members, call=call, numbers=numbers, **place)
 
 
 def _describe(method: str, arguments: tuple[Any, ...]) -> str:
+    """Return a text for the call that must be equal on all ranks, such as "all_reduce of 24 float32"."""
     frames = [frame for frame in outward(sys._getframe()) if frame.f_code.co_filename.endswith("distributed_c10d.py")]
     words = frames[-1].f_code.co_name if frames else method
     leaves = flatten(arguments)[0]
@@ -87,14 +97,14 @@ def _describe(method: str, arguments: tuple[Any, ...]) -> str:
 def _watch(method: str) -> None:
     @around(dist.ProcessGroup, method)
     def call(original: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        State.calls += 1
-        with recorder.aside():
-            _note_numbers(arguments := (*args, *kwargs.values()))
+        CollectiveCounts.calls += 1
+        with recorder.probing():
+            _count_floats(arguments := (*args, *kwargs.values()))
             # In hooks and callbacks, the order depends on timing.
             if threading.current_thread() is threading.main_thread() and not in_backward():
-                note(group, _describe(method, arguments), numbers := _numbers_sent(method, arguments))
+                record(group, _describe(method, arguments), numbers := _numbers_sent(method, arguments))
                 if any(each.reduceOp == dist.ReduceOp.MIN for each in arguments if hasattr(each, "reduceOp")):
-                    State.minimised.update(numbers)
+                    CollectiveCounts.minimised.update(numbers)
         return original(group, *args, **kwargs)
 
 
@@ -112,7 +122,7 @@ def install() -> None:
 
     @around(Join, "__enter__")
     def enter(original: Any, join: Join) -> Any:
-        State.joining += join._enable
+        CollectiveCounts.joining += join._enable
         return original(join)
 
     @around(Join, "__exit__")
@@ -123,4 +133,4 @@ def install() -> None:
         try:
             return original(join, *error)
         finally:
-            State.joining, State.joins = State.joining - 1, State.joins + 1
+            CollectiveCounts.joining, CollectiveCounts.joins = CollectiveCounts.joining - 1, CollectiveCounts.joins + 1

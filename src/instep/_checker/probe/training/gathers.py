@@ -1,7 +1,7 @@
 """Notices when a loss uses gathered tensors through which no gradient goes back.
 
-Each gathered tensor is given a subclass for a while. That hands itself on to what is computed from
-the tensor, until some result requires a gradient. A hook there tells whether backward comes by.
+Each gathered tensor gets a subclass for a while, which spreads to what is computed from the tensor until some result
+requires a gradient. A hook on that result tells whether backward reaches it.
 """
 
 from __future__ import annotations
@@ -25,34 +25,51 @@ from instep._torch.autograd import in_backward, untraced
 from instep._torch.stock_ddp import flatten
 from instep._utils.wrapping import around
 
-_JOINS = ("cat", "concat", "concatenate", "stack", "vstack", "__setitem__", "clone", "contiguous", "to", "float")
+_COMBINING_OPS = (
+    "cat",
+    "concat",
+    "concatenate",
+    "stack",
+    "vstack",
+    "__setitem__",
+    "clone",
+    "contiguous",
+    "to",
+    "float",
+)
 _DETACHES = ("detach", "detach_", "__get__ data")
 
 
 @dataclass
-class _Gather:
+class _AllGatherCall:
+    """One all-gather, and what this rank sent to it."""
+
     line: Line
     sent: Tensor
     had_a_graph: bool
     rank: int
-    size: int
-    backward_passes: int  # before it. Its marks lapse with the next
+    world_size: int
+    backward_passes: int  # before the gather. Its marks lapse with the next backward
 
 
-class State:
+class GatherState:
+    """The count of backward passes, and the latest gather that lost gradients in one."""
+
     backward_passes = 0
     latest: Symptom | None = None
 
 
-_sources: weakref.WeakKeyDictionary[Any, _Gather] = torch.utils.weak.WeakIdKeyDictionary()  # type: ignore[assignment]
+_sources: weakref.WeakKeyDictionary[Any, _AllGatherCall] = torch.utils.weak.WeakIdKeyDictionary()  # type: ignore[assignment]
 
 
 def take_latest() -> Symptom | None:
-    latest, State.latest = State.latest, None
+    latest, GatherState.latest = GatherState.latest, None
     return latest
 
 
 class _Gathered(Tensor):
+    """Marks a tensor that comes from an all-gather, and has not yet entered a graph."""
+
     @classmethod
     @untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,19 +82,22 @@ class _Gathered(Tensor):
         for tensor in marked:  # so that it prints, pickles and computes as a plain one
             tensor.__class__ = Tensor  # type: ignore[assignment]
         result, builds_graph = func(*args, **(kwargs or {})), torch.is_grad_enabled()
-        with recorder.aside():
+        with recorder.probing():
             for tensor, gather in zip(marked, gathers, strict=True):
-                if gather.backward_passes == State.backward_passes:
-                    _follow(gather, tensor, func, tensors, result, builds_graph)
+                if gather.backward_passes == GatherState.backward_passes:
+                    _propagate(gather, tensor, func, tensors, result, builds_graph)
         return result
 
 
-def _mark(tensor: Tensor, gather: _Gather) -> None:
+def _mark(tensor: Tensor, gather: _AllGatherCall) -> None:
     if type(tensor) is Tensor and tensor.is_floating_point():
         tensor.__class__, _sources[tensor] = _Gathered, gather
 
 
-def _follow(gather: _Gather, used: Tensor, func: Any, inputs: list[Tensor], result: Any, builds_graph: bool) -> None:
+def _propagate(
+    gather: _AllGatherCall, used: Tensor, func: Any, inputs: list[Tensor], result: Any, builds_graph: bool
+) -> None:
+    """After `func` has used a marked tensor: mark its results, or watch those that have entered a graph."""
     name = getattr(func, "__name__", "")
     name += f" {func.__self__.__name__}" if name == "__get__" else ""
     if isinstance(used.grad_fn, BackwardCFunction):
@@ -87,55 +107,68 @@ def _follow(gather: _Gather, used: Tensor, func: Any, inputs: list[Tensor], resu
     if name not in _DETACHES:
         for output in outputs:
             if output.grad_fn is not None:
-                _watch_entry(gather, output.grad_fn, inputs, is_join=name in _JOINS)
-            elif builds_graph or name in _JOINS or spying.base_of(output) is not None:  # else it is meant as a constant
+                _watch_entry(gather, output.grad_fn, inputs, only_combines=name in _COMBINING_OPS)
+            elif (
+                builds_graph or name in _COMBINING_OPS or spying.base_of(output) is not None
+            ):  # else it is meant as a constant
                 _mark(output, gather)
     if not used.requires_grad:
         _mark(used, gather)
     return None
 
 
-def _record(cause: str, gather: _Gather) -> None:
-    if State.latest is None or cause == "gather":
-        State.latest = Symptom(cause, gather.line)
+def _record(cause: str, gather: _AllGatherCall) -> None:
+    if GatherState.latest is None or cause == "gather":
+        GatherState.latest = Symptom(cause, gather.line)
 
 
-def _watch_entry(gather: _Gather, node: Any, inputs: list[Tensor], is_join: bool) -> None:
-    """Keys from a frozen encoder never had a graph. Features that were detached for the gather meet their originals."""
+def _watch_entry(gather: _AllGatherCall, node: Any, inputs: list[Tensor], only_combines: bool) -> None:
+    """Record the gather if backward reaches `node`, unless what was gathered is a true constant.
+
+    Keys from a frozen encoder never had a graph. Features that were detached for the gather meet their originals.
+    """
     like_sent = (one for one in inputs if one.requires_grad and one.shape == gather.sent.shape and is_ordinary(one))
     meets_original = any(one.device == gather.sent.device and one.equal(gather.sent) for one in like_sent)
     if gather.had_a_graph or meets_original:
-        cause = "gather" if gather.had_a_graph or is_join else "perhaps a gather"
+        cause = "gather" if gather.had_a_graph or only_combines else "perhaps a gather"
         node.register_prehook(lambda _: _record(cause, gather))
 
 
-def _watch_function(gather: _Gather, node: Any) -> None:
-    """The script's own autograd function drops the gradient if it just hands back this rank's slice."""
+def _watch_function(gather: _AllGatherCall, node: Any) -> None:
+    """Record the gather if the script's own autograd function only returns this rank's slice of the gradient."""
     calls: list[int] = []
 
     def after(inputs: tuple[Tensor | None, ...], outputs: tuple[Tensor | None, ...]) -> None:
-        with recorder.aside():
-            slices = outputs if len(outputs) > 1 or outputs[0] is None else outputs[0].flatten().chunk(gather.size)
-            own = slices[gather.rank] if len(slices) == gather.size else None
+        with recorder.probing():
+            slices = (
+                outputs if len(outputs) > 1 or outputs[0] is None else outputs[0].flatten().chunk(gather.world_size)
+            )
+            own = slices[gather.rank] if len(slices) == gather.world_size else None
             returned = [one.flatten() for one in inputs if one is not None]
-            if calls[-1] == collectives.State.calls and own is not None and any(map(own.flatten().equal, returned)):
+            if (
+                calls[-1] == collectives.CollectiveCounts.calls
+                and own is not None
+                and any(map(own.flatten().equal, returned))
+            ):
                 _record("gather", gather)
 
-    node.register_prehook(lambda _: calls.append(collectives.State.calls))
+    node.register_prehook(lambda _: calls.append(collectives.CollectiveCounts.calls))
     node.register_hook(after)
 
 
-def _note(group: dist.ProcessGroup, outputs: object, inputs: object, builds_graph: bool) -> None:
+def _mark_outputs(group: dist.ProcessGroup, outputs: object, inputs: object, builds_graph: bool) -> None:
     sent, *_ = flatten(inputs)[0]
     if is_ordinary(sent) and (sent.requires_grad or builds_graph) and group.size() > 1:
-        gather = _Gather(here(), sent.detach(), sent.requires_grad, group.rank(), group.size(), State.backward_passes)
+        gather = _AllGatherCall(
+            here(), sent.detach(), sent.requires_grad, group.rank(), group.size(), GatherState.backward_passes
+        )
         for output in flatten(outputs)[0]:
             for tensor in (output, spying.base_of(output)):
                 _mark(tensor, gather)
 
 
 def _count_backward() -> None:
-    State.backward_passes += 1
+    GatherState.backward_passes += 1
 
 
 def install() -> None:
@@ -144,8 +177,8 @@ def install() -> None:
     def gather(original: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         work, builds_graph = original(group, *args, **kwargs), torch.is_grad_enabled()
         if len(args) >= 2 and not in_backward():
-            with recorder.aside():
-                _note(group, args[0], args[1], builds_graph)
+            with recorder.probing():
+                _mark_outputs(group, args[0], args[1], builds_graph)
         return work
 
     for method in spying.GATHERS:

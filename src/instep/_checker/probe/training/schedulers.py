@@ -1,4 +1,4 @@
-"""Notes each step of a learning rate's scheduler, with the value that it decides by."""
+"""Records each step of a learning rate scheduler, with the metric that it decides by."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _is_being_built() -> bool:
 
 
 def _is_under_lightning() -> bool:
-    """Its Trainer gives a scheduler what the script has logged, so the script has no call to mend."""
+    """Say whether Lightning's Trainer makes this call. The script then has no call of its own to fix."""
     modules = (str(frame.f_globals.get("__name__")) for frame in outward(sys._getframe()))
     return any(module.startswith(("lightning.pytorch.", "pytorch_lightning.")) for module in modules)
 
@@ -27,7 +27,7 @@ def _watch(kind: type) -> None:
     @around(kind, "step")
     def step(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(scheduler, *args, **kwargs)
-        with recorder.aside():
+        with recorder.probing():
             metric = float(args[0] if args else kwargs["metrics"]) if kind is ReduceLROnPlateau else None
             if not _is_being_built():
                 recorder.write("schedule", line=here(), metric=metric, under_lightning=_is_under_lightning())

@@ -1,4 +1,4 @@
-"""Writes down each optimizer step: the gradients before it, the weights after it, and the suspects."""
+"""Records each optimizer step: the gradients before it, the weights after it, and why they might differ."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from instep._checker.analysis.ranks.mismatches import short
-from instep._checker.journal import Line, Reading, Summary, Symptom
+from instep._checker.journal import Line, ParameterSnapshot, Symptom, TensorSummary, file_and_line
 from instep._checker.probe.model import buffers, loose, wrappers
-from instep._checker.probe.model.wrappers import Holders, Wrapper
+from instep._checker.probe.model.wrappers import Holders, WrapperRecord
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.summaries import summarise
 from instep._checker.probe.training import blame, collectives, gathers, local, passes
@@ -31,15 +30,17 @@ _shared_symptom = functools.cache(Symptom)  # a journal entry holds one object o
 _first_lines: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictionary()
 
 
-class State:
+class StepState:
+    """The count of optimizer steps, and what was measured before the current one."""
+
     steps = 0
-    gradients: dict[int, Summary] = {}  # noqa: RUF012
+    gradients: dict[int, TensorSummary] = {}  # noqa: RUF012
     weights: dict[int, int] = {}  # noqa: RUF012 - digests from before the step
     calls = 0  # the script's collectives, up to the moment of `gradients`
 
 
 def _name(parameter: Tensor, holders: Holders) -> str:
-    return holders[id(parameter)][1] if id(parameter) in holders else loose.about(parameter).name
+    return holders[id(parameter)][1] if id(parameter) in holders else loose.describe(parameter).name
 
 
 def _is_comparable(parameter: Tensor) -> bool:
@@ -47,7 +48,7 @@ def _is_comparable(parameter: Tensor) -> bool:
     return (is_plain or not (is_lazy(parameter) or unsupported(parameter))) and not is_sharded(parameter)
 
 
-def _why_left_out(parameter: Tensor, wrapper: Wrapper | None, name: str) -> str:
+def _why_left_out(parameter: Tensor, wrapper: WrapperRecord | None, name: str) -> str:
     if not _is_comparable(parameter):
         return "sharded, or not yet made"
     if wrapper and name in wrapper.ignored:
@@ -55,31 +56,31 @@ def _why_left_out(parameter: Tensor, wrapper: Wrapper | None, name: str) -> str:
     return "local by its communication hook" if wrapper and parts_replicas_on_purpose(wrapper.hook) else ""
 
 
-def _take_gradients(optimizer: Optimizer) -> None:
-    with recorder.aside():
+def _summarise_gradients(optimizer: Optimizer) -> None:
+    with recorder.probing():
         comparable = filter(_is_comparable, parameters_of(optimizer))
         gradients = {id(p): gradient for p in comparable if (gradient := p.grad) is not None}
-        State.gradients = dict(zip(gradients, summarise(list(gradients.values())), strict=True))
-        State.calls = collectives.State.calls
+        StepState.gradients = dict(zip(gradients, summarise(list(gradients.values())), strict=True))
+        StepState.calls = collectives.CollectiveCounts.calls
 
 
-def _take_weights(optimizer: Optimizer) -> None:
-    """Note those that the script may have averaged since the last step, as local SGD does."""
-    with recorder.aside():
+def _digest_weights(optimizer: Optimizer) -> None:
+    """Digest the weights that the script may have averaged since the last step, as local SGD does."""
+    with recorder.probing():
         carried = [p for p in parameters_of(optimizer) if _is_comparable(p) and collectives.may_have_carried(p)]
-        State.weights = {id(p): summary.digest for p, summary in zip(carried, summarise(carried), strict=True)}
+        StepState.weights = {id(p): summary.digest for p, summary in zip(carried, summarise(carried), strict=True)}
 
 
 @untraced
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if in_nested_step() or in_backward():
         return None
-    _take_weights(optimizer)
-    _take_gradients(optimizer)
+    _digest_weights(optimizer)
+    _summarise_gradients(optimizer)
 
     @untraced
     def take_again(loss: Any) -> Any:
-        _take_gradients(optimizer)
+        _summarise_gradients(optimizer)
         return loss
 
     return around_closure(args, kwargs, lambda closure: take_again(closure()))
@@ -89,10 +90,10 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if in_nested_step() or in_backward():
         return
-    State.steps += 1
-    with recorder.aside():
+    StepState.steps += 1
+    with recorder.probing():
         _write_step(optimizer)
-    if State.steps >= recorder.settings["steps"]:
+    if StepState.steps >= recorder.settings["steps"]:
         recorder.park()
 
 
@@ -100,7 +101,7 @@ def _write_step(optimizer: Optimizer) -> None:
     line, holders, held = here(), wrappers.holders(), parameters_of(optimizer)
     touched = list(dict.fromkeys(holders[id(p)][0] for p in held if id(p) in holders))
     for replaced_at, orphans in blame.stale_in(optimizer):
-        recorder.report("stale", replaced_at, [_name(new, holders) for new in orphans], f" at {short(line)}")
+        recorder.report("stale", replaced_at, [_name(new, holders) for new in orphans], f" at {file_and_line(line)}")
     for wrapper in touched:
         if wrapper.unfinished_at is not None:
             blame.report_unfinished(wrapper, ddp_has_raised=False)
@@ -111,83 +112,86 @@ def _write_step(optimizer: Optimizer) -> None:
     # A script for nn.DataParallel knows of no ranks, so its copies have no cause to agree.
     if dist.is_initialized() or all(wrapper.is_ddp for wrapper in wrappers.newest_first()):
         everything = {id(p): p for p in held} | {key: p for key, (owner, _, p) in holders.items() if owner in touched}
-    readings, left_out = _read_all(list(everything.values()), holders, line, first_line)
+    snapshots, left_out = _snapshot_all(list(everything.values()), holders, line, first_line)
     for parameter in held:
         passes.origins.pop(id(parameter), None)
-    local.close(held, blame.held_by_optimizers)
+    local.forget(held, blame.held_by_optimizers)
     collectives.forget_lines()
-    joins, by_wrappers = collectives.State.joins, passes.State.reductions
+    joins, by_wrappers = collectives.CollectiveCounts.joins, passes.BackwardCounts.reductions
     owners = [(wrapper.title, wrapper.peers, wrapper.reductions[joins]) for wrapper in touched] or first_line
-    first = next(iter(readings), "")
+    first = next(iter(snapshots), "")
     recorder.write(
         "step",
         optimizer=f"{type(optimizer).__name__} {zlib.crc32(first.encode())} {owners} {joins}",
-        number=State.steps,
+        number=StepState.steps,
         line=line,
         world=dist.get_world_size() if dist.is_initialized() else 1,
         joins=joins,
-        rates=[float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None] if readings else [],
+        rates=[float(g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None] if snapshots else [],
         reductions={
             "ddp": by_wrappers[True],
-            "script": collectives.State.reductions,
+            "script": collectives.CollectiveCounts.reductions,
             "data_parallel": by_wrappers[False],
         },
-        loss=passes.State.loss,
+        loss=passes.BackwardCounts.loss,
         gather=gathers.take_latest(),
-        norm=math.hypot(*(reading.local.norm for reading in readings.values() if reading.local)),
-        parameters=readings,
+        norm=math.hypot(*(snapshot.local.norm for snapshot in snapshots.values() if snapshot.local)),
+        parameters=snapshots,
         left_out=left_out,
         buffers={name: found for wrapper in touched for name, found in buffers.read(wrapper).items()},
     )
 
 
-def _read_all(
+def _snapshot_all(
     parameters: list[Tensor], holders: Holders, line: Line, first_line: Line
-) -> tuple[dict[str, Reading], list[tuple[str, str]]]:
-    """The readings by a key that is the same on all ranks, and the reason and name of each that is left out."""
+) -> tuple[dict[str, ParameterSnapshot], list[tuple[str, str]]]:
+    """Return the snapshots, by keys that are the same on all ranks, and the reason and name of each one left out."""
     kept, left_out = [], []
     for parameter in parameters:
-        wrapper, name, _ = holders.get(id(parameter)) or (None, loose.about(parameter).name, None)
+        wrapper, name, _ = holders.get(id(parameter)) or (None, loose.describe(parameter).name, None)
         if reason := _why_left_out(parameter, wrapper, name):
             left_out.append((reason, name))
         else:
             kept.append((parameter, wrapper, name))
-    readings = {}
+    snapshots = {}
     weights = summarise([parameter for parameter, *_ in kept])
     for index, ((parameter, wrapper, name), weight) in enumerate(zip(kept, weights, strict=True)):
-        reading = _read(parameter, wrapper, name, weight, line)
+        snapshot = _snapshot(parameter, wrapper, name, weight, line)
         if wrapper:
-            readings[f"{wrapper.title} {name}"] = reading
+            snapshots[f"{wrapper.title} {name}"] = snapshot
         else:
-            key = f"{short(first_line)} {index}"
-            shape = None if loose.about(parameter).is_in_a_module else tuple(parameter.shape)
-            readings[key] = reading._replace(generation=loose.generation(key, parameter), bare_shape=shape)
-    return readings, left_out
+            key = f"{file_and_line(first_line)} {index}"
+            shape = None if loose.describe(parameter).is_in_a_module else tuple(parameter.shape)
+            snapshots[key] = snapshot._replace(generation=loose.generation(key, parameter), bare_shape=shape)
+    return snapshots, left_out
 
 
-def _read(parameter: Tensor, wrapper: Wrapper | None, name: str, weight: Summary, step_line: Line) -> Reading:
-    gradient, origin = State.gradients.get(id(parameter)), blame.for_gradient(wrapper, name, parameter)
+def _snapshot(
+    parameter: Tensor, wrapper: WrapperRecord | None, name: str, weight: TensorSummary, step_line: Line
+) -> ParameterSnapshot:
+    gradient, origin = StepState.gradients.get(id(parameter)), blame.for_gradient(wrapper, name, parameter)
     hooked_at = wrapper.hooked_at if wrapper else None
-    return Reading(
+    return ParameterSnapshot(
         name=name,
         owner=wrapper.title if wrapper else "",
         peers=wrapper.peers if wrapper else (),
         weight=weight,
         gradient=gradient,
         suspect=gradient and _shared_symptom(origin.cause, origin.line or step_line, (), origin.detail),
-        unsynced=origin.cause in ("bypass", "untracked") and origin.calls_before == State.calls,
-        local=gradient and local.account_of(parameter, gradient),
+        unsynced=origin.cause in ("bypass", "untracked") and origin.calls_before == StepState.calls,
+        local=gradient and local.local_gradient_of(parameter, gradient),
         reduced_at=hooked_at or collectives.line_for(parameter),
         has_hook=hooked_at is not None,
         is_frozen=not parameter.requires_grad,
-        weight_before=State.weights.get(id(parameter)),
+        weight_before=StepState.weights.get(id(parameter)),
     )
 
 
-def _report_unsplit(wrapper: Wrapper, step_line: Line) -> None:
+def _report_unsplit(wrapper: WrapperRecord, step_line: Line) -> None:
+    """Report gradients that did not come through an `nn.DataParallel` wrapper."""
     for name, parameter in wrapper.named().items():
         origin = passes.origins.get(id(parameter))
-        if origin is not None and origin.cause == "bypass" and id(parameter) in State.gradients:
+        if origin is not None and origin.cause == "bypass" and id(parameter) in StepState.gradients:
             recorder.report("bypass of DataParallel", origin.line or step_line, [name], origin.detail)
 
 
