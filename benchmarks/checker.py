@@ -13,13 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import WORKLOADS, Workload, stack
 
 NAMES = ("mlp", "convnet", "tiny")
-STEPS, TURNS = 15, 5
+STEPS, REPEATS = 15, 5
 PLAIN = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 CHECKED = ("instep", "check", "--cpu")
 
 
 def train(workload, steps):
-    """The median time of a step."""
+    """Return the median time of a step."""
     models = [DistributedDataParallel(model) for model in workload.models]
     optimizers, times = [[torch.optim.SGD(model.parameters(), lr=1e-4)] for model in models], []
     for _ in range(steps):
@@ -50,13 +50,13 @@ def launch(launcher, target):
 
 def main():
     runs = {PLAIN: [], CHECKED: []}
-    for launcher in [PLAIN, CHECKED] * TURNS:
+    for launcher in [PLAIN, CHECKED] * REPEATS:
         runs[launcher] += [json.loads(line) for line in launch(launcher, "steps")[1].splitlines() if line[:1] == "{"]
     print("| ms per step | stock DDP | under the checker | ratio |\n| --- | --- | --- | --- |")
     for title in runs[PLAIN][0]:
         plain, checked = (statistics.median(run[title] for run in runs[launcher]) for launcher in runs)
         print(f"| {title} | {plain * 1e3:.0f} | {checked * 1e3:.0f} | {checked / plain:.1f} |")
-    whole = statistics.median(launch(CHECKED, "small")[0] for _ in range(TURNS))
+    whole = statistics.median(launch(CHECKED, "small")[0] for _ in range(REPEATS))
     print(f"\nA whole check of a small script: {whole:.1f} s")
 
 

@@ -1,10 +1,5 @@
-"""Stock DDP scripts for the checker: each fault beside its corrected twin, and correct code that looks odd.
+"""Stock DDP scripts with faults in how they use the wrapper, and correct code that looks odd. See `scenarios`."""
 
-`faulty` chooses the twin, which does what the fix says.
-A comment `# <- code` marks the line to which a finding must point.
-"""
-
-import collections
 import contextlib
 import copy
 import io
@@ -12,77 +7,14 @@ import time
 
 import torch
 import torch.distributed as dist
+from scenarios import BODY, HEAD, Net, average, batches, correct, fault, loader, train, wrapped
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, DistributedSampler
 
-from instep._checker.analysis.causes import CAUSES
-from support.ranks import data, error, net, sgd
-
-FAULTS, CORRECT, NOTED = {}, {}, {}
-Fault = collections.namedtuple("Fault", "case cause parameters options")
-
-
-def fault(cause, *parameters, **options):
-    return lambda case: FAULTS.setdefault(case.__name__, Fault(case, cause, list(parameters), options))
-
-
-def noted(cause):
-    return lambda case: NOTED.setdefault(case.__name__, (case, cause))
-
-
-def correct(case):
-    CORRECT[case.__name__] = case
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body, self.head, self.extras = nn.Linear(3, 3), nn.Linear(3, 3), nn.ModuleList()
-
-    def features(self, x):
-        return self.body(x).tanh()
-
-    def project(self, x):
-        return x @ self.head.weight
-
-    def forward(self, x, whole=True):
-        x = self.features(x)
-        for extra in self.extras:
-            x = extra(x)
-        return self.head(x) if whole else x
-
-
-BODY, HEAD = ["body.weight", "body.bias"], ["head.weight", "head.bias"]
-
-
-def batches(optimizer, count=3):
-    for step in range(count):
-        optimizer.zero_grad()
-        yield data(dist.get_rank(), step)
-
-
-def train(model, optimizer=None, count=3):
-    optimizer = optimizer or sgd(model)
-    for x in batches(optimizer, count):
-        error(model(x)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        optimizer.step()
-
-
-def average(parameters):
-    """As the fixes advise, to the letter."""
-    advice = CAUSES["in no module"].fix.split("`")[1]
-    for p in parameters:
-        exec(advice, {"dist": dist, "p": p})
-
-
-def wrapped(**options):
-    ddp = DDP(Net(), **options)
-    return ddp, sgd(ddp)
+from support.ranks import error, net, sgd
 
 
 @fault("bypass", *BODY, *HEAD)
@@ -177,9 +109,9 @@ def last_batch_in_no_sync(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
         ddp.module(x)
-        for part in range(2):
-            with ddp.no_sync() if faulty or not part else contextlib.nullcontext():
-                error(ddp(x + part)).backward()
+        for micro in range(2):
+            with ddp.no_sync() if faulty or not micro else contextlib.nullcontext():
+                error(ddp(x + micro)).backward()
         optimizer.step()  # <- unsynced-step
 
 
@@ -302,11 +234,6 @@ def unused_on_one_rank(faulty):
     for x in batches(optimizer):
         error(ddp(x, whole=dist.get_rank() == 0)).backward()  # <- unused-parameter
         optimizer.step()
-
-
-def loader(sharded=True, **options):
-    samples = data(0, 0, 16, 3)
-    return DataLoader(samples, 4, sampler=DistributedSampler(samples) if sharded else None, **options)
 
 
 @fault("same order")

@@ -1,64 +1,42 @@
-"""Stock DDP scripts whose epochs are longer than a check, and faults in how the ranks share out their data."""
+"""Stock DDP scripts whose epochs are longer than a check, and faults in how the ranks shard their data."""
 
 import contextlib
 import itertools
 
 import torch
 import torch.distributed as dist
-from check_cases import Net, correct, fault, noted
+from scenarios import (
+    BODY,
+    HEAD,
+    Net,
+    correct,
+    epochs_on,
+    fault,
+    mean_of_ranks,
+    noted,
+    one_epoch,
+    samples,
+    sharded_loader,
+    step,
+    wrapped,
+)
 from torch import nn
 from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, random_split
+from torch.utils.data import DataLoader, DistributedSampler, Subset, random_split
 
 from support.ranks import data, error, net, sgd
-
-BODY, HEAD = ["body.weight", "body.bias"], ["head.weight", "head.bias"]
-
-
-def samples(count=256):
-    return TensorDataset(torch.randn(count, 3, generator=torch.Generator().manual_seed(1)))
-
-
-def shared_out(dataset=None):
-    dataset = dataset or samples()
-    return DataLoader(dataset, 2, sampler=DistributedSampler(dataset, shuffle=False))
 
 
 def unequal():
     return DataLoader(Subset(samples(260), range(dist.get_rank(), 256 + 3 * dist.get_rank(), 2)), 2)
 
 
-def step(ddp, optimizer, x):
-    optimizer.zero_grad()
-    loss = error(ddp(x))
-    loss.backward()
-    optimizer.step()
-    return loss.detach()
-
-
-def one_epoch(ddp, optimizer, loader):
-    for (x,) in loader:
-        loss = step(ddp, optimizer, x)
-    return loss
-
-
-def mean_of_ranks(value):
-    dist.all_reduce(value)
-    return value / dist.get_world_size()
-
-
-def epochs_on(loader, model=None, count=3):
-    optimizer = sgd(ddp := DDP(model or Net()))
-    for _ in range(count):
-        one_epoch(ddp, optimizer, loader)
-
-
 @fault("stops alone")
 def early_stopping(faulty):
-    optimizer = sgd(ddp := DDP(Net()))
+    ddp, optimizer = wrapped()
     for epoch in range(4):
-        one_epoch(ddp, optimizer, shared_out())
+        one_epoch(ddp, optimizer, sharded_loader())
         patience = torch.tensor(1.0 + dist.get_rank())
         if epoch >= (patience if faulty else mean_of_ranks(patience)):  # <- collective-mismatch
             break
@@ -68,7 +46,7 @@ def early_stopping(faulty):
 def early_stopping_with_more_patience_than_a_check(faulty):
     optimizer, best, waited = sgd(ddp := DDP(Net())), float("inf"), 0
     for _ in range(3):
-        loss = one_epoch(ddp, optimizer, shared_out())
+        loss = one_epoch(ddp, optimizer, sharded_loader())
         loss = float(loss if faulty else mean_of_ranks(loss))
         if loss < best:
             best, waited = loss, 0
@@ -78,11 +56,34 @@ def early_stopping_with_more_patience_than_a_check(faulty):
             break
 
 
+@fault("local stop")
+def early_stopping_inside_the_loop_over_batches(faulty):
+    (ddp, optimizer), best, waited = wrapped(), float("inf"), 0
+    for (x,) in sharded_loader():
+        loss = step(ddp, optimizer, x)
+        loss = float(loss if faulty else mean_of_ranks(loss))
+        if loss < best:
+            best, waited = loss, 0
+        else:
+            waited += 1
+        if waited == 100:  # <- collective-mismatch
+            break
+
+
+@correct
+def a_guard_against_a_loss_that_blows_up():
+    ddp, optimizer = wrapped()
+    for (x,) in sharded_loader():
+        loss = step(ddp, optimizer, x)
+        if loss > 1e9:
+            break
+
+
 @correct
 def early_stopping_that_rank_0_decides():
     optimizer, best, waited = sgd(ddp := DDP(Net())), float("inf"), torch.tensor(0)
     for _epoch in range(3):
-        loss = one_epoch(ddp, optimizer, shared_out())
+        loss = one_epoch(ddp, optimizer, sharded_loader())
         if loss < best:
             best, waited = loss, torch.tensor(0)
         else:
@@ -94,9 +95,9 @@ def early_stopping_that_rank_0_decides():
 
 @fault("skips alone")
 def a_bad_batch_is_skipped(faulty):
-    optimizer = sgd(ddp := DDP(Net()))
+    ddp, optimizer = wrapped()
     for _ in range(3):
-        for index, (x,) in enumerate(shared_out()):
+        for index, (x,) in enumerate(sharded_loader()):
             is_bad = torch.tensor(float(index == 3 and dist.get_rank() == 1))
             if is_bad if faulty else mean_of_ranks(is_bad):  # <- collective-mismatch
                 continue
@@ -105,8 +106,8 @@ def a_bad_batch_is_skipped(faulty):
 
 
 @fault("unequal shards")
-def unequal_shares_and_a_mean_after_each_epoch(faulty):
-    optimizer = sgd(ddp := DDP(Net()))
+def unequal_shards_and_a_mean_after_each_epoch(faulty):
+    ddp, optimizer = wrapped()
     for _ in range(3):
         with contextlib.nullcontext() if faulty else ddp.join():
             for (x,) in unequal():  # <- collective-mismatch
@@ -118,10 +119,10 @@ def unequal_shares_and_a_mean_after_each_epoch(faulty):
 
 
 @fault("unequal shards")
-def unequal_shares_that_hang_only_when_training_ends(faulty):
-    optimizer = sgd(ddp := DDP(Net()))
+def unequal_shards_that_hang_only_when_training_ends(faulty):
+    ddp, optimizer = wrapped()
     for _ in range(90):
-        for (x,) in unequal() if faulty else shared_out():  # <- collective-mismatch
+        for (x,) in unequal() if faulty else sharded_loader():  # <- collective-mismatch
             step(ddp, optimizer, x)
 
 
@@ -129,7 +130,7 @@ def unequal_shares_that_hang_only_when_training_ends(faulty):
 def evaluation_on_rank_0_after_a_long_epoch(faulty):
     optimizer = sgd(ddp := DDP(nn.Sequential(net(), nn.BatchNorm1d(3))))
     for _ in range(3):
-        one_epoch(ddp, optimizer, shared_out())
+        one_epoch(ddp, optimizer, sharded_loader())
         if dist.get_rank() == 0:
             with torch.no_grad():
                 (ddp if faulty else ddp.module)(data(0, 0))  # <- collective-mismatch
@@ -138,19 +139,19 @@ def evaluation_on_rank_0_after_a_long_epoch(faulty):
 
 @fault("local metric")
 def a_plateau_in_each_ranks_own_loss(faulty):
-    optimizer = sgd(ddp := DDP(Net()))
+    ddp, optimizer = wrapped()
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
     for _ in range(3):
-        loss = one_epoch(ddp, optimizer, shared_out())
+        loss = one_epoch(ddp, optimizer, sharded_loader())
         scheduler.step(loss if faulty else mean_of_ranks(loss))  # <- replica-drift
 
 
 @fault("rates", *BODY, *HEAD)
 def a_scheduler_that_steps_on_rank_0(faulty):
-    optimizer = sgd(ddp := DDP(Net()))
+    ddp, optimizer = wrapped()
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     for _ in range(3):
-        one_epoch(ddp, optimizer, shared_out())
+        one_epoch(ddp, optimizer, sharded_loader())
         if dist.get_rank() == 0 or not faulty:
             scheduler.step()  # <- replica-drift
 
@@ -168,12 +169,12 @@ def a_sampler_seeded_by_rank(faulty):
 def a_split_seeded_by_rank(faulty):
     torch.manual_seed(dist.get_rank() * faulty)
     training, _ = random_split(samples(), [200, 56])  # <- same-data
-    epochs_on(shared_out(training))
+    epochs_on(sharded_loader(training))
 
 
 @fault("one stream")
 def one_seed_and_an_evaluation_that_draws_on_rank_0(faulty):
-    optimizer = sgd(ddp := DDP(Net()))
+    ddp, optimizer = wrapped()
     torch.manual_seed(7 if faulty else 7 + dist.get_rank())  # <- same-data
     for number in range(50):
         if number % 20 == 0 and dist.get_rank() == 0:
@@ -190,11 +191,11 @@ def heads_from_a_set(faulty):
     model = Heads()
     for name in "ba" if faulty and dist.get_rank() else "ab":
         model[name] = nn.Linear(3, 3)  # <- parameter-order
-    epochs_on(shared_out(), model)
+    epochs_on(sharded_loader(), model)
 
 
 @correct
-def unequal_shares_that_the_script_evens_out():
+def unequal_shards_that_the_script_evens_out():
     optimizer, loader = sgd(ddp := DDP(Net())), unequal()
     dist.all_reduce(fewest := torch.tensor(len(loader)), dist.ReduceOp.MIN)
     for _ in range(2):
@@ -209,8 +210,8 @@ def unequal_shares_that_the_script_evens_out():
 
 
 @correct
-def unequal_shares_that_a_constant_evens_out():
-    optimizer = sgd(ddp := DDP(Net()))
+def unequal_shards_that_a_constant_evens_out():
+    ddp, optimizer = wrapped()
     for _ in range(2):
         for index, (x,) in enumerate(unequal()):
             if index >= 60:
@@ -220,7 +221,7 @@ def unequal_shares_that_a_constant_evens_out():
 
 
 @correct
-def unequal_shares_and_a_return_at_a_number_of_steps():
+def unequal_shards_and_a_return_at_a_number_of_steps():
     optimizer, done = sgd(ddp := DDP(Net())), {"n": 0}
     for _ in range(90):
         for (x,) in unequal():
@@ -231,7 +232,7 @@ def unequal_shares_and_a_return_at_a_number_of_steps():
 
 
 @correct
-def unequal_shares_up_to_a_number_of_steps():
+def unequal_shards_up_to_a_number_of_steps():
     optimizer, steps = sgd(ddp := DDP(Net())), 0
     while steps < 1000:
         for (x,) in unequal():
@@ -242,7 +243,7 @@ def unequal_shares_up_to_a_number_of_steps():
 
 @correct
 def batches_that_are_counted_and_drawn_with_next():
-    optimizer, loader = sgd(ddp := DDP(Net())), shared_out()
+    optimizer, loader = sgd(ddp := DDP(Net())), sharded_loader()
     batches = iter(loader)
     for _ in range(len(loader)):
         step(ddp, optimizer, next(batches)[0])
@@ -250,7 +251,7 @@ def batches_that_are_counted_and_drawn_with_next():
 
 @correct
 def a_script_that_needs_all_its_batches():
-    optimizer, loader = sgd(ddp := DDP(Net())), shared_out()
+    optimizer, loader = sgd(ddp := DDP(Net())), sharded_loader()
     for _ in range(2):
         losses = []
         for (x,) in loader:
@@ -260,7 +261,7 @@ def a_script_that_needs_all_its_batches():
 
 @correct
 def accumulation_that_looks_out_for_the_last_batch():
-    optimizer, loader = sgd(ddp := DDP(Net())), shared_out(samples(520))
+    optimizer, loader = sgd(ddp := DDP(Net())), sharded_loader(samples(520))
     for _ in range(3):
         for number, (x,) in enumerate(loader, 1):
             with contextlib.nullcontext() if number % 4 == 0 or number == len(loader) else ddp.no_sync():
@@ -272,7 +273,7 @@ def accumulation_that_looks_out_for_the_last_batch():
 
 
 @correct
-def batch_norms_statistics_and_shares_that_change_hands():
+def batch_norms_statistics_and_shards_that_change_hands():
     optimizer = sgd(ddp := DDP(nn.Sequential(net(), nn.BatchNorm1d(3))))
     for epoch in range(2):
         for number in range(12):
@@ -295,11 +296,11 @@ def a_moving_average_in_a_buffer():
             return super().forward(x - self.centre)
 
     (model := Centred()).register_buffer("centre", torch.zeros(3))
-    epochs_on(shared_out(), model)
+    epochs_on(sharded_loader(), model)
 
 
 def tokens(loss_of):
-    optimizer = sgd(ddp := DDP(Net()))
+    ddp, optimizer = wrapped()
     for number in range(6):
         labels = torch.tensor([0, 1, 2, -100 if dist.get_rank() else 0])
         loss_of(ddp(data(dist.get_rank(), number, 4, 3)), labels)

@@ -5,20 +5,29 @@ import time
 
 import torch
 import torch.distributed as dist
-from check_cases import BODY, HEAD, Net, correct, fault, noted, train
-from epoch_cases import mean_of_ranks, one_epoch, samples, shared_out, step
+from scenarios import (
+    BODY,
+    HEAD,
+    Net,
+    correct,
+    fault,
+    mean_of_ranks,
+    noted,
+    one_epoch,
+    samples,
+    split,
+    step,
+    train,
+    wrapped,
+)
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, WeightedRandomSampler
 
-from support.ranks import data, error, sgd
-
-
-def wrapped():
-    return (ddp := DDP(Net())), sgd(ddp)
+from support.ranks import data, error
 
 
 @fault("never read")
-def shared_out_twice(faulty):
+def sharded_twice(faulty):
     own = Subset(samples(), range(dist.get_rank(), 256, 2))
     sampler = DistributedSampler(own, shuffle=False) if faulty else None  # <- lost-samples
     one_epoch(*wrapped(), DataLoader(own, 2, sampler=sampler))
@@ -63,10 +72,10 @@ def the_same_diffusion_noise(faulty):
 
 
 def validating(finish):
-    (ddp, optimizer), everything = wrapped(), samples(48)
+    (ddp, optimizer), (training, held_out) = wrapped(), split()
     for _ in range(2):
-        one_epoch(ddp, optimizer, shared_out(Subset(everything, range(32))))
-        finish(ddp, shared_out(Subset(everything, range(32, 48))))
+        one_epoch(ddp, optimizer, training)
+        finish(ddp, held_out)
 
 
 @fault("own shard")

@@ -5,10 +5,19 @@ import contextlib
 
 import torch
 import torch.distributed as dist
-from check_cases import BODY, HEAD, Net, correct, fault, noted
-from epoch_cases import mean_of_ranks, one_epoch, samples, shared_out, step
-from evidence_cases import wrapped
-from torch.utils.data import Subset
+from scenarios import (
+    BODY,
+    HEAD,
+    Net,
+    correct,
+    fault,
+    mean_of_ranks,
+    noted,
+    one_epoch,
+    split,
+    step,
+    wrapped,
+)
 
 from support.ranks import data, error, sgd
 
@@ -19,11 +28,6 @@ class Meter:
 
     def add(self, value):
         self.total, self.count = self.total + float(value), self.count + 1
-
-
-def split():
-    everything = samples(48)
-    return shared_out(Subset(everything, range(32))), shared_out(Subset(everything, range(32, 48)))
 
 
 @fault("own shard")
@@ -102,21 +106,21 @@ def local_steps(model, optimizer, context, exchange):
             exchange(parameter.data)
 
 
-def average(weights):
+def average_weights(weights):
     weights.copy_(mean_of_ranks(weights))
 
 
 @noted("local SGD")
 def local_sgd_in_no_sync():
     ddp, optimizer = wrapped()
-    for _ in local_steps(ddp, optimizer, ddp.no_sync, average):
+    for _ in local_steps(ddp, optimizer, ddp.no_sync, average_weights):
         optimizer.step()  # <- unsynced-step
 
 
 @noted("local SGD")
 def local_sgd_with_no_wrapper():
     optimizer = sgd(model := Net())
-    for _ in local_steps(model, optimizer, contextlib.nullcontext, average):
+    for _ in local_steps(model, optimizer, contextlib.nullcontext, average_weights):
         optimizer.step()  # <- unsynced-step
 
 

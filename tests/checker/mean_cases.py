@@ -1,11 +1,22 @@
-"""Scripts whose ranks all step alike, on a gradient that may or may not be the mean. See `check_cases`."""
+"""Scripts whose ranks all step alike, on a gradient that may or may not be the mean. See `scenarios`."""
 
 import contextlib
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from check_cases import BODY, HEAD, Net, average, batches, correct, fault, noted, train, wrapped
+from scenarios import (
+    BODY,
+    HEAD,
+    Net,
+    average,
+    batches,
+    correct,
+    fault,
+    noted,
+    train,
+    wrapped,
+)
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks, powerSGD_hook
 from torch.distributed.nn import functional as differentiable
@@ -55,8 +66,8 @@ def summed_in_one_vector_after_accumulating(faulty):
     model, optimizer = unwrapped()
     scaler = torch.amp.GradScaler("cpu")
     for x in batches(optimizer):
-        for part in range(4):
-            scaler.scale(error(model(x + part)) / 4).backward()
+        for micro in range(4):
+            scaler.scale(error(model(x + micro)) / 4).backward()
         dist.all_reduce(flat := nn.utils.parameters_to_vector(gradients(model)))  # <- wrong-average
         nn.utils.vector_to_parameters(flat / (1 if faulty else 2), gradients(model))
         scaler.step(optimizer)
@@ -137,6 +148,22 @@ def loss_averaged_for_the_log_and_then_trained_on(faulty):
         if faulty:
             loss /= dist.get_world_size()
         loss.backward()  # <- wrong-average
+        optimizer.step()
+
+
+@fault("loss divided by ranks", *ALL)
+def loss_divided_by_the_world_size_under_another_name(faulty):
+    (ddp, optimizer), n = wrapped(), dist.get_world_size() if faulty else 1
+    for x in batches(optimizer):
+        (error(ddp(x)) / n).backward()  # <- wrong-average
+        optimizer.step()
+
+
+@correct
+def the_mean_of_two_losses_on_two_ranks():
+    ddp, optimizer = wrapped()
+    for x in batches(optimizer):
+        ((error(ddp(x)) + error(ddp(x + 1))) / 2).backward()
         optimizer.step()
 
 
@@ -294,8 +321,8 @@ def gathers_for_a_metric_of_frozen_keys_and_made_up_for():
 def factors_that_something_explains():
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
-        for part in range(3):
-            error(ddp(x + part)).backward()
+        for micro in range(3):
+            error(ddp(x + micro)).backward()
         scale(ddp, 1 / 3)
         optimizer.step()
     model, optimizer = unwrapped()
@@ -377,8 +404,8 @@ def sum_of_sums():
 def two_batches_on_two_ranks():
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
-        for part in range(2):
-            error(ddp(x + part)).backward()
+        for micro in range(2):
+            error(ddp(x + micro)).backward()
         scale(ddp, 1 / 2)
         optimizer.step()  # <- wrong-average
 

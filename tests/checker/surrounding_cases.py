@@ -1,4 +1,4 @@
-"""Scripts with faults in what surrounds the gradients: samples, epochs, loose tensors, resumes. See `check_cases`."""
+"""Scripts with faults in what surrounds the gradients: samples, epochs, loose tensors, resumes. See `scenarios`."""
 
 import copy
 import gc
@@ -6,7 +6,19 @@ import gc
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from check_cases import BODY, HEAD, Net, average, batches, correct, fault, loader, noted, train, wrapped
+from scenarios import (
+    BODY,
+    HEAD,
+    Net,
+    average,
+    batches,
+    correct,
+    fault,
+    loader,
+    noted,
+    train,
+    wrapped,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset

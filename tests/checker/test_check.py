@@ -1,4 +1,4 @@
-"""`instep check` finds each fault on its line, and nothing in the corrected twin."""
+"""`instep check` finds each fault on its line, and nothing in the corrected script."""
 
 import inspect
 import os
@@ -7,16 +7,31 @@ import signal
 import time
 import weakref
 
-import epoch_cases
-import evidence_cases  # noqa: F401 - it adds its cases
+import check_cases  # noqa: F401 - it adds its cases
+import epoch_cases  # noqa: F401 - likewise
+import evidence_cases  # noqa: F401 - likewise
 import local_cases
 import mean_cases  # noqa: F401 - likewise
 import pytest
 import surrounding_cases  # noqa: F401 - likewise
 import torch
 import torch.distributed as dist
-from check_cases import CORRECT, FAULTS, HEAD, NOTED, Net, batches, train
+from scenarios import (
+    CORRECT,
+    FAULTS,
+    HEAD,
+    NOTED,
+    Net,
+    batches,
+    epochs_on,
+    samples,
+    sharded_loader,
+    step,
+    train,
+    wrapped,
+)
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler
 
 from instep._checker.analysis.causes import CAUSES, NOTES
 from instep._checker.probe.summaries import summarise
@@ -86,11 +101,24 @@ def test_correct_code_is_clean(name):
 
 
 @pytest.mark.parametrize("name", NOTED)
-def test_two_readings_give_a_note_and_leave_the_status(name):
+def test_ambiguous_evidence_gives_a_note_and_leaves_the_status(name):
     case, cause = NOTED[name]
     status, result = check(case)
     assert (status, result["findings"], places(result["notes"])) == (0, [], marked(case)), result
     assert_is_of(result["notes"][0], NOTES[cause])
+
+
+def test_a_missing_set_epoch_is_found_in_a_script_that_needs_its_whole_epochs():
+    def case():
+        (ddp, optimizer), training = wrapped(), DataLoader(samples(), 2, sampler=DistributedSampler(samples()))
+        for _ in range(3):
+            count = 0
+            for (x,) in training:  # <- sampler-epoch
+                step(ddp, optimizer, x)
+                count += 1
+            assert count == len(training)
+
+    assert places(check(case)[1]["findings"]) == marked(case)
 
 
 def test_ranks_that_have_joined_do_not_hold_up_the_last_step():
@@ -110,7 +138,7 @@ def test_a_rank_that_alone_resumes_at_a_later_epoch_is_pointed_at_its_load():
 
 @pytest.mark.parametrize(("whole_epochs", "epochs"), [(False, 4), (True, 0)])
 def test_a_clean_verdict_counts_the_epochs_that_ended(whole_epochs, epochs, capfd):
-    _, result = check(lambda: epoch_cases.epochs_on(epoch_cases.shared_out(), count=9), whole_epochs=whole_epochs)
+    _, result = check(lambda: epochs_on(sharded_loader(), count=9), whole_epochs=whole_epochs)
     assert (result["evidence"]["epochs"], result["evidence"]["shortened"]) == (epochs, not whole_epochs)
     output = capfd.readouterr().out
     assert f"{epochs} epochs ended" in output and ("ended long passes early" in output) != whole_epochs

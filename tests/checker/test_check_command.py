@@ -175,7 +175,7 @@ def test_frameworks_use_ddp_unaided_and_leave_no_checkpoint(tmp_path, name):
     assert not result["notes"] and sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "train.py"]
 
 
-SHARES = """
+SHARDS = """
     import os, torch, torch.distributed as dist
     from torch.utils.data import DataLoader, DistributedSampler
     {imports}
@@ -210,8 +210,8 @@ PREPARED = {
         pytest.param(PREPARED, "", "lost-samples", marks=pytest.mark.slow),
     ],
 )
-def test_shares_that_go_wrong_on_two_hosts_or_under_a_framework(way, rank, code, tmp_path):
-    script = write(tmp_path, SHARES.format(rank=rank, **way))
+def test_shards_that_go_wrong_on_two_hosts_or_under_a_framework(way, rank, code, tmp_path):
+    script = write(tmp_path, SHARDS.format(rank=rank, **way))
     output = finish([*INSTEP, "check", "--json", "out.json", script], int(bool(code)), cwd=tmp_path)
     findings = json.loads((tmp_path / "out.json").read_text())["findings"]
     assert [(each["code"], each["line"]) for each in findings] == [(code, 9)] * bool(code), output

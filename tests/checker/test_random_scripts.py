@@ -24,9 +24,9 @@ def script(seed, size, fault):
     scaler = torch.amp.GradScaler("cpu", enabled=scales)
     for step in range(5):
         optimizer.zero_grad(set_to_none=not keeps_zeros)
-        for part in range(passes):
-            with call.no_sync() if uses_ddp and part < passes - 1 and seed % 2 else contextlib.nullcontext():
-                loss = error(call(data(rank, step * passes + part).to(dtype)))
+        for micro in range(passes):
+            with call.no_sync() if uses_ddp and micro < passes - 1 and seed % 2 else contextlib.nullcontext():
+                loss = error(call(data(rank, step * passes + micro).to(dtype)))
                 scaler.scale(loss / passes if divides_loss else loss).backward()
         for parameter in model.parameters():
             if not uses_ddp:

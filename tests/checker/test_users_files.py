@@ -16,7 +16,10 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from check_cases import Net, train
+from scenarios import (
+    Net,
+    train,
+)
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from instep._checker.sandbox import kernel, sandbox
@@ -46,7 +49,7 @@ def fill(root):
         path.write_text(f"the real {path.name:20}")
     (project / "best.pt").symlink_to(root / "elsewhere/best.pt")
     (project / "out").symlink_to("../elsewhere")
-    os.link(project / "last.pt", project / "twin.pt")
+    os.link(project / "last.pt", project / "ours.pt")
     with sqlite3.connect(project / "runs.db") as database:
         database.execute("create table runs (loss)")
     database.close()
@@ -66,12 +69,12 @@ def shell(command):
 WRITERS = [
     lambda: torch.save(torch.ones(3), "best.pt"),
     lambda: safetensors.torch.save_file({"x": torch.ones(3)}, "out/best.pt"),
-    lambda: torch.from_file("twin.pt", shared=True, size=2).fill_(1),
+    lambda: torch.from_file("ours.pt", shared=True, size=2).fill_(1),
     lambda: np.memmap("last.pt", mode="r+").fill(0),
     lambda: sqlite3.connect("runs.db", isolation_level=None).execute("insert into runs values (1)"),
     lambda: (Path("new.tmp").write_text("x" * 30), os.replace("new.tmp", "last.pt")),
     lambda: (os.chmod("log.txt", 0o600), os.utime("log.txt", (0, 0))),
-    shell("echo more >> log.txt && cp log.txt twin.pt"),
+    shell("echo more >> log.txt && cp log.txt ours.pt"),
     shell("mv old/1 old/2 && rm -rf old/2"),
 ]
 
@@ -101,9 +104,9 @@ def test_the_ranks_share_their_writes_and_the_report_lists_them(project, capfd):
     before = contents(project.parent)
     status, result = on_rank_0(write_then)
     assert status == 0 and contents(project.parent) == before
-    expected = [project / name for name in ("last.pt", "log.txt", "old/1", "runs.db", "twin.pt")]
+    expected = [project / name for name in ("last.pt", "log.txt", "old/1", "ours.pt", "runs.db")]
     assert result["writes"] == list(map(str, [project.parent / "elsewhere/best.pt", *expected]))
-    assert "Not written: last.pt, log.txt, old/1, runs.db, twin.pt, /" in capfd.readouterr().out
+    assert "Not written: last.pt, log.txt, old/1, ours.pt, runs.db, /" in capfd.readouterr().out
 
 
 def test_with_keep_files_the_writes_are_real(project):

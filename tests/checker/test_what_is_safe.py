@@ -73,12 +73,12 @@ def _(model, wrap, job):
     return average
 
 
-def accumulate(model, wrap, job, local_parts):
+def accumulate(model, wrap, job, local_batches):
     call = wrap(model)
     for step in steps(sgd(model)):
-        for part in range(2):
-            with no_sync(call, job) if part < local_parts else contextlib.nullcontext():
-                loss(call, job, 2 * step + part).backward()
+        for micro in range(2):
+            with no_sync(call, job) if micro < local_batches else contextlib.nullcontext():
+                loss(call, job, 2 * step + micro).backward()
 
 
 row("Accumulate, with the last batch outside `no_sync`")(lambda *arguments: accumulate(*arguments, 1))

@@ -19,7 +19,7 @@ from instep._cli.start import for_a_check
 
 
 def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=False):
-    """The exit status, and the JSON."""
+    """Check `case` as the script of `size` ranks. Return the exit status and the JSON."""
 
     def rank_main(rank, store, size):
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
@@ -28,16 +28,16 @@ def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=Fal
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def script(mark, enter, size):
+    def script(settings, enter, size):
         enter() if enter else None
-        os.environ[SETTINGS] = mark
+        os.environ[SETTINGS] = settings
         for_a_check()
         install_probe()
-        store = tempfile.mktemp(dir=json.loads(mark)["folder"])
+        store = tempfile.mktemp(dir=json.loads(settings)["folder"])
         torch.multiprocessing.start_processes(rank_main, (store, size), size, start_method="fork")
 
-    def start(request, mark, enter):
-        process = multiprocessing.get_context("fork").Process(target=script, args=(mark, enter, request.ranks))
+    def start(request, settings, enter):
+        process = multiprocessing.get_context("fork").Process(target=script, args=(settings, enter, request.ranks))
         process.start()
         return [SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)]
 

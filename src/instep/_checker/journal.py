@@ -12,6 +12,7 @@ rank wrote survives its crash. Each entry has a `kind` and the writer's `rank`. 
   that lost gradients, the local gradients' `norm`, the `parameters` as snapshots, the names `left_out`, `buffers`
 - finding: what one rank can tell alone, as a `symptom`
 - forecast: a `symptom` that a sampler's second epoch will show, unless the script sets the epoch first
+- withdrawal: the `symptom` of a forecast, once the epoch was set or the second epoch was seen
 - pass, when one over a loader ends: `line`, `trained`, `length`, `is_early`, and the `reductions` so far if they must
   be the same on all ranks
 - uneven cut, when a shortened loop might have evened out the ranks itself: the `steps_to_end` of the whole pass

@@ -11,6 +11,8 @@ from typing import Any
 from instep._checker import journal
 from instep._utils.wrapping import around
 
+_PER_HOST = ("LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
 
 def post_notice() -> None:
     if settings := os.environ.get(journal.SETTINGS):
@@ -31,6 +33,6 @@ def install() -> None:
     @around(type(os.environ), "__getitem__")
     def read(original: Any, environment: object, name: object) -> Any:
         value = original(environment, name)
-        if isinstance(name, str) and name == "LOCAL_RANK" and _is_asked_for():
+        if isinstance(name, str) and name in _PER_HOST and _is_asked_for():
             post_notice()
         return value

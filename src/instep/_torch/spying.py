@@ -87,7 +87,7 @@ def divisors_in(loss: Tensor) -> Iterator[float]:
     if loss.numel() == 1:
         for node in _nodes_of_single_numbers(loss):
             is_by_a_constant = all(following is None for following, _ in node.next_functions[1:])
-            if node.name() in ("DivBackward0", "DivBackward1") and is_by_a_constant and holds(node, "other"):
+            if node.name() == "DivBackward0" and is_by_a_constant and holds(node, "other"):
                 yield float(node._saved_other)
 
 

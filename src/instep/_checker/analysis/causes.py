@@ -98,7 +98,8 @@ CAUSES = {
     "loss divided by ranks": Cause(
         "wrong-average",
         "This loss was divided by the number of ranks, and its gradients are then averaged, which divides again.",
-        "Call backward() on the undivided loss. Divide only the copy that you log.",
+        "Call backward() on the undivided loss. Divide only the copy that you log. If the divisor is a constant that "
+        "only happens to equal the number of ranks, change nothing.",
         _NO_CURE,
     ),
     "one rank": Cause(

@@ -9,7 +9,7 @@ from instep._checker.analysis.causes import CAUSES
 from instep._checker.analysis.evidence import Evidence
 from instep._checker.analysis.findings import Finding, FindingSet
 from instep._checker.analysis.gradients import means, replicas, resumes
-from instep._checker.analysis.ranks import files, forks, local_values, mismatches, same_data, samples
+from instep._checker.analysis.ranks import divergence, files, local_values, mismatches, same_data, samples
 from instep._checker.journal import Journals, Symptom, before, of_kind
 
 
@@ -53,7 +53,7 @@ def analyse(
         matches = means.compare(matched, found, suspects_divisions)
         local_values.compare_buffers(matched, found)
         local_values.compare_counts(matched, found)
-    if not hangs and not found.findings and (symptom := forks.at_an_epochs_end(journals)):
+    if not hangs and not found.findings and (symptom := divergence.at_an_epochs_end(journals)):
         found.add(symptom, journals)
     if not hangs and (symptom := local_values.local_stop(journals)):
         found.add(symptom, journals)
@@ -76,12 +76,12 @@ def analyse(
 
 
 def open_forecasts(journals: Journals) -> list[tuple[int, Symptom]]:
-    """Return the forecasts of a repeated order, with their ranks, for loops whose first pass the check cut off."""
+    """Return the forecasts, with their ranks, that the check ended too soon to prove right or wrong."""
     if not any(of_kind(journals, "parked")):
         return []
-    ended = {entry["line"] for _, entry in of_kind(journals, "pass") if entry["trained"]}
+    withdrawn = {(rank, entry["symptom"]) for rank, entry in of_kind(journals, "withdrawal")}
     forecasts = [(rank, entry["symptom"]) for rank, entry in of_kind(journals, "forecast")]
-    return [(rank, symptom) for rank, symptom in forecasts if symptom.line not in ended]
+    return [forecast for forecast in forecasts if forecast not in withdrawn]
 
 
 def with_two_hosts(result: CheckResult, journals: Journals, apart: CheckResult) -> CheckResult:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from instep._checker.analysis.causes import CAUSES
 from instep._checker.analysis.findings import Finding
-from instep._checker.analysis.ranks import forks
+from instep._checker.analysis.ranks import divergence
 from instep._checker.journal import BUFFERS, REDUCTION, Entry, Journals, file_and_line
 from instep._utils.errors import rank_table
 
@@ -64,7 +64,7 @@ def explain(mismatch: CollectiveMismatch, journals: Journals) -> Finding:
     cause = "absent" if not mismatch.is_conflict else "different order" if reductions else "different calls"
     places = list(lines.values())
     stacks = {line for entry in mismatch.calls.values() for line in entry["stack"]}
-    fork = forks.first_divergence(journals, stacks | forks.training_lines(journals))
+    fork = divergence.first_divergence(journals, stacks | divergence.training_lines(journals))
     evaluations = [
         entry["line"] for entry in mismatch.calls.values() if entry["evaluates"] and BUFFERS in entry["call"]
     ]
@@ -76,7 +76,7 @@ def explain(mismatch: CollectiveMismatch, journals: Journals) -> Finding:
         cause, fork = "unequal gather", None
     elif evaluations and (fork is None or fork.kind == "if"):
         cause, places = "evaluates alone", evaluations + places
-    elif cause != "different order" and (symptom := forks.as_symptom(fork, journals)):
+    elif cause != "different order" and (symptom := divergence.as_symptom(fork, journals)):
         return Finding(CAUSES[symptom.cause], symptom.line, f"{symptom.detail}.\n{rank_table(rows)}", "", set(rows))
     first, *others = dict.fromkeys((file, number) for file, number in [*places, *([fork.line] if fork else [])])
     evidence = f"The ranks go different ways at {file_and_line(fork.line)}." if fork else ""

@@ -11,7 +11,7 @@ import numpy as np
 
 from instep._checker.analysis.causes import CAUSES
 from instep._checker.analysis.gradients.fitting import Vectors
-from instep._checker.analysis.ranks import overlaps, samples
+from instep._checker.analysis.ranks import samples, shifted_batches
 from instep._checker.journal import Entry, Journals, Line, Symptom, of_kind
 from instep._utils.errors import counted
 
@@ -48,7 +48,7 @@ def compare(journals: Journals, loops: list[list[samples.FirstPass]]) -> Symptom
             cause = "one noise" if symptom.cause in CAUSES else "same noise"
             symptom = Symptom(cause, (of_noise and backwards[0][0]["seeded_at"]) or symptom.line, detail=symptom.detail)
         suspicions.append(symptom)
-    suspicions += [*overlaps.compare(journals), *of_noise]
+    suspicions += [*shifted_batches.compare(journals), *of_noise]
     return min(suspicions, key=lambda symptom: symptom.cause not in CAUSES, default=None)
 
 

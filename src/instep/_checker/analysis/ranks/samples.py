@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from instep._checker.analysis.ranks import exchanges
+from instep._checker.analysis.ranks import metric_reductions
 from instep._checker.journal import Entry, Journals, Line, LoaderShard, Symptom, of_kind
 
 _FEWEST_TWICE = 8
@@ -22,7 +22,7 @@ class FirstPass(NamedTuple):
     trains: bool
     following: Sequence[Entry]  # from its start to the next backward pass, or to the end
     steps_before: int
-    held: exchanges.ScriptNumbers  # numbers that cannot have come from it
+    held: metric_reductions.ScriptNumbers  # numbers that cannot have come from it
 
 
 def _loops(entries: Sequence[Entry]) -> dict[Line, FirstPass]:
@@ -138,7 +138,9 @@ def _by_contents(loops: Sequence[FirstPass]) -> Iterator[Symptom]:
 
 def _may_exchange_results(loops: Sequence[FirstPass]) -> bool:
     evaluated = {sum(len(entry["rows"]) for entry in loop.drawn) for loop in loops}
-    return exchanges.may_carry_results([loop.following for loop in loops], [loop.held for loop in loops], evaluated)
+    return metric_reductions.may_carry_results(
+        [loop.following for loop in loops], [loop.held for loop in loops], evaluated
+    )
 
 
 def unreduced_evaluation(everything: list[list[FirstPass]]) -> Symptom | None:

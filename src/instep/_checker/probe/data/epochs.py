@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler
 from instep._checker.journal import Line, Symptom
 from instep._checker.probe.recorder import here, recorder, users_frames
 from instep._checker.probe.script import syntax
-from instep._checker.probe.training import passes
+from instep._checker.probe.training import backward_passes
 from instep._utils.wrapping import around
 
 
@@ -29,6 +29,7 @@ class _SamplerPass:
 
 _untrained: weakref.WeakKeyDictionary[DistributedSampler[Any], _SamplerPass] = weakref.WeakKeyDictionary()
 _last_orders: weakref.WeakKeyDictionary[DistributedSampler[Any], tuple[int, int]] = weakref.WeakKeyDictionary()
+_forecasts: weakref.WeakKeyDictionary[DistributedSampler[Any], Symptom] = weakref.WeakKeyDictionary()
 # The user's calls that last built the sampler or set its epoch.
 _renewed_at: weakref.WeakKeyDictionary[DistributedSampler[Any], list[Line]] = weakref.WeakKeyDictionary()
 
@@ -41,17 +42,25 @@ def _will_repeat(sampler: DistributedSampler[Any]) -> bool:
     if not frames or (drawing := syntax.advancing_loop(frames[0])) is None:
         return False
     outer = [(frame.f_code.co_filename, loop) for frame in frames for loop in syntax.loops_around(frame)]
-    lines = {(file, number) for file, loop in outer if loop is not drawing for number in syntax.lines_of(loop)}
+    repeating = [(file, loop) for file, loop in outer if loop is not drawing and syntax.may_count_epochs(loop)]
+    lines = {(file, number) for file, loop in repeating for number in syntax.lines_of(loop)}
     return bool(lines) and lines.isdisjoint(_renewed_at.get(sampler, ()))
+
+
+def _withdraw_forecast(sampler: DistributedSampler[Any]) -> None:
+    if symptom := _forecasts.pop(sampler, None):
+        recorder.write("withdrawal", symptom=symptom)
 
 
 def _count(sampler: DistributedSampler[Any]) -> None:
     """Count the sampler's pass as a training epoch, and report it if its order is that of the last one."""
     latest = _untrained.pop(sampler)
+    _withdraw_forecast(sampler)
     if _last_orders.get(sampler) == latest.order:
         recorder.report("same order", latest.line, [], f"its epoch stays at {latest.order[0]}")
     elif latest.will_repeat:
         symptom = Symptom("same order", latest.line, detail="nothing has set its epoch inside the loop around it")
+        _forecasts[sampler] = symptom
         recorder.write("forecast", symptom=symptom)
     _last_orders[sampler] = latest.order
 
@@ -59,7 +68,7 @@ def _count(sampler: DistributedSampler[Any]) -> None:
 def _count_passes() -> None:
     for sampler, latest in list(_untrained.items()):
         latest.saw_backward = True
-        if latest.evaluations_at_last_draw == passes.BackwardCounts.evaluations:
+        if latest.evaluations_at_last_draw == backward_passes.BackwardCounts.evaluations:
             _count(sampler)
 
 
@@ -72,12 +81,12 @@ def _tracked(sampler: DistributedSampler[Any], indices: Iterator[int]) -> Iterat
         # A training step may hold a forward pass without gradients too, as a teacher's or a generator's.
         if latest.saw_backward and _untrained.get(sampler) is latest:
             _count(sampler)
-        latest.evaluations_at_last_draw = passes.BackwardCounts.evaluations
+        latest.evaluations_at_last_draw = backward_passes.BackwardCounts.evaluations
         yield index
 
 
 def install() -> None:
-    passes.on_backward.append(_count_passes)
+    backward_passes.on_backward.append(_count_passes)
 
     @around(DistributedSampler, "__iter__")
     def iterate(original: Any, sampler: DistributedSampler[Any]) -> Any:
@@ -85,6 +94,7 @@ def install() -> None:
 
     def renew(original: Any, sampler: DistributedSampler[Any], *args: Any, **kwargs: Any) -> None:
         original(sampler, *args, **kwargs)
+        _withdraw_forecast(sampler)
         _renewed_at[sampler] = list(map(syntax.line_of, users_frames()))
 
     for method in ("__init__", "set_epoch"):

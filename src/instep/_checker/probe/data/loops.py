@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from instep._checker.probe.recorder import users_frames
-from instep._checker.probe.script import held, syntax
+from instep._checker.probe.script import script_numbers, syntax
 
 _SLICERS = {"islice", "range", "takewhile", "cycle"}
 
@@ -43,7 +43,7 @@ def tested_numbers() -> list[float]:
     frame = users_frames()[0]
     variables = frame.f_globals | frame.f_locals
     names = sorted({name for test in exit_tests(loop) for name in syntax.names_in(test)})
-    return [number for name in names for number in held.numbers_under(variables.get(name))]
+    return [number for name in names for number in script_numbers.numbers_under(variables.get(name))]
 
 
 def has_a_counter(earlier: list[float], later: list[float]) -> bool:

@@ -23,7 +23,7 @@ from instep._checker.journal import FEWEST_STEPS_TO_SHORTEN, Line
 from instep._checker.probe.data import loops
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.script import branches, early_stopping
-from instep._checker.probe.training import collectives, passes, steps
+from instep._checker.probe.training import backward_passes, collectives, steps
 from instep._torch.loaders import LoaderIterator
 from instep._utils.user_code import is_users
 from instep._utils.wrapping import around
@@ -52,7 +52,7 @@ class _LoaderPass:
         self._taken, self._end = 0, math.inf
         self._is_decided = not recorder.settings["shortens"] or recorder.settings["steps"] < FEWEST_STEPS_TO_SHORTEN
         self._steps_at_start = self._steps_at_last_draw = steps.StepState.steps
-        self._backwards_at_start = passes.BackwardCounts.backwards
+        self._backwards_at_start = backward_passes.BackwardCounts.backwards
         self._stepped_after: list[int] = [0]  # how many batches had been taken at each step
         self._is_over_epochs = False
         self._first_tested: list[float] = []
@@ -84,7 +84,7 @@ class _LoaderPass:
             is_early=is_early,
             reductions=None
             if may_count_steps or collectives.CollectiveCounts.joining
-            else passes.BackwardCounts.reductions[True],
+            else backward_passes.BackwardCounts.reductions[True],
         )
 
     def _decide(self) -> None:
@@ -109,7 +109,7 @@ class _LoaderPass:
         budget, taken = recorder.settings["steps"], self._taken
         stepped = steps.StepState.steps - self._steps_at_start
         if not stepped:
-            is_evaluation = passes.BackwardCounts.backwards == self._backwards_at_start
+            is_evaluation = backward_passes.BackwardCounts.backwards == self._backwards_at_start
             return taken + _STEPS_OF_NOTICE if is_evaluation and taken >= budget else None
         if self._stepped_after[-1] != taken or stepped + _STEPS_OF_NOTICE < budget * _SHORT_FRACTION:
             return None

@@ -6,6 +6,9 @@ import os
 import sys
 from typing import Any
 
+import torch
+
+from instep._checker import local_rank
 from instep._checker.journal import Line
 from instep._checker.probe.recorder import here, recorder
 from instep._torch.distributed import WHERE_GROUPS_START
@@ -46,3 +49,15 @@ class DeviceRequests:
 
 
 device_requests = DeviceRequests()
+
+
+def watch_device_count() -> None:
+    """On real GPUs: notice a script that counts them, since `rank % device_count()` is a local rank too."""
+
+    def count(original: Any) -> Any:
+        if is_users(sys._getframe(2)):
+            local_rank.post_notice()
+        return original()
+
+    for module in (torch.cuda, torch.accelerator):
+        around(module, "device_count")(count)

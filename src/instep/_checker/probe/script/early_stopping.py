@@ -6,6 +6,7 @@ import ast
 import functools
 import os
 from types import FrameType
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -43,34 +44,46 @@ def _deciders(stop: ast.If, loop: ast.For | ast.While) -> list[ast.If]:
     return [node for node in deciders if _is_plain(node.test)] if _is_plain(stop.test) else []
 
 
+class _StopRule(NamedTuple):
+    """An `if` that leaves a loop."""
+
+    line: int
+    loop: ast.For | ast.While
+    has_state: bool  # whether another `if` sets what it tests, as with a count of epochs without progress
+
+
 @functools.cache
-def _decisions_in(filename: str) -> dict[int, tuple[int, ast.For | ast.While, list[str]]]:
-    """Return, by the line of each decider: the line that stops, the loop that it stops, and the variables tested."""
-    found: dict[int, tuple[int, ast.For | ast.While, list[str]]] = {}
+def _deciders_in(filename: str) -> dict[int, tuple[_StopRule, list[str]]]:
+    """Return, by the line of each decider, the rule that it belongs to and the variables that it tests."""
+    found: dict[int, tuple[_StopRule, list[str]]] = {}
     for stop in syntax.statements_in(filename):
         if isinstance(stop, ast.If) and any(isinstance(node, ast.Break | ast.Return) for node in stop.body):
             around = syntax.statements_around((filename, stop.lineno))
             if loops := [node for node in around if isinstance(node, ast.For | ast.While)]:
-                for decider in _deciders(stop, loops[-1]):
-                    found[decider.lineno] = stop.lineno, loops[-1], sorted(syntax.names_in(decider.test))
+                deciders = _deciders(stop, loops[-1])
+                rule = _StopRule(stop.lineno, loops[-1], has_state=len(deciders) > 1)
+                found |= {node.lineno: (rule, sorted(syntax.names_in(node.test))) for node in deciders}
     return found
 
 
-def _is_over_epochs(loop: ast.For | ast.While, file: str) -> bool:
-    """Say whether the script has trained inside this loop, and the loop does not itself draw the batches."""
-    has_trained = any((file, number) in training_lines for number in syntax.lines_of(loop))
-    return has_trained and (file, loop.lineno) not in batch_loops
+def _is_early_stopping(rule: _StopRule, file: str) -> bool:
+    """Say whether the rule ends a loop in which the script has trained.
+
+    A plain test in a loop over batches does not count, since that is mostly a guard against a loss that blows up.
+    """
+    has_trained = any((file, number) in training_lines for number in syntax.lines_of(rule.loop))
+    return has_trained and (rule.has_state or (file, rule.loop.lineno) not in batch_loops)
 
 
 def record_tested_values(frame: FrameType) -> None:
     """Record the floats that the frame is about to test, if its line decides when training stops."""
-    if decision := _decisions_in(frame.f_code.co_filename).get(frame.f_lineno):
-        (stop, loop, names), file = decision, os.path.abspath(frame.f_code.co_filename)
-        if _is_over_epochs(loop, file):
+    if decider := _deciders_in(frame.f_code.co_filename).get(frame.f_lineno):
+        (rule, names), file = decider, os.path.abspath(frame.f_code.co_filename)
+        if _is_early_stopping(rule, file):
             with recorder.probing():
                 variables = frame.f_globals | frame.f_locals
                 numbers = {name: float(variables[name]) for name in names if _is_a_measure(variables.get(name))}
-                recorder.write("decision", stops_at=(file, stop), asked_at=frame.f_lineno, values=numbers)
+                recorder.write("decision", stops_at=(file, rule.line), asked_at=frame.f_lineno, values=numbers)
 
 
 def _is_a_measure(value: object) -> bool:

@@ -81,6 +81,11 @@ def advancing_loop(frame: FrameType) -> ast.For | None:
     return next((loop for loop in loops if frame.f_lineno <= (loop.iter.end_lineno or 0)), None)
 
 
+def may_count_epochs(loop: ast.For | ast.While) -> bool:
+    """Say whether a loop is a `while`, or runs over a `range` or a `count`, and not over a list of loaders, say."""
+    return isinstance(loop, ast.While) or any(name.endswith(("range", "count")) for name in callees_in(loop.iter))
+
+
 def names_in(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 

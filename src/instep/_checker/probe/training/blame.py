@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from instep._checker.journal import Line
-from instep._checker.probe.model import changes, loose, wrappers
+from instep._checker.probe.model import changes, unwrapped_tensors, wrappers
 from instep._checker.probe.model.wrappers import WrapperRecord
 from instep._checker.probe.recorder import here, recorder
-from instep._checker.probe.training import passes
-from instep._checker.probe.training.passes import GradientOrigin
+from instep._checker.probe.training import backward_passes
+from instep._checker.probe.training.backward_passes import GradientOrigin
 from instep._torch.optim import parameters_of
 from instep._torch.stock_ddp import keeps_replicas_equal
 
@@ -22,12 +22,12 @@ _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def for_gradient(wrapper: WrapperRecord | None, name: str, parameter: Tensor) -> GradientOrigin:
     """Return why this gradient would differ between ranks, if it does."""
-    origin = passes.origins.get(id(parameter)) or GradientOrigin("by hand")
+    origin = backward_passes.origins.get(id(parameter)) or GradientOrigin("by hand")
     if wrapper is None and (unwrapping := wrappers.unwrapping_of(parameter)):
         return GradientOrigin("dropped", unwrapping.line, unwrapping.where)
     if wrapper is None or not wrapper.is_ddp:
         return GradientOrigin(
-            "never wrapped" if wrapper or loose.describe(parameter).is_in_a_module else "in no module"
+            "never wrapped" if wrapper or unwrapped_tensors.describe(parameter).is_in_a_module else "in no module"
         )
     if not wrapper.tracks(parameter):
         return _untracked(wrapper, name, parameter, origin.calls_before)
@@ -79,7 +79,7 @@ def stale_in(optimizer: Optimizer) -> list[tuple[Line, list[Tensor]]]:
     olds = [
         p
         for p in parameters_of(optimizer)
-        if changes.replaced and p in changes.replaced and id(p) not in passes.origins
+        if changes.replaced and p in changes.replaced and id(p) not in backward_passes.origins
     ]
     held = held_by_optimizers() if olds else set()
     found = []

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.join import Join
 
 from instep._checker.journal import Line
 from instep._checker.probe.recorder import here, recorder, users_stack
-from instep._checker.probe.script import held
+from instep._checker.probe.script import script_numbers
 from instep._tensors.kinds import dtype_name, is_ordinary
 from instep._torch.autograd import in_backward
 from instep._torch.distributed import is_registered
@@ -73,7 +73,7 @@ def _count_floats(arguments: tuple[Any, ...]) -> None:
 def _numbers_sent(method: str, arguments: tuple[Any, ...]) -> list[float]:
     """Return the values of a collective's input, if they are few. That is its last tensor, unless it has several."""
     tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor)]
-    return held.numbers_in(tensors[-1]) if tensors and "coalesced" not in method else []
+    return script_numbers.numbers_in(tensors[-1]) if tensors and "coalesced" not in method else []
 
 
 def record(group: dist.ProcessGroup, call: str, numbers: Sequence[float] = ()) -> None:

@@ -18,7 +18,7 @@ from torch.autograd.function import BackwardCFunction
 
 from instep._checker.journal import Line, Symptom
 from instep._checker.probe.recorder import here, recorder
-from instep._checker.probe.training import collectives, passes
+from instep._checker.probe.training import backward_passes, collectives
 from instep._tensors.kinds import is_ordinary
 from instep._torch import spying
 from instep._torch.autograd import in_backward, untraced
@@ -49,13 +49,13 @@ class _AllGatherCall:
     had_a_graph: bool
     rank: int
     world_size: int
-    backward_passes: int  # before the gather. Its marks lapse with the next backward
+    backwards: int  # before the gather. Its marks lapse with the next backward
 
 
 class GatherState:
     """The count of backward passes, and the latest gather that lost gradients in one."""
 
-    backward_passes = 0
+    backwards = 0
     latest: Symptom | None = None
 
 
@@ -84,7 +84,7 @@ class _Gathered(Tensor):
         result, builds_graph = func(*args, **(kwargs or {})), torch.is_grad_enabled()
         with recorder.probing():
             for tensor, gather in zip(marked, gathers, strict=True):
-                if gather.backward_passes == GatherState.backward_passes:
+                if gather.backwards == GatherState.backwards:
                     _propagate(gather, tensor, func, tensors, result, builds_graph)
         return result
 
@@ -160,7 +160,7 @@ def _mark_outputs(group: dist.ProcessGroup, outputs: object, inputs: object, bui
     sent, *_ = flatten(inputs)[0]
     if is_ordinary(sent) and (sent.requires_grad or builds_graph) and group.size() > 1:
         gather = _AllGatherCall(
-            here(), sent.detach(), sent.requires_grad, group.rank(), group.size(), GatherState.backward_passes
+            here(), sent.detach(), sent.requires_grad, group.rank(), group.size(), GatherState.backwards
         )
         for output in flatten(outputs)[0]:
             for tensor in (output, spying.base_of(output)):
@@ -168,11 +168,11 @@ def _mark_outputs(group: dist.ProcessGroup, outputs: object, inputs: object, bui
 
 
 def _count_backward() -> None:
-    GatherState.backward_passes += 1
+    GatherState.backwards += 1
 
 
 def install() -> None:
-    passes.on_backward.append(_count_backward)
+    backward_passes.on_backward.append(_count_backward)
 
     def gather(original: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         work, builds_graph = original(group, *args, **kwargs), torch.is_grad_enabled()

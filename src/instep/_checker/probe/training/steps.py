@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from instep._checker.journal import Line, ParameterSnapshot, Symptom, TensorSummary, file_and_line
-from instep._checker.probe.model import buffers, loose, wrappers
+from instep._checker.probe.model import buffers, unwrapped_tensors, wrappers
 from instep._checker.probe.model.wrappers import Holders, WrapperRecord
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.summaries import summarise
-from instep._checker.probe.training import blame, collectives, gathers, local, passes
+from instep._checker.probe.training import backward_passes, blame, collectives, gathers, local_gradients
 from instep._tensors.kinds import is_lazy, is_ordinary, unsupported
 from instep._torch.autograd import in_backward, untraced
 from instep._torch.optim import around_closure, in_nested_step, parameters_of
@@ -40,7 +40,7 @@ class StepState:
 
 
 def _name(parameter: Tensor, holders: Holders) -> str:
-    return holders[id(parameter)][1] if id(parameter) in holders else loose.describe(parameter).name
+    return holders[id(parameter)][1] if id(parameter) in holders else unwrapped_tensors.describe(parameter).name
 
 
 def _is_comparable(parameter: Tensor) -> bool:
@@ -114,10 +114,10 @@ def _write_step(optimizer: Optimizer) -> None:
         everything = {id(p): p for p in held} | {key: p for key, (owner, _, p) in holders.items() if owner in touched}
     snapshots, left_out = _snapshot_all(list(everything.values()), holders, line, first_line)
     for parameter in held:
-        passes.origins.pop(id(parameter), None)
-    local.forget(held, blame.held_by_optimizers)
+        backward_passes.origins.pop(id(parameter), None)
+    local_gradients.forget(held, blame.held_by_optimizers)
     collectives.forget_lines()
-    joins, by_wrappers = collectives.CollectiveCounts.joins, passes.BackwardCounts.reductions
+    joins, by_wrappers = collectives.CollectiveCounts.joins, backward_passes.BackwardCounts.reductions
     owners = [(wrapper.title, wrapper.peers, wrapper.reductions[joins]) for wrapper in touched] or first_line
     first = next(iter(snapshots), "")
     recorder.write(
@@ -133,7 +133,7 @@ def _write_step(optimizer: Optimizer) -> None:
             "script": collectives.CollectiveCounts.reductions,
             "data_parallel": by_wrappers[False],
         },
-        loss=passes.BackwardCounts.loss,
+        loss=backward_passes.BackwardCounts.loss,
         gather=gathers.take_latest(),
         norm=math.hypot(*(snapshot.local.norm for snapshot in snapshots.values() if snapshot.local)),
         parameters=snapshots,
@@ -148,7 +148,7 @@ def _snapshot_all(
     """Return the snapshots, by keys that are the same on all ranks, and the reason and name of each one left out."""
     kept, left_out = [], []
     for parameter in parameters:
-        wrapper, name, _ = holders.get(id(parameter)) or (None, loose.describe(parameter).name, None)
+        wrapper, name, _ = holders.get(id(parameter)) or (None, unwrapped_tensors.describe(parameter).name, None)
         if reason := _why_left_out(parameter, wrapper, name):
             left_out.append((reason, name))
         else:
@@ -161,8 +161,10 @@ def _snapshot_all(
             snapshots[f"{wrapper.title} {name}"] = snapshot
         else:
             key = f"{file_and_line(first_line)} {index}"
-            shape = None if loose.describe(parameter).is_in_a_module else tuple(parameter.shape)
-            snapshots[key] = snapshot._replace(generation=loose.generation(key, parameter), bare_shape=shape)
+            shape = None if unwrapped_tensors.describe(parameter).is_in_a_module else tuple(parameter.shape)
+            snapshots[key] = snapshot._replace(
+                generation=unwrapped_tensors.generation(key, parameter), bare_shape=shape
+            )
     return snapshots, left_out
 
 
@@ -179,7 +181,7 @@ def _snapshot(
         gradient=gradient,
         suspect=gradient and _shared_symptom(origin.cause, origin.line or step_line, (), origin.detail),
         unsynced=origin.cause in ("bypass", "untracked") and origin.calls_before == StepState.calls,
-        local=gradient and local.local_gradient_of(parameter, gradient),
+        local=gradient and local_gradients.local_gradient_of(parameter, gradient),
         reduced_at=hooked_at or collectives.line_for(parameter),
         has_hook=hooked_at is not None,
         is_frozen=not parameter.requires_grad,
@@ -190,7 +192,7 @@ def _snapshot(
 def _report_unsplit(wrapper: WrapperRecord, step_line: Line) -> None:
     """Report gradients that did not come through an `nn.DataParallel` wrapper."""
     for name, parameter in wrapper.named().items():
-        origin = passes.origins.get(id(parameter))
+        origin = backward_passes.origins.get(id(parameter))
         if origin is not None and origin.cause == "bypass" and id(parameter) in StepState.gradients:
             recorder.report("bypass of DataParallel", origin.line or step_line, [name], origin.detail)
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 from instep._checker.journal import Line, LoaderShard
 from instep._checker.probe import summaries
 from instep._checker.probe.recorder import here, recorder
-from instep._checker.probe.script import held
+from instep._checker.probe.script import script_numbers
 from instep._torch.loaders import LoaderIterator, read_by
 from instep._torch.stock_ddp import flatten
 from instep._utils.wrapping import around
@@ -98,7 +98,7 @@ def _record_batch(iterator: object, batch: object, builds_graph: bool) -> None:
     if (line := here()) not in _loops:
         _loops.add(line)
         _first_passes[line] = iterator
-        recorder.write("shard", shard=_describe_shard(iterator, line), held=held.numbers())
+        recorder.write("shard", shard=_describe_shard(iterator, line), held=script_numbers.numbers())
     _issued.pop(iterator, None)
     if _first_passes.get(line) is iterator:
         tensors = summaries.tensors_in(batch)

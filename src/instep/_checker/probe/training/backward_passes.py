@@ -23,7 +23,7 @@ from instep._checker.probe.model import buffers, wrappers
 from instep._checker.probe.model.wrappers import WrapperRecord
 from instep._checker.probe.recorder import here, recorder, users_stack
 from instep._checker.probe.script import branches, early_stopping
-from instep._checker.probe.training import collectives, local
+from instep._checker.probe.training import collectives, local_gradients
 from instep._torch import spying
 from instep._torch.autograd import Roots, graph_clock, in_backward, intercept_backward
 from instep._utils.user_code import outward
@@ -90,11 +90,11 @@ def _around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retain
     if (time := spying.running_node_time()) is not None:
         # A reentrant checkpoint made its node, and then read the parameters.
         _hidden_uses.extend((leaf, time) for leaf, _ in uses)
-        return local.track_backward(run, roots, [leaf for leaf, _ in uses])
+        return local_gradients.track_backward(run, roots, [leaf for leaf, _ in uses])
     calls_before, _hidden_uses[:] = collectives.CollectiveCounts.calls, []
     with recorder.probing():
         _record_backward(uses, roots)
-    result = local.track_backward(run, roots, [leaf for leaf, _ in uses])
+    result = local_gradients.track_backward(run, roots, [leaf for leaf, _ in uses])
     with recorder.probing():
         _set_origins(uses, calls_before)
         _hidden_uses.clear()
@@ -172,7 +172,7 @@ def _feed_reducer(wrapper: WrapperRecord, arrived: set[int], line: Line) -> None
 
 
 def install() -> None:
-    intercept_backward(_around_backward, local.track_grad)
+    intercept_backward(_around_backward, local_gradients.track_grad)
     original = nn.Module.__getattr__
 
     @around(torch, "manual_seed")

@@ -37,7 +37,7 @@ def _shifts(first: Sequence[Entry], second: Sequence[Entry], kind: str, field: s
 def _from_shifted_inputs(first: Sequence[Entry], second: Sequence[Entry]) -> Iterator[Symptom]:
     shifts = _shifts(first, second, "forward", "inputs")
     runs = [(shift, len(list(run))) for shift, run in itertools.groupby(shifts) if shift is not None]
-    # Ranks that swap their shares after an epoch are a whole run apart.
+    # Ranks that swap their shards after an epoch are a whole run apart.
     runs = [(shift, length) for shift, length in runs if length >= _SHORTEST_RUN]
     shared = sum(length for _, length in runs)
     if any(abs(shift) < length for shift, length in runs) and shared >= len(shifts) / 4:
