@@ -126,6 +126,17 @@ def unequal_shards_that_hang_only_when_training_ends(faulty):
             step(ddp, optimizer, x)
 
 
+@fault("unequal shards")
+def unequal_shards_in_a_loop_with_a_break_that_is_never_reached(faulty):
+    ddp, optimizer = wrapped()
+    for _ in range(2):
+        for index, (x,) in enumerate(unequal() if faulty else sharded_loader()):  # <- collective-mismatch
+            if index >= 1000:
+                break
+            loss = step(ddp, optimizer, x)
+        mean_of_ranks(loss)
+
+
 @fault("evaluates alone")
 def evaluation_on_rank_0_after_a_long_epoch(faulty):
     optimizer = sgd(ddp := DDP(nn.Sequential(net(), nn.BatchNorm1d(3))))

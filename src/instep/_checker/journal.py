@@ -67,6 +67,7 @@ class ProbeSettings(TypedDict):
     hosts: int  # on which the ranks are told that they are
     is_sandboxed: bool
     shortens: bool  # whether long passes over a loader are ended early
+    cuts_evenly: bool  # whether they end at the same batch on all ranks, even if their lengths differ
     supervisor: int  # the command's process id
 
 

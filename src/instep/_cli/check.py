@@ -33,6 +33,7 @@ _SETTLE_S = 1.0  # for ranks that still move after their peers have reached the 
 _STALL_S = 10.0
 _STEPS_FOR_TWO_EPOCHS = 50
 _FAILED = "the script failed; its own error is above."
+_INTERRUPTED = "the check was interrupted."
 CLEAN, FINDINGS, COULD_NOT_CHECK = range(3)
 
 
@@ -84,7 +85,9 @@ def _check(request: Request, json_path: Path | None) -> int:
     if run.ending.obstacle == _FAILED and run.result.evidence.shortened and not run.result.findings:
         report.say("the script failed after a pass was ended early, so it is run again, as with --whole-epochs.")
         run = _run(request := request._replace(whole_epochs=True))
-    run = _confirm_uneven_cut(request, run)
+    if _is_mismatch_from_shortening(request, run):
+        reason = "the script's loop evens out the ranks, so it is run again, with passes that end alike."
+        run = _run_again(request := request._replace(cuts_evenly=True), reason, request.timeout)
     result = _confirm_suspicions(request, run)
     obstacle = run.ending.obstacle + run.doubt or result.lacking
     if not obstacle and not result.findings and _may_differ_on_two_hosts(request, run):
@@ -106,12 +109,16 @@ def _check(request: Request, json_path: Path | None) -> int:
 
 def _may_differ_on_two_hosts(request: Request, run: _ScriptRun) -> bool:
     is_on_one_host = request.hosts == 1 and len(run.journals) > 1
-    return run.reads_local_rank and is_on_one_host and not (request.no_launch or request.keep_files)
+    return run.reads_local_rank and is_on_one_host and not request.no_launch and _may_run_again(request, run)
+
+
+def _may_run_again(request: Request, run: _ScriptRun) -> bool:
+    # With real writes, a second run would find the first one's checkpoints.
+    return not request.keep_files and run.ending.obstacle != _INTERRUPTED
 
 
 def _run_again(request: Request, reason: str, seconds: float) -> _ScriptRun:
-    """Run the script quietly, to settle one question. With real writes, it would find the first run's checkpoints."""
-    assert not request.keep_files
+    """Run the script quietly, to settle one question."""
     report.say(reason, stderr=True)
     return _run(request._replace(timeout=min(request.timeout, seconds + _STALL_S), is_quiet=True))
 
@@ -120,31 +127,34 @@ def _has_mismatch(result: CheckResult) -> bool:
     return any(finding.cause.code == "collective-mismatch" for finding in result.findings)
 
 
-def _confirm_uneven_cut(request: Request, run: _ScriptRun) -> _ScriptRun:
-    """Return the run to report. A loop that evens out the ranks by its own count goes wrong when it is shortened."""
+def _is_mismatch_from_shortening(request: Request, run: _ScriptRun) -> bool:
+    """Say whether the run's mismatch goes away with a whole epoch. If that cannot be told, the finding says so.
+
+    A loop that evens out the ranks by a count of its own never reaches that count when it is shortened.
+    """
     ends = [entry["steps_to_end"] for _, entry in journal.of_kind(run.journals, "uneven cut")]
     if not ends or not _has_mismatch(run.result):
-        return run
+        return False
     steps = max(request.steps, max(ends) + 2)
-    if not request.keep_files:
+    if _may_run_again(request, run):
         reason = "the ranks diverged after a pass was ended early, so the script is run again, through a whole epoch."
         whole = _run_again(request._replace(whole_epochs=True, steps=steps), reason, request.timeout)
         if not whole.ending.obstacle or _has_mismatch(whole.result):
-            return whole
+            return not _has_mismatch(whole.result)
     for finding in run.result.findings:
         if finding.cause.code == "collective-mismatch":
             doubt = f"If the loop evens out the ranks by a count of its own, pass --whole-epochs --steps {steps}."
             finding.evidence = f"{finding.evidence} {doubt}".strip()
-    return run
+    return False
 
 
 def _confirm_suspicions(request: Request, run: _ScriptRun) -> CheckResult:
     """Return the run's result, after further runs have settled what one run cannot show."""
     result, divided, repeated = run.result, CAUSES["loss divided by ranks"], CAUSES["same order"]
-    suspects_divisions, later = True, None
+    may_run_again, suspects_divisions, later = _may_run_again(request, run), True, None
     if any(finding.cause == divided for finding in result.findings):
-        suspects_divisions = not request.keep_files and not _divides_by_a_constant(request, run)
-    if open_forecasts(run.journals) and request.steps < journal.FEWEST_STEPS_TO_SHORTEN and not request.keep_files:
+        suspects_divisions = may_run_again and not _divides_by_a_constant(request, run)
+    if open_forecasts(run.journals) and request.steps < journal.FEWEST_STEPS_TO_SHORTEN and may_run_again:
         reason = "the check ended in a shuffling sampler's first epoch, so the script is run again, into its second."
         later = _run_again(request._replace(steps=_STEPS_FOR_TWO_EPOCHS), reason, request.timeout)
     has_seen_later = later is not None and not later.ending.obstacle
@@ -158,7 +168,7 @@ def _confirm_suspicions(request: Request, run: _ScriptRun) -> CheckResult:
 
 def _divides_by_a_constant(request: Request, run: _ScriptRun) -> bool:
     """Say whether a run on twice as many ranks shows that the loss's divisor does not follow the world size."""
-    reason = "the loss is divided by as much as there are ranks, so the script is run again, on twice as many."
+    reason = "the loss's divisor equals the world size, so the script is run again, on twice as many ranks."
     steps = min(request.steps, journal.FEWEST_STEPS_TO_SHORTEN)
     more = _run_again(request._replace(ranks=2 * request.ranks, steps=steps), reason, 4 * run.seconds).result
     has_compared = more.evidence.ranks != run.result.evidence.ranks and bool(more.evidence.compared)
@@ -215,9 +225,8 @@ def _watch(request: Request, started: list[Process], reader: journal.JournalRead
         progress.show()
         if reader.has(journal.STARTS_RANKS):
             return _RunEnding(journal.STARTS_RANKS)
-        if any(statuses) and not (
-            None in statuses and now - moved_at < _STALL_S and files.awaits_a_writer(reader.ranks)
-        ):
+        may_still_write = None in statuses and now - moved_at < _STALL_S
+        if any(statuses) and not (may_still_write and files.awaits_a_writer(reader.ranks)):
             return _RunEnding(_FAILED)
         if None not in statuses:
             return _RunEnding()
@@ -230,7 +239,7 @@ def _watch(request: Request, started: list[Process], reader: journal.JournalRead
             return _RunEnding(
                 f"the script timed out after {request.timeout:g} s. Raise --timeout, or lower --steps.", stalled
             )
-    return _RunEnding("the check was interrupted.")
+    return _RunEnding(_INTERRUPTED)
 
 
 def _has_seen_enough(journals: Journals, pending: list[mismatches.CollectiveMismatch], still_for: float) -> bool:

@@ -31,7 +31,9 @@ class Request(NamedTuple):
     keep_files: bool
     whole_epochs: bool = False
     hosts: int = 1
+    # For the further runs that the command makes by itself.
     is_quiet: bool = False
+    cuts_evenly: bool = False
 
 
 class Process(Protocol):
@@ -52,6 +54,7 @@ def probe_settings(request: Request, folder: str) -> str:
         cpu=request.cpu or request.hosts > 1,
         hosts=request.hosts,
         shortens=not request.whole_epochs,
+        cuts_evenly=request.cuts_evenly,
         is_sandboxed=not request.keep_files,
         supervisor=os.getpid(),
     )

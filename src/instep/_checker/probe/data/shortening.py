@@ -64,10 +64,10 @@ class _LoaderPass:
         if steps.StepState.steps > self._steps_at_last_draw:
             self._steps_at_last_draw = steps.StepState.steps
             self._stepped_after.append(self._taken)
+        if not self._taken and loops.drawing_loop():
+            early_stopping.batch_loops.add(here())
         if self._taken == 1:
             self._is_over_epochs, self._first_tested = loops.is_in_a_loop_over_epochs(), loops.tested_numbers()
-            if loops.drawing_loop():
-                early_stopping.batch_loops.add(here())
         if not self._is_decided and self._taken:
             self._decide()
         self._taken += 1
@@ -76,15 +76,14 @@ class _LoaderPass:
     def record_end(self, is_early: bool) -> None:
         # If training ends at a count of steps, the ranks need not be in one epoch at one time.
         may_count_steps = not self._is_over_epochs or loops.has_a_counter(self._first_tested, loops.tested_numbers())
+        may_differ = may_count_steps or collectives.CollectiveCounts.joining
         recorder.write(
             "pass",
             line=self._line,
             trained=self._steps_at_last_draw > self._steps_at_start,
             length=self._length,
             is_early=is_early,
-            reductions=None
-            if may_count_steps or collectives.CollectiveCounts.joining
-            else backward_passes.BackwardCounts.reductions[True],
+            reductions=None if may_differ else backward_passes.BackwardCounts.reductions[True],
         )
 
     def _decide(self) -> None:
@@ -98,7 +97,9 @@ class _LoaderPass:
             if end and (loop := loops.drawing_loop()):
                 # A script may itself end the loop at the shortest rank's length, to even out the ranks.
                 knows_shortest = self._length in collectives.CollectiveCounts.minimised and any(loops.exit_tests(loop))
-                has_own_end = not shortest or loops.is_sliced(loop) or knows_shortest
+                has_own_end = (
+                    not shortest or loops.is_sliced(loop) or knows_shortest or recorder.settings["cuts_evenly"]
+                )
                 if not has_own_end and self._length and self._length > shortest and any(loops.exit_tests(loop)):
                     recorder.write("uneven cut", steps_to_end=steps.StepState.steps + self._length)
                 end += 0 if has_own_end else (self._length or 0) - shortest
