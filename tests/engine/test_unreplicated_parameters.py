@@ -27,9 +27,7 @@ def test_one_beside_a_model_raises_on_every_rank(closure, ranks):
     results = launch(
         lambda job: train(job, job.replicate(net()), torch.ones(3, requires_grad=True), 3, closure, ranks), 3
     )
-    assert_raised(
-        results, instep.DriftError, "shape [3]", "test_unreplicated_parameters.py:", "instep.replicate(", "ignore="
-    )
+    assert_raised(results, instep.DriftError, "shape [3]", "test_unreplicated_parameters.py:", "instep.replicate(", "ignore=")
 
 
 @pytest.mark.parametrize("meets", ["in batches", "for a log", "for another model"])
