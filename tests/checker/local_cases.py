@@ -5,10 +5,19 @@ import contextlib
 
 import torch
 import torch.distributed as dist
-from check_cases import BODY, HEAD, Net, correct, fault, noted
-from epoch_cases import mean_of_ranks, one_epoch, samples, shared_out, step
-from evidence_cases import wrapped
-from torch.utils.data import Subset
+from scenarios import (
+    BODY,
+    HEAD,
+    Net,
+    correct,
+    fault,
+    mean_of_ranks,
+    noted,
+    one_epoch,
+    split,
+    step,
+    wrapped,
+)
 
 from support.ranks import data, error, sgd
 
@@ -21,12 +30,7 @@ class Meter:
         self.total, self.count = self.total + float(value), self.count + 1
 
 
-def split():
-    everything = samples(48)
-    return shared_out(Subset(everything, range(32))), shared_out(Subset(everything, range(32, 48)))
-
-
-@fault("own share")
+@fault("own shard")
 def only_the_training_loss_is_reduced(faulty):
     (ddp, optimizer), (training, held_out) = wrapped(), split()
     for _ in range(2):
@@ -42,7 +46,7 @@ def only_the_training_loss_is_reduced(faulty):
         dist.all_reduce(torch.tensor([meter.total, 32] + ([] if faulty else [total])))
 
 
-@fault("own share")
+@fault("own shard")
 def each_loss_is_reduced_before_its_backward(faulty):
     (ddp, optimizer), (training, held_out) = wrapped(), split()
     for _ in range(2):
@@ -102,21 +106,21 @@ def local_steps(model, optimizer, context, exchange):
             exchange(parameter.data)
 
 
-def average(weights):
+def average_weights(weights):
     weights.copy_(mean_of_ranks(weights))
 
 
 @noted("local SGD")
 def local_sgd_in_no_sync():
     ddp, optimizer = wrapped()
-    for _ in local_steps(ddp, optimizer, ddp.no_sync, average):
+    for _ in local_steps(ddp, optimizer, ddp.no_sync, average_weights):
         optimizer.step()  # <- unsynced-step
 
 
 @noted("local SGD")
 def local_sgd_with_no_wrapper():
     optimizer = sgd(model := Net())
-    for _ in local_steps(model, optimizer, contextlib.nullcontext, average):
+    for _ in local_steps(model, optimizer, contextlib.nullcontext, average_weights):
         optimizer.step()  # <- unsynced-step
 
 

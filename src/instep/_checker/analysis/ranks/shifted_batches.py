@@ -17,25 +17,27 @@ def compare(journals: Journals) -> Iterator[Symptom]:
         yield from _from_shifted_inputs(first, other)
 
 
-def _places(entries: list[Entry], field: str) -> dict[int, int]:
-    """Give the places of the values that come only once.
+def _positions(entries: list[Entry], field: str) -> dict[int, int]:
+    """Return the positions of the values that come only once.
 
     One that comes again is a constant, or belongs to a later epoch.
     """
     counts = Counter(entry[field] for entry in entries)
-    return {entry[field]: place for place, entry in enumerate(entries) if counts[entry[field]] == 1 and entry[field]}
+    return {
+        entry[field]: position for position, entry in enumerate(entries) if counts[entry[field]] == 1 and entry[field]
+    }
 
 
 def _shifts(first: Sequence[Entry], second: Sequence[Entry], kind: str, field: str) -> list[int | None]:
     """Say, for each of the first rank's entries, how much later the second had the same value."""
-    own, theirs = (_places([each for each in entries if each["kind"] == kind], field) for entries in (first, second))
-    return [theirs[value] - place if value in theirs else None for value, place in own.items()]
+    own, theirs = (_positions([each for each in entries if each["kind"] == kind], field) for entries in (first, second))
+    return [theirs[value] - position if value in theirs else None for value, position in own.items()]
 
 
 def _from_shifted_inputs(first: Sequence[Entry], second: Sequence[Entry]) -> Iterator[Symptom]:
     shifts = _shifts(first, second, "forward", "inputs")
     runs = [(shift, len(list(run))) for shift, run in itertools.groupby(shifts) if shift is not None]
-    # Ranks that swap their shares after an epoch are a whole run apart.
+    # Ranks that swap their shards after an epoch are a whole run apart.
     runs = [(shift, length) for shift, length in runs if length >= _SHORTEST_RUN]
     shared = sum(length for _, length in runs)
     if any(abs(shift) < length for shift, length in runs) and shared >= len(shifts) / 4:
