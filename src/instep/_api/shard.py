@@ -14,7 +14,7 @@ from instep._engine.sharding import trial
 from instep._engine.sharding.shard import OptimizerShard, shard_of
 from instep._torch.autograd import untraced
 from instep._torch.optim import parameters_of, steers_by_loss
-from instep._torch.stock_ddp import flatten
+from instep._torch.pytree import tree_flatten
 from instep._utils.argument_checks import whole_number
 from instep._utils.errors import ArgumentError, ArgumentTypeError, first_line, warn
 
@@ -63,7 +63,7 @@ def _check_shardable(optimizer: Optimizer) -> None:
     if callable(getattr(optimizer, "eval", None)):
         raise _refusal(name, "its eval() would set the weights from its state, of which each rank has only a shard")
     attributes = [value for key, value in vars(optimizer).items() if key not in ("state", "param_groups")]
-    if inner := next((value for value in flatten(attributes)[0] if isinstance(value, Optimizer)), None):
+    if inner := next((value for value in tree_flatten(attributes)[0] if isinstance(value, Optimizer)), None):
         raise ArgumentError(
             f"{name} cannot be sharded: it leaves its steps to the {type(inner).__name__} inside it.\n"
             "Pass that one to instep.shard, before you wrap it. Leave out any other wrapper that shards."

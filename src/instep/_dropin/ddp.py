@@ -28,15 +28,9 @@ from instep._engine.runtime import runtime
 from instep._protocol.agreed import OnDrift, ReplicaOptions
 from instep._torch.autograd import in_backward, untraced
 from instep._torch.distributed import default_group
+from instep._torch.graph_splitting import MIN_SPLIT_BYTES, set_active_ddp_module
 from instep._torch.requirements import require_supported_torch
-from instep._torch.stock_ddp import (
-    LEAST_CUT_BYTES,
-    StockDDP,
-    device_index,
-    keeps_replicas_equal,
-    never_compile_frame,
-    split_graphs_for,
-)
+from instep._torch.stock_ddp import StockDDP, device_index, keeps_replicas_equal, never_compile_frame
 from instep._torch.tensors import uncompiled, without_compile_prefix
 from instep._utils.errors import name_some, warn
 
@@ -266,8 +260,8 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
         """Have `torch.compile` split graphs at this wrapper's buckets, if that helps. Return the previous wrapper."""
         # With `Batches`, graphs are split alike whatever the ranks and the transport.
         overlaps = self._group is not None and (runtime.run.uses_batches or self._group.overlaps(self.device.type))
-        splits = overlaps and self._replica.options.overlap and self.bucket_bytes_cap >= LEAST_CUT_BYTES
-        return split_graphs_for(wrapper, DistributedDataParallel) if splits else None
+        splits = overlaps and self._replica.options.overlap and self.bucket_bytes_cap >= MIN_SPLIT_BYTES
+        return set_active_ddp_module(wrapper, DistributedDataParallel) if splits else None
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load a state as stock DDP does. With `strict=False`, also load one whose keys lack the "module." prefix."""

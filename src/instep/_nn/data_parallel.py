@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from instep._torch.distributed import accelerator_count
-from instep._torch.stock_ddp import flatten, replica, unflatten
+from instep._torch.pytree import tree_flatten, tree_unflatten
+from instep._torch.stock_ddp import replica
 from instep._utils.errors import ArgumentError, ArgumentTypeError
 
 Device = int | str | torch.device
@@ -64,7 +65,7 @@ class DataParallel(nn.Module):
 
     def _split(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method on each device, in a thread and with a chunk of every tensor, and join the results."""
-        leaves, tree_spec = flatten((args, kwargs))
+        leaves, tree_spec = tree_flatten((args, kwargs))
         chunks = {
             i: x.chunk(len(self.device_ids), self.dim) for i, x in enumerate(leaves) if torch.is_tensor(x) and x.dim()
         }
@@ -84,14 +85,14 @@ class DataParallel(nn.Module):
         tasks = []
         for number, device in enumerate(self.device_ids[: chunk_counts.pop()]):
             own = [chunks[index][number] if index in chunks else leaf for index, leaf in enumerate(leaves)]
-            own_args, own_kwargs = unflatten([x.to(device) if torch.is_tensor(x) else x for x in own], tree_spec)
+            own_args, own_kwargs = tree_unflatten([x.to(device) if torch.is_tensor(x) else x for x in own], tree_spec)
             module = replica(self.module, _mover(device), {}) if number else self.module
             call = functools.partial(getattr(module, method), *own_args, **own_kwargs)
             tasks.append(_with_thread_state(call, device))
         with ThreadPoolExecutor(len(tasks)) as threads:
             futures = [threads.submit(task) for task in tasks]
-            outputs, output_specs = zip(*[flatten(future.result()) for future in futures], strict=True)
-        return unflatten(list(map(self._gather, zip(*outputs, strict=True))), output_specs[0])
+            outputs, output_specs = zip(*[tree_flatten(future.result()) for future in futures], strict=True)
+        return tree_unflatten(list(map(self._gather, zip(*outputs, strict=True))), output_specs[0])
 
     def _gather(self, results: Sequence[Any]) -> Any:
         """Join the devices' values for one leaf of the output. Values that are no tensors must be equal."""

@@ -69,11 +69,3 @@ def replica(module: nn.Module, move: Callable[[Tensor, bool], Tensor], copies: d
             _compiled_call_impl=None,  # it is bound to the original
         )
     return copies[id(module)]
-
-
-# BEGIN MOVED: /tmp/renames/base_moves.py points the importers at the new modules, and deletes this block.
-from instep._torch import graph_splitting, pytree  # noqa: E402
-
-flatten, unflatten, LEAST_CUT_BYTES = pytree.tree_flatten, pytree.tree_unflatten, graph_splitting.MIN_SPLIT_BYTES
-split_graphs_for, split_graphs_at = graph_splitting.set_active_ddp_module, graph_splitting.split_unwrapped_graphs
-compile_whole_what_cannot_be_cut = graph_splitting.fall_back_to_whole_graphs

@@ -18,7 +18,7 @@ from torch import Tensor
 from instep._checker.journal import InputExcerpt, TensorSummary
 from instep._tensors import checksum, packing
 from instep._tensors.kinds import is_ordinary
-from instep._torch.stock_ddp import flatten
+from instep._torch.pytree import tree_flatten
 from instep._torch.tensors import plain_parts
 
 Sketch = NDArray[np.float32]
@@ -35,18 +35,18 @@ def digest(tensor: Tensor) -> int:
 
 def tensors_in(pytree: object) -> list[Tensor]:
     """List the tensors of arguments or results, also those in the fields of a plain object."""
-    leaves = flatten(pytree)[0]
+    leaves = tree_flatten(pytree)[0]
     fields = [getattr(leaf, "__dict__", {}) for leaf in leaves if not isinstance(leaf, Tensor | torch.nn.Module | type)]
     return [
         leaf
-        for leaf in (*leaves, *flatten(fields)[0])
+        for leaf in (*leaves, *tree_flatten(fields)[0])
         if type(leaf) is Tensor and not (leaf.is_nested or leaf.is_meta or leaf.is_quantized)
     ]
 
 
 def digest_all(pytree: object) -> int | None:
     """Return one checksum of a pytree's tensors and strings, or None if it has no tensor."""
-    texts = [zlib.crc32(leaf.encode(errors="replace")) for leaf in flatten(pytree)[0] if isinstance(leaf, str)]
+    texts = [zlib.crc32(leaf.encode(errors="replace")) for leaf in tree_flatten(pytree)[0] if isinstance(leaf, str)]
     return checksum.fold([*map(digest, tensors), *texts]) if (tensors := tensors_in(pytree)) else None
 
 

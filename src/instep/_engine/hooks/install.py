@@ -16,9 +16,9 @@ from instep._engine.runtime import runtime
 from instep._protocol import plan
 from instep._protocol.agreed import AgreedModel, ParameterSpec
 from instep._torch import autograd, clipping, graphs, probes
+from instep._torch.graph_splitting import fall_back_to_whole_graphs, split_unwrapped_graphs
 from instep._torch.optim import in_step
 from instep._torch.state_dict_loads import intercept_loading
-from instep._torch.stock_ddp import compile_whole_what_cannot_be_cut, split_graphs_at
 from instep._torch.tensors import module_tables
 
 
@@ -31,7 +31,7 @@ def watch_training() -> None:
 def _hook_into_training() -> None:
     probes.probe_observations()
     probes.probe_callers()
-    compile_whole_what_cannot_be_cut()
+    fall_back_to_whole_graphs()
     hooks = ClippingHooks()
     clipping.intercept_clipping(hooks.around_clipping, hooks.around_norm)
     clipping.start_scalers_late(lambda: runtime.counters.skipped_backwards > 0)
@@ -101,4 +101,4 @@ def split_compiled_graphs() -> None:
         always_cuts = runtime.run.uses_batches and model.options.overlap
         return model.specs if always_cuts else model.plannable.select(model.specs)
 
-    runtime.hook_once("compiling", lambda: split_graphs_at(bucket_bytes))
+    runtime.hook_once("compiling", lambda: split_unwrapped_graphs(bucket_bytes))

@@ -20,7 +20,7 @@ from instep._checker.probe import summaries
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.script import script_numbers
 from instep._torch.loaders import LoaderIterator, read_by
-from instep._torch.stock_ddp import flatten
+from instep._torch.pytree import tree_flatten
 from instep._utils.wrapping import around
 
 _MOST_SAMPLES, _LONGEST_DRAW_S = 5_000_000, 10
@@ -59,7 +59,7 @@ def _all_indices(issued: list[Any], rest: Any) -> bytes:
 
 def _fingerprint(dataset: Any) -> tuple[int, bool]:
     """Return a digest that is equal for equal datasets, and whether it covers the samples or their names."""
-    leaves = flatten(getattr(dataset, "__dict__", None) or dataset)[0]
+    leaves = tree_flatten(getattr(dataset, "__dict__", None) or dataset)[0]
     plain = [leaf for leaf in leaves if isinstance(leaf, str | int | float)]
     arrays = [leaf.flat[:4096].tolist() for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.dtype != object]
     tensors = summaries.digest_all(leaves)

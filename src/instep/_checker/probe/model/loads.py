@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from instep._checker.probe import summaries
 from instep._checker.probe.model import wrappers
 from instep._checker.probe.recorder import here, recorder
-from instep._torch.stock_ddp import flatten
+from instep._torch.pytree import tree_flatten
 from instep._utils.wrapping import around
 
 
@@ -35,7 +35,7 @@ def _is_a_side_model(target: object) -> bool:
 
 
 def _digest(state: dict[str, Any]) -> int:
-    numbers = [leaf for leaf in flatten(state)[0] if isinstance(leaf, int | float)]
+    numbers = [leaf for leaf in tree_flatten(state)[0] if isinstance(leaf, int | float)]
     return zlib.crc32(repr([summaries.digest_all(state), numbers]).encode())
 
 

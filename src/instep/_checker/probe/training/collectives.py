@@ -18,8 +18,8 @@ from instep._checker.probe.script import script_numbers
 from instep._tensors.kinds import dtype_name, is_ordinary
 from instep._torch.autograd import in_backward
 from instep._torch.distributed import is_registered
+from instep._torch.pytree import tree_flatten
 from instep._torch.spying import COLLECTIVES
-from instep._torch.stock_ddp import flatten
 from instep._utils.user_code import outward
 from instep._utils.wrapping import around
 
@@ -61,7 +61,7 @@ def forget_lines() -> None:
 
 
 def _count_floats(arguments: tuple[Any, ...]) -> None:
-    tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor) and is_ordinary(leaf)]
+    tensors = [leaf for leaf in tree_flatten(arguments)[0] if isinstance(leaf, Tensor) and is_ordinary(leaf)]
     if tensors := [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]:
         line = here()
         CollectiveCounts.reductions += 1
@@ -72,7 +72,7 @@ def _count_floats(arguments: tuple[Any, ...]) -> None:
 
 def _numbers_sent(method: str, arguments: tuple[Any, ...]) -> list[float]:
     """Return the values of a collective's input, if they are few. That is its last tensor, unless it has several."""
-    tensors = [leaf for leaf in flatten(arguments)[0] if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in tree_flatten(arguments)[0] if isinstance(leaf, Tensor)]
     return script_numbers.numbers_in(tensors[-1]) if tensors and "coalesced" not in method else []
 
 
@@ -88,7 +88,7 @@ def _describe(method: str, arguments: tuple[Any, ...]) -> str:
     """Return a text for the call that must be equal on all ranks, such as "all_reduce of 24 float32"."""
     frames = [frame for frame in outward(sys._getframe()) if frame.f_code.co_filename.endswith("distributed_c10d.py")]
     words = frames[-1].f_code.co_name if frames else method
-    leaves = flatten(arguments)[0]
+    leaves = tree_flatten(arguments)[0]
     if COLLECTIVES[method] and (tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
         words += f" of {tensors[-1].numel()} {dtype_name(tensors[-1].dtype)}"
     return words + "".join(f", root {leaf.rootRank}" for leaf in leaves if hasattr(leaf, "rootRank"))

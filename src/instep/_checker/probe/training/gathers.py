@@ -22,7 +22,7 @@ from instep._checker.probe.training import backward_passes, collectives
 from instep._tensors.kinds import is_ordinary
 from instep._torch import spying
 from instep._torch.autograd import in_backward, untraced
-from instep._torch.stock_ddp import flatten
+from instep._torch.pytree import tree_flatten
 from instep._utils.wrapping import around
 
 _COMBINING_OPS = (
@@ -73,7 +73,7 @@ class _Gathered(Tensor):
     @classmethod
     @untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
         marked = [tensor for tensor in tensors if type(tensor) is cls]
         if not marked:  # in a container that cannot be opened
             with spying.without_subclasses():
@@ -102,7 +102,7 @@ def _propagate(
     name += f" {func.__self__.__name__}" if name == "__get__" else ""
     if isinstance(used.grad_fn, BackwardCFunction):
         return _watch_function(gather, used.grad_fn)
-    outputs = [leaf for leaf in flatten(result)[0] if isinstance(leaf, Tensor)]
+    outputs = [leaf for leaf in tree_flatten(result)[0] if isinstance(leaf, Tensor)]
     outputs += [used] if name == "__setitem__" and used is inputs[0] else []
     if name not in _DETACHES:
         for output in outputs:
@@ -157,12 +157,12 @@ def _watch_function(gather: _AllGatherCall, node: Any) -> None:
 
 
 def _mark_outputs(group: dist.ProcessGroup, outputs: object, inputs: object, builds_graph: bool) -> None:
-    sent, *_ = flatten(inputs)[0]
+    sent, *_ = tree_flatten(inputs)[0]
     if is_ordinary(sent) and (sent.requires_grad or builds_graph) and group.size() > 1:
         gather = _AllGatherCall(
             here(), sent.detach(), sent.requires_grad, group.rank(), group.size(), GatherState.backwards
         )
-        for output in flatten(outputs)[0]:
+        for output in tree_flatten(outputs)[0]:
             for tensor in (output, spying.base_of(output)):
                 _mark(tensor, gather)
 
