@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from workloads import WORKLOADS
 
 import instep
-from instep._parts.purity.schedule import is_due
+from instep._parts.purity.schedule import is_check_due
 
 
 class Rows(torch.utils.data.Dataset):
@@ -124,7 +124,7 @@ def extra_copies(job, parts):
 
 def purity_table(job, long_run=10_000):
     """Sort the steps by whether the check was due, since it chooses them itself."""
-    due = [is_due(lambda: None) for _ in range(long_run)]
+    due = [is_check_due(lambda: None) for _ in range(long_run)]
     job.print(f"\n| | Step, ms | Checked step, ms | Cost over {long_run:,} steps |\n" + "| --- " * 4 + "|")
     for name, compiles in [("mlp", False), ("transformer", False), ("transformer", True), ("tiny", False)]:
         step, times = Ways(job, name, parts=job.size).instep(compiles=compiles), {True: [], False: []}

@@ -16,7 +16,7 @@ from torch import nn
 import instep
 from instep._transport.c10d.gloo import GlooGroups
 from instep._transport.peers import waiting
-from instep._utils.user_code import main_frame, outward
+from instep._utils.user_code import frames_outward, main_thread_frame
 from support import scripts
 from support.ranks import (
     DIED,
@@ -189,7 +189,9 @@ def test_a_rank_that_never_calls_replicate():
 
 
 def interrupt_a_wait():
-    scripts.eventually(lambda: {"_keep_waiting", "_wait_for"} & {f.f_code.co_name for f in outward(main_frame())})
+    scripts.eventually(
+        lambda: {"_keep_waiting", "_wait_for"} & {f.f_code.co_name for f in frames_outward(main_thread_frame())}
+    )
     os.kill(os.getpid(), signal.SIGINT)
 
 

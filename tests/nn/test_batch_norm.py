@@ -100,9 +100,9 @@ def test_one_collective_each_way_and_none_in_eval(group_transport):
             lambda: error(counts.pop(0)).backward(),
             lambda: layer.eval()(x),
         ):
-            before = waiter.neighbours.started["waits"]
+            before = waiter.monitor.started["waits"]
             action()
-            counts.append(waiter.neighbours.started["waits"] - before)
+            counts.append(waiter.monitor.started["waits"] - before)
         return counts
 
     assert run(scenario) == [[1, 1, 0]] * 2

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import instep
 from instep._parts.balance import better_assignment
 from instep._parts.part import even_assignment, parts_by_rank
-from instep._utils import timings
+from instep._torch import timings
 from support import platforms
 from support.job import Augmented, dropping_net
 from support.ranks import alone, assert_same_bits, run

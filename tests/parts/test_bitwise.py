@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import instep
 from instep._parts.bitwise import summation
-from instep._transport.c10d import in_order
+from instep._transport.c10d import ordered_sum
 from support import platforms, surviving
 from support.job import Augmented
 from support.ranks import assert_raised, assert_same_bits, data, launch, net, run
@@ -40,8 +40,8 @@ def by_halves(terms):
 def test_it_is_plain_pytorchs_gradients_added_up_by_halves(transport, size, parts):
     def scenario(_):
         device = start().device
-        in_order.HAVE_ALL_TO_ALL.update(["simccl"] * (size == 3))
-        in_order._CPU_CHUNK_BYTES = in_order._CHUNK_BYTES = 100_000
+        ordered_sum.HAVE_ALL_TO_ALL.update(["simccl"] * (size == 3))
+        ordered_sum._CPU_CHUNK_BYTES = ordered_sum._CHUNK_BYTES = 100_000
         layers = nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 401), nn.Tanh(), nn.Linear(401, 401)
         model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         x = data(0, 0, 3 * parts, 2, 3, 3)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import rnn
 
 import instep
-from instep._parts.to_device import moved
+from instep._parts.to_device import move_to_device
 from support.ranks import alone, assert_matches_one_process, assert_raised, data, error, launch, net, run
 
 ARRAYS = {
@@ -133,5 +133,5 @@ class Frozen(tuple):
 )
 def test_a_part_is_moved_in_its_own_class_and_the_original_stays(wrap, unwrap):
     original = wrap(torch.ones(2))
-    result = moved(original, torch.device("meta"))
+    result = move_to_device(original, torch.device("meta"))
     assert type(result) is type(original) and unwrap(result).is_meta and unwrap(original).is_cpu

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import instep
-from instep._parts.purity.schedule import is_due
+from instep._parts.purity.schedule import is_check_due
 from support.in_parts import batches_of
 from support.part_functions import IMPURE, PURE, Program
 from support.ranks import assert_raised, assert_same_bits, error, launch, net, run, sgd
@@ -123,7 +123,7 @@ def test_a_function_that_becomes_impure_late_in_a_run():
 
 
 def test_checks_get_rare():
-    checked = [count for count in range(100_000) if is_due(lambda: None)]
+    checked = [count for count in range(100_000) if is_check_due(lambda: None)]
     assert checked[:13] == [0, 1, 2, 3, 4, 5, 6, 8, 9, 10, 16, 17, 18] and len(checked) < 50
 
 

@@ -1,7 +1,7 @@
 """The wording of disputes."""
 
 from instep._protocol import explain
-from instep._utils.errors import name_ranks, rank_table
+from instep._utils.errors import format_ranks, rank_table
 
 
 def test_a_lazy_parameter_fits_any_shape_but_nothing_else_does():
@@ -11,7 +11,7 @@ def test_a_lazy_parameter_fits_any_shape_but_nothing_else_does():
 
 
 def test_messages_stay_short_at_512_ranks():
-    assert name_ranks([5, 0, 1, 2]) == "ranks 0-2, 5"
+    assert format_ranks([5, 0, 1, 2]) == "ranks 0-2, 5"
     table = rank_table({rank: ["odd" if rank == 7 else "usual"] for rank in range(512)})
     assert table == "  ranks 0-6, 8-511   usual\n  rank 7             odd"
     assert len(rank_table({rank: [str(rank)] for rank in range(512)}).splitlines()) == 9

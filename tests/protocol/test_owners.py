@@ -16,12 +16,12 @@ def loads(sizes, ranks, count):
 @pytest.mark.parametrize("count", range(2, 10))
 def test_the_benchmarks_transformer_is_spread_evenly(count):
     sizes = LAYER * 6
-    assert max(loads(sizes, sharding.balance(sizes, [0] * count), count)) <= 1.1 * sum(sizes) / count
+    assert max(loads(sizes, sharding.balance_loads(sizes, [0] * count), count)) <= 1.1 * sum(sizes) / count
 
 
 @given(some.lists(some.integers(0, 1000)), some.integers(1, 40))
 def test_no_rank_is_more_than_one_tensor_above_its_share(sizes, count):
-    found = loads(sizes, sharding.balance(sizes, [0] * count), count)
+    found = loads(sizes, sharding.balance_loads(sizes, [0] * count), count)
     assert sum(found) == sum(sizes) and max(found) <= sum(sizes) / count + max(sizes, default=0)
 
 

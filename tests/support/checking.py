@@ -42,7 +42,7 @@ def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=Fal
         return [SimpleNamespace(pid=process.pid, poll=lambda: process.exitcode)]
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(ranks, "start", start):
-        request = ranks.Request("", [], size, steps, timeout, True, True, keep_files, whole_epochs)
+        request = ranks.CheckOptions("", [], size, steps, timeout, True, True, keep_files, whole_epochs)
         others = set(multiprocessing.active_children())
         status = command.check(request, path := Path(folder, "findings.json"))
         assert set(multiprocessing.active_children()) <= others

@@ -36,7 +36,7 @@ class Rank:
     def __init__(self, agreed):
         self.agreed, self.gradients, self.stepped_on, self.states = agreed, {}, [], []
         self.equal, self.pending, self.clipped, self.clip_history = set(), set(), set(), 0
-        self.worked_locally = False
+        self.had_no_sync = False
 
     def zero_grad(self):
         self.gradients, self.equal, self.pending = {}, set(), set()
@@ -50,7 +50,7 @@ class Rank:
 
     def local_backward(self, values):
         yield from self.edit(values)
-        self.pending, self.worked_locally = self.pending | values.keys(), True
+        self.pending, self.had_no_sync = self.pending | values.keys(), True
 
     def backward(self, values, eagerness=0.0, fails=False):
         """`eagerness` is the share of the plan that this rank launches before the header."""
@@ -63,7 +63,7 @@ class Rank:
     def clip(self, parameters, limit):
         """By value, which keeps the reference simple. With no limit, it only measures."""
         still_local = {(m, p) for m, model in enumerate(self.agreed.models) for p in model.still_local.positions()}
-        if self.worked_locally or parameters & (still_local | self.gradients.keys() - self.equal):
+        if self.had_no_sync or parameters & (still_local | self.gradients.keys() - self.equal):
             yield from self.sync(
                 Header(clipping=ClippingFields(True) if limit else ClippingFields(measures_at=MustMatch.of(1))),
                 requested=parameters,
@@ -123,7 +123,7 @@ class Rank:
         wanted = [(index, position) for index, work in enumerate(works) for position in work.wanted.positions()]
         means = yield ("mean", wanted), [self.gradients.get(parameter, 0) for parameter in wanted]
         self.gradients.update(zip(wanted, means, strict=True))
-        self.equal, self.pending, self.worked_locally = self.equal.union(wanted), self.pending - set(wanted), False
+        self.equal, self.pending, self.had_no_sync = self.equal.union(wanted), self.pending - set(wanted), False
         if reduced.sync_point:
             left = [work.clipping_left for work in works]
             self.clipped = {(model, position) for model, position in self.clipped if position in left[model]}

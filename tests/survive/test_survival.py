@@ -164,7 +164,7 @@ def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeyp
             Segment.arrive = reach_one_peer_and_die if is_due and run.job.rank == 0 else arrive
             result = meet(group, vote, doing, *others, **options)
             if is_due:  # its token for the next barrier would let the other rank through this one
-                scripts.eventually(lambda: group.link.waiter.neighbours.verdict)
+                scripts.eventually(lambda: group.link.waiter.monitor.failure)
             return result
 
         def noting_who_is_ahead(ranks, *arguments):

@@ -101,7 +101,7 @@ class RandomScript(Training):
 def stage():
     """Say whether the job cannot be expected to go on without this rank, and why."""
     guard = runtime.fault_tolerance
-    if guard.membership.is_founder and guard.seat is not None:
+    if guard.membership.is_founder and guard.rendezvous_info is not None:
         return "start"
     with open("killed", "a") as killed:  # of ranks that die at once, the roster still has all
         print(guard._lease.name, file=killed)

@@ -28,7 +28,7 @@ def test_checksum_sees_a_flipped_bit_a_swap_and_changes_that_cancel(size, random
 
 @given(st.lists(st.integers(0, 20)), st.integers(1, 20))
 def test_chunks_keep_order_and_limit(sizes, limit):
-    chunks = list(packing.runs(enumerate(sizes), limit))
+    chunks = list(packing.chunk_by_size(enumerate(sizes), limit))
     assert [index for chunk in chunks for index in chunk] == list(range(len(sizes)))
     assert all(len(chunk) == 1 or sum(sizes[index] for index in chunk) <= limit for chunk in chunks)
 
@@ -42,6 +42,6 @@ def test_overlap_is_found_where_spans_of_memory_intersect(drawn):
     views = [cells.as_strided([n for n, _ in dims], [step for _, step in dims], offset) for offset, dims in drawn]
     spans = [set(range(view.min(), view.max() + 1)) if view.numel() else set() for view in views]
     expected = [id(view) for view, span in zip(views, spans, strict=True) if sum(bool(span & s) for s in spans) > 1]
-    found = aliasing.overlapping(views, np.array([aliasing.extent(view) for view in views], dtype=np.int64))
+    found = aliasing.find_overlapping(views, np.array([aliasing.span_bytes(view) for view in views], dtype=np.int64))
     assert list(map(id, found)) == expected
     assert all(aliasing.may_overlap_itself(view) for view in views if view.unique().numel() < view.numel())

@@ -29,7 +29,7 @@ def test_means_of_any_length_between_other_exchanges(transport, size):
             edges = [0, 1, 2, 3, box // 8 - 1, box // 8, box, box + 1, 2 * box, 2 * box + 1]
             lengths = edges[turn // 4 :: 2] + [draw.randrange(box // 8)] * 20
             tensors = values(job.rank, turn, lengths, dtype)
-            connected.data.averager([tensor.shape for tensor in tensors], dtype, CPU)(tensors, job.size)
+            connected.data.prepare_all_reduce([tensor.shape for tensor in tensors], dtype, CPU)(tensors, job.size)
             everyone = [values(rank, turn, lengths, dtype) for rank in range(size)]
             expected = [torch.stack(column).mean(0) for column in zip(*everyone, strict=True)]
             tolerance = 8 * torch.finfo(dtype).eps
@@ -51,7 +51,7 @@ def test_extreme_values_give_all_ranks_the_same_bits(transport, size):
     def scenario(job):
         own = [largest, smallest * (job.rank + 1), [torch.inf, 1, 1][job.rank], [1, -torch.inf, torch.inf][job.rank]]
         tensor = torch.tensor(own * 10_001, dtype=torch.float32)
-        connect(dist.group.WORLD, 30).data.averager([tensor.shape], tensor.dtype, CPU)([tensor], job.size)
+        connect(dist.group.WORLD, 30).data.prepare_all_reduce([tensor.shape], tensor.dtype, CPU)([tensor], job.size)
         return tensor.view(-1, 4)
 
     first, *others = run(scenario, size)

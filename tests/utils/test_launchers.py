@@ -7,7 +7,7 @@ import pytest
 
 import instep
 from instep._transport.devices import choose_devices
-from instep._utils.launchers import meeting_point, rank_and_size, this_launch, variables_set
+from instep._utils.launchers import current_launch, master_address, rank_and_world_size, temporary_environment
 
 ALLOCATION = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_JOB_NODELIST": "gpu[07-08]"}
 BATCH_SCRIPT = {**ALLOCATION, "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -38,7 +38,7 @@ def set_environment(monkeypatch):
 )
 def test_the_innermost_launcher_gives_the_rank(set_environment, variables, expected):
     set_environment(variables)
-    assert rank_and_size() == expected
+    assert rank_and_world_size() == expected
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_the_innermost_launcher_gives_the_rank(set_environment, variables, expec
 def test_variables_that_give_no_rank_are_refused(set_environment, variables, phrase):
     set_environment(variables)
     with pytest.raises(instep.InstepError, match=phrase):
-        this_launch()
+        current_launch()
 
 
 @pytest.mark.parametrize(
@@ -57,13 +57,13 @@ def test_variables_that_give_no_rank_are_refused(set_environment, variables, phr
 )
 def test_the_master_address_is_the_first_node_of_the_step(set_environment, nodes, first):
     set_environment({**STEP, "SLURM_STEP_NODELIST": nodes})
-    assert meeting_point(this_launch())[0] == first
+    assert master_address(current_launch())[0] == first
 
 
 def test_the_users_address_comes_first_and_each_step_has_its_own_port(set_environment):
     def address(**variables):
         set_environment({**STEP, **variables})
-        return meeting_point(this_launch())
+        return master_address(current_launch())
 
     assert address(MASTER_ADDR="mine", MASTER_PORT="1234") == ("mine", 1234)
     assert address(MASTER_PORT="1234") == ("gpu07", 1234)
@@ -76,13 +76,13 @@ def test_a_heterogeneous_step_uses_the_first_node_of_its_first_component(set_env
     components = {"SLURM_JOB_NODELIST_HET_GROUP_0": "n[09-11]", "SLURM_JOB_NODELIST_HET_GROUP_1": "a,n[01-02]"}
     for nodes, first in (("a,n[01-02,09-11]", "n09"), ("n[02,10-11]", "n10"), ("n[01-02]", "n01")):
         set_environment({**STEP, **components, "SLURM_HET_SIZE": "2", "SLURM_STEP_NODELIST": nodes})
-        assert meeting_point(this_launch())[0] == first
+        assert master_address(current_launch())[0] == first
 
 
 def test_all_ranks_of_one_mpirun_have_one_port_whatever_step_their_helpers_are_in(set_environment):
     def address(**variables):
         set_environment({**BATCH_SCRIPT, **OPEN_MPI, **variables})
-        return meeting_point(this_launch())
+        return master_address(current_launch())
 
     helpers = {"SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "6", "SLURM_STEP_NODELIST": "gpu08"}
     assert address(PMIX_NAMESPACE="12") == address(PMIX_NAMESPACE="12", **helpers) != address(PMIX_NAMESPACE="13")
@@ -90,7 +90,7 @@ def test_all_ranks_of_one_mpirun_have_one_port_whatever_step_their_helpers_are_i
 
 def test_temporary_variables_are_restored(set_environment):
     set_environment({"A": "1"})
-    with pytest.raises(KeyError), variables_set({"A": "2", "B": "3"}):
+    with pytest.raises(KeyError), temporary_environment({"A": "2", "B": "3"}):
         assert os.environ == {"A": "2", "B": "3"}
         raise KeyError
     assert os.environ == {"A": "1"}

@@ -14,22 +14,22 @@ from instep._engine.hooks.install import watch_steps
 from instep._engine.runtime import group_of, runtime
 from instep._protocol.sync_points import SyncReason
 from instep._torch import rng
-from instep._torch.autograd import untraced
-from instep._torch.distributed import libraries_of
+from instep._torch.autograd import disable_compile
+from instep._torch.distributed import backends_of
 from instep._torch.requirements import require_supported_torch
-from instep._transport.devices import choose_devices, device_at, device_card
-from instep._utils.argument_checks import whole_number
+from instep._transport.devices import choose_devices, device_at, device_info
+from instep._utils.argument_checks import check_whole_number
 from instep._utils.errors import ArgumentError, MismatchError, rank_table
-from instep._utils.exit_status import end_with_status
+from instep._utils.exit_status import override_exit_status
 from instep._utils.launchers import can_be_restarted
-from instep._utils.stop_signals import Stopping
+from instep._utils.stop_signals import StopListener
 from instep._utils.user_code import user_line
 
 
 class Job:
     """What `init` returns: this process's `rank`, the world `size`, its `device`, and calls that involve all ranks."""
 
-    def __init__(self, rank: int, size: int, device: torch.device, stopping: Stopping) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, stopping: StopListener) -> None:
         self.rank, self.size, self.device = rank, size, device
         self._stopping = stopping
         runtime.fault_tolerance.keep_up_to_date(self)
@@ -59,7 +59,7 @@ class Job:
         is_requested = _any("job.stop_requested", self._stopping.is_requested)
         if is_requested and not self._stopping.is_requested and can_be_restarted():
             # Another host is leaving. With a status of 0, this host's torchrun would take the job for finished.
-            end_with_status(os.EX_TEMPFAIL)
+            override_exit_status(os.EX_TEMPFAIL)
         return is_requested
 
     def seed_each_rank(self) -> None:
@@ -67,7 +67,7 @@ class Job:
         rng.seed_from("rank", self.rank, int(torch.randint(2**62, (), device="cpu")))
 
 
-@untraced
+@disable_compile
 def _any(doing: str, flag: bool) -> bool:
     return runtime.fault_tolerance.repeat(doing, lambda: any_flag(group_of(None), flag, doing))
 
@@ -81,7 +81,7 @@ def init(seed: int | None = None) -> Job:
     Returns:
         The job, which has this process's `rank`, the world `size` and the `device`.
     """
-    if seed is not None and (seed := whole_number("seed", seed, least=0)) >= 2**64:
+    if seed is not None and (seed := check_whole_number("seed", seed, least=0)) >= 2**64:
         raise ArgumentError(f"seed is {seed}.\nPass one below 2**64.")
     require_supported_torch()
     with runtime.outside_backward("init"):
@@ -105,17 +105,17 @@ def init(seed: int | None = None) -> Job:
         stopping = runtime.run.begin(seed)
         runtime.set_steps(0)
         runtime.state.in_bitwise_batch = False
-        if control.size > 1:
+        if control.world_size > 1:
             runtime.diagnostics.same_seed.start()
-        rng.start(seed)
-    return Job(control.rank, control.size, device, stopping)
+        rng.seed_all(seed)
+    return Job(control.rank, control.world_size, device, stopping)
 
 
 def _select_device(group: ReplicaGroup) -> torch.device:
     """Choose this rank's device and make it current. Collective. It is the CPU if the backend has no accelerator."""
     control, world = group.control, dist.group.WORLD
-    backend_fits = world is None or device_at(0).type in libraries_of(world)
-    index = choose_devices(control.gather(device_card(ask_device=backend_fits)))[control.rank]
+    backend_fits = world is None or device_at(0).type in backends_of(world)
+    index = choose_devices(control.gather(device_info(ask_device=backend_fits)))[control.rank]
     device = device_at(index) if backend_fits else torch.device("cpu")
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)

@@ -20,9 +20,9 @@ import torch
 
 from instep._checkpoint import background_save
 from instep._torch import stores
-from instep._utils.argument_checks import whole_number
+from instep._utils.argument_checks import check_whole_number
 from instep._utils.errors import ArgumentTypeError, InstepError, PeerError
-from instep._utils.orphans import end_after
+from instep._utils.orphans import exit_with_parent
 
 Result = TypeVar("Result")
 # Each rank is a new interpreter that runs this. CUDA does not survive a fork, and multiprocessing's "spawn" would run
@@ -56,7 +56,7 @@ def launch(function: Callable[..., Result], n: int, *args: Any, **kwargs: Any) -
         raise ArgumentTypeError(
             f"function is a {type(function).__name__}.\nPass the function itself, and do not call it."
         )
-    n = whole_number("n", n, least=1)
+    n = check_whole_number("n", n, least=1)
     # The source of notebook cells, which the ranks need for their tracebacks.
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) > 1 and not os.path.exists(name)}
     with tempfile.TemporaryDirectory(prefix="instep-") as name, _keeping_signal_handlers():
@@ -130,7 +130,7 @@ def run_rank() -> None:
     folder, rank = Path(sys.argv[2]), int(os.environ["RANK"])
     del sys.argv[1:]
     os.environ.update(stores.loopback_variables())
-    end_after(int((folder / "parent").read_text()))  # `getppid` would miss a parent that is dead already
+    exit_with_parent(int((folder / "parent").read_text()))  # `getppid` would miss a parent that is dead already
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
     try:

@@ -15,9 +15,9 @@ from instep._engine.hooks import backward
 from instep._engine.model.replica import Replica
 from instep._engine.model.wrappers import unwrapped
 from instep._engine.runtime import group_of, runtime
-from instep._torch.autograd import untraced
+from instep._torch.autograd import disable_compile
 from instep._torch.optim import parameters_of
-from instep._utils.argument_checks import kind_of
+from instep._utils.argument_checks import describe_type
 from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError
 
 
@@ -33,7 +33,7 @@ def no_sync(*modules: nn.Module) -> Iterator[None]:
         yield
 
 
-@untraced
+@disable_compile
 def sync(module: Any, *others: Any) -> None:
     """Copy rank 0's state of each argument to all ranks now. Collective.
 
@@ -54,8 +54,8 @@ def _with_group(stateful: Any) -> tuple[ReplicaGroup | None, Any]:
         return _find_connected_replica(stateful, "sync")
     if isinstance(stateful, type) or not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):
         raise ArgumentTypeError(
-            f"instep.sync got {kind_of(stateful)}, which has no state to copy.\nPass each torch.nn.Module, optimizer, "
-            "scheduler or loss scaler as an argument of its own."
+            f"instep.sync got {describe_type(stateful)}, which has no state to copy.\nPass each torch.nn.Module, "
+            "optimizer, scheduler or loss scaler as an argument of its own."
         )
     optimizer = stateful if isinstance(stateful, Optimizer) else getattr(stateful, "optimizer", None)
     ids = frozenset(map(id, parameters_of(optimizer))) if isinstance(optimizer, Optimizer) else frozenset()
@@ -68,14 +68,14 @@ def _with_group(stateful: Any) -> tuple[ReplicaGroup | None, Any]:
     return next(iter(groups), None), stateful
 
 
-@untraced
+@disable_compile
 def verify(module: nn.Module) -> None:
     """Compare the ranks' parameters and persistent buffers now, and raise `DriftError` if any differ. Collective."""
     with runtime.outside_backward("verify"):
         whole_models.verify(*_find_connected_replica(module, "verify"))
 
 
-@untraced
+@disable_compile
 def skip() -> None:
     """Take the place of `backward()` on a rank that leaves out a batch. Collective.
 

@@ -12,11 +12,11 @@ from torch import nn
 
 from instep._api import replicate_arguments as arguments
 from instep._engine.broadcast import whole_models
-from instep._engine.broadcast.whole_models import Copies
+from instep._engine.broadcast.whole_models import WhatToBroadcast
 from instep._engine.group import ReplicaGroup
 from instep._engine.hooks.install import split_compiled_graphs, watch_loading, watch_training
 from instep._engine.model.replica import Replica
-from instep._engine.model.wrappers import Wrapper, unwrapped
+from instep._engine.model.wrappers import InstepWrapper, unwrapped
 from instep._engine.runtime import check_group, runtime
 from instep._protocol.agreed import BufferRule, OnDrift, ReplicaOptions
 from instep._protocol.explain import cannot_replicate
@@ -80,7 +80,10 @@ def replicate(
 
 
 def add_replica(
-    replica: Replica, process_group: dist.ProcessGroup | None, timeout: float | None, copies: Copies = "everything"
+    replica: Replica,
+    process_group: dist.ProcessGroup | None,
+    timeout: float | None,
+    copies: WhatToBroadcast = "everything",
 ) -> ReplicaGroup:
     """Add a replica to its process group, in place of any earlier one of the same module. Collective.
 
@@ -110,7 +113,7 @@ def add_replica(
 
 def _refuse_stock_wrapper(module: nn.Module) -> None:
     for name, submodule in module.named_modules():
-        if isinstance(submodule, StockDDP) and not isinstance(submodule, Wrapper):
+        if isinstance(submodule, StockDDP) and not isinstance(submodule, InstepWrapper):
             raise ArgumentError(
                 f"{name or 'the model'} is wrapped in torch's DistributedDataParallel, which instep replaces.\n"
                 "Remove the wrapper, and pass the plain module."
@@ -138,9 +141,9 @@ def _refuse_shared_rules(new: Replica, others: list[Replica]) -> None:
         for with_rules, holder in ((new, other), (other, new)):
             if not with_rules.options.buffers:
                 continue
-            held = set(map(id, holder.scan.buffers(transient=True).values()))
-            for name, buffer in with_rules.scan.buffers(transient=True).items():
-                if with_rules.rule_for(name) and id(buffer) in held:
+            held = set(map(id, holder.scan.buffers(with_non_persistent=True).values()))
+            for name, buffer in with_rules.scan.buffers(with_non_persistent=True).items():
+                if with_rules.combining_rule_for(name) and id(buffer) in held:
                     raise ArgumentError(
                         f"the buffer {name} of {with_rules.title} has a rule, and {holder.title} holds it too.\n"
                         "Give it its rule in one of them, and name it in ignore=[...] in the other."

@@ -11,11 +11,11 @@ from typing import Any, cast, get_args
 import torch
 from torch import nn
 
-from instep._engine.model.replica import matches
+from instep._engine.model.replica import matches_pattern
 from instep._protocol.agreed import BufferRule, OnDrift
 from instep._tensors.kinds import dtype_name
 from instep._torch.tensors import without_compile_prefix
-from instep._utils.argument_checks import kind_of
+from instep._utils.argument_checks import describe_type
 from instep._utils.errors import ArgumentError, ArgumentTypeError
 
 
@@ -31,7 +31,7 @@ def reduce_dtype_name(dtype: object) -> str:
     if dtype is None:
         return ""
     if not isinstance(dtype, torch.dtype):
-        raise ArgumentTypeError(f"reduce_dtype is {kind_of(dtype)}.\n{fix}")
+        raise ArgumentTypeError(f"reduce_dtype is {describe_type(dtype)}.\n{fix}")
     if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
         raise ArgumentError(f"reduce_dtype is {dtype}, in which no mean can be taken.\n{fix}")
     return dtype_name(dtype)
@@ -61,7 +61,7 @@ def ignore_predicate(module: nn.Module, ignore: Iterable[str]) -> Callable[[str]
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     for pattern in patterns:
         _check_pattern("ignore", pattern, [name for name, _ in named], "parameter or buffer")
-    return lambda name: any(matches(pattern, name) for pattern in patterns)
+    return lambda name: any(matches_pattern(pattern, name) for pattern in patterns)
 
 
 def checked_buffer_rules(
@@ -69,7 +69,7 @@ def checked_buffer_rules(
 ) -> tuple[tuple[str, BufferRule], ...]:
     """Check `buffers`, and return its pairs of pattern and rule."""
     if not isinstance(buffers, Mapping | None):
-        raise ArgumentTypeError(f"buffers is {kind_of(buffers)}.\nPass a dict, such as {{'count': 'sum'}}.")
+        raise ArgumentTypeError(f"buffers is {describe_type(buffers)}.\nPass a dict, such as {{'count': 'sum'}}.")
     named, rules = dict(module.named_buffers(remove_duplicate=False)), tuple((buffers or {}).items())
     for pattern, rule in rules:
         _check_pattern("buffers", pattern, list(named), "buffer")
@@ -78,7 +78,7 @@ def checked_buffer_rules(
                 f"the rule for {pattern!r} is {rule!r}.\nUse one of {', '.join(map(repr, get_args(BufferRule)))}."
             )
     for name, buffer in named.items():
-        matched = next((rule for pattern, rule in rules if matches(pattern, name)), None)
+        matched = next((rule for pattern, rule in rules if matches_pattern(pattern, name)), None)
         if matched and (buffer.dtype == torch.bool if matched in ("sum", "mean") else buffer.is_complex()):
             raise ArgumentError(f"{name} is {buffer.dtype}, which has no {matched}.\nGive it another rule or dtype.")
     return rules
@@ -90,7 +90,7 @@ def _check_pattern(argument: str, pattern: object, names: list[str], noun: str) 
         raise ArgumentTypeError(
             f"{argument} holds a {type(pattern).__name__}.\nPass names or glob patterns, as strings."
         )
-    if any(matches(pattern, name) for name in names):
+    if any(matches_pattern(pattern, name) for name in names):
         return
     plain, names = without_compile_prefix(pattern), list(map(without_compile_prefix, names))
     is_submodule = any(name.startswith(f"{plain}.") for name in names)

@@ -12,16 +12,16 @@ from instep._checkpoint import sharded_state
 from instep._engine.runtime import runtime
 from instep._engine.sharding import trial
 from instep._engine.sharding.shard import OptimizerShard, shard_of
-from instep._torch.autograd import untraced
-from instep._torch.optim import parameters_of, steers_by_loss
+from instep._torch.autograd import disable_compile
+from instep._torch.optim import parameters_of, uses_loss_value
 from instep._torch.pytree import tree_flatten
-from instep._utils.argument_checks import whole_number
+from instep._utils.argument_checks import check_whole_number
 from instep._utils.errors import ArgumentError, ArgumentTypeError, first_line, warn
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 
-@untraced
+@disable_compile
 def shard(optimizer: AnyOptimizer) -> AnyOptimizer:
     """Split an optimizer's state among the ranks, as ZeRO stage 1 does, and return the optimizer, changed in place.
 
@@ -52,13 +52,13 @@ def _consolidate(reference: weakref.ref[Optimizer], to: int = 0) -> None:
     optimizer = reference()
     assert optimizer is not None
     with runtime.outside_backward("consolidate_state_dict"):
-        sharded_state.consolidate(optimizer, whole_number("to", to, least=0))
+        sharded_state.consolidate(optimizer, check_whole_number("to", to, least=0))
 
 
 def _check_shardable(optimizer: Optimizer) -> None:
     """Raise if the optimizer's class, attributes or state show that it cannot be sharded."""
     name = type(optimizer).__name__
-    if steers_by_loss(type(optimizer)):
+    if uses_loss_value(type(optimizer)):
         raise _refusal(name, "it couples all its parameters, through the loss that its closure returns")
     if callable(getattr(optimizer, "eval", None)):
         raise _refusal(name, "its eval() would set the weights from its state, of which each rank has only a shard")
@@ -81,14 +81,14 @@ def _run_trial(optimizer: Optimizer) -> bool:
     if type(optimizer).__module__.startswith("torch.optim."):
         return False
     try:
-        outcome = trial.step_in_halves(optimizer)
+        outcome = trial.run(optimizer)
     except Exception as error:
         warn(
             f"instep.shard could not try this {name} on small tensors ({first_line(error)}). It gives one process's "
             "weights only if it treats each parameter on its own, with no norm or random number that they share."
         )
         return True
-    if not outcome.is_the_same:
+    if not outcome.gives_same_weights:
         raise _refusal(name, "it couples its parameters. In a trial, an update depended on others or on random numbers")
     return outcome.moves_without_gradient
 

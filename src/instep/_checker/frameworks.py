@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from instep._utils.wrapping import AfterImport, around
+from instep._utils.monkey_patching import AfterImport, monkey_patch
 
 PRETENDED_GPUS = "INSTEP_PRETENDED_GPUS"  # the variable is set where CUDA is mapped to the CPU
 _LIGHTNING = {
@@ -24,7 +24,7 @@ def _edit_arguments(class_name: str, method: str, edit: Callable[[dict[str, Any]
     kind = getattr(module, class_name)
     signature = inspect.signature(getattr(kind, method))
 
-    @around(kind, method)
+    @monkey_patch(kind, method)
     def call(original: Any, *args: Any, **kwargs: Any) -> None:
         bound = signature.bind(*args, **kwargs)
         if PRETENDED_GPUS in os.environ:

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from instep._checker import journal
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 _PER_HOST = ("LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
@@ -30,7 +30,7 @@ def _is_asked_for() -> bool:
 
 
 def install() -> None:
-    @around(type(os.environ), "__getitem__")
+    @monkey_patch(type(os.environ), "__getitem__")
     def read(original: Any, environment: object, name: object) -> Any:
         value = original(environment, name)
         if isinstance(name, str) and name in _PER_HOST and _is_asked_for():

@@ -12,7 +12,7 @@ from rich.text import Text
 from instep._checker.analysis.evidence import FROZEN, Evidence
 from instep._checker.analysis.findings import Finding
 from instep._checker.analysis.verdict import CheckResult
-from instep._utils.errors import counted, name_ranks, name_some
+from instep._utils.errors import format_list, format_ranks, pluralise
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -46,8 +46,8 @@ def _show_finding(finding: Finding, title: str, colour: str) -> None:
         _show((f"  {line[1]:>4} | ", "dim"), (linecache.getline(*line).strip(), "cyan"))
     _show(("  " + finding.message.replace("\n", "\n  "), ""))
     facts = {
-        "Parameters": name_some(list(finding.parameters)),
-        "Seen on": name_ranks(finding.ranks),
+        "Parameters": format_list(list(finding.parameters)),
+        "Seen on": format_ranks(finding.ranks),
         "Evidence": finding.evidence,
         "Fix": finding.cause.fix,
         "With instep": finding.cause.under_run,
@@ -60,7 +60,7 @@ def _show_evidence(seen: Evidence) -> None:
     reductions = [f"{count} {makers[kind]}" for kind, count in seen.reductions.items() if count]
     verdicts = {"averaged": seen.averaged, "compressed on the way": seen.compressed}
     matches = "".join(f", {len(names)} of them {what}" for what, names in verdicts.items() if names)
-    left_out = [f"{name_some(names)} ({reason})" for reason, names in seen.left_out.items()]
+    left_out = [f"{format_list(names)} ({reason})" for reason, names in seen.left_out.items()]
     ending = "; the check stopped before the script did" if seen.stopped_early else ""
     epochs = (
         f"{seen.epochs} ended" if seen.epochs else "no pass over a DataLoader ended, so an epoch's end is unchecked"
@@ -70,7 +70,7 @@ def _show_evidence(seen: Evidence) -> None:
         "Steps": f"{seen.steps}{ending}",
         "Epochs": epochs,
         "Reductions": ", ".join(reductions) or "none seen",
-        "Compared": f"{counted(len(seen.compared), 'parameter')} between the ranks{matches}",
+        "Compared": f"{pluralise(len(seen.compared), 'parameter')} between the ranks{matches}",
         "Left out": "; ".join(left_out) or "none",
     }
     _show(("", ""))
@@ -79,7 +79,7 @@ def _show_evidence(seen: Evidence) -> None:
 
 def doubt_about_the_sandbox(read_only: list[str]) -> str:
     """Return the sentences to add to a script's failure if the sandbox may have caused it."""
-    folders = f", where {name_some(read_only)} could take no overlay and was read-only" if read_only else ""
+    folders = f", where {format_list(read_only)} could take no overlay and was read-only" if read_only else ""
     return (
         f" The cause may be the checker's private view of the files{folders}. If the script works outside the check, "
         "pass --keep-files, which lets it write to your real files."
@@ -88,7 +88,7 @@ def doubt_about_the_sandbox(read_only: list[str]) -> str:
 
 def warn_of_real_writes(folders: list[str]) -> None:
     say(
-        f"the host mounted {name_some(folders)} during the check, so writes there that did not go through Python or "
+        f"the host mounted {format_list(folders)} during the check, so writes there that did not go through Python or "
         "torch were real. To keep a folder safe, name it in an argument of the script or in an environment variable.",
         stderr=True,
     )
@@ -104,20 +104,20 @@ def show(result: CheckResult, obstacle: str, writes: list[str]) -> None:
     if seen.steps:
         _show_evidence(seen)
     if names := sorted(map(_relative, writes), key=os.path.isabs):
-        _show_facts({"Not written": name_some(names, 12)})
-    extent = f"{counted(seen.steps, 'optimizer step')} on {counted(seen.ranks, 'rank')}"
-    extent += f", with {counted(len(notes), 'note')}." if notes else "."
+        _show_facts({"Not written": format_list(names, 12)})
+    extent = f"{pluralise(seen.steps, 'optimizer step')} on {pluralise(seen.ranks, 'rank')}"
+    extent += f", with {pluralise(len(notes), 'note')}." if notes else "."
     _show(("", ""))
     if findings:
-        say(f"{counted(len(findings), 'finding')} in {extent}" + (obstacle and f" There may be more: {obstacle}"))
+        say(f"{pluralise(len(findings), 'finding')} in {extent}" + (obstacle and f" There may be more: {obstacle}"))
     elif obstacle:
         say(f"could not check: {obstacle}")
     else:
-        say(f"clean, in {extent} {counted(seen.epochs, 'epoch')} ended.{_about_frozen(seen)}")
+        say(f"clean, in {extent} {pluralise(seen.epochs, 'epoch')} ended.{_about_frozen(seen)}")
 
 
 def _about_frozen(seen: Evidence) -> str:
     if not (names := seen.left_out.get(FROZEN)):
         return ""
     advice = " If the script unfreezes any later, raise --steps to get there." if seen.stopped_early else ""
-    return f" Frozen throughout the check, and so never compared: {name_some(names)}.{advice}"
+    return f" Frozen throughout the check, and so never compared: {format_list(names)}.{advice}"

@@ -27,7 +27,7 @@ from instep._tensors.dense import is_dense, memory_key
 from instep._tensors.pytree import tree_map
 from instep._utils.background import in_background
 from instep._utils.errors import InstepError
-from instep._utils.exit_status import end_with_status
+from instep._utils.exit_status import override_exit_status
 
 
 class _BackgroundWrite(NamedTuple):
@@ -114,5 +114,5 @@ def _finish_at_exit() -> None:
     try:
         finish()
     except InstepError:
-        end_with_status(1)
+        override_exit_status(1)
         raise

@@ -18,8 +18,8 @@ import torch
 from instep._checkpoint import archive, remote
 from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError, first_line
 
-RESERVED = "__instep__"  # the key of the metadata
-GRADIENTS = "__instep_gradients__"
+METADATA_KEY = "__instep__"  # the key of the metadata
+GRADIENTS_KEY = "__instep_gradients__"
 VERSION = 3  # only of files with gradients, which an earlier instep would drop. The others have 2.
 FORMER_FILE_IS_WHOLE = "Any former file is whole."  # ends the message of every failed save
 
@@ -36,7 +36,7 @@ def check_arguments(path: object, things: dict[str, Any]) -> str:
     """Check the path and the names that `save` or `load` got, and return the path as a string."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path is a {type(path).__name__}.\nPass the file's name first, then model=model.")
-    if reserved := sorted(things.keys() & {RESERVED, GRADIENTS, "missing_ok"}):
+    if reserved := sorted(things.keys() & {METADATA_KEY, GRADIENTS_KEY, "missing_ok"}):
         raise ArgumentError(f"the name {reserved[0]} is reserved.\nChoose another.")
     return remote.normalised(os.path.expanduser(os.fsdecode(path)))
 
@@ -138,11 +138,11 @@ def read(path: str) -> dict[str, Any] | None:
         except FileNotFoundError:
             refuse_other_format(path)  # now, and not at the first save
             return None
-    if not isinstance(content, dict) or not isinstance(content.get(RESERVED), dict):
+    if not isinstance(content, dict) or not isinstance(content.get(METADATA_KEY), dict):
         raise ArgumentError(
             f"{path} was not written by instep.save.\nOpen it with torch.load, and call load_state_dict on every rank."
         )
-    if type(version := content[RESERVED].get("version")) is not int or not 1 <= version <= VERSION:
+    if type(version := content[METADATA_KEY].get("version")) is not int or not 1 <= version <= VERSION:
         raise ArgumentError(
             f"{path} has format version {version}, and this instep reads up to {VERSION}.\nUse a newer instep."
         )

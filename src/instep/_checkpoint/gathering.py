@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from instep._checkpoint import checkpoint_file, rank_diffs, sharded_state
-from instep._checkpoint.checkpoint_file import FORMER_FILE_IS_WHOLE, GRADIENTS, RESERVED
+from instep._checkpoint.checkpoint_file import FORMER_FILE_IS_WHOLE, GRADIENTS_KEY, METADATA_KEY
 from instep._checkpoint.job_ranks import JobRanks
 from instep._checkpoint.stateful import as_stateful, has_state, is_sharded
 from instep._data.batches import Batches
@@ -18,7 +18,7 @@ from instep._tensors.dense import is_dense
 from instep._tensors.pytree import tree_leaves
 from instep._tensors.serialization import Encoded, weights_only
 from instep._torch import rng
-from instep._utils.errors import DriftError, name_ranks, name_some
+from instep._utils.errors import DriftError, format_list, format_ranks
 
 Content = dict[str, Any]
 # What differs on one rank, by the things' names. An entry has the `pieces`, that rank's `recipe`, and `is_a_copy`,
@@ -61,7 +61,7 @@ def _gather_content(ranks: JobRanks, things: dict[str, Any], failure: str) -> Co
 def _consolidate(ranks: JobRanks, thing: Any, name: str, failure: str) -> bool:
     """Gather a state that is sharded over the ranks, and say whether only rank 0 then has it."""
     if isinstance(thing, Batches):
-        thing._gather_places(name)
+        thing._gather_positions(name)
     if not is_sharded(thing):
         return False
     if not (optimizers := sharded_state.optimizers_in(thing)):  # torch's ZeroRedundancyOptimizer
@@ -87,7 +87,7 @@ def _read_and_compare(
             for name, thing in things.items()
             if ranks.is_rank0 or name not in on_rank0_only
         }
-        states[RESERVED] = rng.state(), None
+        states[METADATA_KEY] = rng.get_state(), None
         compared = [name for name in states if name not in on_rank0_only and ranks.world_size > 1]
         digests = {name: rank_diffs.digests(states[name][0]) for name in compared}
     rank0_digests = ranks.broadcast(digests).deliver()
@@ -117,7 +117,7 @@ def _check_for_drift(ranks: JobRanks, diff: RankDiff, failure: str) -> bool:
         for _, replica in drifted
     )
     names, may_drift = ranks.group.control.broadcast([[name for name, _ in drifted], may_drift], drifted_ranks[0])
-    problem = f"the weights on {name_ranks(drifted_ranks)} differ from rank 0's in {name_some(names)}"
+    problem = f"the weights on {format_ranks(drifted_ranks)} differ from rank 0's in {format_list(names)}"
     if not may_drift:
         raise DriftError(
             f"{failure}: {problem}.\nSomething changed them outside a step, and not alike on all ranks. If rank 0's "
@@ -142,11 +142,11 @@ def _lay_out(
     things: dict[str, Any], states: dict[str, Encoded], diffs: dict[int, RankDiff], world_size: int
 ) -> Content:
     """Arrange rank 0's states and the other ranks' differences in the file's format."""
-    rank0_rng, _ = states.pop(RESERVED)
-    rng_diffs = {rank: diff.pop(RESERVED)["pieces"] for rank, diff in diffs.items() if RESERVED in diff}
+    rank0_rng, _ = states.pop(METADATA_KEY)
+    rng_diffs = {rank: diff.pop(METADATA_KEY)["pieces"] for rank, diff in diffs.items() if METADATA_KEY in diff}
     ranks_with_rngs = range(world_size if rng_diffs else 1)
     metadata: dict[str, Any] = {
-        "version": checkpoint_file.VERSION if GRADIENTS in things else 2,
+        "version": checkpoint_file.VERSION if GRADIENTS_KEY in things else 2,
         "values": [name for name, thing in things.items() if not has_state(thing)],
         "generators": [rank_diffs.with_pieces(rank0_rng, rng_diffs.get(rank, {})) for rank in ranks_with_rngs],
         "ranks": world_size,
@@ -159,4 +159,4 @@ def _lay_out(
         "others": {rank: diff for rank, diff in diffs.items() if diff},
     }
     metadata |= {key: value for key, value in optional.items() if value}
-    return {name: state for name, (state, _) in states.items()} | {RESERVED: metadata}
+    return {name: state for name, (state, _) in states.items()} | {METADATA_KEY: metadata}

@@ -16,7 +16,7 @@ from instep._engine.runtime import runtime
 from instep._tensors.dense import is_dense, memory_key
 from instep._tensors.pytree import tree_leaves
 from instep._torch.optim import parameters_of
-from instep._torch.tensors import plain_parts, without_compile_prefix
+from instep._torch.tensors import dense_components, without_compile_prefix
 from instep._utils.errors import ArgumentError
 
 NamedTensors = dict[tuple[str, str], Tensor]  # by the name of a thing, and of a parameter in it
@@ -40,7 +40,7 @@ def find_pending(ranks: JobRanks, things: dict[str, Any]) -> PendingGradients | 
     unstepped = _unstepped_ids(things)
     if not ranks.where(unstepped):
         return None
-    job_wide = [group for group in runtime.groups if group.control.size == ranks.world_size]
+    job_wide = [group for group in runtime.groups if group.control.world_size == ranks.world_size]
     averaged_ids = _ids(replica for group in job_wide for replica in group.replicas if not _may_differ(replica))
     replicated_ids = _ids(runtime.replicas())
     means: NamedTensors = {}
@@ -53,7 +53,7 @@ def find_pending(ranks: JobRanks, things: dict[str, Any]) -> PendingGradients | 
         if is_pending and id(parameter) not in seen and parameter.grad is not None:
             (means if id(parameter) in averaged_ids else own)[key] = parameter.grad.detach()
         seen.add(id(parameter))
-    values = [value for gradient in (means | own).values() for value in plain_parts(gradient)]
+    values = [value for gradient in (means | own).values() for value in dense_components(gradient)]
     # Gradients that are not finite are what a loss scaler leaves behind when it skips the step.
     if not ranks.where(any(map(Tensor.any, values))) or ranks.where(not all(v.isfinite().all() for v in values)):
         return None

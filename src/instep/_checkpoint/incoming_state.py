@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from instep._checkpoint import rank_diffs, sharded_state, stateful
-from instep._checkpoint.checkpoint_file import RESERVED
+from instep._checkpoint.checkpoint_file import METADATA_KEY
 from instep._checkpoint.job_ranks import JobRanks
 from instep._engine.sharding.shard import shard_of
 from instep._tensors.dense import is_dense
@@ -28,7 +28,7 @@ class IncomingState:
         self, ranks: JobRanks, content: dict[str, Any], name: str, thing: Any, ranks_with_diffs: list[int]
     ) -> None:
         self._ranks, self._name, self._thing = ranks, name, thing
-        metadata = content.get(RESERVED, {})
+        metadata = content.get(METADATA_KEY, {})
         state: Any = content.get(name)
         recipe = metadata.get("recipes", {}).get(name)
         diffs = {rank: diff.get(name) for rank, diff in metadata.get("others", {}).items()}
@@ -99,7 +99,7 @@ class IncomingState:
         value = weights_only.decode(state, recipe, stateful.local_state(self._thing) if recipe else None)
         stateful.set_state(self._name, self._thing, value)
         if self._sharded_parameters is not None and (shard := shard_of(self._thing)):
-            shard.note_new_state(self._sharded_parameters)
+            shard.after_state_replaced(self._sharded_parameters)
         return self._thing if stateful.is_bare_parameter(self._thing) else value
 
     def load_on_rank0(self) -> Any:

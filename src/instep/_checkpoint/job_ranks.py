@@ -15,7 +15,7 @@ from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import group_of, runtime
 from instep._protocol.sync_points import SyncReason
 from instep._transport.connect import Transport
-from instep._utils.errors import ArgumentError, DriftError, InstepError, first_line, name_ranks
+from instep._utils.errors import ArgumentError, DriftError, InstepError, first_line, format_ranks
 
 
 class JobRanks(NamedTuple):
@@ -30,7 +30,7 @@ class JobRanks(NamedTuple):
 
     @property
     def world_size(self) -> int:
-        return self.group.control.size
+        return self.group.control.world_size
 
     def broadcast(self, tree: Any) -> TreeTransfer:
         """Begin to copy rank 0's tree to all ranks."""
@@ -43,8 +43,8 @@ class JobRanks(NamedTuple):
     def where(self, flag: object) -> list[int]:
         """List the ranks on which the flag is true. Collective."""
         control = self.group.control
-        bits = control.all_reduce_or(bool(flag) << control.rank, control.size)
-        return [rank for rank in range(control.size) if bits >> rank & 1]
+        bits = control.all_reduce_or(bool(flag) << control.rank, control.world_size)
+        return [rank for rank in range(control.world_size) if bits >> rank & 1]
 
     def own_pairs(self, ranks: list[int] | range) -> list[int]:
         """Given the ranks that each `send` to or from rank 0, list those for which this rank must call `send`."""
@@ -63,7 +63,7 @@ class JobRanks(NamedTuple):
             cause = error
         if failed := self.where(cause is not None):
             first = shared_errors.first_error(self.group, failure, None if cause is None else explained(cause))
-            raise type(first)(f"{name_ranks(failed)} {failure}: {first} {outcome}") from cause
+            raise type(first)(f"{format_ranks(failed)} {failure}: {first} {outcome}") from cause
 
 
 @contextlib.contextmanager

@@ -10,14 +10,14 @@ from typing import Any, TypedDict
 import torch
 
 from instep._checkpoint import background_save, checkpoint_file, gradients, metadata, stateful
-from instep._checkpoint.checkpoint_file import GRADIENTS, RESERVED
+from instep._checkpoint.checkpoint_file import GRADIENTS_KEY, METADATA_KEY
 from instep._checkpoint.incoming_state import IncomingState
 from instep._checkpoint.job_ranks import JobRanks, all_ranks
 from instep._engine.runtime import runtime
 from instep._tensors.serialization import weights_only
 from instep._torch import rng
-from instep._torch.autograd import untraced
-from instep._utils.errors import ArgumentError, counted, name_some
+from instep._torch.autograd import disable_compile
+from instep._utils.errors import ArgumentError, format_list, pluralise
 
 _UNCHANGED = "Nothing has changed."
 
@@ -34,7 +34,7 @@ class _LoadPlan(TypedDict):
     batches_made: int
 
 
-@untraced
+@disable_compile
 def load(path: str | os.PathLike[str], *, missing_ok: bool = False, **things: Any) -> dict[str, Any]:
     """Load each thing's saved state into it, restore the RNG state, and return the file's plain values. Collective.
 
@@ -60,7 +60,7 @@ def _load(path: str, missing_ok: bool, things: dict[str, Any], content: dict[str
             return {name: value for name, value in things.items() if not stateful.has_state(value)}
         for warning in plan["warnings"]:
             ranks.group.warn_afterwards(warning)
-        things = things | {GRADIENTS: gradients.GradientLoader(things)}
+        things = things | {GRADIENTS_KEY: gradients.GradientLoader(things)}
         values = _restore(ranks, content or {}, plan, things, failure)
         runtime.set_steps(plan["steps"])
         runtime.run.resume(plan["seed"], plan["steps"], plan["batches_made"])
@@ -76,20 +76,20 @@ def _read(path: str, names: list[str], missing_ok: bool) -> dict[str, Any] | Non
         return None
     metadata.check(content)
     if missing := [name for name in names if name not in content]:
-        present = [name for name in content if name not in (RESERVED, GRADIENTS)]
+        present = [name for name in content if name not in (METADATA_KEY, GRADIENTS_KEY)]
         raise ArgumentError(
-            f"it has no {name_some(missing)}, only {name_some(present) or 'the generators'}.\n"
+            f"it has no {format_list(missing)}, only {format_list(present) or 'the generators'}.\n"
             "Use the names that instep.save got."
         )
     return content
 
 
 def _make_plan(content: dict[str, Any], things: dict[str, Any], world_size: int) -> _LoadPlan:
-    saved = content[RESERVED]
+    saved = content[METADATA_KEY]
     names = list(dict.fromkeys([*things, *saved["values"]]))
-    stateful_names = [name for name in content if name not in (RESERVED, GRADIENTS, *saved["values"])]
-    if GRADIENTS in content and gradients.should_restore(stateful_names, things):
-        names.append(GRADIENTS)
+    stateful_names = [name for name in content if name not in (METADATA_KEY, GRADIENTS_KEY, *saved["values"])]
+    if GRADIENTS_KEY in content and gradients.should_restore(stateful_names, things):
+        names.append(GRADIENTS_KEY)
     diffs, warnings = saved.get("others", {}), []
     ranks_with_diffs = {name: [rank for rank, diff in diffs.items() if name in diff] for name in names}
     if saved["ranks"] != world_size:
@@ -110,12 +110,14 @@ def _make_plan(content: dict[str, Any], things: dict[str, Any], world_size: int)
 
 def _refuse_or_warn_of_diffs(name: str, thing: Any, saved_size: int, world_size: int) -> str:
     """Refuse per-rank state that was saved at another world size. For a plain value, return a warning instead."""
-    if name == GRADIENTS:
+    if name == GRADIENTS_KEY:
         raise ArgumentError(
-            f"it has gradients that are each rank's own, from {counted(saved_size, 'rank')}, and this job "
+            f"it has gradients that are each rank's own, from {pluralise(saved_size, 'rank')}, and this job "
             f"has {world_size}.\nResume on {saved_size}, and save again after optimizer.step()."
         )
-    problem = f"{name} differed between the {counted(saved_size, 'rank')} that saved it, and this job has {world_size}"
+    problem = (
+        f"{name} differed between the {pluralise(saved_size, 'rank')} that saved it, and this job has {world_size}"
+    )
     if stateful.has_state(thing) or stateful.is_bare_parameter(thing):
         raise ArgumentError(
             f"{problem}.\nResume on {saved_size}. Or leave {name} out, so that it starts afresh. To give "
@@ -140,7 +142,7 @@ def _restore(
     values = {}
     with contextlib.ExitStack() as undo:
         with ranks.sharing_errors(failure, _UNCHANGED):
-            undo.callback(rng.keep())
+            undo.callback(rng.make_restorer())
             for name, each in incoming.items():
                 if name in received or ranks.is_rank0:
                     undo.callback(stateful.back_up(things.get(name)))
@@ -159,7 +161,7 @@ def _restore(
 
 def _receive_rng_state(ranks: JobRanks, content: dict[str, Any], is_per_rank: bool) -> Any:
     """Return this rank's saved RNG state, or else rank 0's."""
-    states = content[RESERVED]["generators"] if ranks.is_rank0 else [None] * ranks.world_size
+    states = content[METADATA_KEY]["generators"] if ranks.is_rank0 else [None] * ranks.world_size
     own = ranks.broadcast(states[0]).deliver()
     for rank in ranks.own_pairs(range(ranks.world_size if is_per_rank else 0)):
         sent = ranks.send(0, rank, states[rank]).deliver()

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from instep._checkpoint import rank_diffs
-from instep._checkpoint.checkpoint_file import RESERVED
+from instep._checkpoint.checkpoint_file import METADATA_KEY
 from instep._torch import rng
 from instep._utils.errors import ArgumentError
 
 
 def check(content: dict[str, Any]) -> None:
     """Raise unless the metadata is as `save` writes it."""
-    metadata = {"others": {}, "recipes": {}, "batches_made": 0} | content[RESERVED]
+    metadata = {"others": {}, "recipes": {}, "batches_made": 0} | content[METADATA_KEY]
     tests: dict[str, Callable[[Any], bool]] = {
         "ranks": lambda ranks: _is_count(ranks) and ranks > 0,
         "steps": lambda steps: isinstance(steps, int),
@@ -37,8 +37,8 @@ def check(content: dict[str, Any]) -> None:
         except Exception as error:  # a value of the wrong type can raise anything
             cause = error
         raise ArgumentError(
-            f"its {RESERVED}[{key!r}] is damaged: it is not as instep.save writes it.\nUse another copy. If you edit "
-            f"a checkpoint, leave {RESERVED} as it is. To take only the weights, open the file with torch.load."
+            f"its {METADATA_KEY}[{key!r}] is damaged: it is not as instep.save writes it.\nUse another copy. If you "
+            f"edit a checkpoint, leave {METADATA_KEY} as it is. To take only the weights, open it with torch.load."
         ) from cause
 
 
@@ -47,7 +47,7 @@ def _is_count(value: object) -> bool:
 
 
 def _are_rng_states(states: Any) -> bool:
-    with rng.kept():
+    with rng.preserved():
         for state in states:
             rng.set_state(state)
     return isinstance(states, list)

@@ -32,7 +32,7 @@ def digests(state: Any) -> dict[KeyPath, str]:
 
     def summary(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return list(value.shape), value.dtype, checksum.of_whole(value)
+            return list(value.shape), value.dtype, checksum.of_tensor(value)
         return sorted(map(repr, value)) if isinstance(value, set) else value  # a set's order differs by process
 
     texts = {path: repr(tree_map(summary, piece)) for path, piece in _pieces(state)}

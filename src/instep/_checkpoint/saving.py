@@ -9,18 +9,18 @@ from typing import Any
 from torch import Tensor
 
 from instep._checkpoint import background_save, checkpoint_file, gradients, remote
-from instep._checkpoint.checkpoint_file import FORMER_FILE_IS_WHOLE, GRADIENTS
+from instep._checkpoint.checkpoint_file import FORMER_FILE_IS_WHOLE, GRADIENTS_KEY
 from instep._checkpoint.gathering import reconcile_and_gather
 from instep._checkpoint.job_ranks import all_ranks
 from instep._checkpoint.stateful import as_stateful
 from instep._data.batches import Batches
 from instep._engine.runtime import runtime
-from instep._torch.autograd import untraced
-from instep._torch.tensors import plain_parts
+from instep._torch.autograd import disable_compile
+from instep._torch.tensors import dense_components
 from instep._utils.errors import ArgumentTypeError, RefusalError
 
 
-@untraced
+@disable_compile
 def save(path: str | os.PathLike[str], *, wait: bool = True, **things: Any) -> None:
     """Write a checkpoint with each thing's `state_dict`, or the value itself, and the RNG state. Collective.
 
@@ -53,7 +53,7 @@ def _save(path: str, things: dict[str, Any], wait: bool) -> None:
                 f"{FORMER_FILE_IS_WHOLE}"
             )
         if pending := gradients.find_pending(ranks, {name: as_stateful(thing) for name, thing in things.items()}):
-            things = things | {GRADIENTS: pending}
+            things = things | {GRADIENTS_KEY: pending}
         content = reconcile_and_gather(ranks, things, failure, heals_rounding=True)
         with ranks.sharing_errors(failure, FORMER_FILE_IS_WHOLE):
             if content is not None and wait:
@@ -71,6 +71,6 @@ def _is_before_a_step(things: dict[str, Any]) -> bool:
     if not runtime.counters.optimizer_steps and not any(hasattr(thing, "param_groups") for thing in things.values()):
         return False  # the script may update its weights by hand
     parameters = (parameter for replica in runtime.replicas() for parameter in replica.named_parameters().values())
-    values = [value for each in parameters if each.grad is not None for value in plain_parts(each.grad)]
+    values = [value for each in parameters if each.grad is not None for value in dense_components(each.grad)]
     # A loss scaler skips the step if a gradient is not finite.
     return any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)

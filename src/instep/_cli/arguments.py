@@ -79,7 +79,7 @@ def _add_check_parser(commands: argparse._SubParsersAction[argparse.ArgumentPars
 def _run_check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     """Validate the arguments of `instep check`, run it, and return its exit status."""
     from instep._cli.check import check  # here, so that `run` does not import rich
-    from instep._cli.ranks import Request
+    from instep._cli.ranks import CheckOptions
 
     if not os.path.isfile(args.script):
         parser.error(f"there is no script at {args.script}")
@@ -90,7 +90,7 @@ def _run_check(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int
             parser.error(f"cannot write {args.json}: give --json a file in a folder that exists")
         if args.json.exists() and args.json.samefile(args.script):
             parser.error(f"--json would overwrite the script, {args.script}: name another file")
-    return check(Request(*(getattr(args, name) for name in Request._fields if name in args)), args.json)
+    return check(CheckOptions(*(getattr(args, name) for name in CheckOptions._fields if name in args)), args.json)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

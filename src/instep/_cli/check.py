@@ -26,7 +26,7 @@ from instep._checker.progress import ProgressPrinter
 from instep._checker.sandbox import sandbox
 from instep._checker.sandbox.sandbox import NoSandboxError
 from instep._cli import ranks
-from instep._cli.ranks import Process, Request
+from instep._cli.ranks import CheckOptions, Process
 
 _POLL_S = 0.05
 _SETTLE_S = 1.0  # for ranks that still move after their peers have reached the last step
@@ -56,7 +56,7 @@ class _ScriptRun(NamedTuple):
     reads_local_rank: bool
 
 
-def check(request: Request, json_path: Path | None) -> int:
+def check(request: CheckOptions, json_path: Path | None) -> int:
     """Check the script, print the report, and return the exit status."""
     try:
         return _check(request, json_path)
@@ -77,7 +77,7 @@ def _has_a_terminal() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
-def _check(request: Request, json_path: Path | None) -> int:
+def _check(request: CheckOptions, json_path: Path | None) -> int:
     run = _run(request)
     if run.ending.obstacle == journal.STARTS_RANKS:
         report.say("the script starts its own ranks, so it is run again, as with --no-launch.")
@@ -107,17 +107,17 @@ def _check(request: Request, json_path: Path | None) -> int:
     return FINDINGS if result.findings else COULD_NOT_CHECK if obstacle else CLEAN
 
 
-def _may_differ_on_two_hosts(request: Request, run: _ScriptRun) -> bool:
+def _may_differ_on_two_hosts(request: CheckOptions, run: _ScriptRun) -> bool:
     is_on_one_host = request.hosts == 1 and len(run.journals) > 1
     return run.reads_local_rank and is_on_one_host and not request.no_launch and _may_run_again(request, run)
 
 
-def _may_run_again(request: Request, run: _ScriptRun) -> bool:
+def _may_run_again(request: CheckOptions, run: _ScriptRun) -> bool:
     # With real writes, a second run would find the first one's checkpoints.
     return not request.keep_files and run.ending.obstacle != _INTERRUPTED
 
 
-def _run_again(request: Request, reason: str, seconds: float) -> _ScriptRun:
+def _run_again(request: CheckOptions, reason: str, seconds: float) -> _ScriptRun:
     """Run the script quietly, to settle one question."""
     report.say(reason, stderr=True)
     return _run(request._replace(timeout=min(request.timeout, seconds + _STALL_S), is_quiet=True))
@@ -127,7 +127,7 @@ def _has_mismatch(result: CheckResult) -> bool:
     return any(finding.cause.code == "collective-mismatch" for finding in result.findings)
 
 
-def _is_mismatch_from_shortening(request: Request, run: _ScriptRun) -> bool:
+def _is_mismatch_from_shortening(request: CheckOptions, run: _ScriptRun) -> bool:
     """Say whether the run's mismatch goes away with a whole epoch. If that cannot be told, the finding says so.
 
     A loop that evens out the ranks by a count of its own never reaches that count when it is shortened.
@@ -148,7 +148,7 @@ def _is_mismatch_from_shortening(request: Request, run: _ScriptRun) -> bool:
     return False
 
 
-def _confirm_suspicions(request: Request, run: _ScriptRun) -> CheckResult:
+def _confirm_suspicions(request: CheckOptions, run: _ScriptRun) -> CheckResult:
     """Return the run's result, after further runs have settled what one run cannot show."""
     result, divided, repeated = run.result, CAUSES["loss divided by ranks"], CAUSES["same order"]
     may_run_again, suspects_divisions, later = _may_run_again(request, run), True, None
@@ -166,7 +166,7 @@ def _confirm_suspicions(request: Request, run: _ScriptRun) -> CheckResult:
     return result
 
 
-def _divides_by_a_constant(request: Request, run: _ScriptRun) -> bool:
+def _divides_by_a_constant(request: CheckOptions, run: _ScriptRun) -> bool:
     """Say whether a run on twice as many ranks shows that the loss's divisor does not follow the world size."""
     reason = "the loss's divisor equals the world size, so the script is run again, on twice as many ranks."
     steps = min(request.steps, journal.FEWEST_STEPS_TO_SHORTEN)
@@ -175,7 +175,7 @@ def _divides_by_a_constant(request: Request, run: _ScriptRun) -> bool:
     return has_compared and all(finding.cause != CAUSES["loss divided by ranks"] for finding in more.findings)
 
 
-def _run(request: Request) -> _ScriptRun:
+def _run(request: CheckOptions) -> _ScriptRun:
     """Run the script once under the probe, in a sandbox unless its writes are to be real, and analyse its journals."""
     with contextlib.ExitStack() as stack:
         folder, signals = stack.enter_context(tempfile.TemporaryDirectory(prefix="instep-check-")), list[int]()
@@ -211,7 +211,9 @@ def _is_worth_naming(path: str) -> bool:
     return not re.search(r"/__pycache__/|/torchinductor_|/pymp-|^/dev/shm/(torch_|sem\.)", path)
 
 
-def _watch(request: Request, started: list[Process], reader: journal.JournalReader, signals: list[int]) -> _RunEnding:
+def _watch(
+    request: CheckOptions, started: list[Process], reader: journal.JournalReader, signals: list[int]
+) -> _RunEnding:
     """Poll the journals and the processes until the run should end. `signals` grows when the command gets one."""
     deadline, progress = time.monotonic() + request.timeout, ProgressPrinter(reader, request.steps)
     moved_at, position, pending = time.monotonic(), 0, []

@@ -18,7 +18,7 @@ from instep._checker import journal
 from instep._utils import boot
 
 
-class Request(NamedTuple):
+class CheckOptions(NamedTuple):
     """The options of `instep check`."""
 
     script: str
@@ -44,7 +44,7 @@ class Process(Protocol):
     def poll(self) -> int | None: ...
 
 
-def probe_settings(request: Request, folder: str) -> str:
+def probe_settings(request: CheckOptions, folder: str) -> str:
     """Return the probe's settings as JSON. They are in the environment of all the script's processes."""
     settings = journal.ProbeSettings(
         folder=folder,
@@ -61,13 +61,13 @@ def probe_settings(request: Request, folder: str) -> str:
     return json.dumps(settings)
 
 
-def start(request: Request, settings_json: str, enter: Callable[[], None] | None) -> list[Process]:
+def start(request: CheckOptions, settings_json: str, enter: Callable[[], None] | None) -> list[Process]:
     """Start one process for each rank, or a single one if the script starts the ranks itself.
 
     Each child calls `enter` first, to get into the sandbox.
     """
-    master = free_meeting_point()
-    hooks = boot.variables("instep._cli.start:for_a_check", "instep._cli.prepare:install_probe")
+    master = free_master_address()
+    hooks = boot.environment_variables("instep._cli.start:for_a_check", "instep._cli.prepare:install_probe")
     common = {"OMP_NUM_THREADS": "1", **master, **os.environ, **hooks}
     common |= {journal.SETTINGS: settings_json, "PYTHONUNBUFFERED": "1"}
     common |= {"CUDA_VISIBLE_DEVICES": ""} if request.cpu or request.hosts > 1 else {}
@@ -83,7 +83,7 @@ def start(request: Request, settings_json: str, enter: Callable[[], None] | None
     ]
 
 
-def free_meeting_point() -> dict[str, str]:
+def free_master_address() -> dict[str, str]:
     return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port())}
 
 
@@ -98,7 +98,7 @@ def reserve_port() -> int:
         return int(server.getsockname()[1])
 
 
-def _as_torchrun(rank: int, request: Request) -> dict[str, str]:
+def _as_torchrun(rank: int, request: CheckOptions) -> dict[str, str]:
     """Return the environment variables that torchrun would give this rank."""
     host, local_rank = divmod(rank, on_a_host := request.ranks // request.hosts)
     numbers = {

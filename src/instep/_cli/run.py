@@ -11,7 +11,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from instep._checker.frameworks import PRETENDED_GPUS
-from instep._cli import own_ranks, ranks, start
+from instep._cli import ranks, self_spawning, start
 from instep._cli.prepare import patch, patch_on_cpu
 from instep._cli.torchrun import launch, launch_alone
 from instep._survive.host import run_host
@@ -58,7 +58,7 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
     """Start the ranks as torchrun would, each with a hook that calls `prepare`. With --no-launch, exec the script."""
     at_start = "instep._cli.start:for_the_cpu" if args.cpu else ""
-    os.environ.update(boot.variables(at_start, f"{prepare.__module__}:{prepare.__name__}"))
+    os.environ.update(boot.environment_variables(at_start, f"{prepare.__module__}:{prepare.__name__}"))
     python = [] if args.no_python else [sys.executable, *["-m"] * args.module]
     command, variables = [*python, args.training_script, *args.training_script_args], dict(os.environ)
     if args.no_launch:
@@ -77,10 +77,10 @@ def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
             file=sys.stderr,
             flush=True,
         )
-        os.execvpe(command[0], command, ranks.free_meeting_point() | variables)
+        os.execvpe(command[0], command, ranks.free_master_address() | variables)
 
     if args.start_method == "spawn" and not args.run_path:  # otherwise the ranks are children of multiprocessing too
-        own_ranks.when_seen(rerun_without_launcher)
+        self_spawning.restart_on_signal(rerun_without_launcher)
     if args.start_method == "fork":  # forked ranks start no interpreter, so the hook would never run
         start.for_the_cpu()
         prepare()

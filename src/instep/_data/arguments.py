@@ -12,7 +12,7 @@ from instep._data import sampler_order
 from instep._utils.errors import ArgumentError, ArgumentTypeError
 
 
-def kind_of_source(dataset: Any, batch_size: int | None, shuffle: bool, **samplers: Any) -> str:
+def checked_source_kind(dataset: Any, batch_size: int | None, shuffle: bool, **samplers: Any) -> str:
     """Check what decides the order of the samples, and return its name: "dataset", "stream", or a sampler's."""
     is_stream = isinstance(dataset, IterableDataset) or not (
         hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -54,7 +54,7 @@ def checked_flag(name: str, is_on: object) -> bool:
     return is_on
 
 
-def needing_parts(name: str, is_on: bool, parts: int | None) -> bool:
+def checked_flag_needing_parts(name: str, is_on: bool, parts: int | None) -> bool:
     """Check a flag that may be true only together with `parts`, and return it."""
     if checked_flag(name, is_on) and parts is None:
         raise ArgumentError(f"{name}=True needs parts, or each rank has just one.\nPass parts, such as parts=8.")

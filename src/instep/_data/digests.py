@@ -12,10 +12,10 @@ from torch import Tensor
 
 _HOST_SPECIFIC_KEYS = ("__url__", "__local_path__")  # where WebDataset found a sample, which may differ between hosts
 _PLAIN = frozenset([int, bool, str, type(None)])
-SEED_IT = "Give every shuffle a seed, or let it draw from the global RNGs, which instep seeds."
+SEEDING_ADVICE = "Give every shuffle a seed, or let it draw from the global RNGs, which instep seeds."
 
 
-def of(samples: Sequence[Any]) -> int:
+def of_samples(samples: Sequence[Any]) -> int:
     return _crc(samples, 1)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from instep._data import digests
 from instep._parts.part import Assignment, Part, RankBatch, even_assignment, even_split
-from instep._torch.rng import derive
+from instep._torch.rng import derive_seed
 
 
 class BatchSizes(NamedTuple):
@@ -50,58 +50,60 @@ class EpochLayout(NamedTuple):
     drop_last: bool
     parts: int
     rank: int
-    ranks: int
+    world_size: int
     generation: int = 0  # changes whenever the ranks do, under --survive
     assignment: Assignment = ()  # under `balance`, for a batch that has all its parts
 
-    def assignment_of(self, parts: int) -> Assignment:
-        return self.assignment if self.assignment and parts == self.parts else even_assignment(parts, self.ranks)
+    def assignment_for(self, parts: int) -> Assignment:
+        return self.assignment if self.assignment and parts == self.parts else even_assignment(parts, self.world_size)
 
-    def own_parts_of(self, parts: int) -> range:
+    def own_part_numbers(self, parts: int) -> range:
         """Return the numbers of this rank's parts, in a batch that has so many."""
-        return range(*self.assignment_of(parts)[self.rank : self.rank + 2])
+        return range(*self.assignment_for(parts)[self.rank : self.rank + 2])
 
     def part(self, batch: int, number: int, samples: Sequence[Any]) -> Part:
         return Part((self.seed, self.epoch, batch, number), samples)
 
     def rank_batch(self, index: int, parts: Sequence[Sequence[Any]]) -> RankBatch:
         """Return this rank's portion of a batch that has been split into these parts."""
-        own = self.own_parts_of(len(parts))
+        own = self.own_part_numbers(len(parts))
         taken = [self.part(index, number, _as_list(parts[number])) for number in own]
-        sizes, leaves_ranks_out = list(map(len, parts)), len(parts) < self.ranks
+        sizes, leaves_ranks_out = list(map(len, parts)), len(parts) < self.world_size
         start = sum(sizes[: own.start])
-        return RankBatch(index, sum(sizes), taken, start, leaves_ranks_out, self.assignment_of(len(parts)))
+        return RankBatch(index, sum(sizes), taken, start, leaves_ranks_out, self.assignment_for(len(parts)))
 
-    def cut(self, index: int, batch: Any) -> RankBatch:
+    def split_batch(self, index: int, batch: Any) -> RankBatch:
         """Split a batch's samples evenly into parts, and return this rank's portion."""
         count = min(self.parts, len(batch))
         spans = (even_split(len(batch), count, number) for number in range(count))
         return self.rank_batch(index, [batch[span.start : span.stop] for span in spans])
 
-    def of_dataset(self, length: int, shuffle: bool, first: int) -> Iterator[RankBatch]:
+    def split_dataset(self, length: int, shuffle: bool, first: int) -> Iterator[RankBatch]:
         samples: Any = range(length)
         if shuffle:
             # Numpy promises that this RNG never changes, so a checkpoint's position keeps its meaning.
-            samples = np.random.RandomState(divmod(derive("order", self.seed, self.epoch), 2**32)).permutation(length)
+            samples = np.random.RandomState(divmod(derive_seed("order", self.seed, self.epoch), 2**32)).permutation(
+                length
+            )
         for index in range(first, self.sizes.batches_for(length, self.drop_last)):
             start = self.sizes.samples_before(index)
-            yield self.cut(index, samples[start : start + self.sizes.of(index)])
+            yield self.split_batch(index, samples[start : start + self.sizes.of(index)])
 
-    def of_sampler(self, samples: Iterable[Any], first: int) -> Iterator[RankBatch]:
+    def split_sampler(self, samples: Iterable[Any], first: int) -> Iterator[RankBatch]:
         rest = itertools.islice(samples, self.sizes.samples_before(first), None)
         for index in itertools.count(first):
             batch = list(itertools.islice(rest, self.sizes.of(index)))
             if not batch or (self.drop_last and len(batch) < self.sizes.of(index)):
                 return
-            yield self.cut(index, batch)._replace(digest=digests.of(batch))
+            yield self.split_batch(index, batch)._replace(digest=digests.of_samples(batch))
 
-    def of_batch_sampler(self, lists: Iterable[Sequence[Any]], first: int) -> Iterator[RankBatch]:
+    def split_batch_sampler(self, lists: Iterable[Sequence[Any]], first: int) -> Iterator[RankBatch]:
         rest = itertools.islice(filter(len, lists), first * self.parts, None)
         for index in itertools.count(first):
             parts = list(itertools.islice(rest, self.parts))
             if not parts or (self.drop_last and len(parts) < self.parts):
                 return
-            yield self.rank_batch(index, parts)._replace(digest=digests.of(parts))
+            yield self.rank_batch(index, parts)._replace(digest=digests.of_samples(parts))
 
 
 def _as_list(samples: Any) -> list[Any]:

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from instep._engine.runtime import runtime
 from instep._parts.part import Collated, Part
 from instep._torch import rng
-from instep._torch.loaders import show_worker
+from instep._torch.loaders import set_worker_dataset
 from instep._utils.errors import ArgumentTypeError, InstepError
-from instep._utils.stop_signals import Shield
+from instep._utils.stop_signals import WorkerSignalGuard
 
 _OPTIONS = (
     "num_workers",
@@ -81,16 +81,16 @@ def _identity(data: Any) -> Any:
     return data
 
 
-def _init_worker(shield: Shield, user_init_fn: Callable[[int], None] | None, number: int) -> None:
+def _init_worker(shield: WorkerSignalGuard, user_init_fn: Callable[[int], None] | None, number: int) -> None:
     """Set up a DataLoader's worker, and call the user's `worker_init_fn`."""
     info: Any = torch.utils.data.get_worker_info()
-    show_worker(info.dataset.dataset)
-    shield.raise_in_worker()
+    set_worker_dataset(info.dataset.dataset)
+    shield.install_in_worker()
     if user_init_fn is not None:
         user_init_fn(number)
 
 
-class Loaders:
+class LoaderPool:
     """The DataLoaders of one `Batches`: one for each running iteration.
 
     With a single loader and persistent workers, a peek would restart the workers of another iteration.
@@ -113,39 +113,39 @@ class Loaders:
         ), sampler
 
     def _worker_init_fn(self) -> Callable[[int], None]:
-        shield = Shield(rank=os.getpid())
+        shield = WorkerSignalGuard(rank=os.getpid())
         if runtime.run.stopping is None:
-            shield.set(False)  # a process that had this id may have been killed with its shield up
+            shield.set_active(False)  # a process that had this id may have been killed with its shield up
         return functools.partial(_init_worker, shield, self._user_init_fn)
 
-    def streaming(self, reader: Dataset[Any], most_workers: int) -> Callable[[], list[Any]]:
+    def load_stream(self, reader: Dataset[Any], most_workers: int) -> Callable[[], list[Any]]:
         """Start loading a stream, and return a function that takes the next item of each worker."""
         workers = min(self._options.get("num_workers", 0), most_workers)
         options: dict[str, Any] = self._options | {"num_workers": workers, "persistent_workers": False}
         if not workers:
             options = {name: value for name, value in options.items() if name.startswith("pin_memory")}
-        with rng.kept():
+        with rng.preserved():
             loader = DataLoader(reader, None, collate_fn=_identity, worker_init_fn=self._worker_init_fn(), **options)
             loaded = iter(loader)
 
         def take() -> list[Any]:
-            with contextlib.nullcontext() if workers else rng.kept():
+            with contextlib.nullcontext() if workers else rng.preserved():
                 return [next(loaded) for _ in range(workers or 1)]
 
         return take
 
     @contextlib.contextmanager
-    def reading(self, parts: Iterable[Part]) -> Iterator[Callable[[int], list[Any]]]:
+    def load_parts(self, parts: Iterable[Part]) -> Iterator[Callable[[int], list[Any]]]:
         """Start loading these parts, and yield a function that takes the data of the next `count` of them."""
         loader, sampler = self._idle.pop() if self._idle else self._new_loader()
         sampler.parts, loader.worker_init_fn = parts, self._worker_init_fn()
 
         def take(count: int) -> list[Any]:
-            with contextlib.nullcontext() if loader.num_workers else rng.kept():
+            with contextlib.nullcontext() if loader.num_workers else rng.preserved():
                 return list(itertools.islice(loaded, count))
 
         try:
-            with rng.kept():  # a loader draws a seed for each iteration, also for a peek on one rank
+            with rng.preserved():  # a loader draws a seed for each iteration, also for a peek on one rank
                 loaded = iter(loader)
             yield take
         finally:

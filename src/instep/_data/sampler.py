@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.utils import data
 
 from instep._data.sampler_iteration import SamplerIteration
-from instep._torch.loaders import reader_of
+from instep._torch.loaders import find_loader_progress
 from instep._utils.errors import ArgumentError
-from instep._utils.launchers import rank_and_size
+from instep._utils.launchers import rank_and_world_size
 from instep._utils.user_code import user_line
 
 Sample = TypeVar("Sample", covariant=True)
@@ -47,7 +47,7 @@ class DistributedSampler(data.DistributedSampler[Sample]):
         pad: bool = True,
     ) -> None:
         if not dist.is_initialized():  # `replicate` may not have started the group yet
-            own_rank, world_size = rank_and_size()
+            own_rank, world_size = rank_and_world_size()
             num_replicas = world_size if num_replicas is None else num_replicas
             rank = own_rank if rank is None else rank
         self._starting_point, self._line = _StartingPoint(), user_line()
@@ -93,7 +93,7 @@ class DistributedSampler(data.DistributedSampler[Sample]):
         size = self._order_settings()["dataset_size"]
         title = f"the DistributedSampler of {size} samples from {self._line}{'' if self.shuffle else ', in order'}"
         is_even = self.pad or self.drop_last or not size % self.num_replicas
-        iteration = SamplerIteration(title, self.num_replicas, span, epoch, last_counted, reader_of(self))
+        iteration = SamplerIteration(title, self.num_replicas, span, epoch, last_counted, find_loader_progress(self))
         iteration.register(self._current_iteration(), self.shuffle, is_even)
         self._latest_iteration, is_exhausted = iteration, False
         settings: Any = types.SimpleNamespace(**vars(self), epoch=epoch)

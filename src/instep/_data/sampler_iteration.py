@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 
 from instep._engine.runtime import runtime
-from instep._torch.autograd import graph_clock
+from instep._torch.autograd import next_sequence_nr
 from instep._torch.loaders import LoaderProgress
 
 
@@ -59,7 +59,7 @@ class SamplerIteration:
     def close(self, is_exhausted: bool) -> None:
         self._is_closed, self.is_exhausted = True, is_exhausted
 
-    def hear(self, all_have_one: bool) -> None:
+    def after_comparison(self, all_have_one: bool) -> None:
         """Record whether every rank was in an iteration over this epoch at a backward pass or a step."""
         self._is_trained |= all_have_one
         self._is_staggered |= not all_have_one
@@ -93,7 +93,7 @@ class SamplerIteration:
 
         Where the ranks sync, it is not enough that this rank has trained meanwhile: that may have used another loader.
         """
-        ranks_sync = self.ranks > 1 and any(g.models and g.control.size == self.ranks for g in runtime.groups)
+        ranks_sync = self.ranks > 1 and any(g.models and g.control.world_size == self.ranks for g in runtime.groups)
         return self.is_complete or self._is_trained or (not ranks_sync and self._saw_training())
 
     @property
@@ -135,4 +135,4 @@ class SamplerIteration:
 def _training_clocks() -> tuple[int, object]:
     """Return two counters that move with training. Without a replicated model, a new autograd node is the only sign."""
     is_main_thread = threading.current_thread() is threading.main_thread()
-    return runtime.counters.training, graph_clock() if is_main_thread else object()
+    return runtime.counters.training, next_sequence_nr() if is_main_thread else object()

@@ -42,7 +42,7 @@ def draws_with_replacement(sampler: Any) -> bool:
     return any(getattr(each, "replacement", False) is True for each in _with_inner(sampler))
 
 
-class Drawing:
+class SamplerOrder:
     """Yields a sampler's items for any epoch. It iterates over a copy, so a peek or a resume never changes the order.
 
     Some samplers get a new order only by being iterated over, since they count their iterations or have an RNG of their
@@ -55,7 +55,7 @@ class Drawing:
         self._replayed_epochs = 0  # on the user's own object
         self._ignores_the_epoch: bool | None = None
 
-    def drawn(self, seed: int, epoch: int) -> Iterator[Any]:
+    def for_epoch(self, seed: int, epoch: int) -> Iterator[Any]:
         replays = self._replayed_epochs or (epoch and self._needs_replay(seed))
         sampler = self._replayed_until(seed, epoch) if replays else self.sampler
         source = SourceCopy(sampler)
@@ -68,7 +68,7 @@ class Drawing:
                 itertools.islice(_iterate(SourceCopy(self.sampler).copy, seed, epoch), _CHUNK_SIZE) for epoch in (0, 1)
             )
             is_plain = isinstance(self.sampler, Sequence)
-            self._ignores_the_epoch = not is_plain and len({digests.of(list(start)) for start in starts}) == 1
+            self._ignores_the_epoch = not is_plain and len({digests.of_samples(list(start)) for start in starts}) == 1
         return self._ignores_the_epoch
 
     def _replayed_until(self, seed: int, epoch: int) -> Any:
@@ -93,7 +93,7 @@ def _set_epoch(sampler: Any, seed: int, epoch: int) -> None:
         if hasattr(each, "set_epoch"):
             each.set_epoch(epoch)
         if isinstance(generator := getattr(each, "generator", None), torch.Generator):
-            generator.manual_seed(rng.derive("sampler", seed, epoch))
+            generator.manual_seed(rng.derive_seed("sampler", seed, epoch))
 
 
 def _iterate(sampler: Any, seed: int, epoch: int, before_chunk: Callable[[], None] = lambda: None) -> Iterator[Any]:
@@ -101,7 +101,7 @@ def _iterate(sampler: Any, seed: int, epoch: int, before_chunk: Callable[[], Non
     items = None
     for number in itertools.count():
         before_chunk()
-        with rng.kept():
+        with rng.preserved():
             if items is None:
                 _set_epoch(sampler, seed, epoch)
             rng.seed_from("sampling", seed, epoch, number)

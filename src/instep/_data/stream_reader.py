@@ -21,25 +21,25 @@ from instep._data.layout import EpochLayout
 from instep._data.source_copy import SourceCopy
 from instep._parts.part import even_split
 from instep._torch import rng
-from instep._torch.loaders import as_if_no_worker
+from instep._torch.loaders import worker_info_hidden
 from instep._utils.errors import first_line
-from instep._utils.launchers import variables_set
+from instep._utils.launchers import temporary_environment
 
 # A shard's position, as checkpoints store it: the `batch` that comes next, the `digest` of the one before, and, if the
 # shard can resume by itself, its `state`. That is None once it has ended.
-Place = dict[str, Any]
+ShardPosition = dict[str, Any]
 _PROGRESS_AFTER_S = 3.0
 _SINGLE_RANK_ENV = {"RANK": "0", "WORLD_SIZE": "1"}  # or WebDataset would split a shard among the ranks again
 
 
-class Read(NamedTuple):
+class ShardBatch(NamedTuple):
     """What one shard has yielded for one batch."""
 
-    number: int  # of the shard
+    shard: int  # of the shard
     size: int  # in samples
     parts: dict[int, Any]  # collated, by their numbers
-    place: Place  # after this batch
-    fault: str  # the text of an error, which the ranks raise together
+    position: ShardPosition  # after this batch
+    error: str  # the text of an error, which the ranks raise together
 
 
 def _hugging_face_stages(source: Any) -> list[Any]:
@@ -118,12 +118,12 @@ class _OpenShard:
         if batch + 1 == saved["batch"] and "digest" in saved and saved["digest"] != self._digest(items):
             self.error = self.error or (
                 f"the stream gave other samples in batch {batch} when it was read again, so samples would be lost or "
-                f"repeated.\n{digests.SEED_IT} Keep no open iterator in the dataset. If the data has changed, set "
-                "batches.epoch, to begin an epoch afresh."
+                f"repeated.\n{digests.SEEDING_ADVICE} Keep no open iterator in the dataset. If the data has changed, "
+                "set batches.epoch, to begin an epoch afresh."
             )
 
     def _digest(self, items: list[Any]) -> int:
-        return digests.of(items if self._reader.is_whole else items[:1] + items[-1:])
+        return digests.of_samples(items if self._reader.is_whole else items[:1] + items[-1:])
 
     def _take(self, batch: int) -> list[Any]:
         if self._has_ended:
@@ -141,16 +141,16 @@ class _OpenShard:
         self._has_ended = len(items) < wanted
         return items
 
-    def read(self, batch: int) -> tuple[list[Any], Place]:
+    def read(self, batch: int) -> tuple[list[Any], ShardPosition]:
         """Return the shard's samples for this batch, and its position after them."""
         items = self._take(batch)
-        position: Place = {"batch": batch + 1, "digest": self._digest(items)}
+        position: ShardPosition = {"batch": batch + 1, "digest": self._digest(items)}
         if self._has_ended or self._stateful is not None:
             position["state"] = None if self._has_ended else copy.deepcopy(self._stateful.state_dict())
         return items, position
 
 
-class ShardReader(IterableDataset[list[Read]]):
+class ShardReader(IterableDataset[list[ShardBatch]]):
     """The dataset of a stream's DataLoader. Each worker yields, batch by batch, what its own shards have.
 
     It goes on yielding after its shards have ended, so that the loader keeps taking one item from each worker in order.
@@ -163,7 +163,7 @@ class ShardReader(IterableDataset[list[Read]]):
         layout: EpochLayout,
         numbers: Iterable[int],
         first: int,
-        positions: dict[int, Place],
+        positions: dict[int, ShardPosition],
     ) -> None:
         self.dataset, self._collate, self.layout = dataset, collate, layout
         self.numbers, self.first, self.positions = list(numbers), first, positions
@@ -172,16 +172,16 @@ class ShardReader(IterableDataset[list[Read]]):
     def open(self, number: int) -> Any:
         return self.dataset if self.is_whole else self.dataset(number, self.layout.parts)
 
-    def __iter__(self) -> Iterator[list[Read]]:
+    def __iter__(self) -> Iterator[list[ShardBatch]]:
         worker = get_worker_info()
         numbers = self.numbers if worker is None else self.numbers[worker.id :: worker.num_workers]
         shards: dict[int, _OpenShard] = {}
         for batch in itertools.count(self.first):
-            with as_if_no_worker(), variables_set(_SINGLE_RANK_ENV):
+            with worker_info_hidden(), temporary_environment(_SINGLE_RANK_ENV):
                 shards = shards or {number: _OpenShard(self, number) for number in numbers}
                 taken = {number: each.read(batch) for number, each in shards.items()}
             yield [
-                Read(number, len(items), self._collated(batch, number, items), position, shards[number].error)
+                ShardBatch(number, len(items), self._collated(batch, number, items), position, shards[number].error)
                 for number, (items, position) in taken.items()
             ]
 
@@ -189,7 +189,9 @@ class ShardReader(IterableDataset[list[Read]]):
         """Collate this rank's parts among a shard's samples, and return them by their numbers."""
         if not items:
             return {}
-        parts = self.layout.cut(batch, items).parts if self.is_whole else [self.layout.part(batch, number, items)]
+        parts = (
+            self.layout.split_batch(batch, items).parts if self.is_whole else [self.layout.part(batch, number, items)]
+        )
         collated = {}
         for part in parts:
             rng.seed_from("loading", *part.key)

@@ -53,7 +53,7 @@ class GradBucket:
         return self._parameters
 
     def gradients(self) -> list[Tensor]:
-        return packing.views(self._buffer, [parameter.shape for parameter in self._parameters])
+        return packing.split_into_views(self._buffer, [parameter.shape for parameter in self._parameters])
 
 
 def adapt(state: Any, hook: Callable[..., Any]) -> CommHook:

@@ -19,20 +19,20 @@ from instep._api.replicate import add_replica
 from instep._api.replicate_arguments import checked_on_drift, environment_allows_overlap
 from instep._dropin import comm_hooks, differences, join
 from instep._dropin.shims import StockShims, refuse
-from instep._engine.broadcast.whole_models import Copies, copy_buffers_as_stock
+from instep._engine.broadcast.whole_models import WhatToBroadcast, broadcast_buffers_like_ddp
 from instep._engine.group import ReplicaGroup
 from instep._engine.hooks.install import watch_training
 from instep._engine.model.replica import Replica
-from instep._engine.model.wrappers import Wrapper, unwrapped
+from instep._engine.model.wrappers import InstepWrapper, unwrapped
 from instep._engine.runtime import runtime
 from instep._protocol.agreed import OnDrift, ReplicaOptions
-from instep._torch.autograd import in_backward, untraced
+from instep._torch.autograd import disable_compile, in_backward
 from instep._torch.distributed import default_group
 from instep._torch.graph_splitting import MIN_SPLIT_BYTES, set_active_ddp_module
 from instep._torch.requirements import require_supported_torch
 from instep._torch.stock_ddp import StockDDP, device_index, keeps_replicas_equal, never_compile_frame
-from instep._torch.tensors import uncompiled, without_compile_prefix
-from instep._utils.errors import name_some, warn
+from instep._torch.tensors import unwrap_compiled, without_compile_prefix
+from instep._utils.errors import format_list, warn
 
 _MB = 1 << 20
 _STOCK_CAP_MB = 25
@@ -40,7 +40,7 @@ _STOCK_CAP_MB = 25
 _STOCK_ONLY = ("_module_parameters", "modules_buffers", "named_module_buffers", "_comm_hooks")
 
 
-class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[misc]
+class DistributedDataParallel(StockShims, InstepWrapper, StockDDP):  # type: ignore[misc]
     """Replaces `torch.nn.parallel.DistributedDataParallel`, with the same arguments. Constructing it is collective.
 
     Gradients are averaged whether the script calls the wrapper or the module inside, as with `instep.replicate`.
@@ -111,7 +111,7 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
         buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is None or broadcast_buffers
         syncs_buffers = buffers_at_start if forward_sync_buffers is None else forward_sync_buffers
         self._make_replica(ReplicaOptions(_on_drift(on_drift), cap_mb, bool(syncs_buffers)))
-        copies: Copies = "everything" if buffers_at_start else "parameters"
+        copies: WhatToBroadcast = "everything" if buffers_at_start else "parameters"
         self._ensure_replicated(copies if init_sync else "nothing")
         if nn.parallel.DistributedDataParallel is DistributedDataParallel:  # the script was written for torch's
             differences.watch(self, self._replica)
@@ -166,7 +166,7 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
         self._group: ReplicaGroup | None = None
         never_compile_frame(DistributedDataParallel.forward.__code__)
 
-    def _ensure_replicated(self, copies: Copies = "nothing") -> ReplicaGroup:
+    def _ensure_replicated(self, copies: WhatToBroadcast = "nothing") -> ReplicaGroup:
         """Return the replica's group. The first call adds it there, which is collective, and broadcasts `copies`."""
         if self._group is None:
             self._group = add_replica(self._replica, self.process_group, None, copies)
@@ -190,7 +190,7 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
 
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
-        self._replica.sync_policy.enable(value)
+        self._replica.sync_policy.set_enabled(value)
 
     @property
     def forward_sync_buffers(self) -> bool:
@@ -230,7 +230,7 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
         """Call the module. `torch.compile` starts at this frame, after `forward` has asked it to split the graph."""
         return self.module(*inputs, **kwargs)
 
-    @untraced
+    @disable_compile
     def _copy_buffers(self) -> None:
         """Broadcast rank 0's buffers before a forward pass, as stock DDP does.
 
@@ -243,19 +243,19 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
             return
         if torch.is_grad_enabled() and not self._join_config.enable:
             with runtime.outside_backward("DistributedDataParallel.forward"):
-                copy_buffers_as_stock(group, replica)
-        elif (names := group.model_of(replica).buffers.take_offer()) and not torch.is_grad_enabled():
+                broadcast_buffers_like_ddp(group, replica)
+        elif (names := group.model_of(replica).buffers.apply_deferred_broadcast()) and not torch.is_grad_enabled():
             self._warn_of_unsynced_buffers(names)
 
     def _warn_of_unsynced_buffers(self, names: list[str]) -> None:
         if self._group and not self._group.control.rank and not self._replica.has_written_weights():  # as by a load
             warn(
-                f"buffers of {self._replica.title} were set after its last backward pass: {name_some(names)}. "
+                f"buffers of {self._replica.title} were set after its last backward pass: {format_list(names)}. "
                 "Stock DDP would copy rank 0's now, but instep lets a rank evaluate alone. If other ranks evaluate "
                 "too, and have not set them alike, call instep.sync(model) on every rank first."
             )
 
-    @untraced
+    @disable_compile
     def _split_graphs(self, wrapper: Any) -> Any:
         """Have `torch.compile` split graphs at this wrapper's buckets, if that helps. Return the previous wrapper."""
         # With `Batches`, graphs are split alike whatever the ranks and the transport.
@@ -271,7 +271,7 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
             return self.module.load_state_dict(state_dict, strict, assign)  # where stock DDP would load nothing
         return result
 
-    @untraced
+    @disable_compile
     def _notify_join(self) -> None:
         backward_follows = torch.is_grad_enabled() and not runtime.step_is_local(self._replica)
         join.notifier_of(self._ensure_replicated()).on_forward(self, backward_follows)
@@ -301,7 +301,7 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
             raise RuntimeError("register_comm_hook or register_builtin_comm_hook can only be called once.")
         first_cap = [_MB] if self.bucket_bytes_cap_default else []  # stock DDP's first bucket is small by default
         caps = self.bucket_bytes_cap_list or [*first_cap, self.bucket_bytes_cap]
-        group.model_of(replica).use_comm_hook(comm_hooks.adapt(state, hook))
+        group.model_of(replica).set_comm_hook(comm_hooks.adapt(state, hook))
         replica.change_options(
             comm_hook_name=getattr(hook, "__qualname__", type(hook).__name__),
             comm_hook_caps=tuple(caps),
@@ -336,11 +336,11 @@ class DistributedDataParallel(StockShims, Wrapper, StockDDP):  # type: ignore[mi
         self.process_group = dist.group.WORLD
         stock_settings = (None, state.get("broadcast_buffers", True), state.get("require_backward_grad_sync", True))
         cap_mb, syncs_buffers, enabled = state.get("_model", stock_settings)
-        if existing := runtime.find(uncompiled(self.module)):  # a shallow copy
+        if existing := runtime.find(unwrap_compiled(self.module)):  # a shallow copy
             self._group, self._replica = existing
             return
         self._make_replica(ReplicaOptions(_on_drift(state.get("_on_drift")), cap_mb, syncs_buffers))
-        self._replica.sync_policy.enable(enabled)
+        self._replica.sync_policy.set_enabled(enabled)
         reference = weakref.WeakMethod(self._ensure_replicated)
         runtime.dormant[self._replica] = lambda: (method := reference()) and method()
         watch_training()

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from instep._engine.model.replica import Replica
 from instep._engine.runtime import runtime
-from instep._torch.autograd import untraced
+from instep._torch.autograd import disable_compile
 from instep._torch.optim import parameters_of
 from instep._utils.user_code import user_line
 
@@ -22,7 +22,7 @@ _watched: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary() 
 
 def watch(wrapper: Any, replica: Replica) -> None:
     """Start logging the differences for a wrapper in a script that was written for stock DDP."""
-    replica.sync_policy.tell_of_unannounced(_log_unannounced_backward)
+    replica.sync_policy.on_unexpected_sync(_log_unannounced_backward)
     _watched[wrapper] = replica
     _watch_steps()
 
@@ -41,7 +41,7 @@ def _log_unannounced_backward() -> None:
     )
 
 
-@untraced
+@disable_compile
 def _log_averaged_step(optimizer: Optimizer, *_: object) -> None:
     """Log a step outside `no_sync` whose last backward pass was inside it."""
     for wrapper, replica in list(_watched.items()):

@@ -47,11 +47,11 @@ class JoinNotifier:
         return min(alive, key=lambda hook: not hook.wrapper._join_config.is_first_joinable, default=None)
 
     @property
-    def count_in_the_mean(self) -> bool:
+    def divides_by_world_size(self) -> bool:
         return (leader := self.leader()) is None or leader.divide_by_initial_world_size
 
     @property
-    def follow_steps(self) -> bool:
+    def shadows_steps(self) -> bool:
         # A notification runs the hooks of all joinables, and any other joinable expects just one in each iteration.
         return (leader := self.leader()) is None or leader in self.sole_hooks
 

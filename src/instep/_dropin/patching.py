@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from instep._dropin.ddp import DistributedDataParallel
 from instep._nn import batch_norm
 from instep._torch.stock_ddp import StockDDP
-from instep._utils.errors import counted
+from instep._utils.errors import pluralise
 from instep._utils.user_code import user_line
 
 _ASKS_FOR_INSTEP = re.compile(r"instep(\.|\s+import\s+(\([^)]*|.*))DistributedDataParallel")
@@ -65,7 +65,7 @@ def _apply(undo: contextlib.ExitStack) -> None:
     stock_forward = nn.SyncBatchNorm.forward
 
     def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-        return batch_norm.normalise(self, input) if input.is_cpu else stock_forward(self, input)
+        return batch_norm.sync_batch_norm_forward(self, input) if input.is_cpu else stock_forward(self, input)
 
     nn.SyncBatchNorm.forward = forward  # type: ignore[method-assign]
     undo.callback(setattr, nn.SyncBatchNorm, "forward", stock_forward)
@@ -118,7 +118,7 @@ def patch_and_confirm() -> None:
         nonlocal has_confirmed
         construct(self, *args, **kwargs)
         if dist.get_rank() == 0 and not has_confirmed:
-            has_confirmed, ranks = True, counted(dist.get_world_size(self.process_group), "rank")
+            has_confirmed, ranks = True, pluralise(dist.get_world_size(self.process_group), "rank")
             sys.stderr.write(f"instep: patched DistributedDataParallel, first used at {user_line()} on {ranks}.\n")
 
     DistributedDataParallel.__init__ = construct_and_confirm  # type: ignore[method-assign]

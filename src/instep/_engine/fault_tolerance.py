@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from instep._transport.default_group import Seat
+from instep._transport.default_group import RendezvousInfo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -22,7 +22,9 @@ class FaultTolerance:
     default_parts: int | None = None
     allows_background_save = True
     may_move_parts = False  # to another rank, between two passes over one batch
-    seat: Seat | None = None  # this rank's true place, while the script is shown another rank or world size
+    rendezvous_info: RendezvousInfo | None = (
+        None  # this rank's true place, while the script is shown another rank or world size
+    )
 
     def around_backward(self, backward: Function) -> Function:
         return backward

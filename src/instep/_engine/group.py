@@ -23,11 +23,11 @@ from instep._protocol.header import Header
 from instep._protocol.must_match import MustMatch, digest
 from instep._protocol.parts import PartsFields
 from instep._protocol.sync_points import SyncReason, sync_point
-from instep._torch.graphs import refuse_capture
+from instep._torch.cuda_graphs import refuse_capture
 from instep._torch.optim import parameters_of
+from instep._torch.timings import Activity, Clock
 from instep._transport.connect import Transport
-from instep._utils.errors import InstepError, describe, first_line, warn
-from instep._utils.timings import Activity, Clock
+from instep._utils.errors import InstepError, describe_error, first_line, warn
 from instep._utils.user_code import user_line
 
 # The exchanges that the loop over a batch's parts makes itself. Any other is a collective call of a part.
@@ -38,11 +38,11 @@ class JoinContext(Protocol):
     """Torch's `Join`, under which ranks that have run out of inputs must be woken to shadow each collective."""
 
     @property
-    def count_in_the_mean(self) -> bool:
+    def divides_by_world_size(self) -> bool:
         """Whether the gradients' sum is divided by all ranks, or only by those that still train."""
 
     @property
-    def follow_steps(self) -> bool:
+    def shadows_steps(self) -> bool:
         """Whether the idle ranks can be woken for an optimizer step too."""
 
     def wake(self) -> None:
@@ -88,11 +88,11 @@ class ReplicaGroup:
         self.overlaps, self.transport_name = transport.overlaps, transport.name  # each takes a device type
         self.agreed, self.closed = AgreedState(), False
         self.last_decision: Decision | None = None
-        self.buckets = BucketQueue(transport.link, transport.control.size, self.clock, self._wake_idle_ranks)
+        self.buckets = BucketQueue(transport.link, transport.control.world_size, self.clock, self._wake_idle_ranks)
         self._bucket_queues.append(self.buckets)
         self._set_models([])
         if transport.link is not None:
-            transport.link.on_spoiled_weights(self._refuse_checkpoints)
+            transport.link.on_corrupted_weights(self._refuse_checkpoints)
 
     def close(self, in_forked_child: bool = False) -> None:
         if self.closed:
@@ -100,7 +100,7 @@ class ReplicaGroup:
         self.closed = True
         self._bucket_queues.remove(self.buckets)
         if self.link is not None:
-            (self.link.disown if in_forked_child else self.link.close)()
+            (self.link.close_in_forked_child if in_forked_child else self.link.close)()
 
     # The models
 
@@ -161,15 +161,17 @@ class ReplicaGroup:
             self.buckets.free_memory()
         self.clock.count_steps(agreed.steps - self.agreed.steps)
         self.agreed = agreed
-        self.buckets.follow(agreed, self.models)
+        self.buckets.set_plan(agreed, self.models)
 
-    def agree_on_model(self, model: ManagedModel, source: int = 0, with_buffers: bool = False) -> new_models.Agreement:
+    def agree_on_model(
+        self, model: ManagedModel, source: int = 0, with_buffers: bool = False
+    ) -> new_models.ModelAgreement:
         """Compare a model that is new or has changed with the other ranks' copies, and add it to the agreed state."""
         models = self.models if model in self.models else [*self.models, model]
         _update_from_scans(models)
         result = new_models.agree(self._transport, model, source, with_buffers)
         self._set_models(models)
-        if model.accept(result.model.specs):
+        if model.set_agreed_specs(result.model.specs):
             self.buckets.free_memory()
         for device in self.devices():
             self.clock.use_device(device)
@@ -209,34 +211,34 @@ class ReplicaGroup:
         control, room = self.control, max(self.agreed.payload_sizes)
         own = own._replace(
             batch=MustMatch.of(digest(batch)) if batch else own.batch,
-            has_unreplicated=self.diagnostics.unreplicated.have_news_for(control),
+            has_unreplicated=self.diagnostics.unreplicated.has_report_for(control),
             buckets_launched=self.buckets.launched,
         )
         bits, width = encoding.encode(own, self.agreed)
         size = len(payload) if len(payload) <= room else 0
         bits |= int.from_bytes(payload[:size], "little") << width + 8 * size * control.rank
-        with self.clock.doing(Activity.WAITING, "instep.wait_for_peers"):
-            bits = control.all_reduce_or(bits, width + 8 * room * control.size, self._launch_awaited_buckets)
+        with self.clock.timed(Activity.WAITING, "instep.wait_for_peers"):
+            bits = control.all_reduce_or(bits, width + 8 * room * control.world_size, self._launch_awaited_buckets)
         reduced = encoding.decode(bits, self.agreed)
         self.agreed, self.is_idle = advance.after_exchange(self.agreed, reduced), own.idle
         # Before any other collective, since an accelerator's collectives pair up in the order of their launch.
         self.buckets.catch_up(reduced.buckets_launched)
-        return reduced, (bits >> width).to_bytes(room * control.size, "little")[: size * control.size]
+        return reduced, (bits >> width).to_bytes(room * control.world_size, "little")[: size * control.world_size]
 
     def _launch_awaited_buckets(self) -> None:
         """Launch, in every group, the buckets for which another rank's device waits. That rank may be the late one."""
         for queue in self._bucket_queues:
-            queue.launch_owed()
+            queue.launch_awaited()
 
     def _error_for(self, mismatch: Mismatch, own: Header, doing: str, failure: str, batch: str) -> InstepError:
         self.shared_errors += 1
         error = sys.exc_info()[1] if failure else None
-        report = explain.Report(
+        report = explain.RankReport(
             reason=own.reason,
             doing=doing,
             line=user_line(),
             failure=failure,
-            original=None if error is None else describe(error),
+            original=None if error is None else describe_error(error),
             idle=own.idle,
             batch=batch,
         )
@@ -313,18 +315,18 @@ class ReplicaGroup:
     @property
     def syncs_at_steps(self) -> bool:
         """Whether the ranks exchange headers before a step. They do, unless idle ranks cannot be woken for it."""
-        return not self.agreed.some_idle or self.join is None or self.join.follow_steps
+        return not self.agreed.some_idle or self.join is None or self.join.shadows_steps
 
     def mark_weight_update(self) -> None:
         """Mark the start or the end of a step. If a collective from before it is aborted, the weights are spoiled."""
         if self.link is not None:
-            self.link.note_step()
+            self.link.mark_weight_update()
 
     def _refuse_checkpoints(self, cause: InstepError) -> None:
         for model in self.models:
             ids = model.replica.scan.ids
             holders = [each for each in self.optimizers() if not ids.isdisjoint(map(id, parameters_of(each)))]
-            model.refuse_checkpoints(cause, holders)
+            model.block_saving(cause, holders)
 
 
 def _update_from_scans(models: Sequence[ManagedModel]) -> None:

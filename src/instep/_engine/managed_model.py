@@ -37,7 +37,7 @@ class ManagedModel:
         self.checksums = RollingChecksums()
         self.dense_reducer = DenseReducer(transport.data, (), {}, "")
         self.comm_hook: CommHook | None = None
-        self.refusal: SaveBlocker | None = None  # once the weights depend on an aborted collective
+        self.save_blocker: SaveBlocker | None = None  # once the weights depend on an aborted collective
         self._data = transport.data
         self._warned_of: set[str] = set()
         self._early_report: tuple[int, FinalReport | None] | None = None  # after so many drift checks
@@ -50,7 +50,7 @@ class ManagedModel:
 
             self._root = weakref.ref(root, on_collected)
 
-    def accept(self, specs: tuple[ParameterSpec, ...]) -> bool:
+    def set_agreed_specs(self, specs: tuple[ParameterSpec, ...]) -> bool:
         """Take the specs that the ranks have agreed on. Say whether buckets that were prepared before are now stale."""
         self.replica.mark_agreed()
         devices, reduce_dtype = self.replica.scan.devices, self.replica.options.reduce_dtype
@@ -78,17 +78,17 @@ class ManagedModel:
         self._warned_of.update(new)
         return new
 
-    def use_comm_hook(self, hook: CommHook) -> None:
+    def set_comm_hook(self, hook: CommHook) -> None:
         self.comm_hook = hook
 
-    def refuse_checkpoints(self, cause: InstepError, optimizers: Iterable[Optimizer]) -> None:
+    def block_saving(self, cause: InstepError, optimizers: Iterable[Optimizer]) -> None:
         """Make every attempt to save this model or these optimizers raise, until the model is released."""
         weights = self.replica.named_parameters().values()
-        self.refusal = SaveBlocker(cause, self.replica.scan.modules(), optimizers, weights)
+        self.save_blocker = SaveBlocker(cause, self.replica.scan.modules(), optimizers, weights)
 
     def release(self) -> None:
         """Stop syncing the model on this rank. The reducer stays, since other ranks may have launched its buckets."""
         self.replica.release()
-        if self.refusal is not None:
-            self.refusal.remove_hooks()
-        self.refusal = None
+        if self.save_blocker is not None:
+            self.save_blocker.remove_hooks()
+        self.save_blocker = None

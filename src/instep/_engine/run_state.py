@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from instep._engine.shared_rng import SharedRng
-from instep._torch.loaders import after_worker_signals, import_in_forkserver
-from instep._utils.stop_signals import Stopping
+from instep._torch.loaders import call_after_worker_signal_setup, import_in_forkserver
+from instep._utils.stop_signals import StopListener
 
 Ranks = tuple[int, ...]  # the global ranks of a process group, or () for the default group
 
@@ -16,29 +16,29 @@ class RunState:
 
     def __init__(self) -> None:
         self.seed: int | None = None  # None until `instep.init` or `instep.load` sets it
-        self.stopping: Stopping | None = None
+        self.stopping: StopListener | None = None
         self.uses_batches = False  # the script has made an `instep.Batches`
-        self.draws = SharedRng()
+        self.shared_rng = SharedRng()
         # How many `Batches` with a default seed have been made, by optimizer step and process group.
         self._batches_made: Counter[tuple[int, Ranks]] = Counter()
 
-    def begin(self, seed: int) -> Stopping:
+    def begin(self, seed: int) -> StopListener:
         """Start a run, for `instep.init`. One process may have several, one after the other."""
         self.seed = seed
-        self.draws.start(seed)
+        self.shared_rng.start(seed)
         if self.stopping is not None:  # so this is not the first
             self._batches_made.clear()
         else:
-            self.stopping = Stopping()
-            import_in_forkserver("instep._torch.in_forkserver")
-        self.stopping.start_afresh()
+            self.stopping = StopListener()
+            import_in_forkserver("instep._torch.forkserver_preload")
+        self.stopping.reset()
         return self.stopping
 
     def resume(self, seed: int | None, steps: int, batches_made: int) -> None:
         """Continue from what a checkpoint has recorded."""
         if seed is not None:
             self.seed = seed
-        self.draws.after_load()
+        self.shared_rng.after_load()
         step, _ = key = self._default_group_key(steps)
         if step == 0:
             # The script makes its first `Batches` before it loads, and a file of weights alone has not counted them.
@@ -64,4 +64,4 @@ class RunState:
         """Stop listening for requests to stop in a forked process, and let a DataLoader's worker outlive SIGTERM."""
         if self.stopping is not None:
             self.stopping.stop_listening()
-            after_worker_signals(self.stopping.shield.raise_in_worker)
+            call_after_worker_signal_setup(self.stopping.worker_guard.install_in_worker)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from instep._engine.model.replica import Replica
-from instep._transport.control import Control
+from instep._transport.control import ControlPlane
 from instep._utils.errors import RefusalError
 
 _USE_THE_WHOLE_BATCH = (
@@ -20,7 +20,7 @@ _USE_THE_WHOLE_BATCH = (
 class RunningLoop:
     # What the loop tells the engine.
     batch: str  # its name, in the same words on all ranks
-    control: Control  # identifies the group that shares the batch
+    control: ControlPlane  # identifies the group that shares the batch
     ranks: list[int]  # of that group, numbered as in the whole job
     has_fixed_parts: bool  # `parts=` was given, so a rank may have any number of them
     leaves_ranks_out: bool  # some ranks have no part
@@ -33,7 +33,7 @@ class RunningLoop:
     cleared_gradients: bool = False  # a pass began from gradients that were cleared or edited
     has_called_collectives: bool = False
 
-    def check_collective(self, control: Control, doing: str) -> None:
+    def check_collective(self, control: ControlPlane, doing: str) -> None:
         """Raise if a part may not make this collective call."""
         self.has_called_collectives = True
         self.refuse_if_shared(control.global_ranks, doing)

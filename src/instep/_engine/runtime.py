@@ -29,12 +29,12 @@ from instep._engine.model.sync_policy import SyncPolicy
 from instep._engine.run_state import RunState
 from instep._engine.state import StateMachine
 from instep._torch.distributed import is_registered
-from instep._torch.tensors import identities
+from instep._torch.tensors import identity_tokens
+from instep._torch.timings import Clock
 from instep._transport import default_group
 from instep._transport.connect import connect
 from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError
-from instep._utils.launchers import rank_and_size
-from instep._utils.timings import Clock
+from instep._utils.launchers import rank_and_world_size
 
 
 class Runtime:
@@ -111,12 +111,12 @@ class Runtime:
 
     def _mark_local(self, parameters: list[Any]) -> None:
         # This outlasts their model, which may be a container that is dropped at once.
-        self._local.update((id(identity), identity) for identity in identities(parameters))
+        self._local.update((id(identity), identity) for identity in identity_tokens(parameters))
 
     def not_local_on_purpose(self, parameters: list[Tensor]) -> list[Tensor]:
         """Leave out the parameters that the script has named in `ignore`, or released."""
         ignored = frozenset[int]().union(*(replica.scan.ignored for replica in self.replicas()))
-        pairs = zip(parameters, identities(parameters), strict=True)
+        pairs = zip(parameters, identity_tokens(parameters), strict=True)
         return [each for each, identity in pairs if id(each) not in ignored and id(identity) not in self._local]
 
     def layer_name(self, layer: nn.Module) -> str:
@@ -138,14 +138,14 @@ class Runtime:
         """Keep backward passes local for these replicas, or for all if there are none."""
         policies = [replica.sync_policy for replica in replicas] or [self.sync_policy]
         for policy in policies:
-            policy.pause()
+            policy.enter_no_sync()
         try:
             yield
         finally:
             for policy in policies:
-                policy.resume()
+                policy.exit_no_sync()
             for replica in replicas or self.replicas():
-                replica.gradient_state.worked_locally = True  # another rank may have, even if this one had no batch
+                replica.gradient_state.had_no_sync = True  # another rank may have, even if this one had no batch
 
     # Optimizers
 
@@ -181,7 +181,7 @@ class Runtime:
         With no process group and no launcher, it is a group of this process alone. `device` is the model's, if the
         caller has one, and decides the backend of a default process group that is started here.
         """
-        seat = self.fault_tolerance.seat
+        seat = self.fault_tolerance.rendezvous_info
         if given is None and not dist.is_initialized() and default_group.start(device, timeout, seat):
             self._owns_default_group = True
         if (group := self.existing_group(given)) is not None:
@@ -212,13 +212,13 @@ class Runtime:
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._process_groups[group] = None if process_group is None else weakref.ref(process_group, finish)
 
-    def replace_ranks(self, group: ReplicaGroup, place: default_group.Place, check: Callable[[], None]) -> None:
+    def replace_ranks(self, group: ReplicaGroup, place: default_group.GroupSpec, check: Callable[[], None]) -> None:
         """Make the default process group anew, and move its group there. The caller adds the models again.
 
         `check` raises when the ranks should not be waited for any longer.
         """
         group.close()
-        default_group.start_again(place, check)
+        default_group.replace(place, check)
         self._owns_default_group = True
         self._close_with(group, dist.group.WORLD)
         group.reset(connect(dist.group.WORLD, place.timeout, check))
@@ -252,7 +252,7 @@ class Runtime:
         for group in groups:
             _check_and_close(group)
         if self._owns_default_group:
-            default_group.stop(any(link.waiter.neighbours.verdict for group in groups if (link := group.link)))
+            default_group.stop(any(link.waiter.monitor.failure for group in groups if (link := group.link)))
 
     def forget_in_child(self) -> None:
         """Make all models local in a forked process, such as a DataLoader's worker. It is no rank."""
@@ -266,7 +266,7 @@ class Runtime:
 
 def _check_and_close(group: ReplicaGroup) -> None:
     try:
-        final_check.take(group)
+        final_check.run(group)
     finally:
         group.close()
 
@@ -294,8 +294,8 @@ def check_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
 
 def own_rank(process_group: dist.ProcessGroup | None) -> tuple[int, int]:
     """Return this rank and the world size. It starts no process group, so one rank alone may ask."""
-    if (seat := runtime.fault_tolerance.seat) is not None:
-        return seat.rank, seat.size
+    if (seat := runtime.fault_tolerance.rendezvous_info) is not None:
+        return seat.rank, seat.world_size
     if dist.is_initialized():
         return dist.get_rank(process_group), dist.get_world_size(process_group)
-    return rank_and_size()
+    return rank_and_world_size()

@@ -9,7 +9,7 @@ from typing import NoReturn
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
-from instep._torch.tensors import plain_parts
+from instep._torch.tensors import dense_components
 from instep._utils.errors import InstepError
 
 
@@ -28,7 +28,9 @@ class SaveBlocker:
     ) -> None:
         self._cause = cause
         materialized = (weight for weight in weights if not nn.parameter.is_lazy(weight))
-        self._addresses = {each.untyped_storage().data_ptr() for weight in materialized for each in plain_parts(weight)}
+        self._addresses = {
+            each.untyped_storage().data_ptr() for weight in materialized for each in dense_components(weight)
+        }
         # Through the base class, since a scripted module forbids its own method.
         self._hooks = [nn.Module.register_state_dict_pre_hook(module, self) for module in modules]
         self._hooks += [optimizer.register_state_dict_pre_hook(self) for optimizer in optimizers]

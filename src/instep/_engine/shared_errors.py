@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from instep._engine.group import ReplicaGroup
 from instep._protocol.sync_points import SyncReason
-from instep._utils.classes import find_class, name_of
-from instep._utils.errors import Description, InstepError, PeerError
+from instep._utils.classes import find_class, qualified_name
+from instep._utils.errors import ErrorDescription, InstepError, PeerError
 
 
 def raise_on_all(group: ReplicaGroup, doing: str, error: Exception) -> NoReturn:
@@ -29,7 +29,7 @@ def raise_on_all(group: ReplicaGroup, doing: str, error: Exception) -> NoReturn:
             pass  # instep's own error says more than any that the exchange ends in
         elif not isinstance(shared, PeerError):
             raise
-        elif shared.original and shared.original["classes"][0] != name_of(type(error)):
+        elif shared.original and shared.original["classes"][0] != qualified_name(type(error)):
             raise shared from error
     raise error
 
@@ -57,7 +57,7 @@ def first_error(group: ReplicaGroup, doing: str, error: InstepError | None) -> I
 
 
 @contextlib.contextmanager
-def like_the_original() -> Iterator[None]:
+def with_original_class() -> Iterator[None]:
     """Turn a `PeerError` into one that is also an instance of the class of the other rank's exception."""
     try:
         yield
@@ -68,7 +68,7 @@ def like_the_original() -> Iterator[None]:
         raise _add_original_class(error, original, text) from error.__cause__
 
 
-def _add_original_class(error: PeerError, original: Description, text: str) -> PeerError:
+def _add_original_class(error: PeerError, original: ErrorDescription, text: str) -> PeerError:
     """Copy `error` into a subclass of the original's class, or of its nearest base that this rank can subclass."""
     members = [_add_original_class(error, member, member["text"]) for member in original["members"]]
     arguments = [text, members] if members else []  # an ExceptionGroup needs these

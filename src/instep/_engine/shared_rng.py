@@ -15,7 +15,7 @@ import torch
 from instep._protocol.must_match import MustMatch, digest
 from instep._torch import rng
 from instep._torch.rng import RngSnapshot
-from instep._transport.control import Control
+from instep._transport.control import ControlPlane
 from instep._utils.errors import MismatchError, rank_table
 from instep._utils.user_code import user_line
 
@@ -43,17 +43,17 @@ class SharedRng:
     def after_load(self) -> None:
         self._baseline = None
 
-    def note_batch(self) -> None:
+    def before_batch(self) -> None:
         if self._baseline is None and self._shared_seed is not None:
             self._baseline = RngSnapshot()
 
-    def claim(self, now: RngSnapshot) -> MustMatch:
+    def digest_of_draws(self, now: RngSnapshot) -> MustMatch:
         """Return a digest, for the header, of the RNGs from which this rank has drawn since the last loop."""
         if self._baseline is None or now.seed == self._per_rank_seed:
             return MustMatch()
         return MustMatch.of(digest(repr([(name, now.checksum(name)) for name in now.changed_since(self._baseline)])))
 
-    def settle(self, control: Control, now: RngSnapshot, digests_differ: bool) -> None:
+    def reconcile(self, control: ControlPlane, now: RngSnapshot, digests_differ: bool) -> None:
         """Make the ranks' RNGs equal again, or raise, at the end of a loop over parts. Collective.
 
         `now` is their state from before the loop, which the caller has restored.
@@ -72,7 +72,9 @@ class SharedRng:
         for name in sorted(set.intersection(*map(set, checksums))):
             self._make_equal(control, name, [of_rank[name] for of_rank in checksums], lines)
 
-    def _make_equal(self, control: Control, name: str, checksums: Sequence[list[int]], lines: Sequence[str]) -> None:
+    def _make_equal(
+        self, control: ControlPlane, name: str, checksums: Sequence[list[int]], lines: Sequence[str]
+    ) -> None:
         """Give one RNG's new state to the ranks that drew nothing. `checksums` has each rank's, before and after."""
         drawn = {rank: after for rank, (before, after) in enumerate(checksums) if before != after}
         if len(set(drawn.values())) > 1:
@@ -83,6 +85,6 @@ class SharedRng:
             )
         began_equal = len({before for before, _ in checksums}) == 1
         if began_equal and 0 < len(drawn) < len(checksums):
-            own = rng.state()
+            own = rng.get_state()
             rng.set_state(own | {name: control.broadcast(own[name], min(drawn))})
             self._baseline = RngSnapshot()

@@ -14,7 +14,7 @@ import enum
 from collections.abc import Iterator
 
 from instep._engine.running_loop import RunningLoop
-from instep._utils.timings import Activity, Clock
+from instep._torch.timings import Activity, Clock
 
 
 class TrainingState(enum.Enum):

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from instep._engine.collectives.checked import gather_rows
+from instep._engine.collectives.checked import gather_stacked
 from instep._engine.runtime import group_of, runtime
-from instep._torch.autograd import applied, untraced
+from instep._torch.autograd import apply_function, disable_compile
 from instep._torch.stock_ddp import BatchNormBase
-from instep._torch.tensors import module_tables
+from instep._torch.tensors import module_dicts
 
 # Stacks one row from each rank. The text names the phase, for the header and for errors.
 GatherRows = Callable[[Tensor, str], Tensor]
@@ -51,7 +51,7 @@ class SyncBatchNorm(BatchNormBase):
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
 
     def forward(self, input: Tensor) -> Tensor:
-        return normalise(self, input)
+        return sync_batch_norm_forward(self, input)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: dist.ProcessGroup | None = None) -> nn.Module:
@@ -72,7 +72,7 @@ class SyncBatchNorm(BatchNormBase):
             elif isinstance(old, nn.LazyBatchNorm1d | nn.LazyBatchNorm2d | nn.LazyBatchNorm3d):
                 raise ValueError("a lazy batch norm has no size yet.\nRun one forward pass before converting it.")
             converted[id(old)] = old, new
-            for name, child in list(module_tables(old)[2].items()):
+            for name, child in list(module_dicts(old)[2].items()):
                 if child is not None:
                     new.add_module(name, convert(child))
             return new
@@ -83,7 +83,7 @@ class SyncBatchNorm(BatchNormBase):
 SyncBatchNorm.__module__ = "instep"
 
 
-def normalise(layer: Any, input: Tensor) -> Tensor:
+def sync_batch_norm_forward(layer: Any, input: Tensor) -> Tensor:
     """Run the forward pass of a SyncBatchNorm layer, which may be instep's or torch's."""
     if layer.training and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1:
         return _normalise_across_ranks(layer, input)
@@ -92,7 +92,7 @@ def normalise(layer: Any, input: Tensor) -> Tensor:
     return BatchNormBase.forward(layer, input)
 
 
-@untraced
+@disable_compile
 def _normalise_across_ranks(layer: Any, input: Tensor) -> Tensor:
     layer._check_input_dim(input)
     if input.size(1) != layer.num_features:
@@ -102,7 +102,7 @@ def _normalise_across_ranks(layer: Any, input: Tensor) -> Tensor:
     name = f"SyncBatchNorm({layer.num_features}) {runtime.layer_name(layer)}".strip()
 
     def gather(row: Tensor, phase: str) -> Tensor:
-        return gather_rows(group, row, f"the {phase} of {name}")
+        return gather_stacked(group, row, f"the {phase} of {name}")
 
     with torch.autocast(input.device.type, enabled=False):
         input = _dense(input)
@@ -110,7 +110,7 @@ def _normalise_across_ranks(layer: Any, input: Tensor) -> Tensor:
             counts, mean, variance = _global_statistics(input, gather)
             _update_running_stats(layer, counts.sum(), mean, variance)
         inverse_std = (variance + layer.eps).rsqrt()
-        return applied(
+        return apply_function(
             _SyncBatchNormFunction, input, layer.weight, layer.bias, mean, inverse_std, counts, layer.eps, gather
         )
 
@@ -182,7 +182,7 @@ class _SumChannels(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return applied(_SumChannels, gradient, context.gather), None
+        return apply_function(_SumChannels, gradient, context.gather), None
 
 
 class _SyncBatchNormFunction(torch.autograd.Function):
@@ -217,7 +217,7 @@ class _SyncBatchNormFunction(torch.autograd.Function):
         fused, dy = _can_fuse(input) and not torch.is_grad_enabled(), _dense(dy)
 
         def summed(row: Tensor) -> Tensor:
-            return applied(_SumChannels, row, context.gather)
+            return apply_function(_SumChannels, row, context.gather)
 
         if torch.is_grad_enabled():
             # Under create_graph the statistics must be functions of the input again.

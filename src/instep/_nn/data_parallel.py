@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from instep._torch.distributed import accelerator_count
 from instep._torch.pytree import tree_flatten, tree_unflatten
-from instep._torch.stock_ddp import replica
+from instep._torch.stock_ddp import shallow_replica
 from instep._utils.errors import ArgumentError, ArgumentTypeError
 
 Device = int | str | torch.device
@@ -86,7 +86,7 @@ class DataParallel(nn.Module):
         for number, device in enumerate(self.device_ids[: chunk_counts.pop()]):
             own = [chunks[index][number] if index in chunks else leaf for index, leaf in enumerate(leaves)]
             own_args, own_kwargs = tree_unflatten([x.to(device) if torch.is_tensor(x) else x for x in own], tree_spec)
-            module = replica(self.module, _mover(device), {}) if number else self.module
+            module = shallow_replica(self.module, _mover(device), {}) if number else self.module
             call = functools.partial(getattr(module, method), *own_args, **own_kwargs)
             tasks.append(_with_thread_state(call, device))
         with ThreadPoolExecutor(len(tasks)) as threads:

@@ -12,9 +12,9 @@ from torch import Tensor
 from instep._parts.context import LoopContext
 from instep._parts.loop import LocalPart
 from instep._parts.loop_end import LoopEnd, LoopReport
-from instep._parts.outputs import Results
+from instep._parts.outputs import PartResults
 from instep._parts.outside_graphs import outside_graphs
-from instep._parts.purity.denominators import Denominators
+from instep._parts.purity.denominators import DenominatorCheck
 from instep._parts.unreplicated_inputs import UnreplicatedInputs
 from instep._utils.errors import ArgumentError, ArgumentTypeError, MismatchError
 
@@ -55,10 +55,10 @@ class BackwardCollector:
         self, options: BackwardOptions, label: str, device: torch.device | None, compares_denominators: bool
     ) -> None:
         self._options, self._device = options, device
-        self._outputs, self._loss_type = Results("batch.backward", label), 0
+        self._outputs, self._loss_type = PartResults("batch.backward", label), 0
         self._weighted_losses: list[Tensor | None] = []  # one for each part
         self._inputs = UnreplicatedInputs(options.inputs or ())
-        self._denominators, self._compares_denominators = Denominators(), compares_denominators
+        self._denominators, self._compares_denominators = DenominatorCheck(), compares_denominators
         self._result: Any = None
         outside_graphs.begin_pass()
 
@@ -80,7 +80,7 @@ class BackwardCollector:
     def _add_loss(self, loss: Tensor, weight: float, part: LocalPart, data: Any, loop: LoopContext) -> None:
         self._loss_type = 1 + _LOSS_TYPES.index((loss.dtype, loss.is_cpu))
         if self._compares_denominators:
-            self._denominators.note_part(loss, part.fraction, part.sizes, data)
+            self._denominators.add_part(loss, part.fraction, part.sizes, data)
         # A part with no tokens has no weight, and its mean may be NaN. The ranks may still need its backward pass.
         if weight or loop.running.has_called_collectives:
             with loop.backward():

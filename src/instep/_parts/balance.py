@@ -19,7 +19,7 @@ from typing import TypeVar
 from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import runtime
 from instep._parts.part import Assignment, assignment_of, even_assignment, parts_by_rank
-from instep._utils.errors import name_ranks
+from instep._utils.errors import format_ranks
 
 Item = TypeVar("Item")
 _LOOPS_PER_MEASUREMENT = 8
@@ -57,11 +57,11 @@ def better_assignment(present: Assignment, measurements: Sequence[Sequence[float
     return present
 
 
-class Balance:
+class Balancer:
     """Times this rank's parts, and keeps the assignment for one `Batches` and one set of ranks."""
 
     def __init__(self, parts: int, ranks: int, generation: int) -> None:
-        self.serves = ranks, generation
+        self.made_for = ranks, generation
         self._former = self._latest = even_assignment(parts, ranks)
         # Shards of a stream that have no state cannot move in mid-epoch. That epoch keeps the former assignment.
         self._frozen_epoch: int | None = None
@@ -70,12 +70,12 @@ class Balance:
         self._loading_s = 0.0  # since the last of them
         self._measurements: deque[list[float]] = deque(maxlen=2)
 
-    def deal_in(self, epoch: int) -> Assignment:
+    def assignment_in(self, epoch: int) -> Assignment:
         return self._former if epoch == self._frozen_epoch else self._latest
 
     def timing(self, parts: int) -> contextlib.AbstractContextManager[None]:
         """Time a loop over so many parts, or with 0 the loading for it. On an accelerator the result comes later."""
-        return runtime.clock.timing_own_work(functools.partial(self._record_time, parts))
+        return runtime.clock.measuring_compute(functools.partial(self._record_time, parts))
 
     def timed(self, loading: Iterator[Item]) -> Iterator[Item]:
         """Yield the items, and count the time that each takes to load towards the next loop."""
@@ -93,7 +93,7 @@ class Balance:
         else:
             self._loading_s += seconds
 
-    def reconsider(self, group: ReplicaGroup, epoch: int, can_move: bool) -> None:
+    def after_loop(self, group: ReplicaGroup, epoch: int, can_move: bool) -> None:
         """Count a loop, after its last header exchange. Every few loops, gather the times and choose the assignment."""
         self._loops += 1
         if self._loops % _LOOPS_PER_MEASUREMENT:
@@ -107,7 +107,7 @@ class Balance:
         if len(self._measurements) < 2:
             return
         if (assignment := better_assignment(self._latest, self._measurements)) != self._latest:
-            self._former, self._latest = self.deal_in(epoch), assignment
+            self._former, self._latest = self.assignment_in(epoch), assignment
             self._frozen_epoch = None if all(can_all_move) else epoch
             self._measurements.clear()
             if group.control.rank == 0:
@@ -119,5 +119,5 @@ def _describe(assignment: Assignment, group: ReplicaGroup) -> str:
     ranks_by_count: dict[int, list[int]] = {}
     for rank, count in zip(group.control.global_ranks, parts_by_rank(assignment), strict=True):
         ranks_by_count.setdefault(count, []).append(rank)
-    listing = ", ".join(f"{count} to {name_ranks(ranks_by_count[count])}" for count in sorted(ranks_by_count))
+    listing = ", ".join(f"{count} to {format_ranks(ranks_by_count[count])}" for count in sorted(ranks_by_count))
     return f"the {assignment[-1]} parts go by the ranks' speeds: {listing}"

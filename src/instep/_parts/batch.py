@@ -20,17 +20,17 @@ from instep._engine.collectives.checked import gather_numbers
 from instep._engine.hooks.install import watch_steps
 from instep._engine.runtime import group_of, runtime
 from instep._parts.backward import BackwardCollector, BackwardOptions, checked_options
-from instep._parts.balance import Balance
+from instep._parts.balance import Balancer
 from instep._parts.bitwise.summation import BitwiseSummation
 from instep._parts.context import LoopSettings
 from instep._parts.loop import Collector, LocalPart, run_parts
-from instep._parts.outputs import Map
+from instep._parts.outputs import MapCollector
 from instep._parts.part import Collated, Part, RankBatch
-from instep._parts.purity.check import PassCheck
-from instep._parts.purity.schedule import is_due
+from instep._parts.purity.check import PurityCheck
+from instep._parts.purity.schedule import is_check_due
 from instep._parts.summation import Summation
-from instep._parts.to_device import moved
-from instep._torch.autograd import in_backward, untraced
+from instep._parts.to_device import move_to_device
+from instep._torch.autograd import disable_compile, in_backward
 from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError, RefusalError
 
 _NO_LOOP = """a batch cannot be iterated over or unpacked, since each rank has only some of its parts.
@@ -54,15 +54,15 @@ class BatchContext(NamedTuple):
     ranks: list[int]  # numbered as in the whole job
     has_fixed_parts: bool
     device: torch.device | None
-    note_used: Callable[[int], None]
-    note_trained: Callable[[], None]
+    mark_used: Callable[[int], None]
+    mark_trained: Callable[[], None]
     step_of: Callable[[int], int]
     read_again: Callable[[int], tuple[RankBatch, list[Collated], BatchContext]]  # after the ranks have changed
     count_in: Callable[[Any], Any] | None  # the `count=` argument
     has_indices: bool
     is_bitwise: bool
     checks_purity: bool
-    balance: Balance | None
+    balance: Balancer | None
     can_move: Callable[[], bool]  # whether a part can cheaply go to another rank
 
 
@@ -89,7 +89,7 @@ class Batch:
         if self._context.generation != runtime.fault_tolerance.generation:
             self._set_parts(*self._context.read_again(self.index))
 
-    @untraced
+    @disable_compile
     def backward(
         self,
         function: Callable[..., Any],
@@ -109,7 +109,7 @@ class Batch:
         """
         return self._run("batch.backward", function, checked_options(reduction, inputs, scaler))
 
-    @untraced
+    @disable_compile
     def map(self, function: Callable[..., Any]) -> Any:
         """Run the function on each part, and return all parts' results, joined in the batch's order. Collective.
 
@@ -134,13 +134,13 @@ class Batch:
 
     def _load_part(self, position: int) -> Collated:
         self._position, (data, is_arguments) = position, self._data[position]
-        return Collated(moved(data, self._context.device), is_arguments)
+        return Collated(move_to_device(data, self._context.device), is_arguments)
 
     def _run(self, name: str, function: Callable[..., Any], options: BackwardOptions | None) -> Any:
         _check_call(name, function)
         watch_steps()  # which notices a model that nobody has replicated
         batches, collectors = self._batches_in_a_pass(), list[Collector]()
-        is_checked = all(each._context.checks_purity for each in batches) and is_due(function)
+        is_checked = all(each._context.checks_purity for each in batches) and is_check_due(function)
 
         def attempt() -> None:
             for each in batches:
@@ -148,27 +148,27 @@ class Batch:
             parts, settings = self._local_parts(), self._loop_settings(name, options)
             context, label = self._context, f"{settings.batch}, pass {self._passes}"
             expects_means = is_checked and options is not None and options.is_mean
-            check = PassCheck(checks_purity=is_checked and settings.has_fixed_parts, expects_means=expects_means)
+            check = PurityCheck(checks_purity=is_checked and settings.has_fixed_parts, expects_means=expects_means)
             compares = expects_means and context.count_in is None
             collectors[:] = [
-                Map(label) if options is None else BackwardCollector(options, label, context.device, compares)
+                MapCollector(label) if options is None else BackwardCollector(options, label, context.device, compares)
             ]
             timing = contextlib.nullcontext() if context.balance is None else context.balance.timing(len(parts))
             end = run_parts(parts, function, collectors[0], check, settings, timing)
             for each in batches if end.fields.trained else ():
-                each._context.note_trained()
+                each._context.mark_trained()
             if context.balance is not None and len(batches) == 1:  # zipped batches must keep equal assignments
-                context.balance.reconsider(end.group, context.epoch, context.can_move())
+                context.balance.after_loop(end.group, context.epoch, context.can_move())
 
         try:
-            with shared_errors.like_the_original():
+            with shared_errors.with_original_class():
                 runtime.fault_tolerance.run_parts(self._context.owner, attempt)
         finally:
             for each in batches:
                 each._position = None
         for each in batches:
             each._passes += 1
-            each._context.note_used(each.index)
+            each._context.mark_used(each.index)
         return collectors[0].finish()
 
     def _local_parts(self) -> list[LocalPart]:
@@ -255,7 +255,7 @@ class Batch:
     def count(self) -> float:
         """The tokens of the whole batch, as `count=` gives them, or else its samples. The first use is collective."""
         if self._total is None:
-            with shared_errors.like_the_original():
+            with shared_errors.with_original_class():
                 total = runtime.fault_tolerance.repeat("batch.count", self._add_up_counts)
             if math.isnan(total):
                 raise ArgumentError(

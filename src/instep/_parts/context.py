@@ -55,14 +55,14 @@ class LoopContext:
             self.buffers = PartBuffers(group.models, summation)
             undo.callback(self.buffers.close)
 
-            group.buckets.take_sums(settings.trains)
-            undo.callback(group.buckets.take_sums, False)
+            group.buckets.use_sums(settings.trains)
+            undo.callback(group.buckets.use_sums, False)
 
             runtime.state.in_bitwise_batch = summation.is_exact
             undo.enter_context(runtime.state.parts(self.running))
 
             self.rng_before = rng.RngSnapshot()
-            undo.callback(self.rng_before.put_back)
+            undo.callback(self.rng_before.restore)
             self._undo = undo.pop_all()
         return self
 
@@ -87,7 +87,7 @@ class LoopContext:
                 self.gradients.own_new_memory()
             summation.end_part()
         finally:
-            self.buffers.note_part(weight)
+            self.buffers.end_part(weight)
 
     def backward(self) -> contextlib.AbstractContextManager[None]:
         """Surround the backward pass of a part's loss."""

@@ -18,9 +18,9 @@ from instep._engine.model.gradient_state import GradientSnapshot, TensorVersions
 from instep._engine.model.replica import Replica
 from instep._engine.runtime import runtime
 from instep._protocol.masks import NOTHING, ModelMask
-from instep._tensors.kinds import is_ordinary
-from instep._torch.tensors import are_in_borrowed_memory, set_gradients
-from instep._utils.errors import RefusalError, name_some
+from instep._tensors.kinds import is_plain_dense
+from instep._torch.tensors import may_share_memory, set_gradients
+from instep._utils.errors import RefusalError, format_list
 
 
 def write_refusal(what: str) -> RefusalError:
@@ -54,7 +54,7 @@ class PartGradients:
         with torch.inference_mode(False), torch.no_grad():
             _own_memory(now, mask & borrowed)
             if self._ranks > 1 and mask & replica.owned:
-                by(now.chosen(mask & replica.owned), self._ranks)
+                by(now.select(mask & replica.owned), self._ranks)
         replica.gradient_state.record_versions(now)
 
     @contextlib.contextmanager
@@ -71,14 +71,14 @@ class PartGradients:
             replica: TensorVersions.of(now.gradients) for replica, now in snapshots.items() if now.present
         }
         try:
-            yield [each for now in snapshots.values() for each in now.chosen(now.present)] if with_placeholders else []
+            yield [each for now in snapshots.values() for each in now.select(now.present)] if with_placeholders else []
             for replica, before in snapshots.items():
                 now = GradientSnapshot(before.parameters)
                 written, everything = now.present, ModelMask.full(len(now.gradients))
                 if replica in versions_before:
                     written = versions_before[replica].changed_in(TensorVersions.of(now.gradients), everything)
                 if written:
-                    raise write_refusal(f"{name_some(written.select(replica.names))} of {replica.title}")
+                    raise write_refusal(f"{format_list(written.select(replica.names))} of {replica.title}")
         finally:
             set_gradients(filled, [None] * len(filled))
 
@@ -104,7 +104,7 @@ class PartGradients:
 def _own_memory(now: GradientSnapshot, mask: ModelMask) -> None:
     """Copy any of these gradients that lies in a CUDA graph's own memory, which the next replay would overwrite."""
     if mask:
-        for position in mask.where(are_in_borrowed_memory(now.chosen(mask))).positions():
+        for position in mask.where(may_share_memory(now.select(mask))).positions():
             gradient = now.gradients[position]
             assert gradient is not None
             now.replace(position, gradient.clone())
@@ -115,7 +115,7 @@ def _add_placeholders(now: GradientSnapshot) -> list[Tensor]:
     zero, filled = functools.cache(lambda dtype, device: torch.zeros((), dtype=dtype, device=device)), []
     with torch.inference_mode(False):
         for position, (parameter, gradient) in enumerate(zip(now.parameters, now.gradients, strict=True)):
-            if gradient is None and parameter is not None and parameter.requires_grad and is_ordinary(parameter):
+            if gradient is None and parameter is not None and parameter.requires_grad and is_plain_dense(parameter):
                 placeholder = zero(parameter.grad_dtype or parameter.dtype, parameter.device).expand(parameter.shape)
                 now.replace(position, placeholder)
                 filled.append(parameter)

@@ -10,7 +10,7 @@ from instep._engine import shared_errors
 from instep._parts.context import LoopContext, LoopSettings
 from instep._parts.loop_end import LoopEnd, LoopReport, end_loop
 from instep._parts.part import Collated
-from instep._parts.purity.check import PassCheck
+from instep._parts.purity.check import PurityCheck
 from instep._torch import rng
 
 
@@ -46,7 +46,7 @@ def run_parts(
     parts: Sequence[LocalPart],
     function: Callable[..., Any],
     collector: Collector,
-    check: PassCheck,
+    check: PurityCheck,
     settings: LoopSettings,
     timing: contextlib.AbstractContextManager[None],
 ) -> LoopEnd:
@@ -54,7 +54,7 @@ def run_parts(
         try:
             with timing:
                 for part in parts:
-                    with check.watching(loop), loop.part(part.weight, part.is_last):
+                    with check.around_part(loop), loop.part(part.weight, part.is_last):
                         _run_part(part, function, collector, check, loop)
         except Exception as error:
             if loop.has_failed_on_all_ranks:
@@ -66,7 +66,7 @@ def run_parts(
 
 
 def _run_part(
-    part: LocalPart, function: Callable[..., Any], collector: Collector, check: PassCheck, loop: LoopContext
+    part: LocalPart, function: Callable[..., Any], collector: Collector, check: PurityCheck, loop: LoopContext
 ) -> None:
     # The part's data and graph are freed when this returns, before the next part needs the memory.
     data, is_arguments = part.load()

@@ -68,9 +68,9 @@ def end_loop(loop: LoopContext, report: LoopReport) -> LoopEnd:
     runtime.counters.part_loops += 1
     if reduced.parts.trained:
         _finish_training(loop, reduced.parts)
-    recomputed_norms = loop.buffers.combine(group, exchange, dict(zip(models, reduced.models, strict=True)))
+    recomputed_norms = loop.buffers.apply_updates(group, exchange, dict(zip(models, reduced.models, strict=True)))
     with group.collective_scope():
-        runtime.run.draws.settle(group.control, loop.rng_before, reduced.parts.rng.differs)
+        runtime.run.shared_rng.reconcile(group.control, loop.rng_before, reduced.parts.rng.differs)
     runtime.state.mapped_batch = loop.settings.batch if torch.is_grad_enabled() and not reduced.parts.trained else ""
     cpu_loss = sum(loss for (loss,) in _LOSS.iter_unpack(losses))
     return LoopEnd(group, exchange, reduced.parts, cpu_loss, summation, recomputed_norms)
@@ -87,7 +87,7 @@ def _header(loop: LoopContext, report: LoopReport) -> Header:
         has_outputs=report.has_outputs,
         has_denominators=report.has_denominators,
         loss_type=MustMatch.of(report.loss_type) if report.loss_type else MustMatch(),
-        rng=runtime.run.draws.claim(loop.rng_before),
+        rng=runtime.run.shared_rng.digest_of_draws(loop.rng_before),
     )
     return Header(AFTER_PARTS if in_this_group else MustMatch(), payload_bytes=MustMatch.of(_LOSS.size), parts=fields)
 
@@ -95,7 +95,7 @@ def _header(loop: LoopContext, report: LoopReport) -> Header:
 def _wait_for_all_ranks(loop: LoopContext, exchange_once: Callable[[], Exchange]) -> Exchange:
     while decide.has_other_sync_point(reduced := (exchange := exchange_once()).decision.reduced):
         if reduced.sync_point == COLLECTIVE_IN_A_PART and not loop.settings.has_own_parts:
-            checked.answer(loop.group)
+            checked.join_announced_collective(loop.group)
         else:
             with loop.group.collective_scope():
                 loop.group.barrier(SyncReason.END_OF_PARTS, _DOING)  # the others are elsewhere, so all ranks raise
@@ -147,4 +147,4 @@ def _finish_training(loop: LoopContext, fields: PartsFields) -> None:
             )
     if fields.under_no_sync:
         for replica in loop.group.replicas:
-            replica.gradient_state.worked_locally = True
+            replica.gradient_state.had_no_sync = True

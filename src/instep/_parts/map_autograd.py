@@ -15,14 +15,14 @@ from torch import Tensor
 from instep._engine.collectives.differentiable import sum_of_gradients
 from instep._engine.runtime import runtime
 from instep._parts.loop_end import LoopEnd
-from instep._torch.autograd import applied, graph_nodes, keeps_graph
+from instep._torch.autograd import apply_function, graph_nodes, is_graph_retained
 
 Needs = list[str] | None  # the earlier results that a tensor's graph reaches, or None if it has no graph
 # The results whose graphs are still there, by their labels. These are nodes of autograd.
 _awaiting_backward: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-class Origin(NamedTuple):
+class PieceOrigin(NamedTuple):
     """Where one tensor of a part's result comes from."""
 
     rank: int
@@ -30,7 +30,7 @@ class Origin(NamedTuple):
     needs: Needs
 
 
-def describe(tensors: Sequence[Tensor]) -> list[Needs]:
+def describe_graphs(tensors: Sequence[Tensor]) -> list[Needs]:
     """Say, for each tensor, whether it has a graph, and which results of earlier passes that graph reaches."""
     labels = {node: label for label, node in _awaiting_backward.items()}
 
@@ -62,7 +62,7 @@ class _JoinedResult(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        if not keeps_graph():
+        if not is_graph_retained():
             _awaiting_backward.pop(context.label, None)
         context.recomputed_norms.begin()
         total = sum_of_gradients(gradient, context.group, f"batch.map ({context.label})").reshape(-1)
@@ -70,10 +70,10 @@ class _JoinedResult(torch.autograd.Function):
         return None, *own, *[None] * (len(context.needs_input_grad) - 1 - len(own))
 
 
-class Joiner:
+class GraphConnector:
     """Connects each joined tensor to the graphs of its pieces. `origins` has all ranks' pieces, by their ids."""
 
-    def __init__(self, end: LoopEnd, label: str, origins: Mapping[int, Origin]) -> None:
+    def __init__(self, end: LoopEnd, label: str, origins: Mapping[int, PieceOrigin]) -> None:
         self._end, self._group, self._label, self._origins = end, end.group, label, origins
         self._count = 0
 
@@ -90,11 +90,11 @@ class Joiner:
             start += piece.numel()
         earlier = sorted({label for origin in with_graphs for label in origin.needs or ()})
         handles = [node.saved_tensors[0] for label in earlier if (node := _awaiting_backward.get(label)) is not None]
-        if len({origin.rank for origin in with_graphs}) < self._group.control.size:
+        if len({origin.rank for origin in with_graphs}) < self._group.control.world_size:
             handles.append(self._group.dummy_leaf)
         self._count += 1
         label = f"{self._label}, result {self._count}"
-        result = applied(_JoinedResult, _Joining(self._end, label, whole, spans), *own, *handles)[0]
+        result = apply_function(_JoinedResult, _Joining(self._end, label, whole, spans), *own, *handles)[0]
         _awaiting_backward[label] = result.grad_fn
-        runtime.diagnostics.same_seed.note_shared_loss()
+        runtime.diagnostics.same_seed.mark_loss_as_shared()
         return result

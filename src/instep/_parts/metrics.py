@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from instep._engine.runtime import runtime
-from instep._parts.purity.naming import tensors_in
+from instep._parts.purity.tensor_search import named_tensors_in
 from instep._tensors import checksum, packing
-from instep._torch.autograd import untraced
-from instep._torch.tensors import plain_parts
+from instep._torch.autograd import disable_compile
+from instep._torch.tensors import dense_components
 from instep._utils.boot.sitecustomize import after_import
 from instep._utils.classes import all_instances
 from instep._utils.errors import RefusalError
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 _RECORD = "_instep_updates"  # a plain dict, so that a pickled metric opens without instep
 _HASH_FACTOR = 1_000_003
@@ -42,7 +42,7 @@ def _empty_record() -> dict[str, Any]:
     }
 
 
-def watch_torchmetrics() -> None:
+def patch_torchmetrics() -> None:
     """Patch torchmetrics now, or when it is imported."""
     runtime.hook_once("torchmetrics", lambda: after_import("torchmetrics", _install))
 
@@ -50,23 +50,23 @@ def watch_torchmetrics() -> None:
 def _install(torchmetrics: Any) -> None:
     base = torchmetrics.Metric
 
-    @around(base, "_wrap_update")
+    @monkey_patch(base, "_wrap_update")
     def _(original: Callable[..., Any], metric: Any, update: Callable[..., Any]) -> Any:
         return _recording(metric, original(metric, update))
 
-    @around(base, "forward")
+    @monkey_patch(base, "forward")
     def _(original: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
         _record_update(metric, args, kwargs)
         with _forward_of(metric):
             return original(metric, *args, **kwargs)
 
-    @around(base, "reset")
+    @monkey_patch(base, "reset")
     def _(original: Callable[..., Any], metric: Any) -> None:
         original(metric)
         if id(metric) not in _in_forward:
             vars(metric).pop(_RECORD, None)
 
-    @around(base, "sync")
+    @monkey_patch(base, "sync")
     def _(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         call.apply_defaults()
@@ -78,7 +78,7 @@ def _install(torchmetrics: Any) -> None:
             given["dist_sync_fn"] = lambda state, group=None: [state]
         original(*call.args, **call.kwargs)
 
-    @around(torchmetrics.MetricCollection, "_compute_groups_create_state_ref")
+    @monkey_patch(torchmetrics.MetricCollection, "_compute_groups_create_state_ref")
     def _(original: Callable[..., Any], collection: Any, *args: Any, **kwargs: Any) -> None:
         """Pass the record on. Of metrics that can share their state, a collection updates only the first."""
         for first, *others in () if collection._state_is_copy else collection.compute_groups.values():
@@ -129,10 +129,10 @@ def _record_update(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     }
 
 
-@untraced
+@disable_compile
 def _updated_checksums(sums: dict[str, Any], values: list[Any]) -> dict[str, Any]:
     """Return the checksums with these values mixed in. Each stays on its device, so that an update does not wait."""
-    tensors = [plain for _, tensor in tensors_in(values) for plain in plain_parts(tensor.detach())]
+    tensors = [plain for _, tensor in named_tensors_in(values) for plain in dense_components(tensor.detach())]
     checksums: list[tuple[str, Tensor | int]] = [("cpu", zlib.crc32(repr(_without_tensors(values)).encode()))]
     checksums += [(tensor.device.type, checksum.of_bytes([packing.as_bytes(tensor)])) for tensor in tensors]
     sums = dict(sums)
@@ -162,7 +162,7 @@ def _is_same_on_all_ranks(metric: Any, gather: Callable[[Tensor], list[Tensor]])
     """Say whether all ranks have given the metric the same values. Collective, through the metric's own `gather`."""
     record = _record_of(metric)
     may_be_shared = bool(record["sums"]) and (record["is_telling"] or record["follows_passes"])
-    digest = checksum.fold(map(int, record["sums"].values())) >> 1
+    digest = checksum.combine(map(int, record["sums"].values())) >> 1
     own = torch.tensor([record["has_own"], may_be_shared, digest], device=metric.device)
     have_own, may_all_be_shared, digests = zip(*(each.tolist() for each in gather(own)), strict=True)
     is_shared = all(may_all_be_shared) and len(set(digests)) == 1

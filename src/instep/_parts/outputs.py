@@ -13,11 +13,11 @@ from instep._parts.context import LoopContext
 from instep._parts.loop import LocalPart
 from instep._parts.loop_end import LoopEnd, LoopReport
 from instep._tensors.serialization import Encoded, JsonSerializer
-from instep._torch import graphs
+from instep._torch import cuda_graphs
 from instep._utils.errors import RefusalError
 
 
-class Results:
+class PartResults:
     """The values that this rank's parts have returned. `sender` names the caller in errors."""
 
     def __init__(self, sender: str, label: str) -> None:
@@ -39,7 +39,7 @@ class Results:
 
     def joined(self, ended: LoopEnd) -> Any:
         """Gather all ranks' values, and return the whole batch's result. Collective."""
-        group, message = ended.group, [self._encoded, map_autograd.describe(self._tensors)]
+        group, message = ended.group, [self._encoded, map_autograd.describe_graphs(self._tensors)]
         with group.collective_scope():
             gathered = gather_encoded(ended.exchange.transport, message, self._tensors, group.device_of)
         results, origins = [], {}
@@ -47,25 +47,25 @@ class Results:
             results += [JsonSerializer(tensors).decode(*each) for each in encoded]
             for index, (tensor, needs) in enumerate(zip(tensors, their_graphs, strict=True)):
                 own = self._tensors[index] if rank == group.control.rank else None
-                origins[id(tensor)] = map_autograd.Origin(rank, own, needs)
-        return joining.join_results(results, map_autograd.Joiner(ended, self._label, origins), self._sender)
+                origins[id(tensor)] = map_autograd.PieceOrigin(rank, own, needs)
+        return joining.join_results(results, map_autograd.GraphConnector(ended, self._label, origins), self._sender)
 
 
-class Map:
+class MapCollector:
     """The collector of `batch.map`. `label` names this call, in the same words on all ranks."""
 
     def __init__(self, label: str) -> None:
-        self._results = Results("batch.map", label)
+        self._results = PartResults("batch.map", label)
         self._joined: Any = None
-        self._replays = graphs.replays()
+        self._replays = cuda_graphs.replay_count()
 
     def add(self, result: Any, part: LocalPart, data: Any, loop: LoopContext) -> None:
         if result is not None:
             self._results.add(result)
-        if loop.settings.has_fixed_parts and graphs.replays() != self._replays:
+        if loop.settings.has_fixed_parts and cuda_graphs.replay_count() != self._replays:
             devices = self._results.devices_with_graphs()
             # The compiler's own graphs are safe, since it knows that a backward pass is still to come.
-            if devices and not graphs.compiler_captures_graphs(devices):
+            if devices and not cuda_graphs.compiler_captures_graphs(devices):
                 raise RefusalError(
                     "the function of batch.map replays a CUDA graph and returns tensors that need a gradient, but each "
                     "replay overwrites the activations of the part before.\nUse batch.backward, or torch.no_grad(). Or "

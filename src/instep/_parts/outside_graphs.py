@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from instep._torch.autograd import graph_clock, reaches_nodes_before
+from instep._torch.autograd import next_sequence_nr, reaches_nodes_before
 from instep._torch.layers import has_cached_parametrizations
 
 _PASSES_WATCHED = 16  # after the script has made a graph outside the parts
@@ -21,12 +21,12 @@ class OutsideGraphs:
         self._passes_left = 0
 
     def begin_pass(self) -> None:
-        self._start = graph_clock()
+        self._start = next_sequence_nr()
         self._passes_left = self._passes_left - 1 if self._start == self._last_seen else _PASSES_WATCHED
         self._last_seen = self._start
 
     def end_part(self) -> None:
-        self._last_seen = graph_clock()
+        self._last_seen = next_sequence_nr()
 
     def are_reached_by(self, loss: Tensor) -> bool:
         # `parametrize.cached()` round the whole call keeps what the first part has computed.

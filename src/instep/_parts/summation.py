@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from instep._engine.collectives.sums import added_up
+from instep._engine.collectives.sums import sum_over_ranks
 from instep._engine.managed_model import ManagedModel
 from instep._engine.model.gradient_state import GradientSnapshot
 from instep._protocol.masks import ModelMask
@@ -40,4 +40,4 @@ class Summation:
     def add_up(self, transport: Transport, rows: Sequence[Tensor | None], zeros: Tensor) -> Tensor:
         """Sum a tensor like `zeros` for each part of the batch, given this rank's. Call it after a header exchange."""
         own = [row for row in rows if row is not None]
-        return added_up(transport, functools.reduce(torch.add, own) if own else zeros)
+        return sum_over_ranks(transport, functools.reduce(torch.add, own) if own else zeros)

@@ -13,7 +13,7 @@ from torch import Tensor
 from instep._tensors import pytree
 
 
-def moved(data: Any, device: torch.device | None) -> Any:
+def move_to_device(data: Any, device: torch.device | None) -> Any:
     """Return the data on that device, in containers of the same classes. The copies do not block."""
     if device is None or isinstance(data, str | bytes | int | float | range):
         return data
@@ -22,10 +22,10 @@ def moved(data: Any, device: torch.device | None) -> Any:
         result = data.to(device) if blocks else data.to(device, non_blocking=True)
         return data if result is None else result
     if pytree.is_container(data):
-        return pytree.map_children(functools.partial(moved, device=device), data)
+        return pytree.map_children(functools.partial(move_to_device, device=device), data)
     if hasattr(data, "pin_memory") and hasattr(data, "__dict__"):  # a custom batch class, as in the DataLoader's docs
         result = copy.copy(data)
-        vars(result).update(moved(vars(data), device))
+        vars(result).update(move_to_device(vars(data), device))
         return result
     return data
 

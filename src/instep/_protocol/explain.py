@@ -8,13 +8,13 @@ from typing import Any, TypedDict
 from instep._protocol.decide import Mismatch
 from instep._protocol.sync_points import SyncReason
 from instep._utils.errors import (
-    Description,
+    ErrorDescription,
     InstepError,
     MismatchError,
     PeerError,
-    counted,
-    name_ranks,
-    name_some,
+    format_list,
+    format_ranks,
+    pluralise,
     rank_table,
 )
 
@@ -22,14 +22,14 @@ from instep._utils.errors import (
 Facts = Sequence[Any]
 
 
-class Report(TypedDict):
+class RankReport(TypedDict):
     """What a rank is doing, sent only when the headers show trouble."""
 
     reason: int
     doing: str
     line: str
     failure: str
-    original: Description | None  # of the exception behind the failure
+    original: ErrorDescription | None  # of the exception behind the failure
     idle: bool
     batch: str
 
@@ -59,13 +59,13 @@ _CAUSES_AND_FIXES = {
 }
 
 
-def error_for(mismatch: Mismatch, reports: Mapping[int, Report], steps: int) -> InstepError:
+def error_for(mismatch: Mismatch, reports: Mapping[int, RankReport], steps: int) -> InstepError:
     if mismatch == Mismatch.FAILURE:
         failed = {rank: [report["failure"], report["line"]] for rank, report in reports.items() if report["failure"]}
         doing = reports[min(failed)]["doing"]
         outcome = "no gradient was averaged" if doing == "backward" else "no weight was changed"
         return PeerError(
-            f"{doing} failed on {name_ranks(failed)}, so {outcome}.\n{rank_table(failed)}\n"
+            f"{doing} failed on {format_ranks(failed)}, so {outcome}.\n{rank_table(failed)}\n"
             "To go on, catch the error on every rank, call zero_grad() and leave out this step.",
             ranks=failed,
             recoverable=True,
@@ -77,17 +77,17 @@ def error_for(mismatch: Mismatch, reports: Mapping[int, Report], steps: int) -> 
             f"the ranks are in different batches, so samples would be lost.\n{table}\n"
             "Give instep.Batches the same arguments on every rank. Run a batch's parts, set the epoch\n"
             "or load a state on all ranks or on none. If only the digests differ, each rank has its own order or\n"
-            "noise: give every shuffle a seed, or let it draw from the global generators, which instep seeds.\n"
+            "noise: give every shuffle a seed, or let it draw from the global RNGs, which instep seeds.\n"
             "If the seeds differ, some ranks alone have made a Batches before this one: pass seed= to that one.\n"
             "With bitwise=True, the ranks must also have the same hardware, threads and torch."
         )
-    after = counted(steps, "optimizer step")
+    after = pluralise(steps, "optimizer step")
     table = rank_table({rank: [f"{report['doing']} after {after}", report["line"]] for rank, report in reports.items()})
     cause, fix = _CAUSES_AND_FIXES.get(mismatch) or ("the ranks are at different points of training.", _advice(reports))
     return MismatchError(f"{cause}\n{table}\n{fix}")
 
 
-def _advice(reports: Mapping[int, Report]) -> str:
+def _advice(reports: Mapping[int, RankReport]) -> str:
     active = {rank: report for rank, report in reports.items() if not report["idle"]}
     reasons = {report["reason"] for report in active.values()}
     if SyncReason.END_OF_PARTS in reasons or SyncReason.BATCH in reasons:
@@ -113,7 +113,7 @@ def _advice(reports: Mapping[int, Report]) -> str:
     if SyncReason.BACKWARD not in reasons:
         return "Step as often on every rank, with a closure on all or none. Inside a step, edit gradients on all."
     ahead = [rank for rank, report in active.items() if report["reason"] in (SyncReason.STEP, SyncReason.IN_STEP)]
-    who = name_ranks(ahead).capitalize() if ahead else "A rank"
+    who = format_ranks(ahead).capitalize() if ahead else "A rank"
     return (
         f"{who} stepped without a backward pass, or after fewer than the others. To leave out a batch\n"
         "on one rank, call instep.skip() there in place of loss.backward(). Put a backward pass that\n"
@@ -151,7 +151,7 @@ def different_models(
         for name in shown
     )
     return MismatchError(
-        f"the ranks' copies of {title} differ in {counted(len(names), noun)}: {name_some(names)}.\n{tables}\n"
+        f"the ranks' copies of {title} differ in {pluralise(len(names), noun)}: {format_list(names)}.\n{tables}\n"
         "Build and change the model in the same way on every rank, with one seed for any random choice.\n"
         f"If a {noun} is meant to be local, name it in instep.replicate(..., ignore=[...])."
     )
@@ -168,7 +168,7 @@ def different_options(title: str, options: Mapping[int, Mapping[str, Any]], line
 
 def dropped(title: str, missing: Mapping[int, Sequence[str]], lines: Mapping[int, str]) -> MismatchError:
     rows = {
-        rank: [f"has released or dropped {name_some(names)}" if names else "trains it", lines[rank]]
+        rank: [f"has released or dropped {format_list(names)}" if names else "trains it", lines[rank]]
         for rank, names in missing.items()
     }
     return MismatchError(

@@ -23,7 +23,7 @@ NOT_SHARDED = ShardingFields(optimizer=MustMatch.of(0))
 _SLACKS = (1.01, 1.04, 1.08)  # how far above an even share a rank may be filled, tried in turn
 
 
-def balance(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
+def balance_loads(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
     """Choose a rank for each size, so that the largest load grows little."""
     order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
     ranks, most = _to_the_emptiest(order, sizes, loads)
@@ -78,7 +78,7 @@ def assign(
             elif ranks or position in moving[index]:
                 free.append((index, position))
     sizes = [agreed.models[index].specs[position].nbytes for index, position in free]
-    for (index, position), rank in zip(free, balance(sizes, loads), strict=True):
+    for (index, position), rank in zip(free, balance_loads(sizes, loads), strict=True):
         tables[index][position] = rank
     pairs = zip(agreed.models, tables, held, strict=True)
     return agreed._replace(models=tuple(m._replace(state_owners=tuple(t)) if mask else m for m, t, mask in pairs))

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from instep._utils.errors import RefusalError, name_some
-from instep._utils.user_code import is_users_file
+from instep._utils.errors import RefusalError, format_list
+from instep._utils.user_code import is_user_file
 
 
 def _digest(data: bytes) -> str:
@@ -41,7 +41,7 @@ def own_code() -> dict[str, str]:
     for name, module in list(sys.modules.items()):
         with contextlib.suppress(AttributeError, KeyError, OSError):
             path = object.__getattribute__(module, "__dict__")["__file__"]  # `getattr` would load a lazy module
-            if path.endswith(".py") and is_users_file(path):
+            if path.endswith(".py") and is_user_file(path):
                 code[os.path.basename(path) if name == "__main__" else name] = _digest_of_file(path)
     return code
 
@@ -49,6 +49,6 @@ def own_code() -> dict[str, str]:
 def refuse_other_code(founders: dict[str, str]) -> None:
     if edited := [name for name, digest in own_code().items() if founders.get(name, digest) != digest]:
         raise RefusalError(
-            f"this rank cannot join the job, whose ranks run another version of {name_some(edited)}.\n"
+            f"this rank cannot join the job, whose ranks run another version of {format_list(edited)}.\n"
             "The job goes on without it. Run a copy of the code that you do not edit."
         )

@@ -9,15 +9,15 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from instep._checkpoint import stateful
-from instep._checkpoint.checkpoint_file import RESERVED
+from instep._checkpoint.checkpoint_file import METADATA_KEY
 from instep._engine.group import ReplicaGroup
 from instep._engine.hooks.parameter_owners import ParameterOwners
 from instep._engine.runtime import runtime
 from instep._engine.sharding.shard import shard_of
 from instep._tensors.dense import is_dense
 from instep._tensors.pytree import tree_leaves
-from instep._torch.optim import parameters_of, steers_by_loss
-from instep._utils.errors import RefusalError, name_some
+from instep._torch.optim import parameters_of, uses_loss_value
+from instep._utils.errors import RefusalError, format_list
 
 _GENERATORS = "the global generators"
 _KEEP_IN_AN_OBJECT = "Count steps with batches.step. Pass anything else as an object with a state_dict."
@@ -59,7 +59,7 @@ def check_optimizer(optimizer: Optimizer, owners: ParameterOwners, group: Replic
     name = type(optimizer).__name__
     if shard_of(optimizer) or stateful.is_sharded(optimizer):
         refuse(f"its {name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
-    if steers_by_loss(type(optimizer)):
+    if uses_loss_value(type(optimizer)):
         refuse(f"{name} steers by a loss that each rank adds up for itself", "Use another optimizer.")
     if any(each.grad is not None for each in parameters_of(optimizer) if id(each) in owners.unreplicated_ids):
         refuse(f"its {name} steps parameters that are not replicated, and so die with their rank", "Replicate them.")
@@ -87,7 +87,7 @@ def check_state(given: dict[str, Any], group: ReplicaGroup) -> None:
             if names := [
                 name for name, each in named if each.requires_grad and id(each) in stepped and is_lacking(each)
             ]:
-                refuse(f"instep.load did not get the {replica.title} that trains {name_some(names)}", fix)
+                refuse(f"instep.load did not get the {replica.title} that trains {format_list(names)}", fix)
         if any(is_lacking(value) for state in optimizer.state.values() for value in state.values()):
             refuse(f"instep.load did not get its {type(optimizer).__name__}", fix)
     if any(replica.trains_locally for replica in group.replicas):
@@ -96,7 +96,7 @@ def check_state(given: dict[str, Any], group: ReplicaGroup) -> None:
 
 def what_differs(content: dict[str, Any], with_generators: bool) -> list[str]:
     """Name the things of a checkpoint's content that are not equal on all ranks."""
-    about = content[RESERVED]
+    about = content[METADATA_KEY]
     names = {name for own in about.get("others", {}).values() for name, entry in own.items() if not entry["is_a_copy"]}
     return sorted(names) + [_GENERATORS] * (with_generators and len(about["generators"]) > 1)
 
@@ -105,4 +105,4 @@ def refuse_differing(names: list[str]) -> NoReturn:
     fix = "Change it only outside the parts, alike on all ranks, as from what batch.backward or batch.map returns."
     if names == [_GENERATORS]:
         fix = "Draw alike on all ranks, without seed_each_rank. Batches gives each part its own random numbers."
-    refuse(f"each rank has its own state of {name_some(names)}, which would die with it", fix)
+    refuse(f"each rank has its own state of {format_list(names)}, which would die with it", fix)

@@ -23,11 +23,11 @@ from instep._survive.lease import Lease, leave, log
 from instep._survive.limits import refuse
 from instep._survive.roster import Roster, place_of
 from instep._survive.top import Top
-from instep._transport.default_group import Place, Seat
-from instep._transport.peers.neighbours import Verdict
-from instep._utils.background import ends_within, in_background
-from instep._utils.errors import InstepError, PeerError, StallError, name_ranks
-from instep._utils.user_code import main_frame, user_line
+from instep._transport.default_group import GroupSpec, RendezvousInfo
+from instep._transport.peers.monitor import GroupFailure
+from instep._utils.background import finishes_within, in_background
+from instep._utils.errors import InstepError, PeerError, StallError, format_ranks
+from instep._utils.user_code import main_thread_frame, user_line
 
 _TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
 _NEWS_WITHIN_S = 1.0  # a supervisor reports a death in this time
@@ -36,7 +36,7 @@ _LOST_AT_THE_START = "was lost before instep.load had ended"
 
 
 def lost_in(error: PeerError) -> str:
-    return name_ranks(error.ranks) if error.ranks else "a connection"
+    return format_ranks(error.ranks) if error.ranks else "a connection"
 
 
 class Membership:
@@ -52,7 +52,7 @@ class Membership:
         self._timeout = dist.default_pg_timeout.total_seconds()
         self._store = lease.settings.connect()
         store = dist.PrefixStore(f"start-{roster.starts}", self._store) if self.is_founder else dist.HashStore()
-        seat = Seat(store, self._names.index(lease.name), len(self._names))
+        seat = RendezvousInfo(store, self._names.index(lease.name), len(self._names))
         # A rank that the script may take for its own: that of its place, but never the one that does the job's chores.
         rank = max(1, min(sum(place < place_of(lease.name) for place in roster.places), roster.size - 1))
         self.top = Top(seat, roster.size, None if self.is_founder else rank, is_first_start=roster.starts == 1)
@@ -76,16 +76,16 @@ class Membership:
             self._stuck_since = None
             return
         if not self._is_attached:
-            self.give_up(f"{name_ranks(missing)} {_LOST_AT_THE_START}")
+            self.give_up(f"{format_ranks(missing)} {_LOST_AT_THE_START}")
         if link is not None:
-            link.waiter.neighbours.announce(Verdict(f"{name_ranks(missing)} has left the job.", ranks=missing))
-        frame = main_frame()
+            link.waiter.monitor.announce(GroupFailure(f"{format_ranks(missing)} has left the job.", ranks=missing))
+        frame = main_thread_frame()
         if frame is None or not frame.f_code.co_filename.startswith(_TORCH_DISTRIBUTED):
             self._stuck_since = None
         elif self._stuck_since is None:
             self._stuck_since = time.monotonic()
         elif time.monotonic() - self._stuck_since > _STUCK_AFTER_S:
-            self.give_up(f"{name_ranks(missing)} was lost in the script's own collective call at {user_line()}")
+            self.give_up(f"{format_ranks(missing)} was lost in the script's own collective call at {user_line()}")
 
     @property
     def _link(self) -> Any:
@@ -94,7 +94,7 @@ class Membership:
     @property
     def has_loss(self) -> bool:
         """Tell the loss of a rank from a peer's failed backward, after which the ranks are still together."""
-        return self._link is not None and self._link.waiter.neighbours.verdict is not None
+        return self._link is not None and self._link.waiter.monitor.failure is not None
 
     def give_up_if_caused_by_a_rank(self, error: Exception) -> None:
         """Look at an error that ends the script. After any other, the survivors go on without this rank."""
@@ -109,7 +109,7 @@ class Membership:
         elif traceback.extract_tb(error.__traceback__)[-1].filename.startswith(_TORCH_DISTRIBUTED):
             time.sleep(_NEWS_WITHIN_S)
             if missing := self._missing(self.lease.change()):
-                why = f"{name_ranks(missing)} was lost in the script's own collective call"
+                why = f"{format_ranks(missing)} was lost in the script's own collective call"
         if why:
             traceback.print_exception(error)
             self.give_up(why)
@@ -126,7 +126,7 @@ class Membership:
         """Ranks that have come to the end of the script are not lost. This one would train on for too long."""
         if error.ranks and {self._names[rank] for rank in error.ranks} <= set(self.lease.change().leavers):
             refuse(
-                f"{name_ranks(error.ranks)} came to its end while this rank was at {user_line()}",
+                f"{format_ranks(error.ranks)} came to its end while this rank was at {user_line()}",
                 "Let all ranks stop together. A newcomer starts from the top, so take each loop's bounds from the "
                 "state, as in `while batches.epoch < 10`.",
             )
@@ -172,7 +172,7 @@ class Membership:
 
     def _log_change(self, before: list[str], seconds: float) -> None:
         lost = [rank for rank, name in enumerate(before) if name not in self._names]
-        news = [f"lost {name_ranks(lost)} of {len(before)}"] if lost else []
+        news = [f"lost {format_ranks(lost)} of {len(before)}"] if lost else []
         news += [f"took in {new} more"] if (new := len(set(self._names) - set(before))) else []
         if news:
             log.warning("instep: %s, and went on with %d after %.2f s.", " and ".join(news), len(self._names), seconds)
@@ -190,7 +190,7 @@ class Membership:
                 self._form(roster)
                 self._serve_guests(roster, None)
         self._names, self._is_forming = [name], False
-        self._replace(Place(dist.HashStore(), 0, 1, roster.backend, self._timeout), check=lambda: None)
+        self._replace(GroupSpec(dist.HashStore(), 0, 1, roster.backend, self._timeout), check=lambda: None)
         self._add_models(replicas)
         offer, self._received = self._received, None
         return offer
@@ -221,19 +221,19 @@ class Membership:
         self._is_forming = True
         self._names, self.generation = roster.having("member") + roster.having("guest"), roster.generation
         # A new connection asks the name server, which may take seconds. But Gloo may still wait in the old one.
-        if not ends_within(in_background(functools.partial(self._store.check, ["roster"])), _NEWS_WITHIN_S / 4):
+        if not finishes_within(in_background(functools.partial(self._store.check, ["roster"])), _NEWS_WITHIN_S / 4):
             self._store = self.lease.settings.connect()
         store, rank = dist.PrefixStore(str(roster.generation), self._store), self._names.index(self.lease.name)
-        self._replace(Place(store, rank, len(self._names), roster.backend, self._timeout), check)
+        self._replace(GroupSpec(store, rank, len(self._names), roster.backend, self._timeout), check)
         self._is_forming = False
 
-    def _replace(self, place: Place, check: Callable[[], None]) -> None:
+    def _replace(self, place: GroupSpec, check: Callable[[], None]) -> None:
         with self.top.lifted():
             runtime.replace_ranks(self.group, place, check)
         if self.group.link is not None:
-            self.group.link.wait_on_the_host()
+            self.group.link.make_host_wait()
         os.environ["GROUP_WORLD_SIZE"] = str(len({name.split("/")[0] for name in self._names}))
-        self.top.move_to(place.rank, place.size)
+        self.top.move_to(place.rank, place.world_size)
 
     def _add_models(self, replicas: list[Replica]) -> None:
         """No weight is copied or compared. One rank may have made a step that another is about to make."""
@@ -244,7 +244,7 @@ class Membership:
     def start_sums_afresh(self) -> None:
         """Tell buffers with the rule "sum" that their present values are no rank's own change."""
         for member in self.group.models:
-            member.buffers.note_loaded(set(map(id, member.replica.scan.buffers(transient=True).values())))
+            member.buffers.after_load(set(map(id, member.replica.scan.buffers(with_non_persistent=True).values())))
 
     def _serve_guests(self, roster: Roster, offer: Any) -> None:
         """Send rank 0's offer to each guest. No member is written to, so a loss on the way spoils nothing."""

@@ -77,7 +77,7 @@ def _prepare(
             # They may be adding up over several batches, and a newcomer's zeros would thin out the mean.
             offer.update(content=content, gradients=[parameter.grad for parameter in _parameters(exchange.group)])
             offer["ledgers"] = [
-                each.gradient_state.knowledge(each.read_gradients()) for each in exchange.group.replicas
+                each.gradient_state.serialize(each.read_gradients()) for each in exchange.group.replicas
             ]
             is_lacking = limits.lacking_in(things)  # a frozen model may have got its weights from rank 0
             offer["weights"] = {name: each.data for name, each in _tensors(exchange.group).items() if is_lacking(each)}
@@ -132,4 +132,4 @@ class Arrival:
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
         # Or this rank alone would doubt those gradients, and call the others to a meeting before it clips them.
         for replica, knowledge in zip(group.replicas, self._offer["ledgers"], strict=False):
-            replica.gradient_state.adopt(replica.read_gradients(), knowledge)
+            replica.gradient_state.deserialize(replica.read_gradients(), knowledge)

@@ -15,7 +15,7 @@ from typing import Any
 
 from instep._data.batches import Batches
 from instep._utils.errors import InstepError
-from instep._utils.user_code import outward
+from instep._utils.user_code import frames_outward
 
 # For each chain of calls, the states of the batches that it made, oldest first. None stands for one that is left out.
 States = dict[str, list[dict[str, Any] | None]]
@@ -26,7 +26,7 @@ class OtherBatches:
         self._made: dict[str, list[weakref.ref[Batches]]] = {}
 
     def add(self, batches: Batches) -> None:
-        frames = outward(sys._getframe(1))
+        frames = frames_outward(sys._getframe(1))
         calls = " ".join(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" for frame in frames)
         made = self._made.setdefault(calls, [])
         while made and made[0]() is None:

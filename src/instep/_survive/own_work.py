@@ -20,8 +20,8 @@ class OwnWork:
             buffer
             for replica in self._group.replicas
             if replica.options.buffers
-            for name, buffer in replica.scan.buffers(transient=True).items()
-            if replica.rule_for(name) and not is_lazy(buffer)
+            for name, buffer in replica.scan.buffers(with_non_persistent=True).items()
+            if replica.combining_rule_for(name) and not is_lazy(buffer)
         ]
         return [*map(id, ruled), *versions(ruled)]
 
@@ -31,7 +31,7 @@ class OwnWork:
     def unshared(self) -> str:
         """Name what the ranks hold for the next step and have not shared, if there is anything."""
         replicas = self._group.replicas
-        if any(each.gradient_state.worked_locally or each.gradient_state.pending for each in replicas):
+        if any(each.gradient_state.had_no_sync or each.gradient_state.pending for each in replicas):
             return "gradients that were not averaged yet"
         owes_buffers = any(model.owes_buffers and model.options.buffers for model in self._group.agreed.models)
         return "changes to buffers with a rule" if owes_buffers or self._combined != self._buffer_versions() else ""

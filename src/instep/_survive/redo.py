@@ -7,13 +7,13 @@ from torch import Tensor
 
 from instep._engine.model.replica import Replica
 from instep._tensors import packing
-from instep._tensors.kinds import is_lazy, is_ordinary
+from instep._tensors.kinds import is_lazy, is_plain_dense
 from instep._torch.tensors import versions
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
     with torch.no_grad():
-        if not all(map(is_ordinary, tensors)):
+        if not all(map(is_plain_dense, tensors)):
             return [tensor.clone() for tensor in tensors]
         copies = list(map(torch.empty_like, tensors))
         packing.copy_present(copies, tensors)
@@ -26,9 +26,11 @@ class Before:
     def __init__(self, replica: Replica) -> None:
         self._replica, now = replica, replica.read_gradients()
         self._owners = now.present.select(now.parameters)
-        self._gradients = now.chosen(now.present)
+        self._gradients = now.select(now.present)
         self._versions, self._gradient_copies = versions(self._gradients), _copies(self._gradients)
-        buffers = {name: each for name, each in replica.scan.buffers(transient=True).items() if not is_lazy(each)}
+        buffers = {
+            name: each for name, each in replica.scan.buffers(with_non_persistent=True).items() if not is_lazy(each)
+        }
         self._buffers = dict(zip(buffers, _copies(list(buffers.values())), strict=True))
 
     def put_back(self) -> None:
@@ -38,7 +40,7 @@ class Before:
         gradients = dict(zip(map(id, self._owners), kept, strict=True))
         for parameter in self._replica.named_parameters().values():
             parameter.grad = gradients.get(id(parameter))
-        for name, buffer in self._replica.scan.buffers(transient=True).items():
+        for name, buffer in self._replica.scan.buffers(with_non_persistent=True).items():
             if (copy := self._buffers.get(name)) is not None and buffer.shape == copy.shape:
                 buffer.data.copy_(copy)
             elif copy is not None:

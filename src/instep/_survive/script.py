@@ -18,11 +18,11 @@ from instep._survive.roster import Roster, Settings
 from instep._survive.survivor import Survivor
 from instep._utils.errors import PeerError, RefusalError, StallError
 from instep._utils.long_waits import logged_if_long
-from instep._utils.orphans import end_after
+from instep._utils.orphans import exit_with_parent
 
 
 def run_rank(settings: Settings, name: str, budget: Budget, command: list[str]) -> None:
-    end_after(os.getppid())
+    exit_with_parent(os.getppid())
     lease = Lease(settings, name)
     roster = _wait_for_founders(lease)
     os.environ.update(MASTER_ADDR=settings.store_host, MASTER_PORT=str(settings.store_port))

@@ -24,7 +24,7 @@ from instep._survive.budget import Budget
 from instep._survive.lease import DROPPED, REFUSED, Watch, log
 from instep._survive.roster import SETTINGS, Board, Roster, Settings, place_of
 from instep._survive.script import run_rank
-from instep._torch.optim import import_what_optimizers_need
+from instep._torch.optim import import_dynamo
 
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _POLL_S, _LOOK_EVERY_S = 0.02, 1.0
@@ -141,7 +141,7 @@ class Supervisor:
 
 def main() -> None:
     settings = Settings(*json.loads(os.environ.pop(SETTINGS)))
-    import_what_optimizers_need()
+    import_dynamo()
     gc.freeze()  # or each rank's collector would walk, and so copy, all of torch
     supervisor = Supervisor(settings)
     if (name := supervisor.fork_ranks()) is not None:

@@ -25,7 +25,7 @@ from instep._survive.operations import Operations
 from instep._survive.other_batches import OtherBatches
 from instep._survive.parts_loop import PartsLoop
 from instep._survive.roster import Roster
-from instep._transport.default_group import Seat
+from instep._transport.default_group import RendezvousInfo
 
 _BRING_NO_VALUE = ("job.barrier", "job.stop_requested", "instep.save")
 
@@ -54,7 +54,7 @@ class Survivor(FaultTolerance):
         return self.membership.generation
 
     @property
-    def seat(self) -> Seat | None:  # type: ignore[override]
+    def rendezvous_info(self) -> RendezvousInfo | None:  # type: ignore[override]
         return self._top.seat
 
     def _outermost(self) -> Operations | None:
@@ -143,7 +143,7 @@ class Survivor(FaultTolerance):
 
     def between_batches(self, batches: object, may_be_alone: bool) -> None:
         if (arrival := self._arrival) is None:
-            if self.seat is not None and any(thing is batches for thing in self._things.values()):
+            if self.rendezvous_info is not None and any(thing is batches for thing in self._things.values()):
                 self._top.end()
         elif batches is self._things[arrival.batches]:
             arrival.finish(self.membership.group, self._other_batches)
@@ -155,7 +155,7 @@ class Survivor(FaultTolerance):
         name, operations = self._pauses_in, self._outermost()
         if name is None or batches is not self._things[name] or operations is None:
             return
-        if may_be_alone and operations.group.control.size > 1:
+        if may_be_alone and operations.group.control.world_size > 1:
             return
         is_first_check = bool(self._trained_on) and not self._has_checked
         self._pauses_in, self._has_checked = None, self._has_checked or is_first_check

@@ -13,11 +13,11 @@ from typing import Any
 import torch.distributed as dist
 
 from instep._survive.limits import refuse
-from instep._torch.distributed import WHERE_GROUPS_START, methods_that_bring_values
-from instep._transport.default_group import Seat
+from instep._torch.distributed import MODULES_WITH_INIT_PROCESS_GROUP, receiving_methods
+from instep._transport.default_group import RendezvousInfo
 from instep._utils.errors import InstepError
+from instep._utils.monkey_patching import monkey_patch
 from instep._utils.user_code import user_line
-from instep._utils.wrapping import around
 
 _FIX = (
     "Take such a value from the script's arguments, from a file, or from an object that instep.load gets. Evaluate "
@@ -28,18 +28,18 @@ _FIX = (
 class Top:
     """Shows the script its rank and the job's size. Until `end`, the size is the one that the job started with."""
 
-    def __init__(self, seat: Seat, size: int, newcomers_rank: int | None, is_first_start: bool) -> None:
-        self.seat: Seat | None = seat  # where this rank truly is
-        self._rank, self._size = seat.rank, seat.size
+    def __init__(self, seat: RendezvousInfo, size: int, newcomers_rank: int | None, is_first_start: bool) -> None:
+        self.seat: RendezvousInfo | None = seat  # where this rank truly is
+        self._rank, self._size = seat.rank, seat.world_size
         self._first_size, self._newcomers_rank, self._is_first_start = size, newcomers_rank, is_first_start
         self._jobs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._first_collective, self._is_lifted = "", False
         self._patches, self._groups = contextlib.ExitStack(), itertools.count()
-        for owner in WHERE_GROUPS_START:
+        for owner in MODULES_WITH_INIT_PROCESS_GROUP:
             self._patch(owner, "init_process_group", self._start_group)
         self._patch(dist.ProcessGroup, "rank", lambda _, group: self._shown[0])
         self._patch(dist.ProcessGroup, "size", lambda _, group: self._shown[1])
-        for name in methods_that_bring_values():
+        for name in receiving_methods():
             self._patch(dist.ProcessGroup, name, self._call_collective)
         self._show()
 
@@ -47,7 +47,7 @@ class Top:
         process = os.getpid()
         self._patches.callback(setattr, owner, name, vars(owner)[name])
 
-        @around(owner, name)
+        @monkey_patch(owner, name)
         def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             is_off = self._is_lifted or self.seat is None or os.getpid() != process
             return original(*args, **kwargs) if is_off else function(original, *args, **kwargs)
@@ -99,7 +99,7 @@ class Top:
 
     def move_to(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        self.seat = self.seat and self.seat._replace(rank=rank, size=size)
+        self.seat = self.seat and self.seat._replace(rank=rank, world_size=size)
         self._show()
 
     def end(self) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-Numbers = NDArray[np.int64]
+Int64Array = NDArray[np.int64]
 
 
-def extent(tensor: Tensor) -> int:
+def span_bytes(tensor: Tensor) -> int:
     """Return the number of bytes from a dense tensor's first element to the end of its last."""
     if tensor.is_contiguous():  # as every empty tensor is
         return tensor.nbytes
@@ -34,7 +34,7 @@ def may_overlap_itself(tensor: Tensor) -> bool:
     return False
 
 
-def overlapping(tensors: Sequence[Tensor], spans: Numbers) -> list[Tensor]:
+def find_overlapping(tensors: Sequence[Tensor], spans: Int64Array) -> list[Tensor]:
     """Return the tensors whose span of memory overlaps another's. `spans` has the `span_bytes` of each."""
     starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
     ends = starts + spans

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy
-from instep._torch.tensors import plain_parts
+from instep._torch.tensors import dense_components
 
 _ROW_WORDS = 1024
 _ROW_BYTES = 4 * _ROW_WORDS
@@ -40,11 +40,11 @@ def _constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 def _blocks(pieces: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
     """Split and regroup tensors of bytes into blocks of at most `limit` bytes."""
     cut = [chunk for piece in pieces for chunk in (piece.split(limit) if piece.numel() > limit else (piece,))]
-    for indices in packing.runs(enumerate(map(Tensor.numel, cut)), limit):
+    for indices in packing.chunk_by_size(enumerate(map(Tensor.numel, cut)), limit):
         yield [cut[index] for index in indices]
 
 
-def of_whole(tensor: Tensor) -> int:
+def of_tensor(tensor: Tensor) -> int:
     """Compute a checksum of any one tensor, several times as fast as copying it. This waits for the device."""
     if tensor.is_meta or is_lazy(tensor):
         return 0
@@ -100,7 +100,7 @@ def of_groups(groups: Iterable[Iterable[Tensor]], same_nans: bool = False) -> li
     for group in groups:
         pieces: dict[torch.device, list[Tensor]] = {}
         for tensor in group:
-            for dense in plain_parts(tensor):
+            for dense in dense_components(tensor):
                 data = packing.as_bytes(_with_canonical_nans(dense) if same_nans else dense)
                 pieces.setdefault(dense.device, []).append(data)
         sums.append(list(map(of_bytes, pieces.values())))
@@ -109,7 +109,7 @@ def of_groups(groups: Iterable[Iterable[Tensor]], same_nans: bool = False) -> li
         device: iter(torch.stack([value for value in on_devices if value.device == device]).tolist())
         for device in {value.device for value in on_devices}
     }
-    return [fold(next(read[value.device]) if isinstance(value, Tensor) else value for value in own) for own in sums]
+    return [combine(next(read[value.device]) if isinstance(value, Tensor) else value for value in own) for own in sums]
 
 
 def _with_canonical_nans(tensor: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ def _with_canonical_nans(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def fold(sums: Iterable[int]) -> int:
+def combine(sums: Iterable[int]) -> int:
     """Combine checksums into one, which depends on their order."""
     total = 0
     for value in sums:

@@ -18,7 +18,7 @@ def is_lazy(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer)
 
 
-def is_ordinary(tensor: Tensor) -> bool:
+def is_plain_dense(tensor: Tensor) -> bool:
     """Return whether this is a strided tensor or parameter, and of no subclass."""
     return type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
 
@@ -28,33 +28,33 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def dtype_named(name: str) -> torch.dtype:
+def dtype_from_name(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
-def unsupported(tensor: Tensor) -> str | None:
+def why_unsupported(tensor: Tensor) -> str | None:
     """Return the reason why this tensor cannot be replicated, or None if it can."""
     if torch_tensors.is_dtensor(tensor):
         return "a DTensor"
     return "on the meta device" if tensor.device.type == "meta" else None
 
 
-def form(tensor: Tensor) -> str:
+def describe_format(tensor: Tensor) -> str:
     """Describe a tensor's dtype and, if it is not a plain dense one, how it is stored. The ranks compare this text."""
     dtype = dtype_name(tensor.dtype)
-    if reason := unsupported(tensor):
+    if reason := why_unsupported(tensor):
         return f"{dtype}, {reason}"
-    if is_lazy(tensor) or is_ordinary(tensor):
+    if is_lazy(tensor) or is_plain_dense(tensor):
         return dtype
-    components = [(dtype_name(each.dtype), *each.shape) for each in torch_tensors.plain_parts(tensor)]
+    components = [(dtype_name(each.dtype), *each.shape) for each in torch_tensors.dense_components(tensor)]
     return dtype if components == [(dtype, *tensor.shape)] else f"{dtype}, stored as {components}"
 
 
 def _signature(tensor: Tensor) -> tuple[Any, ...]:
-    if is_ordinary(tensor):
+    if is_plain_dense(tensor):
         return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-    return None if is_lazy(tensor) else tensor.shape, form(tensor), tensor.device
+    return None if is_lazy(tensor) else tensor.shape, describe_format(tensor), tensor.device
 
 
 class LayoutSnapshot:
@@ -67,7 +67,7 @@ class LayoutSnapshot:
 
     @staticmethod
     def _make_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-        return torch_tensors.layout_guard(tensors) if all(map(is_ordinary, tensors)) else None
+        return torch_tensors.layout_guard(tensors) if all(map(is_plain_dense, tensors)) else None
 
     def matches(self, tensors: Sequence[Tensor]) -> bool:
         if len(tensors) != len(self._signatures):
@@ -83,4 +83,4 @@ class LayoutSnapshot:
 
 def has_values(tensor: Tensor) -> bool:
     """Return whether a tensor can be read, which it cannot while offloading has freed its storage."""
-    return not is_ordinary(tensor) or not tensor.numel() or bool(tensor.untyped_storage().nbytes())
+    return not is_plain_dense(tensor) or not tensor.numel() or bool(tensor.untyped_storage().nbytes())

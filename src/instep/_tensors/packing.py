@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._torch.tensors import foreach_copy, joined
-from instep._utils.device_events import DeviceEvent
+from instep._torch.device_events import DeviceEvent
+from instep._torch.tensors import flatten_dense, foreach_copy
 
 _MIN_TENSORS_FOR_CAT = 8  # on the CPU, one `cat` of so many tensors takes half the time of their copies
 
 
-def runs(sizes: Iterable[tuple[int, int]], limit: int) -> Iterator[list[int]]:
+def chunk_by_size(sizes: Iterable[tuple[int, int]], limit: int) -> Iterator[list[int]]:
     """Group (index, size) pairs, in order, into lists of indices of total size at most `limit`, or of one item."""
     chunk: list[int] = []
     total = 0
@@ -30,18 +30,18 @@ def runs(sizes: Iterable[tuple[int, int]], limit: int) -> Iterator[list[int]]:
         yield chunk
 
 
-def views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+def split_into_views(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     """Split the start of a flat tensor into consecutive views of these shapes."""
     sizes = list(map(torch.Size.numel, shapes))
     return list(map(Tensor.view, flat[: sum(sizes)].split_with_sizes(sizes), shapes))
 
 
-def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def sequence_getter(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Return an `itemgetter` for these indices that returns a sequence even for one index or none."""
     return itemgetter(*indices) if indices[1:] else lambda items: [items[index] for index in indices]
 
 
-class Pack:
+class TensorPack:
     """A flat tensor at the start of `memory`, with a view for each of the given shapes. Equal shapes lie together."""
 
     def __init__(self, memory: Tensor, shapes: Sequence[torch.Size]) -> None:
@@ -49,40 +49,42 @@ class Pack:
         for index, shape in enumerate(shapes):
             by_shape.setdefault(shape, []).append(index)
         self.flat = memory[: sum(shape.numel() for shape in shapes)]
-        blocks = views(self.flat, [torch.Size((len(indices), *shape)) for shape, indices in by_shape.items()])
+        blocks = split_into_views(
+            self.flat, [torch.Size((len(indices), *shape)) for shape, indices in by_shape.items()]
+        )
         by_index: dict[int, Tensor] = {}
         self._cat_blocks = []  # the blocks that are filled by one `cat`, each with the getter of its tensors
         copied = []
         for block, indices in zip(blocks, by_shape.values(), strict=True):
             by_index.update(zip(indices, block.unbind(), strict=True))
             if block.is_cpu and len(indices) >= _MIN_TENSORS_FOR_CAT and block.dim() > 1 and block.numel():
-                self._cat_blocks.append((picker(indices), block.flatten(0, 1)))
+                self._cat_blocks.append((sequence_getter(indices), block.flatten(0, 1)))
             else:
                 copied += indices
-        self.places = [by_index[index] for index in range(len(shapes))]
-        self._pick_copied = picker(copied)
+        self.views = [by_index[index] for index in range(len(shapes))]
+        self._pick_copied = sequence_getter(copied)
 
     @classmethod
-    def new(cls, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Pack:
+    def new(cls, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> TensorPack:
         return cls(torch.empty(sum(shape.numel() for shape in shapes), dtype=dtype, device=device), shapes)
 
-    def places_in(self, flat: Tensor) -> list[Tensor]:
+    def views_of(self, flat: Tensor) -> list[Tensor]:
         """Return the matching views of another flat tensor, such as a clone of this pack's."""
-        return Pack(flat, [view.shape for view in self.places]).places
+        return TensorPack(flat, [view.shape for view in self.views]).views
 
-    def load(self, tensors: Sequence[Tensor | None]) -> None:
+    def copy_from(self, tensors: Sequence[Tensor | None]) -> None:
         """Copy the tensors in. None stands for zeros."""
         if not all_present(tensors):
             self.flat.zero_()
-            copy_present(self.places, tensors)
+            copy_present(self.views, tensors)
             return
         for pick, block in self._cat_blocks:
             torch.cat(pick(tensors), out=block)  # type: ignore[arg-type]
-        copy_present(self._pick_copied(self.places), self._pick_copied(tensors))
+        copy_present(self._pick_copied(self.views), self._pick_copied(tensors))
 
-    def store(self, tensors: Sequence[Tensor | None]) -> None:
+    def copy_to(self, tensors: Sequence[Tensor | None]) -> None:
         """Copy the values out into these tensors, and skip each None."""
-        copy_present(tensors, self.places)
+        copy_present(tensors, self.views)
 
 
 def all_present(tensors: Sequence[Tensor | None]) -> bool:
@@ -92,21 +94,23 @@ def all_present(tensors: Sequence[Tensor | None]) -> bool:
 def copy_present(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
     """Copy each source into its target, and skip the pairs that have a None."""
     if not all_present([*targets, *sources]):
-        pick = picker([index for index, pair in enumerate(zip(targets, sources, strict=True)) if all_present(pair)])
+        pick = sequence_getter(
+            [index for index, pair in enumerate(zip(targets, sources, strict=True)) if all_present(pair)]
+        )
         targets, sources = pick(targets), pick(sources)
     if targets:
         foreach_copy(targets, sources)
 
 
-def end_to_end(
+def flat_copy(
     tensors: Sequence[Tensor | None], shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """Concatenate the flattened tensors in new memory, with zeros for each None."""
     if all_present(tensors):
-        flat = joined(tensors)
+        flat = flatten_dense(tensors)
         return flat.to(dtype, copy=True) if flat.dtype != dtype or len(tensors) == 1 else flat
     flat = torch.zeros(sum(shape.numel() for shape in shapes), dtype=dtype, device=device)
-    copy_present(views(flat, shapes), tensors)
+    copy_present(split_into_views(flat, shapes), tensors)
     return flat
 
 
@@ -114,7 +118,7 @@ def current_stream(device: torch.device) -> torch.Stream | None:
     return None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
 
-def give_back(memory: Tensor, owner: torch.Stream | None) -> None:
+def release_to_stream(memory: Tensor, owner: torch.Stream | None) -> None:
     """Make `owner`, the stream that allocated a tensor, wait for the current stream. Call this after the last use.
 
     The caching allocator may reuse the memory on that stream as soon as the tensor is freed.
@@ -128,7 +132,7 @@ def _is_materialised(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
-def plain(tensor: Tensor) -> Tensor:
+def materialised(tensor: Tensor) -> Tensor:
     """Return the tensor, or a copy if it is not contiguous, or is conjugated or negated lazily."""
     return tensor if _is_materialised(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
 
@@ -141,14 +145,14 @@ def as_real(flat: Tensor) -> Tensor:
 def as_bytes(tensor: Tensor) -> Tensor:
     """Return the values as a flat tensor of bytes, in their logical order: a view if possible, or else a copy."""
     # One element counts as contiguous with any stride, but cannot be reinterpreted with it.
-    return plain(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return materialised(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def to_bytes(tensor: Tensor) -> bytes:
     return as_bytes(tensor).numpy().tobytes()
 
 
-def stacked(data: bytes, like: Tensor) -> Tensor:
+def stack_from_bytes(data: bytes, like: Tensor) -> Tensor:
     """Rebuild CPU tensors like `like` from their concatenated bytes, stacked along a new first dimension."""
     return torch.frombuffer(bytearray(data), dtype=like.dtype).view(-1, *like.shape)
 
@@ -165,14 +169,14 @@ def _write_bytes(tensor: Tensor, data: Tensor) -> None:
     tensor.copy_(values)
 
 
-def broadcast_packs(tensors: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
+def group_for_broadcast(tensors: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
     """Group the non-empty tensors by type of device, into lists of at most `limit` bytes, or of one tensor.
 
     The device's index plays no role, since the ranks may number their devices differently.
     """
     for device_type in sorted({tensor.device.type for tensor in tensors}):
         sizes = ((i, t.nbytes) for i, t in enumerate(tensors) if t.device.type == device_type and t.numel())
-        for chunk in runs(sizes, limit):
+        for chunk in chunk_by_size(sizes, limit):
             yield [tensors[index] for index in chunk]
 
 

@@ -106,6 +106,8 @@ def _sequence_like(original: Any, children: list[Any]) -> Any:
 
 def new_dataclass(cls: type, attributes: Mapping[str, Any]) -> Any:
     """Make an instance without calling `__init__`, since `__post_init__` has already acted on these values."""
+    if issubclass(cls, dict):  # as Hugging Face's outputs are, whose constructor also fills the dict
+        return cls(**attributes)
     instance: object = object.__new__(cls)
     for name, value in attributes.items():
         object.__setattr__(instance, name, value)

@@ -33,7 +33,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 
 from instep._tensors import pytree
-from instep._utils.classes import find_class, name_of
+from instep._utils.classes import find_class, qualified_name
 from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError, first_line, warn
 
 Recipe = dict[str, Any] | None
@@ -103,6 +103,8 @@ class Serializer(abc.ABC):
         result = _empty_copy(contents)
         for key, child in contents.items():
             plain_key, key_recipe = self._encode(key)
+            if plain_key in result:
+                raise _UnsupportedValueError(f"dict with two keys that would both be stored as {plain_key!r}")
             result[plain_key] = child
             if key_recipe:
                 recipe.setdefault("keys", {})[plain_key] = key_recipe
@@ -190,14 +192,14 @@ class WeightsOnlySerializer(Serializer):
         if cls is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
             return {"kind": "array"}, torch.from_numpy(value.copy())
         if cls is np.ndarray and value.dtype.kind in "US":
-            return {"kind": "array", "name": value.dtype.str}, value.tolist()
+            return {"kind": "array", "name": value.dtype.str} | _shape_if_empty(value), value.tolist()
         if isinstance(value, enum.Enum):
             plain = value.value if type(value.value) in (int, str) else value.name
-            return {"kind": "enum", "name": name_of(cls)}, plain
+            return {"kind": "enum", "name": qualified_name(cls)}, plain
         if dataclasses.is_dataclass(cls):
-            return {"kind": "dataclass", "name": name_of(cls)}, pytree.attributes_of(value)
+            return {"kind": "dataclass", "name": qualified_name(cls)}, pytree.attributes_of(value)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return {"kind": "namedtuple", "name": name_of(cls)}, tuple(value)
+            return {"kind": "namedtuple", "name": qualified_name(cls)}, tuple(value)
         if cls is collections.deque:
             return {"kind": "deque", "length": value.maxlen}, list(value)
         if isinstance(value, collections.defaultdict):
@@ -211,7 +213,8 @@ class WeightsOnlySerializer(Serializer):
         name = recipe.get("name", "")
         match recipe["kind"]:
             case "array":
-                return np.array(contents, name) if name else contents.numpy()
+                array = np.array(contents, name) if name else contents.numpy()
+                return array.reshape(recipe.get("shape", array.shape))
             case "enum":
                 cls = _saved_class(name, example, enum.Enum)
                 is_name = contents in cls.__members__ and type(cls[contents].value) not in (int, str)
@@ -235,6 +238,11 @@ class WeightsOnlySerializer(Serializer):
             f"{name}{path} holds what torch.load(weights_only=True) does not open ({reason}).\nSave numbers, strings, "
             "tensors, arrays, enums, dataclasses, and lists or dicts of them, such as vars(args) or str(path)."
         )
+
+
+def _shape_if_empty(array: Any) -> dict[str, Any]:
+    """Return the recipe's entry for a shape that nested lists cannot show."""
+    return {"shape": list(array.shape)} if 0 in array.shape[:-1] else {}
 
 
 def _why_torch_load_refuses(value: Any) -> str:
@@ -297,16 +305,16 @@ class JsonSerializer(Serializer):
         if isinstance(value, np.ndarray):
             return _take_array_apart(value)
         if isinstance(value, Mapping):  # JSON's keys are strings, so this becomes [key, value, key, value, ...]
-            name = "" if cls is dict else name_of(cls)
+            name = "" if cls is dict else qualified_name(cls)
             return {"kind": "mapping", "name": name}, list(itertools.chain.from_iterable(value.items()))
         if isinstance(value, tuple):
-            return {"kind": "namedtuple", "name": name_of(cls), "fields": _field_names(cls)}, list(value)
+            return {"kind": "namedtuple", "name": qualified_name(cls), "fields": _field_names(cls)}, list(value)
         if isinstance(value, (list, set)):
             return {"kind": "set"} if isinstance(value, set) else {}, list(value)
         if pytree.is_dataclass_instance(value):
             attributes = pytree.attributes_of(value)
-            _known_dataclasses[(name_of(cls), *attributes)] = cls
-            return {"kind": "dataclass", "name": name_of(cls)}, attributes
+            _known_dataclasses[(qualified_name(cls), *attributes)] = cls
+            return {"kind": "dataclass", "name": qualified_name(cls)}, attributes
         raise _UnsupportedValueError(cls.__name__)
 
     def _put_together(self, recipe: dict[str, Any], contents: Any, example: Any) -> Any:

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from instep._tensors.kinds import is_ordinary
+from instep._tensors.kinds import is_plain_dense
 
 
-def is_rounded(weight: Tensor) -> bool:
+def has_rounding_tolerance(weight: Tensor) -> bool:
     """Return whether `rounding_tolerances` can take this weight: dense, not empty, and a float of 16 bits or more."""
-    return is_ordinary(weight) and weight.is_floating_point() and weight.itemsize > 1 and weight.numel() > 0
+    return is_plain_dense(weight) and weight.is_floating_point() and weight.itemsize > 1 and weight.numel() > 0
 
 
-def tolerances(weights: Sequence[Tensor]) -> list[float]:
+def rounding_tolerances(weights: Sequence[Tensor]) -> list[float]:
     """Return, for each weight, the most by which rounding may have changed one of its elements.
 
     Adding and then subtracting a larger value leaves that value's rounding error, so the bound follows the largest

@@ -27,12 +27,12 @@ _RUN_BACKWARD_ARGUMENTS = (
 )  # fmt: skip
 
 
-def untraced(function: Function, recursive: bool = True) -> Function:
+def disable_compile(function: Function, recursive: bool = True) -> Function:
     """Keep `torch.compile` out of a function, like `torch.compiler.disable`, but import dynamo only on first use."""
     return cast(Function, torch._disable_dynamo(function, recursive))
 
 
-def applied(function: Any, *arguments: object) -> Tensor:
+def apply_function(function: Any, *arguments: object) -> Tensor:
     """Call `apply` of a `torch.autograd.Function`, which has no type annotations."""
     return cast(Tensor, function.apply(*arguments))
 
@@ -54,7 +54,7 @@ def intercept_backward(around: AroundBackward, around_grad: AroundBackward | Non
     class InterceptingEngine(torch._C._ImperativeEngine):
         """Stands in for torch's engine, and runs each backward pass on the real one."""
 
-        @untraced
+        @disable_compile
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             call = dict(zip(_RUN_BACKWARD_ARGUMENTS, args, strict=False), **kwargs)
             run = functools.partial(engine.run_backward, **call)
@@ -72,10 +72,10 @@ def intercept_backward(around: AroundBackward, around_grad: AroundBackward | Non
 
 def in_backward() -> bool:
     """Return whether this thread is running a backward pass, which includes autograd's own threads for devices."""
-    return graph_task() != -1
+    return graph_task_id() != -1
 
 
-def graph_task() -> int:
+def graph_task_id() -> int:
     """Return the id of the backward pass that is running, or -1."""
     return torch._C._current_graph_task_id()
 
@@ -85,7 +85,7 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     Variable._execution_engine.queue_callback(callback)
 
 
-def keeps_graph() -> bool:
+def is_graph_retained() -> bool:
     """Return whether the backward pass that is running retains its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
@@ -114,7 +114,7 @@ def graph_nodes(roots: Roots) -> Iterator[Any]:
                 nodes.append(next_node)
 
 
-def graph_clock() -> int:
+def next_sequence_nr() -> int:
     """Return the sequence number of this thread's next autograd node. It serves as a clock that dates the nodes."""
     return int(torch.autograd._get_sequence_nr())
 

@@ -18,20 +18,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
-from instep._torch.autograd import untraced
+from instep._torch.autograd import disable_compile
 from instep._torch.optim import parameters_of
 from instep._torch.requirements import refuse_torch
 
-Measure = Callable[[list[Tensor]], Tensor]  # `get_total_norm`, with the caller's other arguments bound
+NormFunction = Callable[[list[Tensor]], Tensor]  # `get_total_norm`, with the caller's other arguments bound
 
 
-class Call(NamedTuple):
+class ClippingCall(NamedTuple):
     """An intercepted call that clips or unscales gradients."""
 
     run: Callable[[], Any]  # makes the original call
     parameters: list[Tensor]
-    words: str  # what the call does to the gradients, for the ranks to compare; "" if it only measures their norm
-    takes_a_norm: bool = False  # as `clip_grad_norm_` does
+    effect: str  # what the call does to the gradients, for the ranks to compare; "" if it only measures their norm
+    computes_norm: bool = False  # as `clip_grad_norm_` does
     given_norm: Tensor | None = None  # the argument of `clip_grads_with_norm_`
     scaler: Any = None  # the `GradScaler` that unscales
 
@@ -47,7 +47,7 @@ def _as_list(tensors: Any) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def start_scalers_late(may_have_scaled_nothing: Callable[[], bool]) -> None:
+def initialise_scalers_on_demand(may_have_scaled_nothing: Callable[[], bool]) -> None:
     """Let a `GradScaler` unscale and step before it has scaled any loss, whenever the given function returns True.
 
     A scaler initialises itself at its first loss, which a rank that has had no part of a batch has never seen.
@@ -64,7 +64,7 @@ def start_scalers_late(may_have_scaled_nothing: Callable[[], bool]) -> None:
 
 
 def intercept_clipping(
-    around_clipping: Callable[[Call], Any], around_norm: Callable[[Measure, list[Tensor]], Tensor]
+    around_clipping: Callable[[ClippingCall], Any], around_norm: Callable[[NormFunction, list[Tensor]], Tensor]
 ) -> None:
     """Send clipping and unscaling through `around_clipping`, and `get_total_norm` through `around_norm`."""
     state = _InterceptionState()
@@ -74,27 +74,27 @@ def intercept_clipping(
         effect = "" if limit == math.inf else f"{limit} {norm_type}"
         # If there are no parameters, torch gets the caller's own argument, so that it warns of an exhausted generator.
         run = lambda: original(clipped or parameters, max_norm, norm_type, *args, **kwargs)  # noqa: E731
-        return around_clipping(Call(run, clipped, effect, takes_a_norm=True))
+        return around_clipping(ClippingCall(run, clipped, effect, computes_norm=True))
 
     def by_value(original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any) -> Any:
         clipped = _as_list(parameters)
         run = lambda: original(clipped, clip_value, *args, **kwargs)  # noqa: E731
-        return around_clipping(Call(run, clipped, f"{clip_value}"))
+        return around_clipping(ClippingCall(run, clipped, f"{clip_value}"))
 
     def with_norm(original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
         clipped = _as_list(parameters)
         run = lambda: original(clipped, max_norm, total_norm, *args, **kwargs)  # noqa: E731
-        return around_clipping(Call(run, clipped, f"{float(max_norm)} given", given_norm=total_norm))
+        return around_clipping(ClippingCall(run, clipped, f"{float(max_norm)} given", given_norm=total_norm))
 
     def total_norm(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         return around_norm(lambda gradients: original(gradients, *args, **kwargs), _as_list(tensors))
 
     def unscale(original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         run = lambda: original(scaler, optimizer, *args, **kwargs)  # noqa: E731
-        return around_clipping(Call(run, parameters_of(optimizer), "unscale", scaler=scaler))
+        return around_clipping(ClippingCall(run, parameters_of(optimizer), "unscale", scaler=scaler))
 
     def patched(original: Any, handle: Callable[..., Any]) -> Any:
-        @untraced
+        @disable_compile
         def function(*args: Any, **kwargs: Any) -> Any:
             if state.probed is not None:
                 return state.probed.append(handle.__name__)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 
 from instep._torch.probes import probe_compiler
 from instep._utils.background import in_background
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 Graph = Callable[..., Any]
 # Takes the dispatch mode that was on, the graph as dynamo traced it, its compiled form, and the arguments.
@@ -34,12 +34,12 @@ def intercept_compiled_graphs(mode_class: type, around_graph: AroundGraph) -> No
         return isinstance(_get_current_dispatch_mode(), mode_class)
 
     # Dynamo turns modes off while it compiles, except where it splits graphs at the buckets.
-    @around(convert_frame, "_compile")
+    @monkey_patch(convert_frame, "_compile")
     def _(compile_frame: Any, *args: Any, **kwargs: Any) -> Any:
         with _pop_mode_temporarily() if is_on() else contextlib.nullcontext():
             return compile_frame(*args, **kwargs)
 
-    @around(OutputGraph, "call_user_compiler")
+    @monkey_patch(OutputGraph, "call_user_compiler")
     def _(compile_graph: Any, output: Any, traced: Graph, *args: Any, **kwargs: Any) -> Graph:
         compiled: Graph = compile_graph(output, traced, *args, **kwargs)
 

@@ -26,10 +26,10 @@ QUIET_NCCL_WATCHDOG = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
 }
-WHERE_GROUPS_START = (dist, distributed_c10d)  # both export `init_process_group`
+MODULES_WITH_INIT_PROCESS_GROUP = (dist, distributed_c10d)  # both export `init_process_group`
 
 
-def methods_that_bring_values() -> list[str]:
+def receiving_methods() -> list[str]:
     """Return the names of the methods of `ProcessGroup` through which a rank receives other ranks' data."""
     verbs = ("all", "broadcast", "gather", "recv", "reduce", "scatter")
     return [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(verbs)]
@@ -58,7 +58,7 @@ def _backend(group: dist.ProcessGroup, device_type: str) -> Any:
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG wraps it
 
 
-def default_library(device_type: str) -> str:
+def default_backend(device_type: str) -> str:
     """Return the name of torch's default backend for this kind of device, or "gloo" if this build lacks that one."""
     name = dist.Backend.default_device_backend_map.get(device_type, "gloo")
     return name if dist.is_backend_available(name) else "gloo"
@@ -71,7 +71,7 @@ def accelerator_count() -> int:
     return torch.accelerator.device_count() if has_backend else 0
 
 
-class Library:
+class UserBackend:
     """The backend that the user's group has for one kind of device. It does not keep that group alive."""
 
     def __init__(self, name: str, group: dist.ProcessGroup, device_type: str) -> None:
@@ -121,7 +121,7 @@ class Library:
         if self.name not in ("nccl", "xccl"):
             raise InstepError(
                 f"instep cannot make a private group of the {self.name!r} backend.\n"
-                f"Start the process group with {default_library(self._device_type)!r}."
+                f"Start the process group with {default_backend(self._device_type)!r}."
             )
         kind = getattr(dist, f"ProcessGroup{self.name.upper()}")
         return kind(store, rank, len(ranks), private_options(kind.Options(), user_options, ranks, label, timeout))
@@ -139,10 +139,10 @@ def private_options(options: Any, user_options: Any, ranks: list[int], label: st
     return options
 
 
-def libraries_of(group: dist.ProcessGroup) -> dict[str, Library]:
+def backends_of(group: dist.ProcessGroup) -> dict[str, UserBackend]:
     """Return the group's backends by device type."""
     pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
-    return {device_type: Library(name, group, device_type) for device_type, name in pairs}
+    return {device_type: UserBackend(name, group, device_type) for device_type, name in pairs}
 
 
 def group_timeout(group: dist.ProcessGroup) -> float:
@@ -173,7 +173,7 @@ def allgather_options() -> Any:
     return torch._C._distributed_c10d.AllgatherOptions()
 
 
-def collectives_so_far(group: Any) -> int | None:
+def count_collectives(group: Any) -> int | None:
     """Return how many collectives this rank has launched on the group, or None if a backend does not count them."""
     try:
         return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.swa_utils import update_bn
 
-from instep._utils.user_code import outward
+from instep._utils.user_code import frames_outward
 
 InstanceNormBase = _InstanceNorm
 NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
@@ -83,7 +83,7 @@ def has_cached_parametrizations() -> bool:
 
 def layers_under_update_bn() -> list[Any]:
     """Return the norm layers of the model that `update_bn` is updating, if that function is on the stack."""
-    for frame in outward(sys._getframe()):
+    for frame in frames_outward(sys._getframe()):
         if frame.f_code is _UPDATE_BN:
             return [layer for layer in frame.f_locals["model"].modules() if isinstance(layer, _NormBase)]
     return []

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, dataloader, get_worker_info
 from torch.utils.data._utils import signal_handling, worker
 
-from instep._utils.user_code import outward
+from instep._utils.user_code import frames_outward
 
 LoaderIterator = dataloader._BaseDataLoaderIter
 # Not their subclasses, which keep their own account of what has been prefetched.
@@ -49,19 +49,19 @@ def _counts(attributes: dict[str, Any]) -> tuple[int, int]:
     return taken, attributes.get("_send_idx", taken) - taken
 
 
-def read_by(iterator: Any) -> tuple[Any, Any, Iterator[Any], int]:
+def iterator_internals(iterator: Any) -> tuple[Any, Any, Iterator[Any], int]:
     """Return a DataLoader iterator's dataset, its index sampler, the indices to come, and its number of workers."""
     return iterator._dataset, iterator._index_sampler, iterator._sampler_iter, iterator._num_workers
 
 
-def reader_of(sampler: object) -> LoaderProgress | None:
+def find_loader_progress(sampler: object) -> LoaderProgress | None:
     """Find on the stack the DataLoader iterator that reads this sampler. Call this from the sampler's iterator."""
-    frames = (frame for frame in islice(outward(sys._getframe(1)), 10) if frame.f_globals is vars(dataloader))
+    frames = (frame for frame in islice(frames_outward(sys._getframe(1)), 10) if frame.f_globals is vars(dataloader))
     found = next((frame.f_locals.get("self") for frame in frames), None)
     return LoaderProgress(found, sampler) if type(found) in _ITERATORS else None
 
 
-def after_worker_signals(call: Callable[[], None]) -> None:
+def call_after_worker_signal_setup(call: Callable[[], None]) -> None:
     """If this forked child becomes a DataLoader's worker, run `call` once torch has set its signal handlers."""
     handling: Any = signal_handling
     set_handlers = handling._set_worker_signal_handlers
@@ -80,7 +80,7 @@ def import_in_forkserver(module: str) -> None:
 
 
 @contextlib.contextmanager
-def as_if_no_worker() -> Iterator[None]:
+def worker_info_hidden() -> Iterator[None]:
     """Have `get_worker_info()` return None, so that an IterableDataset does not shard itself by worker."""
     module: Any = worker
     info, module._worker_info = module._worker_info, None
@@ -90,6 +90,6 @@ def as_if_no_worker() -> Iterator[None]:
         module._worker_info = info
 
 
-def show_worker(dataset: object) -> None:
+def set_worker_dataset(dataset: object) -> None:
     """Set `get_worker_info().dataset`, which is frozen. This does not change which dataset the worker reads."""
     object.__setattr__(get_worker_info(), "dataset", dataset)

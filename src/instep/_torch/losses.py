@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-MEAN = 1  # how a loss function's autograd node stores `reduction="mean"`
+REDUCTION_MEAN = 1  # how a loss function's autograd node stores `reduction="mean"`
 
 
 class MeanOverLabels(NamedTuple):
@@ -20,7 +20,7 @@ class MeanOverLabels(NamedTuple):
     class_weights: Tensor | None
 
 
-def holds(node: Any, name: str) -> bool:
+def has_saved_tensor(node: Any, name: str) -> bool:
     """Return whether an autograd node has this saved tensor at hand.
 
     Reading one that activation checkpointing has dropped would run the forward pass again.
@@ -33,7 +33,7 @@ def means_over_labels(loss: Tensor) -> Iterator[MeanOverLabels]:
     nodes: list[Any] = [loss.grad_fn]
     seen = {None, *nodes}
     for node in filter(None, nodes):
-        if holds(node, "total_weight") and node._saved_reduction == MEAN:
+        if has_saved_tensor(node, "total_weight") and node._saved_reduction == REDUCTION_MEAN:
             ignore_index = node._saved_ignore_index
             ignore_index -= 2**64 * (ignore_index >= 2**63)  # torch returns it as an unsigned number
             yield MeanOverLabels(node, node._saved_total_weight, ignore_index, node._saved_weight)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from instep._utils.user_code import is_users, outward
+from instep._utils.user_code import frames_outward, is_user_frame
 
 # These overwrite their first argument without reading it, which their schemas do not tell apart from an update.
 _OVERWRITES = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_", "index_put_", "index_copy_"}
@@ -141,10 +141,10 @@ def in_summed_loss() -> bool:
 
     Several of those losses are composed of other operators, so only the Python stack shows it.
     """
-    for frame in outward(sys._getframe()):
+    for frame in frames_outward(sys._getframe()):
         if frame.f_globals is vars(F):
             return bool(frame.f_locals.get("reduction") == "sum")
-        if is_users(frame):
+        if is_user_frame(frame):
             break
     return False
 

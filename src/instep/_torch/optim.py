@@ -20,7 +20,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 _HOOK_KEY = "instep"  # under which `set_last_pre_hook` stores its hook in the optimizer
 
 
-def import_what_optimizers_need() -> None:
+def import_dynamo() -> None:
     """Import dynamo ahead of time. Otherwise a process's first optimizer does so, which takes about a second."""
     importlib.import_module("torch._dynamo")
 
@@ -38,7 +38,7 @@ def closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., A
     return closure if callable(closure) else None
 
 
-def around_closure(args: tuple[Any, ...], kwargs: dict[str, Any], around: Callable[[Callable[[], Any]], Any]) -> Any:
+def wrap_closure(args: tuple[Any, ...], kwargs: dict[str, Any], around: Callable[[Callable[[], Any]], Any]) -> Any:
     """Return the result for a step's pre-hook that sends each call of the closure, if any, through `around`."""
     if (closure := closure_of(args, kwargs)) is None:
         return None
@@ -51,7 +51,7 @@ def around_closure(args: tuple[Any, ...], kwargs: dict[str, Any], around: Callab
     return (args[0], wrapped_closure, *args[2:]), kwargs
 
 
-def steers_by_loss(cls: type[Optimizer]) -> bool:
+def uses_loss_value(cls: type[Optimizer]) -> bool:
     """Return whether this class of optimizer makes decisions from the value of the loss, as LBFGS does.
 
     Any optimizer whose step requires a closure is taken to do so.
@@ -60,7 +60,7 @@ def steers_by_loss(cls: type[Optimizer]) -> bool:
     return issubclass(cls, LBFGS) or (closure is not None and closure.default is closure.empty)
 
 
-def plain_settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+def plain_hyperparameters(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     """Return a parameter group's hyperparameters as plain values, and None for any that is on a device or opaque."""
 
     def plain(value: Any) -> Any:
@@ -95,7 +95,7 @@ def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) ->
     hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
 
 
-def guard_step(optimizer: Optimizer, on_error: Callable[[BaseException], None]) -> None:
+def call_on_step_error(optimizer: Optimizer, on_error: Callable[[BaseException], None]) -> None:
     """Call `on_error` whenever the optimizer's step raises.
 
     Torch runs no hook after an exception, so this wraps `step` on the instance, as schedulers do.
@@ -138,7 +138,7 @@ def in_nested_step() -> bool:
     return len(_running_steps()) > 1
 
 
-def in_own_step(optimizer: Optimizer) -> bool:
+def in_recursive_step(optimizer: Optimizer) -> bool:
     """Return, inside a step hook, whether the same optimizer's `step()` made this call, as through `super()`."""
     return any(frame.f_locals.get("self") is optimizer for frame in _running_steps()[1:])
 

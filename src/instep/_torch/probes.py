@@ -12,9 +12,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data._utils import worker
 
-from instep._torch.optim import in_nested_step, in_own_step, only_global_hook
+from instep._torch.optim import in_nested_step, in_recursive_step, only_global_hook
 from instep._torch.requirements import refuse_torch
-from instep._torch.tensors import identities, in_functional_call, versions
+from instep._torch.tensors import identity_tokens, in_functional_call, versions
 
 
 def probe_observations() -> None:
@@ -64,13 +64,13 @@ def _asks_packages_when_saving() -> bool:
 def _sees_writes() -> bool:
     parameter = nn.Parameter(torch.zeros(1, device="cpu"))
     parameter.grad = torch.zeros_like(parameter)
-    (identity,), (version,) = identities([parameter.grad]), versions([parameter.grad])
+    (identity,), (version,) = identity_tokens([parameter.grad]), versions([parameter.grad])
     parameter.grad[0] = 1
-    if identities([parameter.grad])[0] is not identity or versions([parameter.grad]) == [version]:
+    if identity_tokens([parameter.grad])[0] is not identity or versions([parameter.grad]) == [version]:
         return False
     parameter.grad = None
     parameter.grad = torch.zeros_like(parameter)
-    return identities([parameter.grad])[0] is not identity
+    return identity_tokens([parameter.grad])[0] is not identity
 
 
 def _nesting_of_steps() -> list[tuple[bool, bool]]:
@@ -84,7 +84,7 @@ def _nesting_of_steps() -> list[tuple[bool, bool]]:
 
     seen: list[tuple[bool, bool]] = []
     outer, inner = (NestingOptimizer([torch.zeros(1, device="cpu")], {}) for _ in range(2))
-    with only_global_hook(lambda optimizer, *_: seen.append((in_nested_step(), in_own_step(optimizer)))):
+    with only_global_hook(lambda optimizer, *_: seen.append((in_nested_step(), in_recursive_step(optimizer)))):
         outer.step(inner)
         outer.step(outer)
     return seen

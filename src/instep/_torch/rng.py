@@ -21,7 +21,7 @@ from instep._torch.distributed import accelerator_count
 _PlainState = tuple[bytes, tuple[Any, ...]]
 
 
-def derive(*key: object) -> int:
+def derive_seed(*key: object) -> int:
     """Compute a 63-bit seed from a key of numbers and strings. Every process gets the same seed from the same key."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
 
@@ -37,7 +37,7 @@ def started_accelerator() -> Any:
     return module if has_started and accelerator_count() else None
 
 
-def start(seed: int) -> None:
+def seed_all(seed: int) -> None:
     """Give all RNGs this seed, as users do by hand."""
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
@@ -46,11 +46,11 @@ def start(seed: int) -> None:
 
 def seed_from(*key: object) -> None:
     """Seed all RNGs from a key. Each gets a seed of its own, since three of them are the same algorithm."""
-    torch.default_generator.manual_seed(derive("torch", *key))  # `torch.manual_seed` is far slower
-    np.random.seed(derive("numpy", *key) % 2**32)
-    random.seed(derive("python", *key))
+    torch.default_generator.manual_seed(derive_seed("torch", *key))  # `torch.manual_seed` is far slower
+    np.random.seed(derive_seed("numpy", *key) % 2**32)
+    random.seed(derive_seed("python", *key))
     if accelerator := started_accelerator():
-        accelerator.manual_seed_all(derive("accelerator", *key))
+        accelerator.manual_seed_all(derive_seed("accelerator", *key))
 
 
 class RngSnapshot:
@@ -69,7 +69,7 @@ class RngSnapshot:
         self._states = _plain_states(tensors, self._of_numpy, self._of_python)
         self.names = self._states.keys()
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         torch.set_rng_state(self._of_torch)
         algorithm, key, *rest = self._of_numpy
         np.random.set_state((algorithm, key.tolist(), *rest))  # NumPy reads a list 20 times as fast as an array
@@ -114,22 +114,22 @@ def _checksum(plain: _PlainState) -> int:
     return zlib.crc32(data, hash(numbers) % 2**32)
 
 
-def keep() -> Callable[[], None]:
+def make_restorer() -> Callable[[], None]:
     """Return a function that restores the RNGs to their present states."""
-    return RngSnapshot().put_back
+    return RngSnapshot().restore
 
 
 @contextlib.contextmanager
-def kept() -> Iterator[None]:
+def preserved() -> Iterator[None]:
     """Undo all draws and seeding in this block, like `torch.random.fork_rng` for all RNGs."""
     snapshot = RngSnapshot()
     try:
         yield
     finally:
-        snapshot.put_back()
+        snapshot.restore()
 
 
-def state() -> dict[str, Any]:
+def get_state() -> dict[str, Any]:
     """Return the RNGs' states by name, as hexadecimal text and numbers, which fit in JSON and in any checkpoint."""
     _, key, *numpy_rest = np.random.get_state()
     version, words, next_gauss = random.getstate()

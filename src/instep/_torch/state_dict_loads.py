@@ -10,7 +10,7 @@ from torch import nn
 from instep._torch.requirements import refuse_torch
 
 
-def intercept_loading(after: Callable[[nn.Module, set[str]], None]) -> None:
+def intercept_load_state_dict(after: Callable[[nn.Module, set[str]], None]) -> None:
     """After each module is loaded, call `after` with it and the names of its own buffers that the state dict had."""
     load, probe, probed = nn.Module._load_from_state_dict, nn.Module(), []
 

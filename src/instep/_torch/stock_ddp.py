@@ -22,7 +22,7 @@ BatchNormBase = _BatchNorm
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
 
 
-def parts_replicas_on_purpose(hook: Any) -> bool:
+def lets_replicas_diverge(hook: Any) -> bool:
     """Return whether this is one of torch's communication hooks under which the replicas differ by design."""
     return getattr(hook, "__module__", "") == _HOOKS + "post_localSGD_hook" or steps_an_optimizer(hook)
 
@@ -54,7 +54,9 @@ def never_compile_frame(code: CodeType) -> None:
     skip_code(code)
 
 
-def replica(module: nn.Module, move: Callable[[Tensor, bool], Tensor], copies: dict[int, nn.Module]) -> nn.Module:
+def shallow_replica(
+    module: nn.Module, move: Callable[[Tensor, bool], Tensor], copies: dict[int, nn.Module]
+) -> nn.Module:
     """Return a shallow copy of a module and its children, whose tensors are `move(tensor, is_buffer)`.
 
     `copies` has the modules that are copied already, by id, so that a shared child stays shared.
@@ -65,7 +67,9 @@ def replica(module: nn.Module, move: Callable[[Tensor, bool], Tensor], copies: d
             vars(module),
             _parameters={key: None if p is None else move(p, False) for key, p in module._parameters.items()},
             _buffers={key: None if b is None else move(b, True) for key, b in module._buffers.items()},
-            _modules={key: None if m is None else replica(m, move, copies) for key, m in module._modules.items()},
+            _modules={
+                key: None if m is None else shallow_replica(m, move, copies) for key, m in module._modules.items()
+            },
             _compiled_call_impl=None,  # it is bound to the original
         )
     return copies[id(module)]

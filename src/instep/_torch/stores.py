@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 LOOPBACK = "127.0.0.1"
 
@@ -84,7 +84,7 @@ def host_or_exit(host: str, port: int, advice: str) -> dist.TCPStore:
 def keep_the_scripts_store_on_loopback(is_one_host: bool) -> None:
     """Patch `init_process_group` to stay on loopback if it is given a loopback address, or always if `is_one_host`."""
 
-    @around(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")
+    @monkey_patch(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")
     def create(original: Callable[..., Any], host: str, port: int, rank: int, *others: Any) -> Any:
         if is_hosted_by_torchrun() or not (is_one_host or is_loopback(host)):
             return original(host, port, rank, *others)

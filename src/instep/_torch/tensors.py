@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._torch.graphs import compiler_captures_graphs
-from instep._utils.user_code import outward
+from instep._torch.cuda_graphs import compiler_captures_graphs
+from instep._utils.user_code import frames_outward
 
 # Returns a module's own dicts of parameters, buffers and children. The public iterators are ten times slower, and hide
 # tied tensors and entries that are None.
-module_tables: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parameters", "_buffers", "_modules")
+module_dicts: Callable[[nn.Module], tuple[Any, Any, Any]] = attrgetter("_parameters", "_buffers", "_modules")
 
 # Copies each source into its target, with few kernels.
 foreach_copy: Callable[[Any, Any], object] = torch._foreach_copy_
@@ -26,7 +26,7 @@ _gradient, _version, _attributes = attrgetter("grad"), attrgetter("_version"), a
 _cdata, _device = attrgetter("_cdata"), attrgetter("device")
 
 
-def gradients(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
+def get_gradients(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Return each parameter's `.grad`, and None for a None."""
     try:
         return list(map(_gradient, parameters))  # this is a third quicker than the line below
@@ -55,7 +55,7 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def identities(tensors: Sequence[Tensor | None]) -> list[object]:
+def identity_tokens(tensors: Sequence[Tensor | None]) -> list[object]:
     """Return, for each tensor, an object that identifies it for good under `is`, and that does not keep it alive.
 
     That is its `__dict__`. An `id` is reused once its tensor is freed, and a weak reference would break `swap_tensors`.
@@ -66,17 +66,17 @@ def identities(tensors: Sequence[Tensor | None]) -> list[object]:
         return [None if tensor is None else vars(tensor) for tensor in tensors]
 
 
-def transient_buffer_names(module: nn.Module) -> set[str]:
+def non_persistent_buffer_names(module: nn.Module) -> set[str]:
     """Name the module's own buffers that `state_dict` leaves out. No public call lists them."""
     return getattr(module, "_non_persistent_buffers_set", set())
 
 
-def is_held_by_torch(tensor: Tensor) -> bool:
+def is_held_by_graph_or_view(tensor: Tensor) -> bool:
     """Return whether an autograd graph or a view refers to the tensor, besides its own Python object."""
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
-def owns_memory_alone(gradient: Tensor) -> bool:
+def has_exclusive_memory(gradient: Tensor) -> bool:
     """Return whether a gradient fills an ordinary storage that no view, array, graph or other process can see."""
     if gradient.requires_grad or gradient._use_count() > 2:  # type: ignore[attr-defined]  # its parameter, and Python
         return False
@@ -87,19 +87,19 @@ def owns_memory_alone(gradient: Tensor) -> bool:
     return storage.resizable() and not is_special and storage.nbytes() == gradient.nbytes
 
 
-def are_in_borrowed_memory(gradients: Sequence[Tensor]) -> list[bool]:
+def may_share_memory(gradients: Sequence[Tensor]) -> list[bool]:
     """Return, for each gradient, whether its memory may belong to another tensor or to a CUDA graph as well."""
     if compiler_captures_graphs(map(_device, gradients)):
         return [True] * len(gradients)  # the CUDA graphs of `torch.compile` keep no reference that could be counted
     try:
         storages = list(map(Tensor.untyped_storage, gradients))
     except NotImplementedError:  # a sparse gradient has no storage
-        return [each.layout == torch.strided and are_in_borrowed_memory([each])[0] for each in gradients]
+        return [each.layout == torch.strided and may_share_memory([each])[0] for each in gradients]
     counts = map(torch._C._storage_Use_Count, map(_cdata, storages))
     return list(map(gt, counts, itertools.repeat(2)))  # the tensor, and the list above
 
 
-def joined(tensors: Sequence[Tensor | None]) -> Tensor:
+def flatten_dense(tensors: Sequence[Tensor | None]) -> Tensor:
     """Concatenate the flattened tensors with one kernel. A single contiguous tensor is not copied."""
     return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
 
@@ -112,12 +112,12 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def plain_parts(tensor: Tensor) -> list[Tensor]:
+def dense_components(tensor: Tensor) -> list[Tensor]:
     """Return the dense tensors that hold the data of any tensor, such as a sparse one. Writes bump no version."""
     tensor = tensor.data
     if hasattr(tensor, "__tensor_flatten__"):
         names, _ = tensor.__tensor_flatten__()
-        return [inner for name in names for inner in plain_parts(getattr(tensor, name))]
+        return [inner for name in names for inner in dense_components(getattr(tensor, name))]
     if tensor.layout == torch.strided:
         return [tensor]
     if tensor.is_sparse:
@@ -132,7 +132,7 @@ def is_dtensor(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
+def unwrap_compiled(module: nn.Module) -> nn.Module:
     """Return the module inside a wrapper of `torch.compile`, or else the module itself."""
     eval_frame = sys.modules.get("torch._dynamo.eval_frame")
     while eval_frame is not None and isinstance(module, eval_frame.OptimizedModule):
@@ -148,5 +148,5 @@ def in_functional_call() -> bool:
     """Return whether this runs inside `torch.func.functional_call`, which swaps a module's tensors for a while."""
     return any(
         frame.f_code.co_name == "_functional_call" and frame.f_globals.get("__name__") == "torch.nn.utils.stateless"
-        for frame in outward(sys._getframe())
+        for frame in frames_outward(sys._getframe())
     )

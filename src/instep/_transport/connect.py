@@ -14,26 +14,26 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from instep._torch.distributed import group_timeout, libraries_of
+from instep._torch.distributed import backends_of, group_timeout
 from instep._transport.c10d.data_plane import C10dDataPlane
 from instep._transport.c10d.link import Link
-from instep._transport.control import Control
-from instep._transport.data import Data, SingleRankDataPlane
+from instep._transport.control import ControlPlane
+from instep._transport.data import DataPlane, SingleRankDataPlane
 from instep._transport.peers import address, ring
-from instep._transport.peers.neighbours import PeerMonitor
+from instep._transport.peers.monitor import PeerMonitor
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import Waiter
 from instep._transport.shm.data_plane import SharedMemoryDataPlane
 from instep._transport.shm.segment import Segment, unlink
 from instep._transport.shm.window import Window, window_bytes
-from instep._utils.errors import ArgumentError, MismatchError, name_ranks, rank_table, warn
+from instep._utils.errors import ArgumentError, MismatchError, format_ranks, rank_table, warn
 
 
 class Transport(NamedTuple):
     """Everything with which a rank communicates in one process group."""
 
-    control: Control  # for headers and small values
-    data: Data  # for tensors
+    control: ControlPlane  # for headers and small values
+    data: DataPlane  # for tensors
     link: Link | None  # None in a group of one rank
 
     def overlaps(self, device_type: str) -> bool:
@@ -68,7 +68,7 @@ def connect(
     choice = chosen_transport()
     global_ranks = [0] if group is None else dist.get_process_group_ranks(group)
     if group is None or len(global_ranks) == 1:
-        control = Control(0, global_ranks, lambda bits, nbytes, while_waiting: bits)
+        control = ControlPlane(0, global_ranks, lambda bits, nbytes, while_waiting: bits)
         return Transport(control, SingleRankDataPlane(), None)
     timeout = timeout or group_timeout(group)
     rendezvous = Rendezvous(group.get_group_store(), group.rank(), global_ranks, timeout)
@@ -86,7 +86,7 @@ def _set_up(
 ) -> tuple[Transport, str]:
     """Make the transport. Also return why shared memory cannot be used, or "" if no reason was found."""
     rank, world_size = group.rank(), len(global_ranks)
-    only_gloo = all(backend.name == "gloo" for backend in libraries_of(group).values())
+    only_gloo = all(backend.name == "gloo" for backend in backends_of(group).values())
     host = address.choose(rendezvous, only_gloo)
     monitor = PeerMonitor(rank, global_ranks, host)
     try:
@@ -101,10 +101,10 @@ def _set_up(
             segment, why_no_shm = _attach_segment(rendezvous, rank, global_ranks, spins=topology["a_core_each"])
         if segment is not None:
             window = Window(segment, link.waiter, rank, world_size)
-            control = Control(rank, global_ranks, window.all_reduce_or)
+            control = ControlPlane(rank, global_ranks, window.all_reduce_or)
             return Transport(control, SharedMemoryDataPlane(window, C10dDataPlane(link, control)), link), ""
         link.gloo.connect_tree()
-        control = Control(rank, global_ranks, link.gloo.all_reduce_or)
+        control = ControlPlane(rank, global_ranks, link.gloo.all_reduce_or)
         return Transport(control, C10dDataPlane(link, control), link), why_no_shm
     except BaseException:
         monitor.close()
@@ -153,7 +153,7 @@ def _attach_segment(
 
     def first_error(errors: list[str]) -> list[str]:
         failed = {global_rank: error for global_rank, error in zip(global_ranks, errors, strict=True) if error}
-        return [f"{name_ranks(failed)} cannot use /dev/shm ({failed[min(failed)]})" if failed else ""] * world_size
+        return [f"{format_ranks(failed)} cannot use /dev/shm ({failed[min(failed)]})" if failed else ""] * world_size
 
     segment, own_error = None, "it needs Linux"
     if sys.platform == "linux":

@@ -12,7 +12,7 @@ from typing import Any
 AllReduceOrFn = Callable[[int, int, Callable[[], None] | None], int]
 
 
-class Control:
+class ControlPlane:
     """Builds all control collectives from one: the bitwise OR of integers of any width.
 
     All methods are collective, and return the same result on every rank.
@@ -20,7 +20,7 @@ class Control:
 
     def __init__(self, rank: int, global_ranks: list[int], all_reduce_or: AllReduceOrFn) -> None:
         self.rank = rank
-        self.size = len(global_ranks)
+        self.world_size = len(global_ranks)
         self.global_ranks = global_ranks  # each process's rank in the whole job, which is what messages show
         self._all_reduce_or = all_reduce_or
 
@@ -31,7 +31,7 @@ class Control:
 
     def gather_bytes(self, own: bytes) -> bytes:
         """Return all ranks' bytes, concatenated. Every rank must pass the same number."""
-        return self._overlay(own, self.rank * len(own), self.size * len(own))
+        return self._overlay(own, self.rank * len(own), self.world_size * len(own))
 
     def _overlay(self, own: bytes, offset: int, length: int) -> bytes:
         """Put this rank's bytes at `offset` among `length` zeros, and return the OR of that over the ranks."""
@@ -44,7 +44,7 @@ class Control:
         # An OR leaves a key and its complement unchanged only if all ranks have the same key.
         with_complement = own_key + bytes(255 - byte for byte in own_key)
         if self._overlay(with_complement, 0, len(with_complement)) == with_complement:
-            return [json.loads(text)] * self.size
+            return [json.loads(text)] * self.world_size
         joined = self.gather_bytes(own_key)
         keys = [joined[start : start + len(own_key)] for start in range(0, len(joined), len(own_key))]
         spans, end = {}, 0

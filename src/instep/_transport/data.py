@@ -11,16 +11,16 @@ from torch import Tensor
 
 # Replaces each tensor, in place, by its sum over the ranks, divided by 1 or, for their mean, by their number.
 # Each term is divided before the sum, so that half precision does not overflow.
-Averager = Callable[[Sequence[Tensor], int], None]
+AllReduceFn = Callable[[Sequence[Tensor], int], None]
 # Waits for an all-reduce that was started, and writes its result to each tensor that is not None.
-Finish = Callable[[Sequence[Tensor | None]], None]
+FinishFn = Callable[[Sequence[Tensor | None]], None]
 # Overwrites each contiguous tensor with its value on the rank that owns it.
 OwnerBroadcastFn = Callable[[Sequence[Tensor]], None]
 # Returns the sum of all ranks' terms, which come in the order of the ranks. It may overwrite the terms.
 AddFn = Callable[[Sequence[Tensor]], Tensor]
 
 
-class Vector(NamedTuple):
+class OrderedSum(NamedTuple):
     """One sum that `add_in_order` is to compute, of vectors of one length."""
 
     terms: list[Tensor]  # this rank's
@@ -28,24 +28,24 @@ class Vector(NamedTuple):
     when_done: Callable[[], None]
 
 
-class Data(ABC):
+class DataPlane(ABC):
     """Collectives on tensors. Every rank gets bit for bit the same result."""
 
     @abstractmethod
-    def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
+    def prepare_all_reduce(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> AllReduceFn:
         """Return a function that all-reduces tensors of these shapes, any number of times. This call is local.
 
         The tensors are sent as `dtype`, which may be narrower than their own.
         """
 
     @abstractmethod
-    def publisher(
+    def prepare_owner_broadcast(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
     ) -> OwnerBroadcastFn:
         """Return a function that broadcasts each tensor from its rank in `owners`. This call is local."""
 
     @abstractmethod
-    def add_in_order(self, sums: Iterable[Vector], counts: Sequence[int], add: AddFn) -> None:
+    def add_in_order(self, sums: Iterable[OrderedSum], counts: Sequence[int], add: AddFn) -> None:
         """Compute sums over the ranks with `add`, so that the caller decides the order of the additions.
 
         All sums are on one device. `counts` has each rank's number of terms.
@@ -64,18 +64,18 @@ class Data(ABC):
         """Return all ranks' tensors, stacked along a new first dimension."""
 
 
-class SingleRankDataPlane(Data):
+class SingleRankDataPlane(DataPlane):
     """The data plane of a group of one rank. A script under plain `python` thus runs the same code as on many ranks."""
 
-    def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
+    def prepare_all_reduce(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> AllReduceFn:
         return lambda tensors, divisor: None
 
-    def publisher(
+    def prepare_owner_broadcast(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
     ) -> OwnerBroadcastFn:
         return lambda tensors: None
 
-    def add_in_order(self, sums: Iterable[Vector], counts: Sequence[int], add: AddFn) -> None:
+    def add_in_order(self, sums: Iterable[OrderedSum], counts: Sequence[int], add: AddFn) -> None:
         for terms, total, when_done in sums:
             total.copy_(add(terms))
             when_done()

@@ -13,28 +13,28 @@ import torch
 import torch.distributed as dist
 
 from instep._torch import stores
-from instep._torch.distributed import default_group, default_library, stop_prefixing_tracebacks
-from instep._transport.devices import choose_devices, device_at, device_card, nccl_device_id
+from instep._torch.distributed import default_backend, default_group, stop_prefixing_tracebacks
+from instep._transport.devices import choose_devices, device_at, device_info, nccl_device_id
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
-from instep._utils.background import ends_within, in_background
+from instep._utils.background import finishes_within, in_background
 from instep._utils.errors import InstepError, StallError, first_line, warn
-from instep._utils.launchers import Launch, meeting_point, this_launch, variables_set
+from instep._utils.launchers import LaunchInfo, current_launch, master_address, temporary_environment
 from instep._utils.long_waits import logged_if_long
 from instep._utils.user_code import user_line
 
 _started_for_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
-class Seat(NamedTuple):
+class RendezvousInfo(NamedTuple):
     """The store through which a rank finds the others, and its position among them."""
 
     store: dist.Store
     rank: int
-    size: int
+    world_size: int
 
 
-def start(device: torch.device | None, timeout: float | None, info: Seat | None) -> bool:
+def start(device: torch.device | None, timeout: float | None, info: RendezvousInfo | None) -> bool:
     """Start the default group if a launcher started this process, and return whether one did.
 
     The backend suits `device`, or else the device that `instep.init` will choose. `info` replaces the launcher's
@@ -43,8 +43,8 @@ def start(device: torch.device | None, timeout: float | None, info: Seat | None)
     seconds = timeout or dist.default_pg_timeout.total_seconds()
     if (info := info or _info_from_launcher(seconds)) is None:
         return False
-    rendezvous = Rendezvous(info.store, info.rank, list(range(info.size)), seconds)
-    own_device_info = device_card(ask_device=device is None)  # here, since each thread has its own current device
+    rendezvous = Rendezvous(info.store, info.rank, list(range(info.world_size)), seconds)
+    own_device_info = device_info(ask_device=device is None)  # here, since each thread has its own current device
 
     def agree_and_start() -> bool:
         index = rendezvous.exchange("devices", own_device_info, choose_devices)
@@ -62,7 +62,7 @@ def start(device: torch.device | None, timeout: float | None, info: Seat | None)
 
 def warn_if_started_for_cpu(group: dist.ProcessGroup | None, device: torch.device) -> None:
     """Warn that Gloo is about to carry a device's tensors, if nobody chose that."""
-    if group is not None and group in _started_for_cpu and (backend := default_library(device.type)) != "gloo":
+    if group is not None and group in _started_for_cpu and (backend := default_backend(device.type)) != "gloo":
         _started_for_cpu.discard(group)
         warn(
             f"the process group was started for a model on the CPU, so Gloo carries the tensors on {device}, "
@@ -70,16 +70,18 @@ def warn_if_started_for_cpu(group: dist.ProcessGroup | None, device: torch.devic
         )
 
 
-def _info_from_launcher(seconds: float) -> Seat | None:
-    launch = this_launch()
-    if launch is None or (launch.size == 1 and (launch.launcher != "torchrun" or "MASTER_ADDR" not in os.environ)):
+def _info_from_launcher(seconds: float) -> RendezvousInfo | None:
+    launch = current_launch()
+    if launch is None or (
+        launch.world_size == 1 and (launch.launcher != "torchrun" or "MASTER_ADDR" not in os.environ)
+    ):
         return None
-    return Seat(_open_store(launch, seconds), launch.rank, launch.size)
+    return RendezvousInfo(_open_store(launch, seconds), launch.rank, launch.world_size)
 
 
-def _open_store(launch: Launch, seconds: float) -> dist.Store:
+def _open_store(launch: LaunchInfo, seconds: float) -> dist.Store:
     """Connect to the store at the launcher's address. Rank 0 hosts it, unless torchrun does."""
-    host, port = meeting_point(launch)
+    host, port = master_address(launch)
     is_host = launch.rank == 0 and not stores.is_hosted_by_torchrun()
 
     def open_store() -> dist.Store:
@@ -90,10 +92,10 @@ def _open_store(launch: Launch, seconds: float) -> dist.Store:
 
     opening = in_background(open_store)
     with logged_if_long(lambda: f"rank 0 to open the store at {host}:{port}. This is rank {launch.rank}."):
-        if not ends_within(opening, seconds):
+        if not finishes_within(opening, seconds):
             raise StallError(
                 f"gave up after {seconds:g} s at {user_line()}: the store at MASTER_ADDR gives no answer. This is "
-                f"rank {launch.rank} of {launch.size}, and the address is {host}:{port}.\n"
+                f"rank {launch.rank} of {launch.world_size}, and the address is {host}:{port}.\n"
                 "Check that rank 0 has started, and that this rank can reach that address."
             )
     try:
@@ -113,8 +115,8 @@ def _any_is_shared(gpus: list[str]) -> list[bool]:
     return [len(set(ids)) < len(ids)] * len(gpus)
 
 
-def _start_for_device(rendezvous: Rendezvous, info: Seat, device: torch.device) -> None:
-    device_backend = default_library(device.type)
+def _start_for_device(rendezvous: Rendezvous, info: RendezvousInfo, device: torch.device) -> None:
+    device_backend = default_backend(device.type)
     interface = address.interface_of(address.choose(rendezvous, only_gloo=device_backend == "gloo"))
     backend, variables = "gloo", {}
     if device_backend != "gloo":
@@ -122,7 +124,7 @@ def _start_for_device(rendezvous: Rendezvous, info: Seat, device: torch.device) 
         # Beside an accelerator, Gloo may never be used, so it connects on demand.
         variables["TORCH_GLOO_LAZY_INIT"] = os.environ.get("TORCH_GLOO_LAZY_INIT", "1")
         variables["LOCAL_RANK"] = str(device.index)  # from torch 2.16 on, NCCL binds itself to this device
-    _init_group(rendezvous, backend, interface, variables, rank=info.rank, world_size=info.size)
+    _init_group(rendezvous, backend, interface, variables, rank=info.rank, world_size=info.world_size)
 
 
 def _init_group(
@@ -131,23 +133,23 @@ def _init_group(
     wanted = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface, **variables}
     # Torchrun may keep its store across a restart, and Gloo would then connect to the dead ranks' addresses.
     store = rendezvous.store_for("default")
-    with variables_set({name: value for name, value in wanted.items() if value}):
+    with temporary_environment({name: value for name, value in wanted.items() if value}):
         dist.init_process_group(backend, store=store, **options)
 
 
-class Place(NamedTuple):
+class GroupSpec(NamedTuple):
     """The arguments with which a rank joins a new default group."""
 
     store: dist.Store
     rank: int
-    size: int
+    world_size: int
     backend: str
     timeout: float
 
 
-def start_again(spec: Place, check: Callable[[], None]) -> None:
+def replace(spec: GroupSpec, check: Callable[[], None]) -> None:
     """Replace the default group. `check` raises when the other ranks should not be waited for any longer."""
-    rendezvous = Rendezvous(spec.store, spec.rank, list(range(spec.size)), spec.timeout)
+    rendezvous = Rendezvous(spec.store, spec.rank, list(range(spec.world_size)), spec.timeout)
     only_gloo = all(entry.endswith("gloo") for entry in spec.backend.split(","))
     interface = rendezvous.run(lambda: address.interface_of(address.choose(rendezvous, only_gloo)), check)
     stop(broken=True)
@@ -155,7 +157,9 @@ def start_again(spec: Place, check: Callable[[], None]) -> None:
     # Gloo connects on demand, so that this call waits for nobody. If it failed halfway, torch's count of groups would
     # stay raised, and this rank's keys in the store would differ from the other ranks' for good.
     variables, timeout = {"TORCH_GLOO_LAZY_INIT": "1"}, timedelta(seconds=spec.timeout)
-    _init_group(rendezvous, spec.backend, interface, variables, rank=spec.rank, world_size=spec.size, timeout=timeout)
+    _init_group(
+        rendezvous, spec.backend, interface, variables, rank=spec.rank, world_size=spec.world_size, timeout=timeout
+    )
 
 
 def stop(broken: bool) -> None:

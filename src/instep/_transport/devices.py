@@ -12,7 +12,7 @@ import torch
 from instep._torch.distributed import accelerator_count
 
 
-def device_card(ask_device: bool) -> dict[str, Any]:
+def device_info(ask_device: bool) -> dict[str, Any]:
     """Return what `choose_devices` needs to know about this rank.
 
     The current device is read only with `ask_device`, since reading it starts the driver.

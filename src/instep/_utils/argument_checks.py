@@ -7,7 +7,7 @@ import numbers
 from instep._utils.errors import ArgumentError, ArgumentTypeError
 
 
-def whole_number(name: str, value: object, least: int) -> int:
+def check_whole_number(name: str, value: object, least: int) -> int:
     """Return the argument called `name` as an int, or raise if it is not an integer of `least` or more."""
     fix = f"Pass a whole number, {least} or more."
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -17,6 +17,6 @@ def whole_number(name: str, value: object, least: int) -> int:
     return int(value)
 
 
-def kind_of(thing: object) -> str:
+def describe_type(thing: object) -> str:
     """Describe a wrong argument for a message, as `a list` or `the class Linear`."""
     return f"the class {thing.__name__}" if isinstance(thing, type) else f"a {type(thing).__name__}"

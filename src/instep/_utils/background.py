@@ -24,5 +24,5 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
     return future
 
 
-def ends_within(future: Future[Any], seconds: float) -> bool:
+def finishes_within(future: Future[Any], seconds: float) -> bool:
     return bool(wait([future], seconds).done)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 Base = TypeVar("Base")
 
 
-def name_of(cls: type) -> str:
+def qualified_name(cls: type) -> str:
     """Return `module:Outer.Inner`. Checkpoints store classes in this form."""
     return f"{cls.__module__}:{cls.__qualname__}"
 
@@ -31,7 +31,7 @@ def find_class(name: str, base: type[Base], accepts: Callable[[Any], bool] = lam
     classes = [base]
     for cls in classes:
         classes += type.__subclasses__(cls)
-    return next((cls for cls in reversed(classes) if name_of(cls) == name and accepts(cls)), None)
+    return next((cls for cls in reversed(classes) if qualified_name(cls) == name and accepts(cls)), None)
 
 
 def all_instances(cls: type[Base]) -> list[Base]:

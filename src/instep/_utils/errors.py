@@ -8,30 +8,30 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
-from instep._utils.classes import name_of
+from instep._utils.classes import qualified_name
 from instep._utils.user_code import user_frame
 
 _QUOTED_LENGTH = 2000
 _EXCEPTION_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # Python 3.10 has none
 
 
-class Description(TypedDict):
+class ErrorDescription(TypedDict):
     """An exception in a form that fits in JSON, from which another rank can build one like it."""
 
     text: str
     classes: list[str]  # the full names of its class, and then of that class's bases
     attributes: dict[str, Any]  # of an OSError
-    members: list[Description]  # of an ExceptionGroup
+    members: list[ErrorDescription]  # of an ExceptionGroup
 
 
-def describe(error: BaseException) -> Description:
+def describe_error(error: BaseException) -> ErrorDescription:
     names = ("errno", "strerror", "filename") if isinstance(error, OSError) else ()
     attributes = {name: value for name in names if (value := getattr(error, name)) is not None}
-    return Description(
+    return ErrorDescription(
         text=str(error)[:_QUOTED_LENGTH],
-        classes=list(map(name_of, type(error).__mro__)),
+        classes=list(map(qualified_name, type(error).__mro__)),
         attributes={name: value if isinstance(value, int) else str(value) for name, value in attributes.items()},
-        members=list(map(describe, error.exceptions)) if isinstance(error, _EXCEPTION_GROUP) else [],
+        members=list(map(describe_error, error.exceptions)) if isinstance(error, _EXCEPTION_GROUP) else [],
     )
 
 
@@ -56,7 +56,11 @@ class PeerError(InstepError):
     """
 
     def __init__(
-        self, *args: object, ranks: Iterable[int] = (), recoverable: bool = False, original: Description | None = None
+        self,
+        *args: object,
+        ranks: Iterable[int] = (),
+        recoverable: bool = False,
+        original: ErrorDescription | None = None,
     ) -> None:
         """`original` describes the exception of the first rank that failed."""
         super().__init__(*args)
@@ -100,7 +104,7 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:300]
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """Format ranks for a message, as `rank 3` or `ranks 0-2, 5`."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
@@ -110,16 +114,16 @@ def name_ranks(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank, rank])
     spans = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {name_some(spans)}"
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {format_list(spans)}"
 
 
-def name_some(names: Sequence[str], most: int = 6) -> str:
+def format_list(names: Sequence[str], most: int = 6) -> str:
     """Join names with commas, and cut a long list short with `and 3 more`."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
-def counted(count: int, noun: str) -> str:
+def pluralise(count: int, noun: str) -> str:
     """Return `1 step` or `2 steps`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
@@ -129,7 +133,7 @@ def rank_table(rows: Mapping[int, Sequence[str]], most: int = 8) -> str:
     ranks_by_row: dict[tuple[str, ...], list[int]] = {}
     for rank, row in sorted(rows.items()):
         ranks_by_row.setdefault(tuple(row), []).append(rank)
-    lines = [(name_ranks(ranks), *row) for row, ranks in ranks_by_row.items()]
+    lines = [(format_ranks(ranks), *row) for row, ranks in ranks_by_row.items()]
     widths = [max(map(len, column)) for column in zip(*lines[:most], strict=True)]
     text = ["  " + "   ".join(map(str.ljust, line, widths)).rstrip() for line in lines[:most]]
     if len(lines) > most:

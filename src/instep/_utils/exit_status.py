@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 
 
-def end_with_status(status: int) -> None:
+def override_exit_status(status: int) -> None:
     """Make the process end with this status, whenever it exits."""
     # C's `exit` will call `_exit(status)`, after Python has run its own handlers and closed its files.
     libc = ctypes.CDLL(None)

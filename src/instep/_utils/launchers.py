@@ -25,21 +25,21 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script and an interact
 _PORTS = range(20_000, 32_000)  # below those that Linux hands out by itself
 
 
-class Launch(NamedTuple):
+class LaunchInfo(NamedTuple):
     """How this process was started."""
 
     launcher: str
     rank: int
-    size: int
+    world_size: int
 
 
-def this_launch() -> Launch | None:
+def current_launch() -> LaunchInfo | None:
     """Return which launcher started this process, and as which rank, or None if no launcher did."""
     for launcher, (rank, world_size) in _LAUNCHERS.items():
         if rank in os.environ and world_size in os.environ:
-            return Launch(launcher, _int_variable(rank), _int_variable(world_size))
+            return LaunchInfo(launcher, _int_variable(rank), _int_variable(world_size))
     if "SLURM_PROCID" in os.environ and (step_size := _step_size_variable()):
-        return Launch("srun", _int_variable("SLURM_PROCID"), _int_variable(step_size))
+        return LaunchInfo("srun", _int_variable("SLURM_PROCID"), _int_variable(step_size))
     for rank in _RANKS_WITHOUT_A_SIZE:
         if rank in os.environ and _int_variable(rank) > 0:
             raise ArgumentError(
@@ -66,9 +66,9 @@ def _slurm_step_id() -> int | None:
     return int(step) if step.isdigit() and int(step) < _FIRST_SPECIAL_STEP else None
 
 
-def rank_and_size() -> tuple[int, int]:
-    launch = this_launch()
-    return (0, 1) if launch is None else (launch.rank, launch.size)
+def rank_and_world_size() -> tuple[int, int]:
+    launch = current_launch()
+    return (0, 1) if launch is None else (launch.rank, launch.world_size)
 
 
 def can_be_restarted() -> bool:
@@ -76,11 +76,11 @@ def can_be_restarted() -> bool:
     return int(os.getenv("TORCHELASTIC_MAX_RESTARTS") or 0) > 0 and int(os.getenv("GROUP_WORLD_SIZE") or 1) > 1
 
 
-def meeting_point(launch: Launch) -> tuple[str, int]:
+def master_address(launch: LaunchInfo) -> tuple[str, int]:
     """Return the host and the port at which rank 0 listens for the others."""
     # Under mpirun, the SLURM step is that of Open MPI's helpers, which leaves out the first node.
     is_open_mpi = launch.launcher == "mpirun"
-    is_step = launch.launcher == "srun" or os.environ.get("SLURM_STEP_NUM_TASKS") == str(launch.size)
+    is_step = launch.launcher == "srun" or os.environ.get("SLURM_STEP_NUM_TASKS") == str(launch.world_size)
     variables = ["SLURM_JOB_NODELIST", "SLURM_NODELIST"]
     if is_step and not is_open_mpi:
         variables.insert(0, "SLURM_STEP_NODELIST")
@@ -90,7 +90,7 @@ def meeting_point(launch: Launch) -> tuple[str, int]:
     if not host or port is None:
         how = "mpirun -x MASTER_ADDR=node1 -x MASTER_PORT=29500" if launch.launcher == "mpirun" else "export"
         raise ArgumentError(
-            f"this process is rank {launch.rank} of {launch.size}, but does not know where to find the others.\n"
+            f"this process is rank {launch.rank} of {launch.world_size}, but does not know where to find the others.\n"
             f"Set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port there, with `{how}`. "
             "To let each process train alone, set RANK=0 and WORLD_SIZE=1."
         )
@@ -136,7 +136,7 @@ def _int_variable(name: str) -> int:
 
 
 @contextlib.contextmanager
-def variables_set(values: Mapping[str, str]) -> Iterator[None]:
+def temporary_environment(values: Mapping[str, str]) -> Iterator[None]:
     """Set environment variables inside a block, for settings that torch takes only from the environment."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)

@@ -10,7 +10,7 @@ import time
 import psutil
 
 
-def end_after(parent: int) -> None:
+def exit_with_parent(parent: int) -> None:
     """Start a thread that ends this process within a second after the process with the id `parent` has ended."""
 
     def watch() -> None:

@@ -14,12 +14,12 @@ from types import FrameType
 from typing import Any
 
 from instep._utils.errors import InstepError
-from instep._utils.orphans import end_after
+from instep._utils.orphans import exit_with_parent
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
-class Shield:
+class WorkerSignalGuard:
     """Makes a rank's DataLoader workers ignore stop signals for as long as the rank itself listens for them.
 
     Terminals, torchrun and schedulers signal the workers along with their rank, which still needs them until it stops.
@@ -30,15 +30,15 @@ class Shield:
         """`rank` is the process id of the rank."""
         self._rank_pid, self._flag_file = rank, Path(tempfile.gettempdir(), f"instep-shield-{os.getuid()}-{rank}")
 
-    def set(self, is_active: bool) -> None:
+    def set_active(self, is_active: bool) -> None:
         if is_active:
             self._flag_file.touch()
         else:
             self._flag_file.unlink(missing_ok=True)
 
-    def raise_in_worker(self) -> None:
+    def install_in_worker(self) -> None:
         """Set the signal handlers of this process, which is a worker, and have it end when its rank does."""
-        end_after(self._rank_pid)
+        exit_with_parent(self._rank_pid)
         for number in _SIGNALS:
             signal.signal(number, self._on_signal)
 
@@ -47,12 +47,12 @@ class Shield:
             os._exit(0)  # as torch's own handler does when the rank ends its workers
 
 
-class Stopping:
+class StopListener:
     """Listens for stop signals in a rank, and records them in `is_requested`."""
 
     def __init__(self) -> None:
         self.is_requested = False
-        self.shield = Shield(rank=os.getpid())
+        self.worker_guard = WorkerSignalGuard(rank=os.getpid())
         self._previous_handlers: dict[int, Any] = {}
 
     def listen(self) -> None:
@@ -64,9 +64,9 @@ class Stopping:
         self._previous_handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         for number in _SIGNALS:
             signal.signal(number, self._on_signal)
-        self.shield.set(True)
+        self.worker_guard.set_active(True)
         # At exit, multiprocessing runs this, sends its children SIGTERM, and waits for them.
-        multiprocessing.util.Finalize(None, self.shield.set, [False], exitpriority=0)
+        multiprocessing.util.Finalize(None, self.worker_guard.set_active, [False], exitpriority=0)
 
     def stop_listening(self) -> None:
         """Restore the previous handlers, except where the script has set another since."""
@@ -75,9 +75,9 @@ class Stopping:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._previous_handlers = {}
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         self.stop_listening()
-        self.shield.set(False)
+        self.worker_guard.set_active(False)
         self.is_requested = False
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:

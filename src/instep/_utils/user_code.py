@@ -27,15 +27,15 @@ def _distance_from_user(filename: str) -> int:
     return _INTERNAL if filename.startswith(_STANDARD_LIBRARY) else _USER
 
 
-def is_users_file(filename: str) -> bool:
+def is_user_file(filename: str) -> bool:
     return _distance_from_user(filename) == _USER
 
 
-def is_users(frame: FrameType) -> bool:
-    return is_users_file(frame.f_code.co_filename)
+def is_user_frame(frame: FrameType) -> bool:
+    return is_user_file(frame.f_code.co_filename)
 
 
-def outward(frame: FrameType | None) -> Iterator[FrameType]:
+def frames_outward(frame: FrameType | None) -> Iterator[FrameType]:
     """Yield a frame, and then each of its callers."""
     while frame is not None:
         yield frame
@@ -61,16 +61,18 @@ def user_line() -> str:
     """Return the user's line that led to this call, such as `train.py:88`."""
     # On an accelerator, backward runs in threads that hold none of the user's frames.
     frame = user_frame()
-    return _line(user_frame(main_frame()) if _distance_from_user(frame.f_code.co_filename) == _INTERNAL else frame)
+    return _line(
+        user_frame(main_thread_frame()) if _distance_from_user(frame.f_code.co_filename) == _INTERNAL else frame
+    )
 
 
-def main_frame() -> FrameType | None:
+def main_thread_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def describe_stack(start: FrameType | None, most: int = 4) -> str:
     """Describe the innermost call, and the user's calls that led to it."""
-    frames = list(outward(start))
-    own = [frame for frame in frames[1:] if is_users(frame)]
+    frames = list(frames_outward(start))
+    own = [frame for frame in frames[1:] if is_user_frame(frame)]
     shown = (frames[:1] + (own or frames[1:]))[:most]
     return " < ".join(f"{frame.f_code.co_name} ({_line(frame)})" for frame in shown)

@@ -7,7 +7,7 @@ import pytest
 
 from instep._api.stats import straggler
 from instep._api.stats.time_table import summarise
-from instep._utils.timings import Activity, Record
+from instep._torch.timings import Activity, TimeRecord
 
 USUAL = np.array([0.010, 0.020, 0.001, 0.003, 0.005])
 
@@ -18,7 +18,7 @@ def times(draw, ranks, iterations=40):
 
 
 def verdict(seconds):
-    records = [Record(own.tolist(), len(own), 1000, 500) for own in seconds]
+    records = [TimeRecord(own.tolist(), len(own), 1000, 500) for own in seconds]
     return summarise(records, list(range(len(seconds))), "nccl")
 
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep._api.collectives.metadata import dummy_input, has_graph, spec_digest, specs_differ
-from instep._engine.collectives.checked import gather_lists, gather_rows, gather_values
+from instep._engine.collectives.checked import gather_lists, gather_pytrees_by_rank, gather_stacked
 from instep._engine.collectives.differentiable import sum_of_gradients
 from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import group_of, runtime
-from instep._tensors.kinds import dtype_name, dtype_named
-from instep._torch.autograd import applied, untraced
+from instep._tensors.kinds import dtype_from_name, dtype_name
+from instep._torch.autograd import apply_function, disable_compile
 from instep._utils.errors import ArgumentError, ArgumentTypeError, MismatchError, rank_table
 from instep._utils.user_code import user_line
 
@@ -35,10 +35,10 @@ class _ConcatenateRanks(torch.autograd.Function):
     def forward(context: Any, own: Tensor, dummy: Tensor | None, group: ReplicaGroup, lengths: list[int]) -> Tensor:
         context.group, context.lengths = group, lengths
         if any(context.needs_input_grad):
-            runtime.diagnostics.same_seed.note_shared_loss()
+            runtime.diagnostics.same_seed.mark_loss_as_shared()
         padded = own.new_zeros((max(lengths), *own.shape[1:]))
         padded[: len(own)] = own
-        rows = gather_rows(group, padded, "instep.gather")
+        rows = gather_stacked(group, padded, "instep.gather")
         return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
     @staticmethod
@@ -48,7 +48,7 @@ class _ConcatenateRanks(torch.autograd.Function):
         return own if context.needs_input_grad[0] else None, None, None, None
 
 
-@untraced
+@disable_compile
 def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGroup | None = None) -> Tensor:
     """Return all ranks' tensors, concatenated in rank order. Collective, and so is its backward pass.
 
@@ -62,13 +62,13 @@ def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGrou
         return own
     spec = _RowSpec(list(own.shape[1:]), dtype_name(own.dtype), own.device.type)
     metadata = torch.tensor([len(own), has_graph(own), spec_digest(spec)], device="cpu")
-    lengths, have_graphs, digests = gather_rows(group, metadata, "instep.gather").T.tolist()
+    lengths, have_graphs, digests = gather_stacked(group, metadata, "instep.gather").T.tolist()
     if specs_differ(digests):
         common = _agree_on_spec(group, spec, lengths, have_graphs)
         if not len(own):  # a rank that has no rows cannot know their shape, and takes the others'
             device = own.device if own.device.type == common.device_type else common.device_type
-            own = own.reshape(0, *common.shape).to(device, dtype_named(common.dtype))
-    return applied(_ConcatenateRanks, own, dummy_input(group, have_graphs), group, lengths)
+            own = own.reshape(0, *common.shape).to(device, dtype_from_name(common.dtype))
+    return apply_function(_ConcatenateRanks, own, dummy_input(group, have_graphs), group, lengths)
 
 
 def _concatenated(tensor: object) -> Tensor:
@@ -88,7 +88,7 @@ def _concatenated(tensor: object) -> Tensor:
 
 def _agree_on_spec(group: ReplicaGroup, own: _RowSpec, lengths: list[int], have_graphs: list[int]) -> _RowSpec:
     """Return the spec of the ranks that have rows, and raise if theirs differ. Collective."""
-    reports = gather_values(group, [list(own), user_line()], "instep.gather")
+    reports = gather_pytrees_by_rank(group, [list(own), user_line()], "instep.gather")
     index_of = group.control.global_ranks.index
     specs = {rank: _RowSpec(*spec) for rank, (spec, _) in reports.items()}
     with_rows = [spec for rank, spec in specs.items() if lengths[index_of(rank)]]
@@ -107,7 +107,7 @@ def _agree_on_spec(group: ReplicaGroup, own: _RowSpec, lengths: list[int], have_
     return with_rows[0]
 
 
-@untraced
+@disable_compile
 def gather_objects(items: Sequence[Any], *, process_group: dist.ProcessGroup | None = None) -> list[Any]:
     """Return all ranks' lists, concatenated in rank order. Collective.
 

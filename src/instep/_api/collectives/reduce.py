@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep._api.collectives.metadata import dummy_input, has_graph, spec_digest, specs_differ
-from instep._engine.collectives.checked import gather_rows, gather_values
+from instep._engine.collectives.checked import gather_pytrees_by_rank, gather_stacked
 from instep._engine.collectives.differentiable import SumOverRanks, sum_of_gradients
 from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import group_of, runtime
-from instep._tensors.kinds import dtype_name, dtype_named
-from instep._torch.autograd import applied, untraced
-from instep._utils.errors import ArgumentError, ArgumentTypeError, MismatchError, name_some, rank_table
+from instep._tensors.kinds import dtype_from_name, dtype_name
+from instep._torch.autograd import apply_function, disable_compile
+from instep._utils.errors import ArgumentError, ArgumentTypeError, MismatchError, format_list, rank_table
 
 
 class _SummandSpec(NamedTuple):
@@ -30,7 +30,7 @@ class _SummandSpec(NamedTuple):
     is_number: bool
 
 
-@untraced
+@disable_compile
 def global_sum(value: Tensor | float, *, process_group: dist.ProcessGroup | None = None) -> Tensor:
     """Return the sum of all ranks' tensors or numbers, as a tensor. Collective, and so is its backward pass.
 
@@ -44,10 +44,10 @@ def global_sum(value: Tensor | float, *, process_group: dist.ProcessGroup | None
     group = group_of(process_group)
     spec = _SummandSpec(list(own.shape), dtype_name(own.dtype), own.device.type, not isinstance(value, Tensor))
     metadata = torch.tensor([has_graph(own), spec_digest(spec)], device="cpu")
-    have_graphs, digests = gather_rows(group, metadata, "instep.global_sum").T.tolist()
+    have_graphs, digests = gather_stacked(group, metadata, "instep.global_sum").T.tolist()
     if specs_differ(digests):
         own = _promoted(group, own, spec)
-    return applied(SumOverRanks, own, dummy_input(group, have_graphs), group, "instep.global_sum")
+    return apply_function(SumOverRanks, own, dummy_input(group, have_graphs), group, "instep.global_sum")
 
 
 def _promoted(group: ReplicaGroup, own: Tensor, own_spec: _SummandSpec) -> Tensor:
@@ -55,9 +55,11 @@ def _promoted(group: ReplicaGroup, own: Tensor, own_spec: _SummandSpec) -> Tenso
 
     Python's `sum` of no tensors is the number 0, so a rank without data often has a number where others have a tensor.
     """
-    specs = [_SummandSpec(*spec) for spec in gather_values(group, list(own_spec), "instep.global_sum").values()]
+    specs = [
+        _SummandSpec(*spec) for spec in gather_pytrees_by_rank(group, list(own_spec), "instep.global_sum").values()
+    ]
     deciding = [spec for spec in specs if not spec.is_number] or specs
-    dtype = functools.reduce(torch.promote_types, (dtype_named(spec.dtype) for spec in deciding))
+    dtype = functools.reduce(torch.promote_types, (dtype_from_name(spec.dtype) for spec in deciding))
     if not (dtype.is_floating_point or dtype.is_complex) and any(spec.dtype == "float64" for spec in specs):
         dtype = torch.float64
     return own.to(deciding[0].device_type, dtype).expand(deciding[0].shape) if own_spec.is_number else own.to(dtype)
@@ -82,7 +84,7 @@ class _GlobalMean(torch.autograd.Function):
         return total if context.needs_input_grad[0] else None, None, None, None, None
 
 
-@untraced
+@disable_compile
 def global_mean(
     total: Tensor | float, count: Tensor | float, *, process_group: dist.ProcessGroup | None = None
 ) -> Tensor:
@@ -93,7 +95,7 @@ def global_mean(
     """
     total, count = _tensor_or_number("total", total), _checked_count(count)
     total = total if isinstance(total, Tensor) else torch.tensor(total, dtype=torch.float64)
-    runtime.diagnostics.same_seed.note_shared_loss()
+    runtime.diagnostics.same_seed.mark_loss_as_shared()
     group = group_of(process_group)
     row = total.new_empty(total.numel() + 2, dtype=torch.float64)  # the total, the count, and whether there is a graph
     with torch.no_grad():
@@ -101,15 +103,15 @@ def global_mean(
         on_device = isinstance(count, Tensor) and not count.is_cpu
         row[-2].fill_(torch.as_tensor(count).reshape(()).to(row.device) if on_device else float(count))
         row[-1].fill_(total.requires_grad)
-    sums = gather_rows(group, row, f"instep.global_mean of {list(total.shape)} on {total.device.type}").sum(0)
+    sums = gather_stacked(group, row, f"instep.global_mean of {list(total.shape)} on {total.device.type}").sum(0)
     divisor = sums[-2].where(sums[-2] > 0, torch.inf)
     mean = (sums[:-2] / divisor).view(total.shape).to(total.dtype if total.is_floating_point() else torch.float64)
     # A rank with no items may have no graph, and must still run the backward collective.
     needs_grad = torch.is_grad_enabled() and (total.requires_grad or bool(sums[-1]))
-    return applied(_GlobalMean, total, group.dummy_leaf if needs_grad else None, mean, divisor, group)
+    return apply_function(_GlobalMean, total, group.dummy_leaf if needs_grad else None, mean, divisor, group)
 
 
-@untraced
+@disable_compile
 def average_metrics(
     metrics: Mapping[str, Tensor | float], count: Tensor | float = 1, *, process_group: dist.ProcessGroup | None = None
 ) -> dict[str, float]:
@@ -121,11 +123,11 @@ def average_metrics(
         raise ArgumentTypeError("metrics is no dict with strings for keys.\nPass one such as {'loss': loss}.")
     own = {name: _as_float(f"metrics[{name!r}]", value) for name, value in metrics.items()}
     weight = _as_float("count", _checked_count(count))
-    reports = gather_values(group_of(process_group), [weight, own], "instep.average_metrics")
+    reports = gather_pytrees_by_rank(group_of(process_group), [weight, own], "instep.average_metrics")
     counted = {rank: (weight, values) for rank, (weight, values) in reports.items() if weight}
     names = list(dict.fromkeys(name for _, values in counted.values() for name in values))
     if any(len(values) < len(names) for _, values in counted.values()):
-        table = rank_table({rank: [name_some(sorted(values)) or "none"] for rank, (_, values) in counted.items()})
+        table = rank_table({rank: [format_list(sorted(values)) or "none"] for rank, (_, values) in counted.items()})
         raise MismatchError(
             f"the ranks have different metrics.\n{table}\n"
             "Give all the same keys, or pass count=0 where there is no data."

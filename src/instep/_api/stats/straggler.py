@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from instep._utils.timings import Activity
+from instep._torch.timings import Activity
 
 Seconds = NDArray[np.float64]
 

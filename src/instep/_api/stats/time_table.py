@@ -11,9 +11,9 @@ from instep._api.stats import straggler
 from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import group_of, runtime
 from instep._protocol.sync_points import SyncReason
-from instep._torch.autograd import untraced
-from instep._utils.errors import counted
-from instep._utils.timings import MOST_TURNS, Activity, Record
+from instep._torch.autograd import disable_compile
+from instep._torch.timings import MAX_TIME_ROWS, Activity, TimeRecord
+from instep._utils.errors import pluralise
 
 _MAX_ROWS = 4
 _HEADINGS = ("data+forward", "backward", "waiting", "transfer", "optimizer")  # one for each activity
@@ -58,7 +58,7 @@ class Stats:
         rows = rows if any(each.parts for each in self.ranks) else [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-        title = f"{counted(self.steps, 'step')} on {counted(len(self.ranks), 'rank')}. Transport: {self.transport}."
+        title = f"{pluralise(self.steps, 'step')} on {pluralise(len(self.ranks), 'rank')}. Transport: {self.transport}."
         verdict = "No rank is late."
         if self.straggler is not None:
             where = "data and forward" if self.late_in == "forward" else self.late_in
@@ -73,7 +73,7 @@ class Stats:
         return sorted([by_work[0], by_work[len(by_work) // 2], *by_work[-2:]], key=lambda each: each.rank)
 
 
-@untraced
+@disable_compile
 def stats(*, process_group: dist.ProcessGroup | None = None) -> Stats:
     """Return where each rank's time has gone since the last call, and which rank is late. Collective.
 
@@ -87,15 +87,15 @@ def stats(*, process_group: dist.ProcessGroup | None = None) -> Stats:
             return summarise(records, group.control.global_ranks, _transport_names(group))
 
 
-def _gather_records(group: ReplicaGroup, own: Record) -> list[Record]:
+def _gather_records(group: ReplicaGroup, own: TimeRecord) -> list[TimeRecord]:
     """Gather the ranks' records. The times are sent as raw bytes, since JSON would be large at hundreds of ranks."""
-    control, padded = group.control, np.zeros((MOST_TURNS, len(Activity)), np.float32)
-    padded[: len(own.turns)] = own.turns
-    counts = control.gather([len(own.turns), own.steps, own.sent_bytes, own.overlapped_bytes, own.dealt])
+    control, padded = group.control, np.zeros((MAX_TIME_ROWS, len(Activity)), np.float32)
+    padded[: len(own.iterations)] = own.iterations
+    counts = control.gather([len(own.iterations), own.steps, own.sent_bytes, own.overlapped_bytes, own.assigned_parts])
     longest = max(length for length, *_ in counts)
     joined = np.frombuffer(control.gather_bytes(padded[:longest].tobytes()), np.float32)
-    pairs = zip(joined.reshape(control.size, longest, -1), counts, strict=True)
-    return [Record(theirs[:length].tolist(), *rest) for theirs, (length, *rest) in pairs]
+    pairs = zip(joined.reshape(control.world_size, longest, -1), counts, strict=True)
+    return [TimeRecord(theirs[:length].tolist(), *rest) for theirs, (length, *rest) in pairs]
 
 
 def _transport_names(group: ReplicaGroup) -> str:
@@ -103,12 +103,12 @@ def _transport_names(group: ReplicaGroup) -> str:
     return " and ".join(dict.fromkeys(map(group.transport_name, device_types)))
 
 
-def summarise(records: list[Record], global_ranks: list[int], transport: str) -> Stats:
+def summarise(records: list[TimeRecord], global_ranks: list[int], transport: str) -> Stats:
     """Add up each rank's record, and look for a straggler."""
-    if len({len(record.turns) for record in records}) == 1:
-        seconds = np.array([record.turns for record in records])
+    if len({len(record.iterations) for record in records}) == 1:
+        seconds = np.array([record.iterations for record in records])
     else:  # some ranks are in other groups too, so only the totals compare
-        seconds = np.array([np.sum(record.turns, 0, keepdims=True) for record in records])
+        seconds = np.array([np.sum(record.iterations, 0, keepdims=True) for record in records])
     # A collective ends for all ranks at once, so whoever spends longer in it than the quickest has waited.
     waited = seconds[..., Activity.TRANSFER] - seconds[..., Activity.TRANSFER].min(0)
     seconds[..., Activity.WAITING] += waited
@@ -118,7 +118,9 @@ def summarise(records: list[Record], global_ranks: list[int], transport: str) ->
         by_activity = {activity.name.lower(): totals[activity] for activity in Activity}
         fraction = record.overlapped_bytes / max(1, record.sent_bytes)
         sent = record.sent_bytes if len(records) > 1 else 0
-        ranks.append(RankStats(rank, **by_activity, bytes_sent=sent, overlapped=fraction, parts=record.dealt or None))
+        ranks.append(
+            RankStats(rank, **by_activity, bytes_sent=sent, overlapped=fraction, parts=record.assigned_parts or None)
+        )
     steps = max(record.steps for record in records)
     if (late := straggler.find(seconds)) is None:
         return Stats(steps, transport, tuple(ranks), None, None, 0.0)

@@ -15,7 +15,7 @@ from instep._checker.probe.script.devices import device_requests, watch_device_c
 from instep._checker.probe.training import backward_passes, collectives, gathers, local_gradients, schedulers, steps
 from instep._torch.distributed import accelerator_count
 from instep._torch.stock_ddp import StockDDP
-from instep._utils.wrapping import AfterImport
+from instep._utils.monkey_patching import AfterImport
 
 
 def install(sync_batch_norm: Callable[..., Tensor], after_import: AfterImport) -> None:

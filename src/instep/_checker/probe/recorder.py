@@ -23,9 +23,9 @@ import torch.distributed as dist
 
 from instep._checker import journal
 from instep._checker.journal import Branch, Line, Symptom
-from instep._torch.spying import without_overrides
-from instep._utils.user_code import is_users, main_frame, outward, user_frame
-from instep._utils.wrapping import around
+from instep._torch.introspection import without_overrides
+from instep._utils.monkey_patching import monkey_patch
+from instep._utils.user_code import frames_outward, is_user_frame, main_thread_frame, user_frame
 
 _HEARTBEAT_S = 0.25
 _MOST_BRANCHES = 2000  # between two entries
@@ -40,7 +40,7 @@ def here(start: FrameType | None = None) -> Line:
 
 def users_frames() -> list[FrameType]:
     """Return the running frames of the user's code, innermost first."""
-    return [frame for frame in outward(sys._getframe()) if is_users(frame)]
+    return [frame for frame in frames_outward(sys._getframe()) if is_user_frame(frame)]
 
 
 def users_stack() -> list[Line]:
@@ -69,7 +69,7 @@ class Recorder:
         atexit.register(lambda: self._end(hasattr(sys, "last_value")))
         atexit.register(self._post_own_mistake)
 
-        @around(multiprocessing.process.BaseProcess, "_bootstrap")
+        @monkey_patch(multiprocessing.process.BaseProcess, "_bootstrap")
         def run_process(original: Any, *args: Any, **kwargs: Any) -> Any:
             status = original(*args, **kwargs)
             self._end(status != 0)
@@ -134,7 +134,11 @@ class Recorder:
         while writer is not None and writer is self._writer:
             if not psutil.pid_exists(self.settings["supervisor"]):
                 os._exit(1)
-            if (frame := main_frame()) is not None and is_users(user_frame(frame)) and (line := here(frame)) != last:
+            if (
+                (frame := main_thread_frame()) is not None
+                and is_user_frame(user_frame(frame))
+                and (line := here(frame)) != last
+            ):
                 writer.write({"kind": "at", "rank": self._rank, "line": (last := line)})
             del frame
             time.sleep(_HEARTBEAT_S)

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from instep._checker.journal import InputExcerpt, TensorSummary
 from instep._tensors import checksum, packing
-from instep._tensors.kinds import is_ordinary
+from instep._tensors.kinds import is_plain_dense
 from instep._torch.pytree import tree_flatten
-from instep._torch.tensors import plain_parts
+from instep._torch.tensors import dense_components
 
 Sketch = NDArray[np.float32]
 _COLUMNS, _SKETCH = 256, 16
@@ -47,19 +47,19 @@ def tensors_in(pytree: object) -> list[Tensor]:
 def digest_all(pytree: object) -> int | None:
     """Return one checksum of a pytree's tensors and strings, or None if it has no tensor."""
     texts = [zlib.crc32(leaf.encode(errors="replace")) for leaf in tree_flatten(pytree)[0] if isinstance(leaf, str)]
-    return checksum.fold([*map(digest, tensors), *texts]) if (tensors := tensors_in(pytree)) else None
+    return checksum.combine([*map(digest, tensors), *texts]) if (tensors := tensors_in(pytree)) else None
 
 
 def row_digests(tensors: Sequence[Tensor]) -> list[int]:
     """Return a digest of each sample of a batch, over all its fields."""
-    fields = [each.detach().cpu() for each in tensors if is_ordinary(each) and each.dim() and each.numel()]
+    fields = [each.detach().cpu() for each in tensors if is_plain_dense(each) and each.dim() and each.numel()]
     rows = [packing.as_bytes(each.contiguous()).view(len(each), -1).clone().numpy() for each in fields]
     return [zlib.crc32(b"".join(sample)) for sample in zip(*rows, strict=False)]
 
 
 def excerpts(pytree: object) -> list[InputExcerpt]:
     """Take excerpts of the largest tensors, largest first."""
-    batches = [one for one in tensors_in(pytree) if is_ordinary(one) and one.dim() and one.numel()]
+    batches = [one for one in tensors_in(pytree) if is_plain_dense(one) and one.dim() and one.numel()]
     found = []
     for tensor in sorted(batches, key=Tensor.numel, reverse=True)[:_EXCERPTS]:
         rows = tensor.detach()[:_EXCERPT_ROWS].real.unsqueeze(-1).flatten(1)
@@ -78,7 +78,7 @@ def _signs(rows: int, columns: int, device: torch.device) -> Tensor:
 
 def is_small(tensor: Tensor) -> bool:
     """Say whether a tensor is small enough to be stacked with others, since a call costs more than its work."""
-    return is_ordinary(tensor) and 0 < tensor.numel() <= 1 << 14
+    return is_plain_dense(tensor) and 0 < tensor.numel() <= 1 << 14
 
 
 def _blocks(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
@@ -89,8 +89,8 @@ def _blocks(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
             alike.setdefault((tensor.shape, tensor.dtype, tensor.device), []).append(index)
         else:
             values = tensor.detach()
-            values = values if type(values) is Tensor else plain_parts(values)[0]
-            yield [index], packing.plain(values.to_dense()).view(1, -1)
+            values = values if type(values) is Tensor else dense_components(values)[0]
+            yield [index], packing.materialised(values.to_dense()).view(1, -1)
     for indices in alike.values():
         yield indices, torch.stack([tensors[index] for index in indices]).reshape(len(indices), -1).cpu()
 

@@ -15,14 +15,14 @@ from instep._protocol.agreed import AgreedModel
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._tensors import checksum
 from instep._tensors.kinds import is_lazy
-from instep._torch.tensors import plain_parts
+from instep._torch.tensors import dense_components
 from instep._transport.connect import Transport
-from instep._transport.control import Control
-from instep._utils.errors import MismatchError, name_some
+from instep._transport.control import ControlPlane
+from instep._utils.errors import MismatchError, format_list
 from instep._utils.user_code import user_line
 
 
-class Agreement(NamedTuple):
+class ModelAgreement(NamedTuple):
     """What the ranks have found by comparing their copies of a model."""
 
     model: AgreedModel
@@ -32,13 +32,13 @@ class Agreement(NamedTuple):
     lazy: set[str]  # parameters that some rank has not materialized
 
 
-def agree(transport: Transport, model: ManagedModel, source: int, with_buffers: bool) -> Agreement:
+def agree(transport: Transport, model: ManagedModel, source: int, with_buffers: bool) -> ModelAgreement:
     """Compare the model's structure and options, and raise on all ranks unless they match. Collective.
 
     A lazy parameter that another rank has materialized gets its shape here. No value is read or written.
     """
     replica, scan, options = model.replica, model.replica.scan, model.replica.options
-    shared = {name: f"shared with {owner}" for name, owner in replica.owners.items()}
+    shared = {name: f"shared with {owner}" for name, owner in replica.shared_with.items()}
     reports = transport.control.gather(
         {
             "parameters": {s.name: [s.shape, s.form, f"on {s.place}", shared.get(s.name, "")] for s in scan.specs},
@@ -74,10 +74,10 @@ def agree(transport: Transport, model: ManagedModel, source: int, with_buffers: 
     in_order = (position for position in hook_order if specs[position].shape is not None)
     for_reducer = plan.cut_for_comm_hook(specs, in_order, options.comm_hook_caps)
     agreed_model = AgreedModel(model.number, tuple(specs), options, replica.owned, plannable, for_reducer)
-    return Agreement(agreed_model, usable, [name for name in usable if name in new], sources, lazy)
+    return ModelAgreement(agreed_model, usable, [name for name in usable if name in new], sources, lazy)
 
 
-def _refuse_differences(control: Control, title: str, reports: list[Any]) -> None:
+def _refuse_differences(control: ControlPlane, title: str, reports: list[Any]) -> None:
     def by_rank(key: str) -> dict[int, Any]:
         return {rank: report[key] for rank, report in zip(control.global_ranks, reports, strict=True)}
 
@@ -90,17 +90,17 @@ def _refuse_differences(control: Control, title: str, reports: list[Any]) -> Non
         raise explain.different_options(title, by_rank("options"), control.gather_by_rank(user_line()))
 
 
-def copy_parameters(
+def broadcast_parameters(
     transport: Transport, replica: Replica, names: list[str], sources: Mapping[str, int], source: int
 ) -> None:
     """Broadcast these parameters, each from its rank in `sources`, or else from `source`."""
     parameters = replica.named_parameters()
     for rank in sorted({sources.get(name, source) for name in names}):
         chosen = [parameters[name] for name in names if sources.get(name, source) == rank]
-        transport.data.broadcast([tensor for parameter in chosen for tensor in plain_parts(parameter)], rank)
+        transport.data.broadcast([tensor for parameter in chosen for tensor in dense_components(parameter)], rank)
 
 
-def compare(control: Control, tensors: Mapping[str, Tensor]) -> dict[str, list[Any]]:
+def differing_tensors(control: ControlPlane, tensors: Mapping[str, Tensor]) -> dict[str, list[Any]]:
     """Return every rank's checksum and shape for each tensor that differs between the ranks. Collective."""
     differing = list(tensors)
     found: dict[str, list[Any]] = {}
@@ -115,23 +115,23 @@ def compare(control: Control, tensors: Mapping[str, Tensor]) -> dict[str, list[A
     return found
 
 
-def adopt_new(
-    transport: Transport, model: ManagedModel, agreement: Agreement, source: int, used: Collection[str]
+def sync_new_parameters(
+    transport: Transport, model: ManagedModel, agreement: ModelAgreement, source: int, used: Collection[str]
 ) -> str | None:
     """Make the values of new parameters equal on all ranks. Collective.
 
     If they differed, raise if any rank has `used` them, and otherwise return the text of a warning.
     """
     replica, parameters = model.replica, model.replica.named_parameters()
-    differing = list(compare(transport.control, {name: parameters[name] for name in agreement.new}))
-    copy_parameters(transport, replica, differing, agreement.sources, source)
-    replica.scan.note_compared()
+    differing = list(differing_tensors(transport.control, {name: parameters[name] for name in agreement.new}))
+    broadcast_parameters(transport, replica, differing, agreement.sources, source)
+    replica.scan.mark_compared()
     differing = [name for name in differing if name not in agreement.lazy]  # a rank without them has used none
     were_used = differing and any(transport.control.gather(not set(differing).isdisjoint(used)))
     if not (names := differing if were_used else model.not_yet_warned_of(differing)):
         return None
     text = (
-        f"new parameters of {replica.title} differed between the ranks: {name_some(names)}, so this gradient "
+        f"new parameters of {replica.title} differed between the ranks: {format_list(names)}, so this gradient "
         f"{'was' if were_used else 'may have been'} taken at differing weights. All now have rank "
         f"{transport.control.global_ranks[source]}'s.\nCall instep.sync(model) on every rank after the change. "
         "For a lazy module, run one forward pass before instep.replicate."

@@ -67,13 +67,13 @@ def identity(group: ReplicaGroup, optimizer: Optimizer) -> str | None:
     return next(iter(_by_identity([optimizer], _parameter_names(group.models))), None)
 
 
-def holding(group: ReplicaGroup, parameters: Iterable[Tensor]) -> list[Optimizer]:
+def optimizers_holding(group: ReplicaGroup, parameters: Iterable[Tensor]) -> list[Optimizer]:
     """Return the optimizers that have stepped, and hold any of these parameters."""
     ids = set(map(id, parameters))
     return [each for each in group.optimizers() if ids.intersection(map(id, parameters_of(each)))]
 
 
-def copy(group: ReplicaGroup, transport: Transport, models: Sequence[ManagedModel], source: int) -> None:
+def broadcast(group: ReplicaGroup, transport: Transport, models: Sequence[ManagedModel], source: int) -> None:
     """Copy the source rank's settings and state to all optimizers of these models. Collective."""
     names = _parameter_names(models)
     own = _by_identity(group.optimizers(), names)
@@ -81,10 +81,10 @@ def copy(group: ReplicaGroup, transport: Transport, models: Sequence[ManagedMode
     if not own.keys() >= set(wanted):
         own = _by_identity(all_instances(Optimizer), names) | own
     for each in wanted:
-        copy_one(group, transport, own.get(each), names, source)
+        broadcast_one(group, transport, own.get(each), names, source)
 
 
-def copy_one(
+def broadcast_one(
     group: ReplicaGroup, transport: Transport, optimizer: Optimizer | None, ids: Container[int], source: int
 ) -> None:
     """Copy one optimizer's settings, and its state for the parameters in `ids`. Other state stays each rank's own.
@@ -94,7 +94,9 @@ def copy_one(
     replicated = [p for p in parameters_of(optimizer) if id(p) in ids] if optimizer else []
     groups, shard = optimizer.param_groups if optimizer else [], shard_of(optimizer)
     # Sharded state exists only once, so it cannot differ.
-    own = [optimizer.state.get(p) for p in replicated] if optimizer and (shard is None or shard.is_whole) else None
+    own = (
+        [optimizer.state.get(p) for p in replicated] if optimizer and (shard is None or shard.has_full_state) else None
+    )
     route = transfer.to_all(transport, source, group.devices())
     settings, states = transfer.copy_in_place(route, [list(map(_settings, groups)), own])
     if optimizer is None or group.control.rank == source:
@@ -104,7 +106,7 @@ def copy_one(
     if states is None:
         return
     if shard is not None:
-        shard.note_new_state(spread=())
+        shard.after_state_replaced(spread=())
     for parameter, theirs in zip(replicated, states, strict=True):
         if theirs is None:
             optimizer.state.pop(parameter, None)

@@ -21,10 +21,10 @@ from instep._transport.connect import Transport
 from instep._utils.classes import all_instances
 from instep._utils.errors import DriftError, RefusalError
 
-Copies = Literal["everything", "parameters", "nothing"]  # what `add_model` broadcasts from rank 0
+WhatToBroadcast = Literal["everything", "parameters", "nothing"]  # what `add_model` broadcasts from rank 0
 
 
-def add_model(group: ReplicaGroup, replica: Replica, copies: Copies) -> None:
+def add_model(group: ReplicaGroup, replica: Replica, copies: WhatToBroadcast) -> None:
     """Begin to replicate a model in the group, and drop any models that no rank needs any more."""
     with group.collective_scope():
         headers = tuple(ModelHeader(needed=group.is_needed(model.replica)) for model in group.models)
@@ -35,9 +35,9 @@ def add_model(group: ReplicaGroup, replica: Replica, copies: Copies) -> None:
         model = ManagedModel(replica, group.agreed.models_ever, transport)
         agreement = group.agree_on_model(model, with_buffers=copies == "everything")
         if copies != "nothing":
-            new_models.copy_parameters(transport, replica, agreement.usable, agreement.sources, 0)
+            new_models.broadcast_parameters(transport, replica, agreement.usable, agreement.sources, 0)
         if copies == "everything":
-            model.buffers.copy(0, transient=True)
+            model.buffers.broadcast(0, with_non_persistent=True)
         replica.after_broadcast()
 
 
@@ -49,11 +49,11 @@ def _broadcast_model(
     group: ReplicaGroup, transport: Transport, model: ManagedModel, source: int, with_buffers: bool
 ) -> None:
     agreement = group.agree_on_model(model, source)
-    new_models.copy_parameters(transport, model.replica, agreement.usable, agreement.sources, source)
+    new_models.broadcast_parameters(transport, model.replica, agreement.usable, agreement.sources, source)
     if with_buffers:
-        model.buffers.copy(source)
+        model.buffers.broadcast(source)
     model.replica.after_broadcast()
-    model.checksums.start_afresh()
+    model.checksums.after_broadcast()
 
 
 def _broadcast_state_dict(group: ReplicaGroup, transport: Transport, thing: Any, source: int) -> None:
@@ -74,7 +74,7 @@ def sync(group: ReplicaGroup, things: Sequence[Any]) -> None:
                 _broadcast_model(group, transport, group.model_of(thing), 0, with_buffers=True)
             elif isinstance(thing, Optimizer):
                 replicated_ids = {each for replica in group.replicas for each in replica.scan.ids}
-                optimizer_state.copy_one(group, transport, thing, replicated_ids, 0)
+                optimizer_state.broadcast_one(group, transport, thing, replicated_ids, 0)
             else:
                 _broadcast_state_dict(group, transport, thing, 0)
 
@@ -87,7 +87,7 @@ def end_join(group: ReplicaGroup, replica: Replica, is_last_joiner: bool, scaler
         source = max(rank for rank, is_last in enumerate(control.gather(is_last_joiner)) if is_last)
         group.refresh(thoroughly=True)
         _broadcast_model(group, transport, model, source, replica.options.syncs_buffers)
-        optimizer_state.copy(group, transport, [model], source)
+        optimizer_state.broadcast(group, transport, [model], source)
         if len(scalers) < (count := control.broadcast(len(scalers), source)):
             scalers += [one for one in all_instances(GradScaler) if one.is_enabled() and one not in scalers]
         if count and set(control.gather(len(scalers))) != {count}:
@@ -107,18 +107,18 @@ def combine_buffers(group: ReplicaGroup) -> None:
         with group.collective_scope():
             group.barrier(SyncReason.SYNC, "instep.save", "buffers with a rule")
             for model in with_rules:
-                model.buffers.combine_now()
+                model.buffers.combine()
 
 
-def copy_buffers_as_stock(group: ReplicaGroup, replica: Replica) -> None:
+def broadcast_buffers_like_ddp(group: ReplicaGroup, replica: Replica) -> None:
     """Broadcast rank 0's buffers before a forward pass of the drop-in, as DDP does, if all ranks make that pass."""
     model = group.model_of(replica)
     with group.collective_scope():
         doing = f"a forward pass of {_title(model)}"
-        if exchange := group.optional_barrier(doing, flag=model.buffers.has_news()):
-            model.buffers.exchange(range(group.control.size), changed=exchange.decision.reduced.flag)
+        if exchange := group.optional_barrier(doing, flag=model.buffers.have_changed()):
+            model.buffers.sync(range(group.control.world_size), changed=exchange.decision.reduced.flag)
         else:
-            model.buffers.take_offer()
+            model.buffers.apply_deferred_broadcast()
 
 
 def heal_rounding(group: ReplicaGroup) -> None:
@@ -139,14 +139,14 @@ def verify(group: ReplicaGroup, replica: Replica) -> None:
         group.refresh(thoroughly=True)
         transport = group.barrier(SyncReason.VERIFY, f"instep.verify of {_title(model)}", str(model.number)).transport
         agreement = group.agree_on_model(model)
-        new_models.copy_parameters(transport, replica, list(agreement.sources), agreement.sources, 0)
-        owes = group.agreed.models[group.models.index(model)].owes_buffers or model.buffers.has_offer
-        if any(control.gather(owes)) and (problem := model.buffers.exchange(range(control.size), changed=True)):
+        new_models.broadcast_parameters(transport, replica, list(agreement.sources), agreement.sources, 0)
+        owes = group.agreed.models[group.models.index(model)].owes_buffers or model.buffers.has_deferred_broadcast
+        if any(control.gather(owes)) and (problem := model.buffers.sync(range(control.world_size), changed=True)):
             raise RefusalError(problem)
         parameters, buffers = replica.named_parameters(), replica.scan.buffers()
         tensors = {name: parameters[name] for name in agreement.usable}
         if replica.options.syncs_buffers:
             on_all_ranks = set(buffers).intersection(*control.gather(list(buffers)))
             tensors |= {name: buffers[name] for name in sorted(on_all_ranks)}
-        if differing := new_models.compare(control, tensors):
+        if differing := new_models.differing_tensors(control, tensors):
             raise DriftError(diagnosis.explain(group, model, differing))

@@ -18,9 +18,9 @@ from torch import Tensor
 from instep._engine.managed_model import ManagedModel
 from instep._protocol.agreed import AgreedModel
 from instep._tensors import packing
-from instep._tensors.kinds import dtype_named
+from instep._tensors.kinds import dtype_from_name
 from instep._transport.c10d.link import Link
-from instep._transport.data import Finish
+from instep._transport.data import FinishFn
 
 
 class CommHookRunner:
@@ -34,7 +34,7 @@ class CommHookRunner:
         self._backward_has_collectives = False
 
     def begin_backward(self) -> None:
-        self._collectives_before = self._link.users_collectives() if self._link else None
+        self._collectives_before = self._link.count_user_collectives() if self._link else None
 
     def end_backward(self) -> None:
         self._detect_users_collectives()
@@ -42,7 +42,7 @@ class CommHookRunner:
 
     def _detect_users_collectives(self) -> None:
         if self._link is not None and self._collectives_before is not None:
-            self._backward_has_collectives |= self._collectives_before != self._link.users_collectives()
+            self._backward_has_collectives |= self._collectives_before != self._link.count_user_collectives()
 
     def may_start_early(self) -> bool:
         """Say whether a bucket can start now, before the header exchange, safely and without blocking."""
@@ -56,7 +56,7 @@ class CommHookRunner:
         index: int,
         gradients: Sequence[Tensor | None],
         factor: int,
-    ) -> Finish:
+    ) -> FinishFn:
         """Call the model's hook on a copy of bucket `index`. Return the call that waits, and writes the result.
 
         Both take the bucket's gradients in the order of their positions in the model, which is not the hook's order.
@@ -68,24 +68,24 @@ class CommHookRunner:
         self._collectives_before = None
         positions = agreed_model.comm_hook_buckets[index]
         given_at = {position: at for at, position in enumerate(sorted(positions))}
-        in_hook_order = packing.picker([given_at[position] for position in positions])
+        in_hook_order = packing.sequence_getter([given_at[position] for position in positions])
         parameters = _parameters_at(model, positions)
         shapes = [parameter.shape for parameter in parameters]
-        dtype = dtype_named(agreed_model.specs[positions[0]].dtype)
-        flat = packing.end_to_end(in_hook_order(gradients), shapes, dtype, parameters[0].device)
+        dtype = dtype_from_name(agreed_model.specs[positions[0]].dtype)
+        flat = packing.flat_copy(in_hook_order(gradients), shapes, dtype, parameters[0].device)
         if factor != 1:
             flat.mul_(factor)
         is_last = index == len(agreed_model.comm_hook_buckets) - 1
         future = model.comm_hook.start(index, is_last, parameters, flat)
         self._in_flight = None if model.comm_hook.has_one_collective else future
-        wait = future.wait if self._link is None else self._link.follow(future, flat.device)
+        wait = future.wait if self._link is None else self._link.watch_future(future, flat.device)
         allocating_stream = packing.current_stream(flat.device)
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             value: Any = wait()
             reduced = value[0] if isinstance(value, list | tuple) else value
-            packing.copy_present(in_hook_order(targets), packing.views(reduced.reshape(-1), shapes))
-            packing.give_back(flat, allocating_stream)
+            packing.copy_present(in_hook_order(targets), packing.split_into_views(reduced.reshape(-1), shapes))
+            packing.release_to_stream(flat, allocating_stream)
             if self._in_flight is future:
                 self._in_flight = None
 
@@ -96,9 +96,9 @@ def _parameters_at(model: ManagedModel, positions: Sequence[int]) -> list[Tensor
     """Return a bucket's parameters. If the model has changed on this rank, return placeholders of the agreed shapes."""
     replica, reducer = model.replica, model.dense_reducer
     if not replica.changed and not replica.absent():
-        return list(packing.picker(positions)(replica.scan.parameters()))
+        return list(packing.sequence_getter(positions)(replica.scan.parameters()))
     specs = (reducer.specs[position] for position in positions)
     return [
-        torch.empty((), dtype=dtype_named(spec.dtype), device=reducer.devices[spec.place]).expand(spec.shape or ())
+        torch.empty((), dtype=dtype_from_name(spec.dtype), device=reducer.devices[spec.place]).expand(spec.shape or ())
         for spec in specs
     ]

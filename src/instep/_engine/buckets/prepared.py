@@ -9,9 +9,9 @@ from torch import Tensor
 from instep._engine.managed_model import ManagedModel
 from instep._protocol.agreed import AgreedState, Bucket
 from instep._tensors import packing
-from instep._transport.c10d.bucket import Mean, mean_in_background
+from instep._transport.c10d.async_all_reduce import AsyncAllReduce, make_async_all_reduce
 from instep._transport.c10d.link import Link
-from instep._transport.data import Finish
+from instep._transport.data import FinishFn
 
 _MAX_CACHED = 256
 
@@ -23,21 +23,21 @@ class PreparedBucket:
         reducer = model.dense_reducer
         self.bucket, self.model = bucket, model
         # Takes the bucket's items from any list that has an item for each of the model's parameters.
-        self.pick = packing.picker(bucket.mask.positions())
+        self.pick = packing.sequence_getter(bucket.mask.positions())
         self.device = reducer.devices[reducer.specs[bucket.last].place]
         self.sent_bytes = reducer.sent_bytes(bucket.mask)
         self.no_gradients: Sequence[None] = [None] * bucket.mask.bit_count()
-        self._mean: Mean | None = None
+        self._mean: AsyncAllReduce | None = None
 
-    def start_all_reduce(self, link: Link, gradients: Sequence[Tensor | None], divisor: int) -> Finish:
+    def start_all_reduce(self, link: Link, gradients: Sequence[Tensor | None], divisor: int) -> FinishFn:
         """Start reducing a copy of the bucket's gradients. Return the call that waits, and writes the result."""
         reducer, mask = self.model.dense_reducer, self.bucket.mask
         if self._mean is None:
-            self._mean = mean_in_background(link, *reducer.wire_format(mask))
+            self._mean = make_async_all_reduce(link, *reducer.wire_format(mask))
         if not mask & reducer.permuted:
             return self._mean.start(gradients, divisor)
-        finish = self._mean.start(reducer.oriented(gradients, mask), divisor)
-        return lambda targets: finish(reducer.oriented(targets, mask))
+        finish = self._mean.start(reducer.in_memory_order(gradients, mask), divisor)
+        return lambda targets: finish(reducer.in_memory_order(targets, mask))
 
 
 class PreparedBucketCache:

@@ -39,13 +39,13 @@ from instep._engine.model.replica import Replica
 from instep._protocol.agreed import AgreedState, Bucket
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.plan import comm_hook_bucket
-from instep._tensors import touch
+from instep._tensors import access_watch
 from instep._torch.autograd import GradientHooks
 from instep._torch.gradient_streams import GradientStreams
-from instep._torch.tensors import gradients
+from instep._torch.tensors import get_gradients
+from instep._torch.timings import Clock, profiler_range
 from instep._transport.c10d.link import Link
-from instep._transport.data import Finish
-from instep._utils.timings import Clock, named_range
+from instep._transport.data import FinishFn
 
 Parameters = Mapping[Replica, Sequence[Tensor | None]]
 Gradients = Sequence[Tensor | None]
@@ -55,7 +55,7 @@ class _LaunchedBucket(NamedTuple):
     """A bucket whose reduction has been started, and whose result has not been taken."""
 
     prepared: PreparedBucket
-    finish: Finish  # takes the gradients in the order of the bucket's mask
+    finish: FinishFn  # takes the gradients in the order of the bucket's mask
     versions: TensorVersions | None  # of its gradients when they were copied. None if they were final by then
     is_early: bool  # a gradient hook launched it
 
@@ -90,11 +90,11 @@ class BucketQueue:
     def launched(self) -> int:
         return len(self._launched)
 
-    def take_sums(self, sums: bool) -> None:
+    def use_sums(self, sums: bool) -> None:
         """Choose between the gradients' mean over the ranks, and their sum, which a batch's parts need."""
         self.divisor = 1 if sums else self._world_size
 
-    def follow(self, agreed: AgreedState, models: Sequence[ManagedModel]) -> None:
+    def set_plan(self, agreed: AgreedState, models: Sequence[ManagedModel]) -> None:
         """Use the plan of this agreed state from now on."""
         if len(self._planned) != len(agreed.plan.buckets) or agreed.plan.buckets != self._agreed.plan.buckets:
             self._planned = self._cache.for_plan(agreed, models)
@@ -107,7 +107,7 @@ class BucketQueue:
 
     # During a backward pass
 
-    def open(self, syncing: Parameters) -> None:
+    def begin_backward(self, syncing: Parameters) -> None:
         """Add the gradient hooks that launch the buckets of the `syncing` replicas."""
         self._syncing, self._ready, self.launched_early = syncing, set(), False
         if any(model.comm_hook for model in self._models):
@@ -156,7 +156,7 @@ class BucketQueue:
                 self.launched_early = True
                 self._launch_provisional(prepared, own, versions, is_early=True)
 
-    def close(self) -> None:
+    def end_backward(self) -> None:
         """Remove the gradient hooks, and record which launched gradients have been used since.
 
         By now autograd has made the caller's stream wait for all streams that wrote gradients.
@@ -164,7 +164,7 @@ class BucketQueue:
         self._gradient_hooks.remove_all()
         self._comm_hooks.end_backward()
         for bucket, own in self._watched:
-            if any(touched := touch.stop_watching(own)):
+            if any(touched := access_watch.stop_watching(own)):
                 self._touched[bucket.model] = self._touched.get(bucket.model, NOTHING) | bucket.mask.where(touched)
         self._syncing, self._streams, self._watched = None, {}, []
 
@@ -186,12 +186,12 @@ class BucketQueue:
             else:
                 break
 
-    def launch_owed(self) -> None:
+    def launch_awaited(self) -> None:
         """Launch the buckets for which another rank may be blocked. This runs while any group waits for headers."""
         rest = self._agreed.plan.buckets[self.launched :]
         if self._link is not None and any(not bucket.on_cpu or bucket.comm_hook_index is not None for bucket in rest):
             with self._lock:
-                self.catch_up(self.launched + self._link.buckets_owed())
+                self.catch_up(self.launched + self._link.buckets_behind())
 
     def catch_up(self, count: int) -> None:
         """Launch buckets, ready or not, until `count` of them have been launched."""
@@ -219,7 +219,7 @@ class BucketQueue:
             own = [of_model[position] if position in wanted else None for position in prepared.bucket.mask.positions()]
             self._launched.append(_LaunchedBucket(prepared, self._start(prepared, own), versions=None, is_early=False))
 
-    def launched_of(self, model_index: int) -> ModelMask:
+    def launched_mask(self, model_index: int) -> ModelMask:
         """Return those of a model's gradients that are in launched buckets."""
         mask = NOTHING
         for each in self._launched:
@@ -227,9 +227,9 @@ class BucketQueue:
                 mask |= each.prepared.bucket.mask
         return mask
 
-    def collect(self, model_index: int, of_model: Gradients, wanted: ModelMask) -> None:
+    def write_results(self, model_index: int, of_model: Gradients, wanted: ModelMask) -> None:
         """Wait for a model's launched buckets, and write their results to the `wanted` gradients."""
-        if self.launched_of(model_index) - wanted:
+        if self.launched_mask(model_index) - wanted:
             of_model = [gradient if position in wanted else None for position, gradient in enumerate(of_model)]
         launched = self._launched
         self._launched = [each for each in launched if each.prepared.bucket.model != model_index]
@@ -256,7 +256,7 @@ class BucketQueue:
             parameters = self._syncing.get(replica)
         else:
             parameters = None if replica.changed else replica.scan.parameters()
-        return prepared.no_gradients if parameters is None else gradients(prepared.pick(parameters))
+        return prepared.no_gradients if parameters is None else get_gradients(prepared.pick(parameters))
 
     def _launch_ready_or_not(self, prepared: PreparedBucket) -> None:
         own = self._gradients_of(prepared)
@@ -270,7 +270,7 @@ class BucketQueue:
             self._streams[prepared.device].wait()
         self._launch(prepared, prepared.model.dense_reducer.regular_only(own, prepared.bucket.mask), versions, is_early)
         if self._syncing is not None:
-            touch.start_watching(own)
+            access_watch.start_watching(own)
             self._watched.append((prepared.bucket, own))
 
     def _launch(
@@ -278,11 +278,11 @@ class BucketQueue:
     ) -> None:
         """Launch the next bucket of the plan, in a way that the other ranks can see if they ask."""
         assert self._link is not None
-        self._link.count_bucket()
-        with named_range("instep.launch_bucket"):
+        self._link.record_bucket_launch()
+        with profiler_range("instep.launch_bucket"):
             self._launched.append(_LaunchedBucket(prepared, self._start(prepared, own), versions, is_early))
 
-    def _start(self, prepared: PreparedBucket, own: Gradients) -> Finish:
+    def _start(self, prepared: PreparedBucket, own: Gradients) -> FinishFn:
         bucket = prepared.bucket
         if bucket.comm_hook_index is not None:
             agreed_model, factor = self._agreed.models[bucket.model], self._world_size // self.divisor

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from instep._engine.buffers.writes import BufferVersions
-from instep._tensors.packing import Pack
-from instep._torch.tensors import plain_parts
+from instep._tensors.packing import TensorPack
+from instep._torch.tensors import dense_components
 from instep._transport.connect import Transport
 
 _PACKED_BELOW_BYTES = 64 << 10
 
-Packs = Sequence[tuple[list[str], Pack]]  # each with the names of the buffers in it
+Packs = Sequence[tuple[list[str], TensorPack]]  # each with the names of the buffers in it
 
 
 class BufferBroadcast:
@@ -30,7 +30,7 @@ class BufferBroadcast:
             else:
                 self._unpacked.append(name)
         self._packs: Packs = [
-            (names, Pack.new([buffers[name].shape for name in names], dtype, buffers[names[0]].device))
+            (names, TensorPack.new([buffers[name].shape for name in names], dtype, buffers[names[0]].device))
             for (_, dtype), names in groups.items()
         ]
 
@@ -38,10 +38,10 @@ class BufferBroadcast:
         """Overwrite the buffers with the source's. Collective."""
         if self._rank == source:
             self._load_packs(buffers)
-        self._send(source, [piece for name in self._unpacked for piece in plain_parts(buffers[name])])
+        self._send(source, [piece for name in self._unpacked for piece in dense_components(buffers[name])])
         if self._rank != source:
             for names, pack in self._packs:
-                pack.store([buffers[name].data for name in names])
+                pack.copy_to([buffers[name].data for name in names])
 
     def defer(self, source: int, buffers: Mapping[str, Tensor]) -> DeferredBroadcast:
         """Receive the source's packed buffers, but write none yet. Collective."""
@@ -52,7 +52,7 @@ class BufferBroadcast:
 
     def _load_packs(self, buffers: Mapping[str, Tensor]) -> None:
         for names, pack in self._packs:
-            pack.load([buffers[name] for name in names])
+            pack.copy_from([buffers[name] for name in names])
 
     def _send(self, source: int, unpacked: list[Tensor]) -> None:
         if tensors := [pack.flat for _, pack in self._packs] + unpacked:
@@ -75,7 +75,7 @@ class DeferredBroadcast:
         written = self._versions.written(buffers)
         skipped = set(written)
         for (names, pack), own_values in zip(self._packs, self._own_values, strict=True):
-            for name, theirs, own in zip(names, pack.places, pack.places_in(own_values), strict=True):
+            for name, theirs, own in zip(names, pack.views, pack.views_of(own_values), strict=True):
                 if name not in skipped:  # a write through `.data` or by a collective shows only in the values
                     buffer = buffers[name].data
                     buffer.copy_(torch.where((buffer == own).all(), theirs, buffer))

@@ -16,8 +16,8 @@ from instep._engine.buffers.mismatches import BufferMismatchCheck
 from instep._engine.model.replica import Replica
 from instep._protocol import explain
 from instep._protocol.agreed import BufferRule
-from instep._tensors.kinds import LayoutSnapshot, dtype_named, form, is_lazy, is_ordinary
-from instep._torch.tensors import is_held_by_torch
+from instep._tensors.kinds import LayoutSnapshot, describe_format, dtype_from_name, is_lazy, is_plain_dense
+from instep._torch.tensors import is_held_by_graph_or_view
 from instep._transport.connect import Transport
 
 Specs = dict[str, list[Any]]  # by a buffer's name: its shape (None while it is lazy), its dtype and its device type
@@ -25,7 +25,7 @@ Specs = dict[str, list[Any]]  # by a buffer's name: its shape (None while it is 
 
 def describe(buffers: dict[str, Tensor]) -> Specs:
     return {
-        name: [None if is_lazy(buffer) else list(buffer.shape), form(buffer), buffer.device.type]
+        name: [None if is_lazy(buffer) else list(buffer.shape), describe_format(buffer), buffer.device.type]
         for name, buffer in buffers.items()
     }
 
@@ -47,26 +47,26 @@ class BufferSync:
         self._agreed_layout: tuple[list[str], LayoutSnapshot] | None = None  # the names, and the kinds of tensors
         self._broadcast = BufferBroadcast(transport, {}, ())
         self._rules: dict[str, BufferRule] = {}  # of the buffers that are combined, and not broadcast
-        self.are_shared = False  # whether there is any buffer to broadcast or to combine
+        self.has_agreed_buffers = False  # whether there is any buffer to broadcast or to combine
 
     def kinds(self) -> BufferKinds:
-        if self._kinds is None or self._kinds[0] != self._scan.walks:
-            self._kinds = self._scan.walks, classify_buffers(self._replica)
+        if self._kinds is None or self._kinds[0] != self._scan.revision:
+            self._kinds = self._scan.revision, classify_buffers(self._replica)
         return self._kinds[1]
 
-    def has_news(self) -> bool:
+    def have_changed(self) -> bool:
         """Say whether this rank's buffers have changed in a way that the ranks must compare before the next sync."""
         buffers = self._synced_buffers()
-        if not buffers and not self.are_shared:
+        if not buffers and not self.has_agreed_buffers:
             return False
         return not self._have_agreed_layout(buffers) or self._mismatches.is_due(buffers)
 
-    def are_busy(self, retains_graph: bool) -> bool:
+    def are_in_use(self, retains_graph: bool) -> bool:
         """Say whether an autograd graph may still read any of the buffers."""
         buffers = self._synced_buffers().values()
-        return any(retains_graph or (not is_lazy(buffer) and is_held_by_torch(buffer)) for buffer in buffers)
+        return any(retains_graph or (not is_lazy(buffer) and is_held_by_graph_or_view(buffer)) for buffer in buffers)
 
-    def exchange(self, active: Sequence[int], changed: bool) -> str:
+    def sync(self, active: Sequence[int], changed: bool) -> str:
         """Combine the buffers that have a rule, and broadcast the others from the first active rank. Collective.
 
         `changed` says whether any rank's have changed. Return the text of an error if changes are lost, or else "".
@@ -88,17 +88,17 @@ class BufferSync:
     def sync_after_parts(self, changed: bool, has_trained: bool) -> str:
         """Sync what the script has changed outside a batch's parts, and return the text of any error. Collective."""
         self._is_used_in_parts |= has_trained  # at a first evaluation, earlier changes are still each rank's own
-        error = self.exchange(range(self._control.size), changed) if self.are_shared or changed else ""
+        error = self.sync(range(self._control.world_size), changed) if self.has_agreed_buffers or changed else ""
         self._is_used_in_parts = True
         return error
 
-    def note_backward_without_a_batch(self) -> None:
+    def after_plain_backward(self) -> None:
         """Count each rank's changes as its own again, even if they are the same on all ranks."""
         self._is_used_in_parts = False
 
-    def copy(self, source: int, transient: bool = False) -> None:
+    def broadcast(self, source: int, with_non_persistent: bool = False) -> None:
         """Give all ranks the source's buffers, whatever their rules, and with `transient` its caches. Collective."""
-        buffers = self._scan.buffers(transient=True) if transient else self._synced_buffers()
+        buffers = self._scan.buffers(with_non_persistent=True) if with_non_persistent else self._synced_buffers()
         self._agree(source, buffers, with_rules=False)
         self._deferred = None
         self._broadcast.run(source, buffers)
@@ -107,18 +107,18 @@ class BufferSync:
         if self._replica.options.buffers or self.kinds().default_rules:
             self._agreed_layout = None  # so that the next sync agrees on the rules
 
-    def combine_now(self) -> None:
+    def combine(self) -> None:
         """Combine the buffers that have a rule, between two steps, and leave the others alone. Collective."""
         buffers = self._synced_buffers()
         self._agree(0, buffers, with_rules=True)
-        self.combiner.combine(buffers, self._rules, range(self._control.size), self._is_used_in_parts)
+        self.combiner.combine(buffers, self._rules, range(self._control.world_size), self._is_used_in_parts)
 
-    def note_loaded(self, ids: Collection[int]) -> None:
+    def after_load(self, ids: Collection[int]) -> None:
         """Record that a checkpoint has written the buffers with these ids, so that it counts as no rank's change."""
         loaded = {name: buffer for name, buffer in self._synced_buffers().items() if id(buffer) in ids}
         self.combiner.start_from(loaded, self._rules_of(loaded))
 
-    def make_offer(self, source: int, changed: bool) -> None:
+    def defer_broadcast(self, source: int, changed: bool) -> None:
         """Receive the source's buffers for the drop-in's next forward pass. Collective.
 
         Until then each rank keeps its own, as under stock DDP, so that the script may add them up itself.
@@ -129,10 +129,10 @@ class BufferSync:
         self._deferred = self._broadcast.defer(source, buffers)
 
     @property
-    def has_offer(self) -> bool:
+    def has_deferred_broadcast(self) -> bool:
         return self._deferred is not None
 
-    def take_offer(self) -> list[str]:
+    def apply_deferred_broadcast(self) -> list[str]:
         """Apply any deferred broadcast. Return the names of the buffers that the script has set since, which stay."""
         deferred, self._deferred = self._deferred, None
         if deferred is None or not self._have_agreed_layout(buffers := self._synced_buffers()):
@@ -143,14 +143,14 @@ class BufferSync:
     def _synced_buffers(self) -> dict[str, Tensor]:
         """Return the persistent buffers, and any that have a rule. The drop-in syncs all, as stock DDP does."""
         if self._replica.options.is_drop_in:
-            return self._scan.buffers(transient=True)
+            return self._scan.buffers(with_non_persistent=True)
         if not self._replica.options.buffers:
             return self._scan.buffers()
-        persistent, named = self._scan.buffers(), self._scan.buffers(transient=True).items()
-        return {name: buffer for name, buffer in named if name in persistent or self._replica.rule_for(name)}
+        persistent, named = self._scan.buffers(), self._scan.buffers(with_non_persistent=True).items()
+        return {name: buffer for name, buffer in named if name in persistent or self._replica.combining_rule_for(name)}
 
     def _rules_of(self, names: Collection[str]) -> dict[str, BufferRule]:
-        return {name: rule for name in names if (rule := self._replica.rule_for(name))}
+        return {name: rule for name in names if (rule := self._replica.combining_rule_for(name))}
 
     def _have_agreed_layout(self, buffers: dict[str, Tensor]) -> bool:
         if self._agreed_layout is None:
@@ -176,7 +176,7 @@ class BufferSync:
             if name not in self._rules and self._make_alike(buffers[name], specs[name], source, name in resizable):
                 to_broadcast[name] = buffers[name]
         self._broadcast = BufferBroadcast(self._transport, to_broadcast, dense)
-        self.are_shared = bool(to_broadcast or self._rules)
+        self.has_agreed_buffers = bool(to_broadcast or self._rules)
 
         if not self._replica.options.is_drop_in:
             kinds = self.kinds()
@@ -193,7 +193,7 @@ class BufferSync:
             if all(shape is None for shape, *_ in by_rank):  # still lazy
                 continue
             can_combine = name in dense and by_rank.count(by_rank[0]) == len(by_rank)
-            if (rule := self._replica.rule_for(name)) and not can_combine:
+            if (rule := self._replica.combining_rule_for(name)) and not can_combine:
                 by_global_rank = dict(zip(self._control.global_ranks, by_rank, strict=True))
                 raise explain.cannot_combine(self._replica.title, name, rule, by_global_rank)
             if can_combine and (rule := rule or default_rules.get(name)):
@@ -202,14 +202,14 @@ class BufferSync:
 
     def _make_alike(self, buffer: Tensor, by_rank: list[Any], source: int, may_resize: bool) -> bool:
         """Give the buffer the source's shape and dtype where the ranks' differ, and say whether it can be broadcast."""
-        materialized = [rank for rank in (source, *range(self._control.size)) if by_rank[rank][0] is not None]
+        materialized = [rank for rank in (source, *range(self._control.world_size)) if by_rank[rank][0] is not None]
         if not materialized or len({device_type for _, _, device_type in by_rank}) > 1:
             return False
         if by_rank.count(by_rank[0]) < len(by_rank):
             if not may_resize:
                 return False
             shape, dtype, _ = by_rank[materialized[0]]
-            _reshape(buffer, shape, dtype_named(dtype))
+            _reshape(buffer, shape, dtype_from_name(dtype))
             if materialized[0] != source:  # a lazy module that the source has not run
                 self._transport.data.broadcast([buffer.data], materialized[0])
         return True
@@ -217,7 +217,7 @@ class BufferSync:
 
 def _is_dense(buffer: Tensor) -> bool:
     """Say whether the buffer is, or will become, a plain tensor that is not expanded."""
-    return is_lazy(buffer) or (is_ordinary(buffer) and not buffer.is_quantized and 0 not in buffer.stride())
+    return is_lazy(buffer) or (is_plain_dense(buffer) and not buffer.is_quantized and 0 not in buffer.stride())
 
 
 def _reshape(buffer: Any, shape: list[int], dtype: torch.dtype) -> None:

@@ -57,7 +57,7 @@ class RankCombiner:
             sends_change = rule == "sum" and self._control.rank != active[0]
             own = [rules.change_since(buffers[n], self._starts.get(n)) if sends_change else buffers[n] for n in names]
             flat = torch.cat([tensor.flatten().to(own[0].device) for tensor in own])
-            chunks = flat.split(max(1, _GATHERED_BYTES // (flat.itemsize * self._control.size)))
+            chunks = flat.split(max(1, _GATHERED_BYTES // (flat.itemsize * self._control.world_size)))
             flat = torch.cat([_combine_rows(rule, self._data.all_gather(chunk), active) for chunk in chunks])
             results += zip(names, flat.split([tensor.numel() for tensor in own]), strict=True)
 

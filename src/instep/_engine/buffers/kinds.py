@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from instep._engine.model.replica import Replica
 from instep._protocol.agreed import BufferRule
 from instep._torch.layers import NORM_BUFFERS, LayerKind, updated_buffers
-from instep._torch.tensors import module_tables
+from instep._torch.tensors import module_dicts
 
 ModuleRef = weakref.ref[nn.Module]
 
@@ -27,7 +27,7 @@ class BufferLocation(NamedTuple):
 
     def table(self) -> Any:
         """Return the module's table of buffers, which is empty once the module has been collected."""
-        return {} if (module := self.module()) is None else module_tables(module)[1]
+        return {} if (module := self.module()) is None else module_dicts(module)[1]
 
     def get(self) -> Tensor | None:
         table = self.table()
@@ -52,7 +52,7 @@ class BufferKinds:
 
 def classify_buffers(replica: Replica) -> BufferKinds:
     kinds = BufferKinds()
-    locations = {name: BufferLocation(*place) for name, place in replica.scan.buffer_places().items()}
+    locations = {name: BufferLocation(*place) for name, place in replica.scan.buffer_locations().items()}
     modules = {name: module for name, location in locations.items() if (module := location.module()) is not None}
     for name in modules:
         if rule := replica.given_rule_for(name):
@@ -68,7 +68,7 @@ def classify_buffers(replica: Replica) -> BufferKinds:
         claimed = _add_layer(kinds, module, names)
         for key, name in names.items():
             if key not in claimed:
-                (kinds.caches if replica.scan.is_cache(name) else kinds.without_rule)[name] = locations[name]
+                (kinds.caches if replica.scan.is_non_persistent(name) else kinds.without_rule)[name] = locations[name]
     return kinds
 
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
+from instep._engine.buffers.comparison_schedule import ALWAYS_COMPARED
 from instep._engine.buffers.writes import BufferVersions, OverwriteDetector
-from instep._engine.diagnostics.schedule import ALWAYS_COMPARED
 from instep._tensors import checksum
 from instep._tensors.kinds import is_lazy
-from instep._transport.control import Control
+from instep._transport.control import ControlPlane
 
 Buffers = Mapping[str, Tensor]
 
@@ -24,7 +24,7 @@ class BufferMismatchCheck:
     that, each rank checks whether the broadcast has changed its buffers, and reports that at a later sync.
     """
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: ControlPlane) -> None:
         self._control = control
         self._without_rule: list[str] = []
         self._versions = BufferVersions([], {})  # of the buffers whose next write calls for a comparison

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from instep._engine.diagnostics.schedule import is_worth_comparing
+from instep._engine.buffers.comparison_schedule import is_worth_comparing
 from instep._engine.model.gradient_state import TensorVersions
 from instep._protocol.masks import ModelMask
 from instep._tensors import checksum, packing
-from instep._tensors.kinds import is_lazy, is_ordinary
-from instep._torch.tensors import joined, plain_parts
-from instep._utils.device_events import DeviceEvent
+from instep._tensors.kinds import is_lazy, is_plain_dense
+from instep._torch.device_events import DeviceEvent
+from instep._torch.tensors import dense_components, flatten_dense
 
 _COPIED_BELOW_BYTES = 16 << 10
 
@@ -106,17 +106,17 @@ def _compare(before: _Fingerprints, buffers: Mapping[str, Tensor]) -> _PendingCo
 
 
 def _is_small(buffer: Tensor) -> bool:
-    return is_ordinary(buffer) and not buffer.is_quantized and 0 < buffer.nbytes < _COPIED_BELOW_BYTES
+    return is_plain_dense(buffer) and not buffer.is_quantized and 0 < buffer.nbytes < _COPIED_BELOW_BYTES
 
 
 def _fingerprint(buffer: Tensor) -> Tensor:
     """Return a small buffer itself, and a checksum of any other."""
     if _is_small(buffer):
         return buffer
-    pieces = plain_parts(buffer.int_repr() if buffer.is_quantized else buffer)
+    pieces = dense_components(buffer.int_repr() if buffer.is_quantized else buffer)
     total = checksum.of_bytes([packing.as_bytes(piece) for piece in pieces])
     return total if isinstance(total, Tensor) else torch.tensor(total, device="cpu")
 
 
 def _copy_bytes(tensors: list[Tensor]) -> Tensor:
-    return packing.as_bytes(joined(tensors)).clone()
+    return packing.as_bytes(flatten_dense(tensors)).clone()

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._engine.collectives.gather_trees import gather_nests
-from instep._engine.collectives.sums import added_up, is_small, sums_by_gathering
+from instep._engine.collectives.gather_trees import gather_pytrees
+from instep._engine.collectives.sums import is_small, sum_over_ranks, sums_by_gathering
 from instep._engine.group import Exchange, ReplicaGroup
 from instep._engine.runtime import runtime
 from instep._protocol.header import Header
@@ -22,24 +22,24 @@ from instep._protocol.must_match import MustMatch
 from instep._protocol.parts import COLLECTIVE_IN_A_PART
 from instep._protocol.sync_points import SyncReason, sync_point
 from instep._tensors import packing
-from instep._tensors.kinds import dtype_name, dtype_named
+from instep._tensors.kinds import dtype_from_name, dtype_name
 from instep._tensors.serialization import JsonSerializer
-from instep._torch.graphs import refuse_capture
+from instep._torch.cuda_graphs import refuse_capture
 
 
-def gather_rows(group: ReplicaGroup, row: Tensor, doing: str) -> Tensor:
+def gather_stacked(group: ReplicaGroup, row: Tensor, doing: str) -> Tensor:
     """Stack every rank's tensor along a new first dimension. A rank with no part contributes zeros."""
     _announce_tensor(group, "gather", doing, row)
     return _all_gather(group, row, doing)
 
 
-def sum_rows(group: ReplicaGroup, row: Tensor, doing: str) -> Tensor:
+def sum_tensors(group: ReplicaGroup, row: Tensor, doing: str) -> Tensor:
     """Add up every rank's tensor. The sum of integers is exact."""
     _announce_tensor(group, "sum", doing, row)
     return _all_reduce(group, row, doing)
 
 
-def gather_values(group: ReplicaGroup, value: Any, doing: str) -> dict[int, Any]:
+def gather_pytrees_by_rank(group: ReplicaGroup, value: Any, doing: str) -> dict[int, Any]:
     """Return every rank's pytree, by its global rank. A rank with no part is left out."""
     _announce(group, ["trees", doing])
     gathered = zip(group.control.global_ranks, _gather_trees(group, [value], doing), strict=True)
@@ -51,7 +51,7 @@ def gather_lists(group: ReplicaGroup, items: Sequence[Any], doing: str) -> list[
     tensors: list[Tensor] = []
     encoded = JsonSerializer(tensors).encode(list(items), doing)
     on_cpu = JsonSerializer([tensor.detach().cpu() for tensor in tensors]).decode(*encoded)
-    return [item for theirs in gather_values(group, on_cpu, doing).values() for item in theirs]
+    return [item for theirs in gather_pytrees_by_rank(group, on_cpu, doing).values() for item in theirs]
 
 
 def any_flag(group: ReplicaGroup, flag: bool, doing: str) -> bool:
@@ -70,7 +70,7 @@ def gather_numbers(group: ReplicaGroup, numbers: Sequence[float], doing: str) ->
     return list(layout.iter_unpack(rows))
 
 
-def answer(group: ReplicaGroup) -> None:
+def join_announced_collective(group: ReplicaGroup) -> None:
     """On a rank with no part, join the collective that the other ranks' parts have announced."""
     match next(filter(None, _exchange_announcements(group, None))):
         case ["trees", doing]:
@@ -78,7 +78,7 @@ def answer(group: ReplicaGroup) -> None:
         case ["flag", doing]:
             _any(group, False, doing)
         case [operation, doing, shape, dtype, device_type]:
-            zeros = torch.zeros(shape, dtype=dtype_named(dtype), device=group.device_of(device_type))
+            zeros = torch.zeros(shape, dtype=dtype_from_name(dtype), device=group.device_of(device_type))
             (_all_gather if operation == "gather" else _all_reduce)(group, zeros, doing)
 
 
@@ -105,24 +105,26 @@ def _exchange_announcements(group: ReplicaGroup, call: list[Any] | None) -> list
 
 def _all_gather(group: ReplicaGroup, tensor: Tensor, doing: str) -> Tensor:
     # Over Gloo a small tensor is the header's payload, which saves a collective.
-    may_be_payload = tensor.is_cpu and group.overlaps("cpu") and is_small(tensor, group.control.size)
+    may_be_payload = tensor.is_cpu and group.overlaps("cpu") and is_small(tensor, group.control.world_size)
     with group.collective_scope():
         tensor = tensor.detach()
         payload = packing.to_bytes(tensor) if may_be_payload else b""
         _, payloads, transport = _exchange_headers(group, tensor, doing, payload)
-        return packing.stacked(payloads, like=tensor) if payloads else transport.data.all_gather(tensor)
+        return packing.stack_from_bytes(payloads, like=tensor) if payloads else transport.data.all_gather(tensor)
 
 
 def _all_reduce(group: ReplicaGroup, tensor: Tensor, doing: str) -> Tensor:
-    if sums_by_gathering(tensor, group.control.size):
+    if sums_by_gathering(tensor, group.control.world_size):
         return _all_gather(group, tensor, doing).sum(0)
     with group.collective_scope():
-        return added_up(_exchange_headers(group, tensor, doing).transport, tensor)
+        return sum_over_ranks(_exchange_headers(group, tensor, doing).transport, tensor)
 
 
 def _gather_trees(group: ReplicaGroup, tree: Any, doing: str) -> list[Any]:
     with group.collective_scope():
-        return gather_nests(group.barrier(SyncReason.COLLECTIVE, doing, doing).transport, tree, doing, group.device_of)
+        return gather_pytrees(
+            group.barrier(SyncReason.COLLECTIVE, doing, doing).transport, tree, doing, group.device_of
+        )
 
 
 def _any(group: ReplicaGroup, flag: bool, doing: str) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep._engine.collectives.checked import sum_rows
+from instep._engine.collectives.checked import sum_tensors
 from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import runtime
-from instep._torch.autograd import applied
+from instep._torch.autograd import apply_function
 
 
 class SumOverRanks(torch.autograd.Function):
@@ -23,8 +23,8 @@ class SumOverRanks(torch.autograd.Function):
     def forward(context: Any, term: Tensor, dummy_leaf: Tensor | None, group: ReplicaGroup, doing: str) -> Tensor:
         context.group, context.doing = group, doing
         if any(context.needs_input_grad):
-            runtime.diagnostics.same_seed.note_shared_loss()
-        return sum_rows(group, term, doing)
+            runtime.diagnostics.same_seed.mark_loss_as_shared()
+        return sum_tensors(group, term, doing)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -34,4 +34,4 @@ class SumOverRanks(torch.autograd.Function):
 
 def sum_of_gradients(gradient: Tensor, group: ReplicaGroup, doing: str) -> Tensor:
     """Sum all ranks' gradients of a result that they share. The sum can be differentiated again."""
-    return applied(SumOverRanks, gradient, None, group, f"the backward pass of {doing}")
+    return apply_function(SumOverRanks, gradient, None, group, f"the backward pass of {doing}")

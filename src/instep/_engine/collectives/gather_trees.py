@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from instep._tensors import packing
-from instep._tensors.kinds import dtype_name, dtype_named
+from instep._tensors.kinds import dtype_from_name, dtype_name
 from instep._tensors.serialization import JsonSerializer
 from instep._transport.connect import Transport
 
@@ -19,7 +19,7 @@ DeviceOf = Callable[[str], torch.device]  # returns this rank's device of a type
 _ALIGNMENT = 16  # bytes, so that a slice of the gathered bytes can be viewed as any dtype
 
 
-def gather_nests(transport: Transport, tree: Any, sender: str, device_of: DeviceOf) -> list[Any]:
+def gather_pytrees(transport: Transport, tree: Any, sender: str, device_of: DeviceOf) -> list[Any]:
     """Return every rank's tree. `sender` names the caller in an error."""
     tensors: list[Tensor] = []
     encoded = JsonSerializer(tensors).encode(tree, sender)
@@ -47,7 +47,7 @@ def gather_encoded(
         for rank, their_bytes in enumerate(transport.data.all_gather(own_bytes)):
             for index, span in slices_by_rank[rank].items():
                 shape, dtype, _ = specs_by_rank[rank][index]
-                received[rank][index] = their_bytes[span].view(dtype_named(dtype)).view(shape).clone()
+                received[rank][index] = their_bytes[span].view(dtype_from_name(dtype)).view(shape).clone()
     return [(json.loads(text), [found[i] for i in sorted(found)]) for text, found in zip(texts, received, strict=True)]
 
 
@@ -56,7 +56,7 @@ def _byte_slices(specs: list[Any], device_type: str) -> dict[int, slice]:
     slices, start = {}, 0
     for index, (shape, dtype, own_type) in enumerate(specs):
         if own_type == device_type:
-            slices[index] = slice(start, start + math.prod(shape) * dtype_named(dtype).itemsize)
+            slices[index] = slice(start, start + math.prod(shape) * dtype_from_name(dtype).itemsize)
             start = _aligned(slices[index].stop)
     return slices
 

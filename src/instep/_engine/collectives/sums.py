@@ -19,10 +19,10 @@ def sums_by_gathering(tensor: Tensor, world_size: int) -> bool:
     return is_small(tensor, world_size) or not tensor.is_floating_point()
 
 
-def added_up(transport: Transport, tensor: Tensor) -> Tensor:
+def sum_over_ranks(transport: Transport, tensor: Tensor) -> Tensor:
     """Return the sum of all ranks' tensors, in new memory."""
-    if sums_by_gathering(tensor, transport.control.size):
+    if sums_by_gathering(tensor, transport.control.world_size):
         return transport.data.all_gather(tensor).sum(0)
     total = tensor.clone(memory_format=torch.contiguous_format)
-    transport.data.averager([total.shape], total.dtype, total.device)([total], 1)
+    transport.data.prepare_all_reduce([total.shape], total.dtype, total.device)([total], 1)
     return total

@@ -105,7 +105,7 @@ class TreeTransfer:
 
     def _copy_data(self, tensors: list[Tensor], devices: list[torch.device]) -> None:
         """Copy each tensor by way of its entry in `devices`. Those that are elsewhere are staged, a few at a time."""
-        for indices in packing.runs(enumerate(tensor.nbytes for tensor in tensors), _BYTES_AT_A_TIME):
+        for indices in packing.chunk_by_size(enumerate(tensor.nbytes for tensor in tensors), _BYTES_AT_A_TIME):
             staged = [tensors[index].to(devices[index]) for index in indices]
             self._route.copy(staged)
             for index, tensor in zip(indices, staged, strict=True):

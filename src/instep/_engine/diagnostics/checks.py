@@ -5,7 +5,7 @@ from __future__ import annotations
 from instep._engine.diagnostics.same_seed import SameSeedCheck
 from instep._engine.diagnostics.sampler_epochs import SamplerEpochCheck
 from instep._engine.diagnostics.unreplicated import UnreplicatedParameters
-from instep._transport.control import Control
+from instep._transport.control import ControlPlane
 
 
 class Diagnostics:
@@ -20,8 +20,8 @@ class Diagnostics:
         """Say whether this rank has anything to compare in a group of this size."""
         return self.sampler_epochs.has_report(world_size) or self.same_seed.has_report()
 
-    def compare_reports(self, control: Control) -> None:
+    def compare_reports(self, control: ControlPlane) -> None:
         """Gather all ranks' reports after a gradient sync, so that all warn or raise alike. Collective."""
-        reports = control.gather_by_rank([self.sampler_epochs.report(control.size), self.same_seed.report()])
+        reports = control.gather_by_rank([self.sampler_epochs.report(control.world_size), self.same_seed.report()])
         self.sampler_epochs.compare({rank: report[0] for rank, report in reports.items()})
         self.same_seed.compare({rank: report[1] for rank, report in reports.items()})

@@ -38,7 +38,7 @@ class SameSeedCheck:
     def start(self) -> None:
         self._syncs_left, self._backwards_left = _SYNCS_CHECKED, _MAX_BACKWARDS
 
-    def note_backward(self, roots: Iterable[object]) -> None:
+    def record_backward(self, roots: Iterable[object]) -> None:
         """Record the loss of a backward pass that starts from these `roots`, and the state of torch's RNGs."""
         if self._syncs_left <= 0:
             return
@@ -46,10 +46,10 @@ class SameSeedCheck:
         if self._backwards_left < 0:
             self._syncs_left = 0
         loss = sum(float(root.detach().real.sum()) for root in roots if isinstance(root, Tensor))
-        states = [state for name, state in rng.state().items() if name not in ("numpy", "python")]
+        states = [state for name, state in rng.get_state().items() if name not in ("numpy", "python")]
         self._report = {"rows": loss if math.isfinite(loss) else None, "noise": zlib.crc32(repr(states).encode())}
 
-    def note_shared_loss(self) -> None:
+    def mark_loss_as_shared(self) -> None:
         """Turn off the warning about rows. A loss that is computed from all ranks' rows is equal on purpose."""
         self._equal_syncs["rows"] = -_SYNCS_CHECKED
 

@@ -34,7 +34,7 @@ class TrackedIteration(Protocol):
     def interrupts_another(self) -> bool:
         """Whether it was a peek in the midst of another iteration, which goes on."""
 
-    def hear(self, is_on_all_ranks: bool, /) -> None:
+    def after_comparison(self, is_on_all_ranks: bool, /) -> None:
         """Receive the result of a comparison: whether every rank has such an iteration under way."""
 
 
@@ -88,7 +88,7 @@ class SamplerEpochCheck:
             for iteration in reported:
                 counts = {of_rank[iteration.sampler, iteration.epoch] for of_rank in under_way}
                 is_on_all_ranks = len(counts) == 1 and 0 not in counts
-                iteration.hear(is_on_all_ranks)
+                iteration.after_comparison(is_on_all_ranks)
                 if is_on_all_ranks:
                     self._unconfirmed.pop(iteration, None)
                 else:

@@ -21,9 +21,9 @@ from torch.optim import Optimizer
 
 from instep._tensors import checksum
 from instep._torch.stock_ddp import StockDDP
-from instep._transport.control import Control
+from instep._transport.control import ControlPlane
 from instep._utils.classes import all_instances
-from instep._utils.errors import DriftError, counted, name_some
+from instep._utils.errors import DriftError, format_list, pluralise
 from instep._utils.user_code import user_line
 
 _FIX = (
@@ -54,7 +54,7 @@ class UnreplicatedParameters:
         # The ids of the controls, one for each group, that have compared the latest checksums. None before the first.
         self._compared_by: set[int] | None = None
 
-    def note_step(
+    def before_step(
         self, optimizer: Optimizer, parameters: Sequence[Tensor], is_beside_replicas: bool, iteration: object
     ) -> None:
         """Track the unreplicated `parameters` that an optimizer is about to update.
@@ -81,11 +81,11 @@ class UnreplicatedParameters:
     def forget(self, optimizer: Optimizer) -> None:
         self._tracked.pop(optimizer, None)
 
-    def have_news_for(self, control: Control) -> bool:
+    def has_report_for(self, control: ControlPlane) -> bool:
         """Say whether there are checksums that the ranks of this group have not compared."""
-        return self._compared_by is not None and control.size > 1 and id(control) not in self._compared_by
+        return self._compared_by is not None and control.world_size > 1 and id(control) not in self._compared_by
 
-    def compare(self, control: Control, warn: Callable[[str], None]) -> None:
+    def compare(self, control: ControlPlane, warn: Callable[[str], None]) -> None:
         """Raise on all ranks if a parameter has diverged, and warn of one that began unequal. Collective."""
         if self._compared_by is not None:
             self._compared_by.add(id(control))
@@ -160,7 +160,7 @@ def _error_text(optimizers: Sequence[_TrackedOptimizer], diverged: set[str], on_
         ]
         if shapes:
             return (
-                f"{tracked.title} trains {counted(len(shapes), 'parameter')} apart on each rank, with shape "
-                f"{name_some(shapes)}. Each began equal on all ranks, and is in no replicated model.\n{_FIX}"
+                f"{tracked.title} trains {pluralise(len(shapes), 'parameter')} apart on each rank, with shape "
+                f"{format_list(shapes)}. Each began equal on all ranks, and is in no replicated model.\n{_FIX}"
             )
     return ""

@@ -12,7 +12,7 @@ from instep._engine.group import ReplicaGroup
 from instep._engine.managed_model import ManagedModel
 from instep._protocol.masks import ModelMask
 from instep._utils.classes import all_instances
-from instep._utils.errors import name_some, rank_table
+from instep._utils.errors import format_list, rank_table
 
 _FIX = "instep.sync(model, optimizer) on every rank"
 
@@ -25,7 +25,7 @@ def most_likely(group: ReplicaGroup, model: ManagedModel, names: Collection[str]
 def in_optimizers(group: ReplicaGroup, model: ManagedModel, names: Collection[str]) -> str:
     """Describe how the ranks' optimizers differ, if they do. That would make the weights diverge at every step."""
     gather, parameters = group.control.gather_by_rank, model.replica.named_parameters()
-    optimizers = optimizer_state.holding(group, (parameters[name] for name in names if name in parameters))
+    optimizers = optimizer_state.optimizers_holding(group, (parameters[name] for name in names if name in parameters))
     kinds = gather(sorted({type(each).__name__ for each in optimizers}))
     stepped_by_some = _names_on_any_rank(group, model, model.checksums.stepped_by_some, names)
     if stepped_by_some or len(set(map(tuple, kinds.values()))) > 1:
@@ -93,4 +93,4 @@ def _in_writes(group: ReplicaGroup, model: ManagedModel, names: Collection[str])
 def _names_on_any_rank(group: ReplicaGroup, model: ManagedModel, mask: ModelMask, names: Collection[str]) -> str:
     """List, for a message, those of `names` that are in the `mask` of any rank."""
     own = [name for name in mask.select(model.replica.names) if name in names]
-    return name_some(sorted({name for of_rank in group.control.gather(own) for name in of_rank}))
+    return format_list(sorted({name for of_rank in group.control.gather(own) for name in of_rank}))

@@ -22,15 +22,15 @@ from instep._engine.managed_model import ManagedModel
 from instep._protocol.decide import Decision
 from instep._protocol.masks import NOTHING
 from instep._tensors.kinds import has_values
-from instep._tensors.tolerance import is_rounded, tolerances
+from instep._tensors.tolerance import has_rounding_tolerance, rounding_tolerances
 from instep._transport.connect import Transport
-from instep._utils.errors import DriftError, counted, name_ranks, name_some, rank_table
+from instep._utils.errors import DriftError, format_list, format_ranks, pluralise, rank_table
 from instep._utils.user_code import user_line
 
 Differing = Mapping[str, Sequence[Any]]  # for each tensor that differs between the ranks, every rank's checksum
 
 
-def look(group: ReplicaGroup, transport: Transport, decision: Decision) -> None:
+def check(group: ReplicaGroup, transport: Transport, decision: Decision) -> None:
     """Act on the checksums that the headers have just compared, and start each model's next one."""
     rows = zip(group.models, group.agreed.models, decision.reduced.models, decision.models, strict=True)
     covers_written_weights = group.agreed.drift.covers_written_weights
@@ -73,8 +73,8 @@ def _compare_in_full(group: ReplicaGroup, transport: Transport, model: ManagedMo
         model.checksums.silenced = True
         group.warn_afterwards(f"{text}\nTraining goes on with replicas that differ.")
     else:
-        new_models.copy_parameters(transport, replica, list(differing), {}, 0)
-        optimizer_state.copy(group, transport, group.models, 0)
+        new_models.broadcast_parameters(transport, replica, list(differing), {}, 0)
+        optimizer_state.broadcast(group, transport, group.models, 0)
         source = group.control.global_ranks[0]
         group.warn_afterwards(f"{text}\nAll ranks now have rank {source}'s weights and optimizer state.")
 
@@ -88,19 +88,19 @@ def heal_rounding(
     """
     parameters = model.replica.named_parameters()
     readable = {name: parameters[name] for name in names if has_values(parameters[name])}
-    differing = new_models.compare(group.control, readable)
+    differing = new_models.differing_tensors(group.control, readable)
     if not differing or causes.in_optimizers(group, model, differing):
         return differing
     if not _differ_only_by_rounding(transport, [parameters[name] for name in differing]):
         return differing
-    new_models.copy_parameters(transport, model.replica, list(differing), {}, 0)
+    new_models.broadcast_parameters(transport, model.replica, list(differing), {}, 0)
     model.checksums.rounding_repairs += 1
     count = model.checksums.rounding_repairs
     if count.bit_count() == 1 and transport.control.rank == 0:  # at the first, second, fourth time, and so on
         logging.getLogger("instep").warning(
             "instep: the ranks' copies of %s differed by rounding in %s. All now have rank %d's.%s",
             model.replica.title,
-            name_some(list(differing)),
+            format_list(list(differing)),
             transport.control.global_ranks[0],
             f" That has happened {count} times." if count > 1 else "",
         )
@@ -109,10 +109,10 @@ def heal_rounding(
 
 def _differ_only_by_rounding(transport: Transport, weights: Sequence[Tensor]) -> bool:
     """Say whether every rank's weights are within rounding of rank 0's. Collective."""
-    if not all(transport.control.gather(all(map(is_rounded, weights)))):
+    if not all(transport.control.gather(all(map(has_rounding_tolerance, weights)))):
         return False
     is_close = True
-    for weight, tolerance in zip(weights, tolerances(weights), strict=True):
+    for weight, tolerance in zip(weights, rounding_tolerances(weights), strict=True):
         of_rank_0 = weight.detach().clone(memory_format=torch.contiguous_format)
         transport.data.broadcast([of_rank_0], 0)
         is_close &= torch.allclose(weight.detach(), of_rank_0, rtol=0, atol=tolerance, equal_nan=True)
@@ -121,7 +121,7 @@ def _differ_only_by_rounding(transport: Transport, weights: Sequence[Tensor]) ->
 
 def explain(group: ReplicaGroup, model: ManagedModel, differing: Differing) -> str:
     """Return the text of a `DriftError`: which ranks differ in which tensors, the likely cause, and its fix."""
-    control, steps = group.control, counted(group.agreed.steps, "optimizer step")
+    control, steps = group.control, pluralise(group.agreed.steps, "optimizer step")
     table = outlier_table(control.global_ranks, differing, control.gather_by_rank(user_line()))
     cause = causes.most_likely(group, model, differing)
     return f"the ranks' copies of {model.replica.title} have drifted apart after {steps}.\n{table}\n{cause}"
@@ -137,5 +137,7 @@ def outlier_table(ranks: Sequence[int], differing: Differing, lines: Mapping[int
             if key != majority:
                 outliers.setdefault(rank, []).append(name)
     others = [rank for rank in ranks if rank not in outliers]
-    prefix = f"differs from {name_ranks(others) if others else 'the others'} in"
-    return rank_table({rank: [f"{prefix} {name_some(names)}", lines.get(rank, "")] for rank, names in outliers.items()})
+    prefix = f"differs from {format_ranks(others) if others else 'the others'} in"
+    return rank_table(
+        {rank: [f"{prefix} {format_list(names)}", lines.get(rank, "")] for rank, names in outliers.items()}
+    )

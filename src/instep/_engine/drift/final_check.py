@@ -19,18 +19,18 @@ from instep._engine.drift.rolling import FinalReport
 from instep._engine.group import ReplicaGroup
 from instep._engine.managed_model import ManagedModel
 from instep._utils.errors import DriftError, InstepError, warn
-from instep._utils.exit_status import end_with_status
+from instep._utils.exit_status import override_exit_status
 
 _TIMEOUT_S = 10.0  # a rank with more to do is not waited for, since it may be waiting for this one
 
 
-def take(group: ReplicaGroup) -> None:
+def run(group: ReplicaGroup) -> None:
     """Run the check. On a drift, print the error and set the exit status, since no caller could catch it."""
     link, models = group.link, [model for model in group.models if model.checksums.checks]
     is_failing = hasattr(sys, "last_value") or isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
-    if link is None or group.closed or link.waiter.neighbours.verdict or is_failing:
+    if link is None or group.closed or link.waiter.monitor.failure or is_failing:
         return
-    if not models and not group.diagnostics.unreplicated.have_news_for(group.control):
+    if not models and not group.diagnostics.unreplicated.has_report_for(group.control):
         return
     link.waiter.set_timeout(min(link.waiter.timeout, _TIMEOUT_S))
     with contextlib.suppress(InstepError):
@@ -43,7 +43,7 @@ def take(group: ReplicaGroup) -> None:
                         _compare(model, {rank: report for rank, report in by_rank if report})
         except DriftError as error:
             sys.stderr.write(f"instep.DriftError: {error}\n")
-            end_with_status(1)
+            override_exit_status(1)
 
 
 def _compare(model: ManagedModel, by_rank: dict[int, FinalReport]) -> None:

@@ -28,10 +28,10 @@ from instep._protocol.agreed import ParameterSpec
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.must_match import MustMatch, digest
 from instep._tensors import checksum, packing
-from instep._tensors.kinds import has_values, is_ordinary
-from instep._tensors.tolerance import is_rounded, tolerances
-from instep._torch.tensors import plain_parts
-from instep._utils.device_events import DeviceEvent
+from instep._tensors.kinds import has_values, is_plain_dense
+from instep._tensors.tolerance import has_rounding_tolerance, rounding_tolerances
+from instep._torch.device_events import DeviceEvent
+from instep._torch.tensors import dense_components
 
 PERIOD = 80  # in so many checks, every byte is covered once
 _SLICE_BYTES, _SENTINEL_BYTES = 256 << 10, 4 << 10
@@ -117,7 +117,7 @@ class RollingChecksums:
                 continue
             if spec.order is not None and len(spec.order) == parameter.dim():
                 parameter = parameter.permute(spec.order)  # so that all ranks read it in rank 0's order
-            for tensor in [parameter] if is_ordinary(parameter) else plain_parts(parameter):
+            for tensor in [parameter] if is_plain_dense(parameter) else dense_components(parameter):
                 if not tensor.untyped_storage().nbytes():
                     continue  # offloaded just now
                 data = packing.as_bytes(tensor)
@@ -127,14 +127,14 @@ class RollingChecksums:
         by_device = [_start_checksum(tensors, self._block_bytes) for tensors in bytes_by_device.values()]
         self._pending.append(_PendingChecksum(by_device, whole_weights))
 
-    def due(self) -> MustMatch | None:
+    def oldest_pending(self) -> MustMatch | None:
         """Return the oldest pending checksum, for the header, or None if a device has not finished it."""
         if not self._pending:
             return MustMatch()
         by_device = self._pending[0].by_device
         if any(copied is not None and not copied.event.query() for _, copied in by_device):
             return None
-        return MustMatch.of(checksum.fold(int(value) for value, _ in by_device))
+        return MustMatch.of(checksum.combine(int(value) for value, _ in by_device))
 
     def after_match(self, written_since: ModelMask) -> None:
         """Drop the oldest checksum, which was equal on all ranks. That clears the weights that it covered in full."""
@@ -142,7 +142,7 @@ class RollingChecksums:
         self.written -= cleared
         self.stepped_by_some -= cleared
 
-    def suspect(self, written: ModelMask, stepped_by_some: ModelMask) -> None:
+    def record_possible_causes(self, written: ModelMask, stepped_by_some: ModelMask) -> None:
         """Record what could explain a difference that a later check finds."""
         self.written |= written
         self.stepped_by_some |= stepped_by_some
@@ -150,7 +150,7 @@ class RollingChecksums:
     def drop_pending(self) -> None:
         self._pending.clear()
 
-    def start_afresh(self) -> None:
+    def after_broadcast(self) -> None:
         """Forget all that concerns the old weights, now that all ranks have the same ones."""
         self.silenced, self.written, self.stepped_by_some = False, NOTHING, NOTHING
         self.drop_pending()
@@ -167,10 +167,10 @@ class RollingChecksums:
         weights = {
             name: parameters[name].detach()
             for name in (replica.owned - replica.weight_writes.written).select(replica.names)
-            if name in parameters and is_rounded(parameters[name]) and has_values(parameters[name])
+            if name in parameters and has_rounding_tolerance(parameters[name]) and has_values(parameters[name])
         }
         checksums = checksum.of_groups(([weight] for weight in weights.values()), same_nans=True)
-        rows = zip(weights.items(), checksums, tolerances(list(weights.values())), strict=True)
+        rows = zip(weights.items(), checksums, rounding_tolerances(list(weights.values())), strict=True)
         summaries = {
             name: (value, float(weight.sum(dtype=torch.float64)), tolerance * math.sqrt(weight.numel()))
             for (name, weight), value, tolerance in rows

@@ -55,7 +55,7 @@ class HeaderBuilder:
         return request.header._replace(
             failed=bool(request.failure),
             unscanned=self._is_unscanned,
-            has_diagnostics=group.diagnostics.has_reports(group.control.size),
+            has_diagnostics=group.diagnostics.has_reports(group.control.world_size),
             models=models,
         )
 
@@ -80,7 +80,7 @@ class HeaderBuilder:
 
         present = now.present & replica.owned
         if not self._is_unscanned:
-            self.layouts[index] = model.dense_reducer.forms(now.chosen(present), present)
+            self.layouts[index] = model.dense_reducer.layouts_of(now.select(present), present)
         # A rank that has parameters in mind, and no sync point, is about to clip them.
         clipping, stepping = (NOTHING, chosen) if own.sync_point else (chosen, NOTHING)
         measured = replica.mask_of_ids(request.measured_ids) & clipping
@@ -107,15 +107,15 @@ class HeaderBuilder:
             return request.buffer_fields(model)
         if not replica.options.syncs_buffers or self._is_unscanned:
             return BufferFields(uses_wrapper=replica.sync_policy.has_had_forward)
-        self._buffer_owners += replica.scan.buffer_owners()
+        self._buffer_owners += replica.scan.buffer_modules()
         return BufferFields(
-            changed=model.buffers.has_news(),
-            busy=model.buffers.are_busy(request.retains_graph),
+            changed=model.buffers.have_changed(),
+            busy=model.buffers.are_in_use(request.retains_graph),
             uses_wrapper=replica.sync_policy.has_had_forward,
         )
 
     def _drift_fields(self, model: ManagedModel) -> DriftFields:
-        replica, checksum = model.replica, model.checksums.due()
+        replica, checksum = model.replica, model.checksums.oldest_pending()
         return DriftFields(
             may_differ=replica.trains_locally or model.checksums.silenced,
             cleared_gradients=self._request.cleared_gradients,

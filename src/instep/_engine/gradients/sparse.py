@@ -15,7 +15,7 @@ from torch import Tensor
 from instep._engine.model.gradient_state import GradientSnapshot
 from instep._protocol.agreed import ParameterSpec
 from instep._protocol.masks import ModelMask
-from instep._tensors.kinds import dtype_name, dtype_named
+from instep._tensors.kinds import dtype_from_name, dtype_name
 from instep._transport.connect import Transport
 from instep._utils.errors import MismatchError, rank_table
 
@@ -34,13 +34,13 @@ def average(
         assert parameter is not None
         by_rank = {rank: own for rank, own in zip(transport.control.global_ranks, descriptions, strict=True) if own}
         _check_shapes(specs[position], by_rank)
-        dtype = functools.reduce(torch.promote_types, (dtype_named(own["dtype"]) for own in by_rank.values()))
+        dtype = functools.reduce(torch.promote_types, (dtype_from_name(own["dtype"]) for own in by_rank.values()))
         sparse_dims = {own["sparse_dims"] for own in by_rank.values()}  # 0 stands for a dense gradient
         if 0 in sparse_dims or len(sparse_dims) > 1:
             mean = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
             if gradient is not None:
                 mean += gradient
-            transport.data.averager([mean.shape], dtype, mean.device)([mean], divisor)
+            transport.data.prepare_all_reduce([mean.shape], dtype, mean.device)([mean], divisor)
             if 0 not in sparse_dims:
                 mean = mean.to_sparse(max(sparse_dims))
         else:

@@ -18,10 +18,10 @@ from instep._protocol.masks import ModelMask
 from instep._protocol.must_match import MustMatch
 from instep._protocol.sync_points import PLAIN_BACKWARD, SyncReason
 from instep._tensors import checksum
-from instep._torch.tensors import plain_parts
+from instep._torch.tensors import dense_components
+from instep._torch.timings import Activity
 from instep._transport.connect import Transport
 from instep._utils.errors import RefusalError
-from instep._utils.timings import Activity
 from instep._utils.user_code import user_line
 
 
@@ -33,7 +33,9 @@ class GradientSync:
         self.averaged: dict[Replica, ModelMask] = {}  # also if a later check has raised
         self._group, self._request, self._control = group, request, group.control
         self._builder = HeaderBuilder(group, request)
-        self._active: Sequence[int] = range(self._control.size)  # not idle. The first is the source of any broadcast
+        self._active: Sequence[int] = range(
+            self._control.world_size
+        )  # not idle. The first is the source of any broadcast
         self._scale = 1.0
 
     def run(self) -> Header | None:
@@ -56,7 +58,7 @@ class GradientSync:
             reduced, is_backward = decision.reduced, decision.reason == SyncReason.BACKWARD
             self._refuse_absent(decision)
             if decision.averages or is_backward:
-                with group.clock.doing(Activity.TRANSFER, "instep.average", ends_turn=is_backward):
+                with group.clock.timed(Activity.TRANSFER, "instep.average", ends_iteration=is_backward):
                     self._average_all(decision)
                     group.buckets.discard()
             if decision.is_sharded:
@@ -71,7 +73,9 @@ class GradientSync:
     def _find_active_ranks(self) -> None:
         join = self._group.join
         self._active = [rank for rank, idle in enumerate(self._control.gather(self._request.header.idle)) if not idle]
-        self._scale = 1.0 if join is None or join.count_in_the_mean else self._control.size / len(self._active)
+        self._scale = (
+            1.0 if join is None or join.divides_by_world_size else self._control.world_size / len(self._active)
+        )
 
     def _rescan(self, reduced: Header) -> Decision:
         """Agree on the models that have changed on any rank, and exchange headers again."""
@@ -82,7 +86,7 @@ class GradientSync:
         for model in changed:
             agreement = group.agree_on_model(model, self._active[0])
             used = self._builder.produced_names(model.replica)
-            if warning := new_models.adopt_new(self._transport, model, agreement, self._active[0], used):
+            if warning := new_models.sync_new_parameters(self._transport, model, agreement, self._active[0], used):
                 group.warn_afterwards(warning)
         return group.exchange_headers(self._builder.build, self._request.doing).decision
 
@@ -114,7 +118,7 @@ class GradientSync:
         if not wanted:
             return set()
         snapshots, bits, width = self._builder.snapshots, 0, must_match.WIDTH
-        sums = checksum.of_groups(snapshots[i].chosen(mask & snapshots[i].present) for i, mask in wanted.items())
+        sums = checksum.of_groups(snapshots[i].select(mask & snapshots[i].present) for i, mask in wanted.items())
         for place, ((index, mask), value) in enumerate(zip(wanted.items(), sums, strict=True)):
             own: int = MustMatch.of(value)
             if self._request.header.idle and not mask - self._group.models[index].replica.gradient_state.fresh:
@@ -138,17 +142,17 @@ class GradientSync:
         if model.comm_hook is not None and decision.reason == SyncReason.BACKWARD:
             buckets.launch_for_comm_hook(index, now.gradients, regular)
         # What is in no bucket is sent first, so that it travels while the buckets are still on their way.
-        launched = buckets.launched_of(index) & work.final
+        launched = buckets.launched_mask(index) & work.final
         if rest := regular - launched:
             reducer.average(now.gradients, rest, buckets.divisor)
             clock.count_bytes(reducer.sent_bytes(rest))
-        buckets.collect(index, now.gradients, launched)
+        buckets.write_results(index, now.gradients, launched)
         if irregular:
-            own = now.chosen(irregular & now.present)
-            clock.count_bytes(sum(piece.nbytes for gradient in own for piece in plain_parts(gradient)))
+            own = now.select(irregular & now.present)
+            clock.count_bytes(sum(piece.nbytes for gradient in own for piece in dense_components(gradient)))
             sparse.average(self._transport, now, reducer.specs, irregular, buckets.divisor)
         if self._scale != 1 and model.comm_hook is None:
-            for mean in now.chosen(work.wanted):
+            for mean in now.select(work.wanted):
                 mean.mul_(self._scale)
 
     def _commit(self, decision: Decision, ready_orders: Sequence[Sequence[int]]) -> None:
@@ -159,24 +163,24 @@ class GradientSync:
             group.models, self._builder.snapshots, before.models, reduced.models, decision.models, strict=True
         ):
             if reduced.sync_point == PLAIN_BACKWARD and not group.state.batch:
-                model.buffers.note_backward_without_a_batch()
-            if work.copies_buffers and (model.buffers.are_shared or header.buffers.changed):
+                model.buffers.after_plain_backward()
+            if work.copies_buffers and (model.buffers.has_agreed_buffers or header.buffers.changed):
                 if header.buffers.uses_wrapper:
-                    model.buffers.make_offer(self._active[0], header.buffers.changed)
+                    model.buffers.defer_broadcast(self._active[0], header.buffers.changed)
                 else:
-                    buffer_errors.append(model.buffers.exchange(self._active, header.buffers.changed))
+                    buffer_errors.append(model.buffers.sync(self._active, header.buffers.changed))
             gradient_state = model.replica.gradient_state
             if not header.changed:
                 gradient_state.after_sync(now, work.wanted, agreed_model.owned)
                 model.replica.weight_writes.after_sync()
-                model.checksums.suspect(header.drift.written, header.stepping & header.not_stepping)
+                model.checksums.record_possible_causes(header.drift.written, header.stepping & header.not_stepping)
             if reduced.sync_point:
                 gradient_state.keep_clipping(work.clipping_left)
             if self._request.header.idle:
                 gradient_state.after_step(header.stepping, locally=False)
         checks_drift = before.drift.is_due(decision.reason, decision.averages, decision.drift)
-        if checks_drift and self._control.size > 1:
-            diagnosis.look(group, self._transport, decision)
+        if checks_drift and self._control.world_size > 1:
+            diagnosis.check(group, self._transport, decision)
         group.set_agreed(advance.after_sync(before, decision, checks_drift, ready_orders))
         for text in filter(None, buffer_errors):
             raise RefusalError(text)

@@ -24,8 +24,8 @@ from instep._protocol.masks import ModelMask
 from instep._protocol.sync_points import PLAIN_BACKWARD
 from instep._torch import autograd
 from instep._torch.autograd import Roots
+from instep._torch.timings import Activity
 from instep._utils.errors import InstepError, RefusalError, first_line, warn
-from instep._utils.timings import Activity
 
 Leaves = Callable[[], Iterable[Tensor | None]]
 
@@ -88,7 +88,7 @@ def around_backward(run: Callable[..., Any], roots: Roots, inputs: Roots, retain
                 _check_backward(roots)
             if inputs:  # the collectives that lead to them on other ranks must run here too
                 run = functools.partial(run, inputs=(*inputs, *(group.dummy_leaf for group in runtime.groups)))
-            with runtime.clock.doing(Activity.BACKWARD, "instep.backward"):
+            with runtime.clock.timed(Activity.BACKWARD, "instep.backward"):
                 return _run_and_sync(run, leaves, retains_graph)
     except Exception:
         runtime.counters.failures += 1
@@ -119,7 +119,7 @@ def _check_backward(roots: Roots) -> None:
         if runtime.state.in_bitwise_batch:
             raise RefusalError(OTHER_BACKWARD_UNDER_BITWISE)
         if not runtime.state.mapped_batch:
-            runtime.diagnostics.same_seed.note_backward(roots)
+            runtime.diagnostics.same_seed.record_backward(roots)
 
 
 def _wake_dormant(leaves: Leaves) -> None:
@@ -159,7 +159,7 @@ def _run_autograd(run: Callable[[], Any], in_groups: Sequence[_BackwardInGroup],
             return run()
     finally:
         for group in runtime.groups:
-            group.buckets.close()
+            group.buckets.end_backward()
 
 
 def _run_as_outer(run: Callable[[], Any], retains_graph: bool) -> Any:
@@ -245,7 +245,7 @@ class _BackwardInGroup:
     def watch_gradients(self, launches_buckets: bool) -> None:
         if not self.group.closed:
             syncing = self._syncing if launches_buckets else ()
-            self.group.buckets.open({each: self._parameters[each] for each in syncing if not each.changed})
+            self.group.buckets.begin_backward({each: self._parameters[each] for each in syncing if not each.changed})
 
     def finish(self) -> SyncRequest | None:
         """Record which gradients were written. Return a request if the other ranks expect this one at a sync."""

@@ -23,7 +23,7 @@ from instep._protocol.header import Header
 from instep._protocol.masks import ModelMask
 from instep._protocol.must_match import MustMatch, digest
 from instep._torch.autograd import in_backward
-from instep._torch.clipping import Call, Measure
+from instep._torch.clipping import ClippingCall, NormFunction
 from instep._utils.user_code import user_line
 
 Masks = dict[Replica, ModelMask]
@@ -32,7 +32,7 @@ Masks = dict[Replica, ModelMask]
 class _Norm(NamedTuple):
     """The last result of `get_total_norm`, so that it can be taken again if its gradients turn out to differ."""
 
-    measure: Measure
+    measure: NormFunction
     measured: Masks
     versions: TensorVersions  # of the result and its gradients
 
@@ -41,7 +41,7 @@ class ClippingHooks:
     def __init__(self) -> None:
         self._norm: _Norm | None = None
 
-    def around_clipping(self, call: Call) -> Any:
+    def around_clipping(self, call: ClippingCall) -> Any:
         if not runtime.groups or in_backward():
             return call.run()
         norm, measure, measured = call.given_norm, None, {}
@@ -49,14 +49,14 @@ class ClippingHooks:
             measure, measured = last.measure, last.measured
         owners = ParameterOwners(call.parameters)
         if runtime.state.loop is not None:
-            return refuse_in_part("clipping or unscaling") if call.words and owners.synced else call.run()
+            return refuse_in_part("clipping or unscaling") if call.effect and owners.synced else call.run()
         if call.scaler is not None and owners.synced:
             runtime.remember_scaler(call.scaler)
 
         needed = ParameterOwners(call.parameters + _parameters(measured)) if measured else owners
         for group, masks in needed.synced.items():
             if _known_to_be_local(group, masks) or _seem_local(group, masks):
-                fields = ClippingFields(clips=True) if call.words else _measuring()
+                fields = ClippingFields(clips=True) if call.effect else _measuring()
                 if norm is not None and measure is None:
                     fields = fields._replace(given_norm=MustMatch.of(digest(str(float(norm)))))
                 completed = _sync(group, "gradient clipping", fields, needed.ids, measured)
@@ -67,8 +67,8 @@ class ClippingHooks:
         # A norm that takes in local gradients differs from rank to rank, and so may one from elsewhere.
         unreplicated = (each for each in call.parameters if id(each) in owners.unreplicated_ids)
         takes_in_local = owners.local or any(each.requires_grad for each in unreplicated)
-        keeps_equal = not (call.takes_a_norm and takes_in_local) and (norm is None or measure is not None)
-        words = call.words + "".join(f" {mask:x}" for mask in measured.values() if mask)
+        keeps_equal = not (call.computes_norm and takes_in_local) and (norm is None or measure is not None)
+        words = call.effect + "".join(f" {mask:x}" for mask in measured.values() if mask)
         for masks in owners.synced.values():
             for replica, mask in masks.items():
                 now = GradientSnapshot(replica.scan.parameters())
@@ -77,7 +77,7 @@ class ClippingHooks:
             self._norm = _Norm(measure, measured, _versions(norm, measured))
         return result
 
-    def around_norm(self, measure: Measure, tensors: list[Tensor]) -> Tensor:
+    def around_norm(self, measure: NormFunction, tensors: list[Tensor]) -> Tensor:
         """Take the norm of averaged gradients.
 
         After edits in place this does not sync, since a rank that only logs must not wait for the others.
@@ -150,7 +150,7 @@ def _measuring() -> ClippingFields:
 def _known_to_be_local(group: ReplicaGroup, masks: Masks) -> bool:
     """Say whether all ranks know that these gradients are not averaged, whatever their own batches have reached."""
     return any(
-        model.replica.gradient_state.worked_locally or (masks[model.replica] or agreed.owned) & agreed.still_local
+        model.replica.gradient_state.had_no_sync or (masks[model.replica] or agreed.owned) & agreed.still_local
         for model, agreed in zip(group.models, group.agreed.models, strict=True)
         if model.replica in masks and not agreed.options.replicas_may_differ
     )

@@ -15,11 +15,11 @@ from instep._engine.hooks.optimizer import OptimizerHooks
 from instep._engine.runtime import runtime
 from instep._protocol import plan
 from instep._protocol.agreed import AgreedModel, ParameterSpec
-from instep._torch import autograd, clipping, graphs, probes
+from instep._torch import autograd, clipping, cuda_graphs, probes
 from instep._torch.graph_splitting import fall_back_to_whole_graphs, split_unwrapped_graphs
 from instep._torch.optim import in_step
-from instep._torch.state_dict_loads import intercept_loading
-from instep._torch.tensors import module_tables
+from instep._torch.state_dict_loads import intercept_load_state_dict
+from instep._torch.tensors import module_dicts
 
 
 def watch_training() -> None:
@@ -34,7 +34,7 @@ def _hook_into_training() -> None:
     fall_back_to_whole_graphs()
     hooks = ClippingHooks()
     clipping.intercept_clipping(hooks.around_clipping, hooks.around_norm)
-    clipping.start_scalers_late(lambda: runtime.counters.skipped_backwards > 0)
+    clipping.initialise_scalers_on_demand(lambda: runtime.counters.skipped_backwards > 0)
     autograd.intercept_backward(runtime.fault_tolerance.around_backward(around_backward))
     # `torch.save` asks each package in turn where a storage lives, before it copies any. No two may share a number.
     torch.serialization.register_package(-4817, _before_saving, lambda *_: None)
@@ -47,8 +47,8 @@ def _before_saving(storage: Any) -> None:
             if group.link is not None:
                 group.link.wait_for_results()
             for model in group.models:
-                if model.refusal is not None:
-                    model.refusal.check(storage)
+                if model.save_blocker is not None:
+                    model.save_blocker.check(storage)
 
 
 def watch_steps() -> None:
@@ -63,19 +63,19 @@ def watch_steps() -> None:
 def watch_batches() -> None:
     """Prepare for loops over parts, which must know when a CUDA graph has been replayed."""
     runtime.run.uses_batches = True
-    runtime.hook_once("replays", graphs.count_replays)
+    runtime.hook_once("replays", cuda_graphs.start_counting_replays)
 
 
 def watch_loading() -> None:
     """Tell buffers with the rule "sum" when a checkpoint is loaded into them."""
 
     def after_loading(module: nn.Module, keys: set[str]) -> None:
-        loaded = {id(module_tables(module)[1][key]) for key in keys}
+        loaded = {id(module_dicts(module)[1][key]) for key in keys}
         for model in (model for group in runtime.groups for model in group.models):
             if loaded and model.replica.options.buffers:
-                model.buffers.note_loaded(loaded)
+                model.buffers.after_load(loaded)
 
-    runtime.hook_once("loading", lambda: intercept_loading(after_loading))
+    runtime.hook_once("loading", lambda: intercept_load_state_dict(after_loading))
 
 
 def split_compiled_graphs() -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep._engine.collectives.checked import gather_rows
+from instep._engine.collectives.checked import gather_stacked
 from instep._engine.drift import optimizer_rng
 from instep._engine.gradients.request import SyncRequest
 from instep._engine.gradients.sync import GradientSync
@@ -26,16 +26,16 @@ from instep._protocol.header import Header
 from instep._protocol.must_match import MustMatch
 from instep._protocol.sharding import NOT_SHARDED
 from instep._protocol.sync_points import SyncReason, sync_point
-from instep._torch.autograd import in_backward, untraced
+from instep._torch.autograd import disable_compile, in_backward
 from instep._torch.optim import (
-    around_closure,
     closure_of,
     has_later_pre_hooks,
     in_nested_step,
-    in_own_step,
+    in_recursive_step,
     parameters_of,
     set_last_pre_hook,
-    steers_by_loss,
+    uses_loss_value,
+    wrap_closure,
 )
 from instep._utils.errors import InstepError, first_line
 
@@ -55,10 +55,10 @@ class OptimizerHooks:
         self._step = _ThisStep()
         self._sync = runtime.fault_tolerance.around_step_sync(_sync_each_group)
 
-    @untraced
+    @disable_compile
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shard = shard_of(optimizer)
-        if in_own_step(optimizer) if shard else not runtime.groups:
+        if in_recursive_step(optimizer) if shard else not runtime.groups:
             return None
         runtime.counters.optimizer_steps += 1
         parameters = parameters_of(optimizer)
@@ -91,46 +91,46 @@ class OptimizerHooks:
             optimizer_rng.before_update(optimizer)
         needs_last_hook = shard or has_later_pre_hooks(optimizer, self.before_step)
         set_last_pre_hook(optimizer, self._after_later_hooks if needs_last_hook else None)
-        return around_closure(args, kwargs, functools.partial(self._run_closure, optimizer, outer_groups))
+        return wrap_closure(args, kwargs, functools.partial(self._run_closure, optimizer, outer_groups))
 
-    @untraced
+    @disable_compile
     def _after_later_hooks(self, optimizer: Optimizer, *_: object) -> None:
         """Sync again after the user's own pre-hooks, which may have edited the gradients."""
-        if (shard := shard_of(optimizer)) and in_own_step(optimizer):
+        if (shard := shard_of(optimizer)) and in_recursive_step(optimizer):
             return
         if has_later_pre_hooks(optimizer, self.before_step):
             owners = ParameterOwners(parameters_of(optimizer))
             self._sync(optimizer, owners, SyncReason.IN_STEP, frozenset(owners.synced), needs_fresh=False)
         if shard is not None:
-            shard.hide_others(optimizer)
+            shard.hide_unowned_parameters(optimizer)
 
     def _run_closure(self, optimizer: Optimizer, outer_groups: Groups, closure: Callable[[], Any]) -> Any:
         self._before_closure(optimizer)
         return self._after_closure(optimizer, outer_groups, closure())
 
-    @untraced
+    @disable_compile
     def _before_closure(self, optimizer: Optimizer) -> None:
         runtime.state.end_step()
         if shard := shard_of(optimizer):
-            shard.show_all()
+            shard.restore_parameters()
 
-    @untraced
+    @disable_compile
     def _after_closure(self, optimizer: Optimizer, outer_groups: Groups, loss: Any) -> Any:
         owners = ParameterOwners(parameters_of(optimizer))
         if shard := shard_of(optimizer):
             shard.begin_step(optimizer, owners.synced, owners.replicated_ids)
         self._sync(optimizer, owners, SyncReason.IN_STEP, outer_groups, needs_fresh=True)
-        if steers_by_loss(type(optimizer)):
+        if uses_loss_value(type(optimizer)):
             for group in owners.synced:
                 loss = _mean_loss(group, loss)
         runtime.state.begin_step()
         if shard is not None:
-            shard.hide_others(optimizer)
+            shard.hide_unowned_parameters(optimizer)
         return loss
 
-    @untraced
+    @disable_compile
     def after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not runtime.groups or (shard_of(optimizer) and in_own_step(optimizer)):
+        if not runtime.groups or (shard_of(optimizer) and in_recursive_step(optimizer)):
             return
         set_last_pre_hook(optimizer, None)
         optimizer_rng.after_update(optimizer)
@@ -159,7 +159,7 @@ def _sync_each_group(
         group.refuse_capture("optimizer.step")
         group.mark_weight_update()
         all_ranks_come = group not in outer_groups and group.syncs_at_steps
-        is_sharded_here = shard is not None and shard.is_spread_over(group)
+        is_sharded_here = shard is not None and shard.is_sharded_over(group)
         if not (all_ranks_come or is_sharded_here) and (
             group.is_idle or not any(replica.has_unsynced_gradients(mask) for replica, mask in masks.items())
         ):
@@ -174,7 +174,7 @@ def _sync_each_group(
             needs_fresh=needs_fresh and not outer_groups,
         )
         if shard is not None and is_sharded_here:
-            request = shard.add_to(request, optimizer, group, owners.replicated_ids)
+            request = shard.extend_request(request, optimizer, group, owners.replicated_ids)
         try:
             with runtime.lock:
                 runtime.refuse_if_made_too_early(group)
@@ -191,9 +191,9 @@ def _mean_loss(group: ReplicaGroup, loss: Any) -> Any:
     is_number = isinstance(loss, int | float) or (isinstance(loss, Tensor) and loss.numel() == 1)
     value = loss.item() if is_number and isinstance(loss, Tensor) else loss
     row = torch.tensor([value if is_number else 0, is_number], dtype=torch.float64, device="cpu")
-    rows = gather_rows(group, row, "the end of a closure")
+    rows = gather_stacked(group, row, "the end of a closure")
     total, given = rows.sum(0).tolist()
     if not given or (rows == row).all():
         return loss
-    mean = total / group.control.size
+    mean = total / group.control.world_size
     return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from instep._engine.hooks.parameter_owners import ParameterOwners
 from instep._engine.runtime import runtime
-from instep._tensors.kinds import has_values, is_ordinary
+from instep._tensors.kinds import has_values, is_plain_dense
+from instep._torch.introspection import is_sharded
 from instep._torch.optim import in_nested_step
-from instep._torch.spying import is_sharded
-from instep._utils.errors import name_some, warn
+from instep._utils.errors import format_list, warn
 
 _warned_of: weakref.WeakKeyDictionary[Optimizer, set[str]] = weakref.WeakKeyDictionary()
 
@@ -29,7 +29,7 @@ def _warn_of_replaced(optimizer: Optimizer, parameters: list[Tensor]) -> None:
         warned_of.update(names)
         warn(
             f"this {type(optimizer).__name__} still holds parameters that the model has replaced: "
-            f"{name_some(names)}. Steps on them do not change the model. Build a new optimizer, or put "
+            f"{format_list(names)}. Steps on them do not change the model. Build a new optimizer, or put "
             "the new parameters in its param_groups."
         )
 
@@ -46,10 +46,10 @@ def _watch_for_divergence(optimizer: Optimizer, parameters: list[Tensor], is_bes
         each
         for each in parameters
         if counts_iterations or isinstance(each, nn.Parameter)
-        if is_ordinary(each) and has_values(each) and not is_sharded(each) and not each.is_meta
+        if is_plain_dense(each) and has_values(each) and not is_sharded(each) and not each.is_meta
     ]
     if (watched := runtime.not_local_on_purpose(watched)) and not runtime.sync_policy.step_is_local:
         iteration = (runtime.steps, counters.part_loops) if counts_iterations else counters.optimizer_steps
-        runtime.diagnostics.unreplicated.note_step(optimizer, watched, is_beside_replicas, iteration)
+        runtime.diagnostics.unreplicated.before_step(optimizer, watched, is_beside_replicas, iteration)
     else:
         runtime.diagnostics.unreplicated.forget(optimizer)

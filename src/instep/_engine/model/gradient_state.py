@@ -22,7 +22,7 @@ from torch import Tensor
 
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._protocol.must_match import digest
-from instep._torch.tensors import gradients, identities, versions
+from instep._torch.tensors import get_gradients, identity_tokens, versions
 
 
 class GradientSnapshot:
@@ -30,10 +30,10 @@ class GradientSnapshot:
 
     def __init__(self, parameters: Sequence[Tensor | None]) -> None:
         self.parameters = parameters
-        self.gradients = gradients(parameters)
+        self.gradients = get_gradients(parameters)
         self.present = ModelMask.present(self.gradients)  # those that are not None
 
-    def chosen(self, mask: ModelMask) -> list[Tensor]:
+    def select(self, mask: ModelMask) -> list[Tensor]:
         """Return the gradients in `mask`, which must all be present."""
         return mask.select(self.gradients)  # type: ignore[arg-type]
 
@@ -53,7 +53,7 @@ class TensorVersions(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor | None]) -> TensorVersions:
-        return cls(identities(tensors), versions(tensors))
+        return cls(identity_tokens(tensors), versions(tensors))
 
     def select(self, pick: Callable[[Sequence[object]], Sequence[object]]) -> TensorVersions:
         return TensorVersions(pick(self.identities), pick(self.versions))
@@ -88,7 +88,7 @@ class GradientState:
         self.clipped = NOTHING  # by the calls in `clip_history`
         self.clip_history = 0  # a digest of the calls to clip or unscale, which the ranks compare
         self.maybe_borrowed = NOTHING  # made by a batch's last part, perhaps in a CUDA graph's own memory
-        self.worked_locally = False  # `no_sync` has been in effect since the last gradient sync
+        self.had_no_sync = False  # `no_sync` has been in effect since the last gradient sync
         self._equal = NOTHING  # on all ranks, provided that all have the same `clip_history`
         self._recorded = NOTHING  # the gradients that were present when `versions` was recorded
 
@@ -132,12 +132,12 @@ class GradientState:
         """Return the gradients that the pass has written."""
         written = self.observe(now) & now.present
         self.pending |= written
-        self.worked_locally |= is_local
+        self.had_no_sync |= is_local
         return written
 
     def after_sync(self, now: GradientSnapshot, averaged: ModelMask, owned: ModelMask) -> None:
         """Record that the `averaged` gradients are equal. Those that are not `owned` are another model's to sync."""
-        self.worked_locally = False
+        self.had_no_sync = False
         self.pending = (self.pending - averaged) & owned
         if averaged:
             self.record_versions(now)
@@ -185,12 +185,12 @@ class GradientState:
 
     # For a rank that joins a running job, and gets copies of another rank's gradients
 
-    def knowledge(self, now: GradientSnapshot) -> list[str]:
+    def serialize(self, now: GradientSnapshot) -> list[str]:
         """Return this state in a form that can be sent as JSON."""
         values = self.clip_history, self._equal & now.present, self.assigned, self.fresh, self.clipped
         return [f"{value:x}" for value in values]
 
-    def adopt(self, now: GradientSnapshot, serialized: list[str]) -> None:
+    def deserialize(self, now: GradientSnapshot, serialized: list[str]) -> None:
         """Take over the state of the rank from which the gradients in `now` were copied."""
         self.clip_history, *masks = (int(digits, 16) for digits in serialized)
         self._equal, self.assigned, self.fresh, self.clipped = map(ModelMask, masks)

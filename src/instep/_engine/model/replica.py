@@ -14,11 +14,11 @@ from instep._engine.model.sync_policy import SyncPolicy
 from instep._engine.model.weight_writes import WeightWrites
 from instep._protocol.agreed import BufferRule, ReplicaOptions
 from instep._protocol.masks import NOTHING, ModelMask
-from instep._tensors.kinds import unsupported
+from instep._tensors.kinds import why_unsupported
 from instep._torch.tensors import without_compile_prefix
 
 
-def matches(pattern: str, name: str) -> bool:
+def matches_pattern(pattern: str, name: str) -> bool:
     """Say whether a name equals or fits a glob pattern. The prefix that `torch.compile` adds is ignored in both."""
     pattern, name = without_compile_prefix(pattern), without_compile_prefix(name)
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
@@ -38,7 +38,7 @@ class Replica:
         self.trains_locally = False  # it has been stepped under `no_sync` since the weights were last broadcast
         self.names: list[str] = []  # of the parameters, sorted
         # A parameter that is in several models is synced by the first of them, which owns it.
-        self.owners: dict[str, str] = {}  # for each parameter that an earlier model owns, what it is called there
+        self.shared_with: dict[str, str] = {}  # for each parameter that an earlier model owns, what it is called there
         self.owned = NOTHING  # all other parameters
         self._agreed_description: tuple[Any, ...] | None = None
         self._differs_from_agreed = True
@@ -53,7 +53,7 @@ class Replica:
         return self._differs_from_agreed or bool(self.scan.new)
 
     def _description(self) -> tuple[Any, ...]:
-        return self.scan.specs, self.scan.devices, self.owners, self.options, self._ever_trained
+        return self.scan.specs, self.scan.devices, self.shared_with, self.options, self._ever_trained
 
     def mark_agreed(self) -> None:
         """Record that the ranks have agreed on the model as it is now."""
@@ -75,13 +75,13 @@ class Replica:
         owners = {}
         for name, parameter in zip(names, self.scan.parameters(), strict=True):
             if parameter is None:  # garbage-collected, which must change nothing that the ranks have agreed on
-                if name in self.owners:
-                    owners[name] = self.owners[name]
+                if name in self.shared_with:
+                    owners[name] = self.shared_with[name]
             elif id(parameter) in first_holders:
                 owners[name] = first_holders[id(parameter)]
             else:
                 first_holders[id(parameter)] = f"{name} of model {number}"
-        self.owners, self.owned = owners, ModelMask.of(name not in owners for name in names)
+        self.shared_with, self.owned = owners, ModelMask.of(name not in owners for name in names)
         self._differs_from_agreed = self._description() != self._agreed_description
 
     def release(self) -> None:
@@ -113,8 +113,8 @@ class Replica:
 
     def unsupported_tensors(self) -> dict[str, str]:
         """Return the name of each parameter or buffer that cannot be replicated, with the reason."""
-        named = self.named_parameters() | self.scan.buffers(transient=True)
-        return {name: reason for name, tensor in named.items() if (reason := unsupported(tensor))}
+        named = self.named_parameters() | self.scan.buffers(with_non_persistent=True)
+        return {name: reason for name, tensor in named.items() if (reason := why_unsupported(tensor))}
 
     def has_written_weights(self) -> bool:
         """Say whether a weight has been written outside an optimizer step since the last gradient sync."""
@@ -123,9 +123,9 @@ class Replica:
 
     def given_rule_for(self, buffer: str) -> BufferRule | None:
         """Return the rule that the option `buffers` has for the buffer of this name, if any."""
-        return next((rule for pattern, rule in self.options.buffers if matches(pattern, buffer)), None)
+        return next((rule for pattern, rule in self.options.buffers if matches_pattern(pattern, buffer)), None)
 
-    def rule_for(self, buffer: str) -> BufferRule | None:
+    def combining_rule_for(self, buffer: str) -> BufferRule | None:
         """Like `given_rule_for`, but return None for "rank0", which does not combine the ranks' values."""
         return None if (rule := self.given_rule_for(buffer)) == "rank0" else rule
 
@@ -184,6 +184,6 @@ class Replica:
 
     def after_broadcast(self) -> None:
         """Record that all ranks have the same weights now."""
-        self.scan.note_compared()
+        self.scan.mark_compared()
         self.weight_writes.reset(self.scan.parameters())
         self.trains_locally = False

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from instep._protocol.agreed import ParameterSpec
-from instep._tensors.kinds import LayoutSnapshot, dtype_name, form, is_lazy, is_ordinary
-from instep._torch.tensors import in_functional_call, module_tables, transient_buffer_names
+from instep._tensors.kinds import LayoutSnapshot, describe_format, dtype_name, is_lazy, is_plain_dense
+from instep._torch.tensors import in_functional_call, module_dicts, non_persistent_buffer_names
 
 
 class _ParameterReference:
@@ -89,7 +89,7 @@ class ModuleScan:
         self.new: set[str] = set()  # made, replaced or resized, and not yet compared between the ranks
         self.replaced = WeakIdKeyDictionary()  # parameters that were exchanged for new ones, with their old names
         self.outdated = True  # a module or a parameter has been collected since the last walk
-        self.walks = 0  # grows whenever the results may have changed, so that callers can cache what they derive
+        self.revision = 0  # grows whenever the results may have changed, so that callers can cache what they derive
         self._ignores = ignores
         self._tree: _ModuleNode | None = _ModuleNode(self.root, {})  # None once the model has been released
         self._result = _ScanResult()
@@ -108,12 +108,12 @@ class ModuleScan:
     def modules(self) -> list[nn.Module]:
         return [module for reference in self._modules if (module := reference()) is not None]
 
-    def buffers(self, transient: bool = False) -> dict[str, Tensor]:
+    def buffers(self, with_non_persistent: bool = False) -> dict[str, Tensor]:
         """Return the present buffers by name. Those that `state_dict` leaves out come only on request."""
         result, named = self._result, {}
         for name, (reference, key) in result.buffers.items():
-            if (transient or name not in result.non_persistent) and (module := reference()) is not None:
-                _, buffers, _ = module_tables(module)
+            if (with_non_persistent or name not in result.non_persistent) and (module := reference()) is not None:
+                _, buffers, _ = module_dicts(module)
                 if key in buffers and buffers[key] is not None:
                     named[name] = buffers[key]
         return named
@@ -122,18 +122,18 @@ class ModuleScan:
     def has_buffers(self) -> bool:
         return bool(self._result.buffers)
 
-    def buffer_places(self) -> Mapping[str, tuple[weakref.ref[nn.Module], str]]:
+    def buffer_locations(self) -> Mapping[str, tuple[weakref.ref[nn.Module], str]]:
         """Return each buffer's module, and its key there."""
         return self._result.buffers
 
-    def buffer_owners(self) -> list[nn.Module | None]:
+    def buffer_modules(self) -> list[nn.Module | None]:
         """Return each buffer's module. While the caller holds this list, no buffer is garbage-collected."""
         return [reference() for reference, _ in self._result.buffers.values()]
 
-    def is_cache(self, buffer: str) -> bool:
+    def is_non_persistent(self, buffer: str) -> bool:
         return buffer in self._result.non_persistent
 
-    def note_compared(self) -> None:
+    def mark_compared(self) -> None:
         """Record that the values of the `new` parameters are now equal on all ranks."""
         self.new.clear()
 
@@ -141,7 +141,7 @@ class ModuleScan:
         """Drop all references to the model's contents. From now on, every parameter reads as None."""
         self._tree, self._result, self._references, self._modules = None, _ScanResult(), [], []
         self._parameters, self.ids, self.outdated = [None] * len(self.specs), frozenset(), False
-        self.walks += 1
+        self.revision += 1
 
     def refresh(self, thoroughly: bool = False) -> bool:
         """Walk the modules again if the cheap test shows a change, or if asked to. Say whether the results are new."""
@@ -156,7 +156,7 @@ class ModuleScan:
         self._tree, self._result = tree, result
         self._modules, self._structure = list(map(weakref.ref, result.modules)), _structure_of(result.modules)
         result.modules = []
-        self.walks += 1
+        self.revision += 1
         return True
 
     def _has_changed(self) -> bool:
@@ -187,7 +187,7 @@ class ModuleScan:
         else:
             node = self._read_module(module, old_node, prefix, result)
             ancestors = (*ancestors, id(module))  # a module may hold its own parent
-            _, _, table = module_tables(module)
+            _, _, table = module_dicts(module)
             children = {key: child for key, child in table.items() if child is not None and id(child) not in ancestors}
         result.parameters.update((prefix + key, reference) for key, reference in node.parameters.items())
         for key, child in children.items():
@@ -198,7 +198,7 @@ class ModuleScan:
         self, module: nn.Module, old_node: _ModuleNode | None, prefix: str, result: _ScanResult
     ) -> _ModuleNode:
         """Add a module and its own buffers to `result`, and return a node that has its own parameters."""
-        parameters, buffers, _ = module_tables(module)
+        parameters, buffers, _ = module_dicts(module)
         references = {}
         for key, tensor in parameters.items():
             if tensor is None:
@@ -215,7 +215,7 @@ class ModuleScan:
         for key, _ in buffers.items():  # a scripted module's table cannot be iterated over directly
             if not self._ignores(prefix + key):
                 result.buffers[prefix + key] = weakref.ref(module), key
-        result.non_persistent.update(prefix + key for key in transient_buffer_names(module))
+        result.non_persistent.update(prefix + key for key in non_persistent_buffer_names(module))
         return _ModuleNode(module_reference, references)
 
     def _on_module_collected(self, module_reference: _ModuleReference) -> None:
@@ -271,7 +271,7 @@ def _structure_of(modules: list[nn.Module]) -> tuple[list[int], list[str]]:
     """Return a value that changes when a module gains, loses or exchanges a parameter or a child, or gains a buffer."""
     contents: list[object] = []
     buffer_names: list[str] = []
-    for parameters, buffers, children in map(module_tables, modules):
+    for parameters, buffers, children in map(module_dicts, modules):
         contents += parameters.values()
         if children:
             contents += children.values()
@@ -282,14 +282,14 @@ def _structure_of(modules: list[nn.Module]) -> tuple[list[int], list[str]]:
 
 def _spec_of(names: list[str], parameter: Tensor, device_name: str) -> ParameterSpec:
     """Describe a parameter for the other ranks. It has several `names` if it is tied."""
-    description, lazy = form(parameter), is_lazy(parameter)
+    description, lazy = describe_format(parameter), is_lazy(parameter)
     grad_dtype = (None if lazy else parameter.grad_dtype) or parameter.dtype
     if grad_dtype != parameter.dtype:
         description += f", with {dtype_name(grad_dtype)} gradients"
     if names[1:]:
         description += f", tied to {', '.join(names[1:])}"
     dim_order = None
-    if is_ordinary(parameter) and not parameter.is_contiguous():
+    if is_plain_dense(parameter) and not parameter.is_contiguous():
         dim_order = tuple(sorted(range(parameter.dim()), key=parameter.stride().__getitem__, reverse=True))
     shape = None if lazy else tuple(parameter.shape)
     return ParameterSpec(

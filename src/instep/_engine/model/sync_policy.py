@@ -28,13 +28,13 @@ class SyncPolicy:
     def step_is_local(self) -> bool:
         return bool(self._no_sync_depth) or not self.enabled
 
-    def pause(self) -> None:
+    def enter_no_sync(self) -> None:
         self._no_sync_depth += 1
 
-    def resume(self) -> None:
+    def exit_no_sync(self) -> None:
         self._no_sync_depth -= 1
 
-    def enable(self, enabled: bool) -> None:
+    def set_enabled(self, enabled: bool) -> None:
         self.enabled = enabled
 
     def begin_forward(self) -> None:
@@ -47,7 +47,7 @@ class SyncPolicy:
         self._syncs_next_backward = self._syncs_next_backward or syncs
         self.has_had_forward = True
 
-    def tell_of_unannounced(self, callback: Callable[[], None]) -> None:
+    def on_unexpected_sync(self, callback: Callable[[], None]) -> None:
         """Have `callback` called once, at the first backward pass that syncs though no forward pass has expected it."""
         self._on_unexpected_sync = callback
 

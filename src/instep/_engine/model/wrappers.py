@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import nn
 
-from instep._torch.tensors import uncompiled
-from instep._utils.argument_checks import kind_of
+from instep._torch.tensors import unwrap_compiled
+from instep._utils.argument_checks import describe_type
 from instep._utils.errors import ArgumentTypeError
 
 
-class Wrapper:
+class InstepWrapper:
     """Marks instep's own wrappers. The public functions act on the `module` inside."""
 
     module: nn.Module
@@ -19,8 +19,8 @@ def unwrapped(module: object, name: str) -> nn.Module:
     """Return the module inside all wrappers. `name` is the public function that was given `module`."""
     if not isinstance(module, nn.Module):
         raise ArgumentTypeError(
-            f"instep.{name} takes a torch.nn.Module, but got {kind_of(module)}.\n"
+            f"instep.{name} takes a torch.nn.Module, but got {describe_type(module)}.\n"
             "Pass the model itself. Loose parameters can go in an nn.ParameterList."
         )
-    module = uncompiled(module)
-    return unwrapped(module.module, name) if isinstance(module, Wrapper) else module
+    module = unwrap_compiled(module)
+    return unwrapped(module.module, name) if isinstance(module, InstepWrapper) else module

@@ -13,7 +13,7 @@ from instep._engine.group import ReplicaGroup
 from instep._protocol import sharding
 from instep._protocol.header import Header
 from instep._protocol.masks import ModelMask
-from instep._tensors.kinds import is_ordinary
+from instep._tensors.kinds import is_plain_dense
 from instep._transport.connect import Transport
 
 
@@ -77,7 +77,7 @@ class ShardOwnership:
         with_state_here: list[str] = []  # masks in hexadecimal
         for model, mask in zip(group.models, held, strict=True):
             parameters: list[Any] = model.replica.scan.parameters()
-            mask = mask.where(map(is_ordinary, mask.select(parameters)))
+            mask = mask.where(map(is_plain_dense, mask.select(parameters)))
             shardable.append(mask)
             selected.append(mask.select(parameters))
             with_state_here.append(f"{mask.where(bool(state.get(parameter)) for parameter in selected[-1]):x}")
@@ -129,7 +129,7 @@ class ShardOwnership:
             return views
 
         shapes = [view.shape for view in in_memory_order()]
-        publish = transport.data.publisher(shapes, weights[0].dtype, weights[0].device, owners)
+        publish = transport.data.prepare_owner_broadcast(shapes, weights[0].dtype, weights[0].device, owners)
         rank = transport.control.rank
         own_bytes = sum(weight.nbytes for weight, owner in zip(weights, owners, strict=True) if owner == rank)
 

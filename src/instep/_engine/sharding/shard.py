@@ -23,11 +23,17 @@ from instep._engine.sharding.ownership import ShardOwnership
 from instep._protocol.header import Header
 from instep._protocol.must_match import MustMatch, digest
 from instep._protocol.sharding import ShardingFields
-from instep._torch.autograd import untraced
-from instep._torch.optim import guard_step, in_own_step, parameters_of, plain_settings, register_first_post_hook
+from instep._torch.autograd import disable_compile
+from instep._torch.optim import (
+    call_on_step_error,
+    in_recursive_step,
+    parameters_of,
+    plain_hyperparameters,
+    register_first_post_hook,
+)
+from instep._torch.timings import Activity
 from instep._transport.connect import Transport
-from instep._utils.errors import InstepError, counted
-from instep._utils.timings import Activity
+from instep._utils.errors import InstepError, pluralise
 
 _ATTRIBUTE = "_instep_shard"
 _sharded_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
@@ -51,7 +57,9 @@ class OptimizerShard:
     """
 
     def __init__(self, optimizer: Optimizer, moves_without_gradient: bool) -> None:
-        self.gathered: dict[int, Any] | None = None  # the whole state, from `consolidate_state_dict` to the next step
+        self.consolidated_state: dict[int, Any] | None = (
+            None  # the whole state, from `consolidate_state_dict` to the next step
+        )
         self._name, self._moves_without_gradient = type(optimizer).__name__, moves_without_gradient
         self._ownerships: dict[ReplicaGroup, ShardOwnership] = {}
         self._sharded: dict[int, Tensor] = {}  # by id: the parameters whose state only some ranks have
@@ -59,11 +67,11 @@ class OptimizerShard:
         self._full_lists: list[tuple[dict[str, Any], dict[str, Any]]] = []  # in an update: what each param group held
         vars(optimizer).update({_ATTRIBUTE: self, "__getstate__": _GuardedGetState(optimizer, self)})
         _sharded_optimizers[id(optimizer)] = optimizer
-        guard_step(optimizer, self._on_step_error)
+        call_on_step_error(optimizer, self._on_step_error)
         register_first_post_hook(optimizer, self._after_update)
         optimizer.register_state_dict_pre_hook(self.refuse_if_partial, prepend=True)
         optimizer.register_state_dict_post_hook(self._with_consolidated_state, prepend=True)
-        optimizer.register_load_state_dict_post_hook(lambda _: self.note_new_state(()), prepend=True)
+        optimizer.register_load_state_dict_post_hook(lambda _: self.after_state_replaced(()), prepend=True)
 
     # The step
 
@@ -74,7 +82,7 @@ class OptimizerShard:
 
         Raise if it would update another parameter, of which this rank may not have the state.
         """
-        self.gathered = None
+        self.consolidated_state = None
         if local_ids := self._sharded.keys() - replicated_ids:
             local_ids &= set(map(id, parameters_of(optimizer)))  # it may have been given a new head in place of an old
         if any(self._sharded[key].grad is not None for key in local_ids):
@@ -86,13 +94,13 @@ class OptimizerShard:
         self._ownerships = {
             group: self._ownerships.get(group) or ShardOwnership(group, self._moves_without_gradient)
             for group in groups
-            if group.control.size > 1
+            if group.control.world_size > 1
         }
 
-    def is_spread_over(self, group: ReplicaGroup) -> bool:
+    def is_sharded_over(self, group: ReplicaGroup) -> bool:
         return group in self._ownerships
 
-    def add_to(
+    def extend_request(
         self, request: SyncRequest, optimizer: Optimizer, group: ReplicaGroup, replicated_ids: frozenset[int]
     ) -> SyncRequest:
         """Extend the request for the sync before an update, so that it compares the optimizers and chooses owners."""
@@ -114,14 +122,14 @@ class OptimizerShard:
         The drift check could not find a difference, since every rank gets the owners' weights.
         """
         param_groups = (each for each in optimizer.param_groups if not ids.isdisjoint(map(id, each["params"])))
-        settings = [plain_settings(optimizer, param_group) for param_group in param_groups]
+        settings = [plain_hyperparameters(optimizer, param_group) for param_group in param_groups]
         text = f"lr {settings[0].get('lr')}, settings {digest(repr(settings)):08x}"
-        if self.is_whole:
+        if self.has_full_state:
             count = sum(bool(optimizer.state.get(each)) for each in parameters_of(optimizer) if id(each) in ids)
-            text += f", given the state of {counted(count, 'parameter')}"
+            text += f", given the state of {pluralise(count, 'parameter')}"
         return f"sharded {self._name} ({text})"
 
-    def hide_others(self, optimizer: Optimizer) -> None:
+    def hide_unowned_parameters(self, optimizer: Optimizer) -> None:
         """Take the parameters that this rank must not step out of the optimizer's `param_groups`."""
         unowned_ids = frozenset[int]().union(*(ownership.unowned_ids for ownership in self._ownerships.values()))
         for param_group in optimizer.param_groups:
@@ -130,19 +138,19 @@ class OptimizerShard:
             self._full_lists.append((param_group, lists))
             param_group.update({key: list(itertools.compress(items, stays)) for key, items in lists.items()})
 
-    def show_all(self) -> None:
+    def restore_parameters(self) -> None:
         """Put back the parameters that were taken out of the optimizer's `param_groups`."""
         while self._full_lists:
             param_group, lists = self._full_lists.pop()
             param_group.update(lists)
 
-    @untraced
+    @disable_compile
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         """Send out the new weights. This is the first post-hook, since the user's own may read them."""
-        if self._full_lists and not in_own_step(optimizer):
-            self.show_all()
+        if self._full_lists and not in_recursive_step(optimizer):
+            self.restore_parameters()
             for group, ownership in self._ownerships.items():
-                with group.clock.doing(Activity.TRANSFER, "instep.send_weights"):
+                with group.clock.timed(Activity.TRANSFER, "instep.send_weights"):
                     ownership.send_weights()
 
     def _on_step_error(self, error: BaseException) -> None:
@@ -150,35 +158,35 @@ class OptimizerShard:
         if self._full_lists:
             for group in self._ownerships:
                 group.abandon(error)
-        self.show_all()
+        self.restore_parameters()
 
     # The state
 
     @property
-    def is_whole(self) -> bool:
+    def has_full_state(self) -> bool:
         """Whether this rank has all the state, as it does until the first step, and after `load_state_dict`."""
         return not self._sharded
 
-    def spread(self) -> list[Tensor]:
+    def sharded_parameters(self) -> list[Tensor]:
         """List the parameters whose state only some ranks have."""
         return list(self._sharded.values())
 
-    def note_new_state(self, spread: Collection[Tensor]) -> None:
+    def after_state_replaced(self, spread: Collection[Tensor]) -> None:
         """Record that the optimizer's state has been replaced. This rank has it all, except for these parameters."""
-        self._sharded, self.gathered = {id(parameter): parameter for parameter in spread}, None
+        self._sharded, self.consolidated_state = {id(parameter): parameter for parameter in spread}, None
         for ownership in self._ownerships.values():
             ownership.invalidate()
 
     def _with_consolidated_state(self, _: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-        return state_dict if self.gathered is None else state_dict | {"state": self.gathered}
+        return state_dict if self.consolidated_state is None else state_dict | {"state": self.consolidated_state}
 
     def refuse_if_partial(self, optimizer: Optimizer | None = None) -> None:
         """Raise if a `state_dict` of the `optimizer` would lack some state.
 
         With no argument, ask the same of a pickle, which would not hold the consolidated state.
         """
-        is_consolidated = optimizer is not None and self.gathered is not None
-        if not (self.is_whole or self._allows_partial_state or is_consolidated):
+        is_consolidated = optimizer is not None and self.consolidated_state is not None
+        if not (self.has_full_state or self._allows_partial_state or is_consolidated):
             raise InstepError(
                 f"this {self._name} is sharded, so this rank has only a shard of its state.\n"
                 "Call instep.save(path, optimizer=optimizer) on every rank. The file holds the whole state, "
@@ -187,7 +195,7 @@ class OptimizerShard:
             )
 
     @contextlib.contextmanager
-    def showing_its_part(self) -> Iterator[None]:
+    def allow_partial_state(self) -> Iterator[None]:
         """Let `state_dict` return just this rank's shard, for `instep.save`."""
         before, self._allows_partial_state = self._allows_partial_state, True
         try:

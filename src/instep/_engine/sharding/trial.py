@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from instep._tensors.kinds import is_lazy
 from instep._torch import rng
-from instep._torch.optim import only_global_hook, parameters_of, plain_settings
+from instep._torch.optim import only_global_hook, parameters_of, plain_hyperparameters
 
 _STEPS, _MAX_DIM_SIZE = 4, 4
 _TOLERANCE = 1e-3  # relative to the size of an update
@@ -25,17 +25,17 @@ _TOLERANCE = 1e-3  # relative to the size of an update
 class TrialResult(NamedTuple):
     """How an optimizer has behaved in the trial."""
 
-    is_the_same: bool  # in two shards as when it is whole
+    gives_same_weights: bool  # in two shards as when it is whole
     moves_without_gradient: bool  # a step changes parameters whose `.grad` is None
 
 
-def step_in_halves(optimizer: Optimizer) -> TrialResult:
+def run(optimizer: Optimizer) -> TrialResult:
     """Run the trial on copies of the optimizer. The original, the global RNGs and the hooks see none of it."""
-    with rng.kept(), only_global_hook(lambda *_: None), torch.inference_mode(False):
+    with rng.preserved(), only_global_hook(lambda *_: None), torch.inference_mode(False):
         whole = _SmallOptimizerCopy(optimizer, None)
         if not _give_same_weights(whole, [_SmallOptimizerCopy(optimizer, half) for half in (0, 1)]):
-            return TrialResult(is_the_same=False, moves_without_gradient=False)
-        return TrialResult(is_the_same=True, moves_without_gradient=whole.moves_without_gradient())
+            return TrialResult(gives_same_weights=False, moves_without_gradient=False)
+        return TrialResult(gives_same_weights=True, moves_without_gradient=whole.moves_without_gradient())
 
 
 def _give_same_weights(whole: _SmallOptimizerCopy, halves: list[_SmallOptimizerCopy]) -> bool:
@@ -103,7 +103,7 @@ class _SmallOptimizerCopy:
             self._optimizer.step()
 
     def settings(self) -> list[dict[str, Any]]:
-        return [plain_settings(self._optimizer, group) for group in self._optimizer.param_groups]
+        return [plain_hyperparameters(self._optimizer, group) for group in self._optimizer.param_groups]
 
     def moves_without_gradient(self) -> bool:
         """Step with no gradients, and say whether any weight has changed."""

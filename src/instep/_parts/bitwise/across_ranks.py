@@ -11,14 +11,14 @@ from torch import Tensor
 from instep._parts.bitwise.tree import TreeSum, subtrees_by_rank
 from instep._parts.part import Assignment
 from instep._tensors import packing
-from instep._torch.tensors import joined
-from instep._transport.data import Data, Vector
+from instep._torch.tensors import flatten_dense
+from instep._transport.data import DataPlane, OrderedSum
 
 _PACKED_BELOW_BYTES, _PACK_BYTES = 256 << 10, 4 << 20
 Row = Sequence[Tensor | None]  # one subtree's sum for each target, or None where it has no term
 
 
-def add_up(data: Data, assignment: Assignment, rows: Sequence[Row], targets: Sequence[Tensor]) -> None:
+def add_up(data: DataPlane, assignment: Assignment, rows: Sequence[Row], targets: Sequence[Tensor]) -> None:
     """Write the sums of all ranks' rows to the targets. Collective.
 
     There is a row for each of this rank's subtrees. The targets have one dtype and device, and may appear in a row.
@@ -41,31 +41,31 @@ def _packs(sizes: tuple[int, ...]) -> list[list[int]]:
     """Group the indices of tensors with these sizes in bytes. Small ones are sent together, and large ones alone."""
     small = ((index, size) for index, size in enumerate(sizes) if 0 < size < _PACKED_BELOW_BYTES)
     large = [[index] for index, size in enumerate(sizes) if size >= _PACKED_BELOW_BYTES]
-    return [*packing.runs(small, _PACK_BYTES), *large]
+    return [*packing.chunk_by_size(small, _PACK_BYTES), *large]
 
 
-def _vectors(rows: Sequence[Row], targets: Sequence[Tensor]) -> Iterator[Vector]:
+def _vectors(rows: Sequence[Row], targets: Sequence[Tensor]) -> Iterator[OrderedSum]:
     itemsize = targets[0].itemsize
     for indices in _packs(tuple(size * itemsize for size in map(Tensor.numel, targets))):
-        pick = packing.picker(indices)
+        pick = packing.sequence_getter(indices)
         own = pick(targets)
         flats = [_flattened(pick(row), own) for row in rows]
         if len(own) == 1 and own[0].is_contiguous():
-            yield Vector(flats, packing.as_real(own[0].view(-1)), lambda: None)
+            yield OrderedSum(flats, packing.as_real(own[0].view(-1)), lambda: None)
         else:
             total = own[0].new_empty(sum(map(Tensor.numel, own)))
-            yield Vector(flats, packing.as_real(total), functools.partial(_unpack, own, total))
+            yield OrderedSum(flats, packing.as_real(total), functools.partial(_unpack, own, total))
 
 
 def _flattened(row: Row, like: Sequence[Tensor]) -> Tensor:
     """Flatten a row into one tensor. An absent term is minus zero, the only number whose addition changes no bit."""
     if packing.all_present(row):
-        return packing.as_real(joined(row))
+        return packing.as_real(flatten_dense(row))
     flat = like[0].new_empty(sum(map(Tensor.numel, like)))
     packing.as_real(flat).fill_(-0.0)
-    packing.copy_present(packing.views(flat, [each.shape for each in like]), row)
+    packing.copy_present(packing.split_into_views(flat, [each.shape for each in like]), row)
     return packing.as_real(flat)
 
 
 def _unpack(targets: Sequence[Tensor], total: Tensor) -> None:
-    packing.copy_present(targets, packing.views(total, list(map(torch.Tensor.size, targets))))
+    packing.copy_present(targets, packing.split_into_views(total, list(map(torch.Tensor.size, targets))))

@@ -11,7 +11,7 @@ import torch
 from instep._engine.hooks.backward import OTHER_BACKWARD_UNDER_BITWISE
 from instep._engine.managed_model import ManagedModel
 from instep._torch.rng import started_accelerator
-from instep._utils.errors import RefusalError, counted
+from instep._utils.errors import RefusalError, pluralise
 
 
 def refuse(reason: str, fix: str) -> NoReturn:
@@ -60,9 +60,9 @@ def _check_accelerator() -> None:
         refuse("each rank would choose its kernels by timing them", "Set torch.backends.cudnn.benchmark = False.")
 
 
-def describe() -> str:
+def describe_platform() -> str:
     """Describe the threads, the hardware and the version of torch, which must be the same on all ranks."""
-    facts = [counted(torch.get_num_threads(), "thread"), torch.backends.cpu.get_cpu_capability()]
+    facts = [pluralise(torch.get_num_threads(), "thread"), torch.backends.cpu.get_cpu_capability()]
     if (name_of := getattr(started_accelerator(), "get_device_name", None)) is not None:
         facts.append(name_of())
     return ", ".join([*facts, f"torch {torch.__version__}"])

@@ -19,10 +19,10 @@ from instep._parts.bitwise.tree import TreeSum
 from instep._parts.part import Assignment
 from instep._parts.summation import Summation
 from instep._protocol.masks import ModelMask
-from instep._tensors.kinds import is_ordinary
-from instep._torch.tensors import gradients, set_gradients
+from instep._tensors.kinds import is_plain_dense
+from instep._torch.tensors import get_gradients, set_gradients
 from instep._transport.connect import Transport
-from instep._utils.errors import name_some
+from instep._utils.errors import format_list
 
 Gradients = dict[int, Tensor]  # by the ids of their parameters
 
@@ -39,13 +39,13 @@ class _EarlierGradients:
     def __init__(self, replica: Replica) -> None:
         now = replica.read_gradients()
         self._replica, self._names, self._gradient_state = replica, replica.names, copy.copy(replica.gradient_state)
-        self._present, self._gradients = now.present, now.chosen(now.present)
+        self._present, self._gradients = now.present, now.select(now.present)
         self._parameters: list[Tensor] = now.present.select(now.parameters)  # type: ignore[arg-type]
         set_gradients(self._parameters, repeat(None))
 
     def put_back(self) -> None:
         """Add what is in `.grad` now to the gradients that were set aside, and make those `.grad` again."""
-        sums = gradients(self._parameters)
+        sums = get_gradients(self._parameters)
         has_sum = list(map(is_not, sums, repeat(None)))
         if any(has_sum):
             torch._foreach_add_(list(compress(self._gradients, has_sum)), list(compress(sums, has_sum)))  # type: ignore[arg-type]
@@ -86,14 +86,14 @@ class BitwiseSummation(Summation):
         replica = model.replica
         now = GradientSnapshot(replica.scan.parameters())
         if replica.changed:  # so the agreed specs no longer describe it
-            irregular = now.present - now.present.where(map(is_ordinary, now.chosen(now.present)))
-            taken = [gradient.clone() for gradient in now.chosen(now.present)]
+            irregular = now.present - now.present.where(map(is_plain_dense, now.select(now.present)))
+            taken = [gradient.clone() for gradient in now.select(now.present)]
         else:
-            forms = model.dense_reducer.forms(now.chosen(now.present), now.present)
+            forms = model.dense_reducer.layouts_of(now.select(now.present), now.present)
             model.dense_reducer.make_writable(now, now.present, dense.sharing_memory([now], {0: forms}))
-            irregular, taken = forms.irregular, now.chosen(now.present)
+            irregular, taken = forms.irregular, now.select(now.present)
         if irregular:
-            names = name_some(irregular.select(replica.names))
+            names = format_list(irregular.select(replica.names))
             conditions.refuse(f"the gradient of {names} is sparse, or no plain tensor", "Use dense gradients.")
         parameters: list[Tensor] = now.present.select(now.parameters)  # type: ignore[arg-type]
         set_gradients(parameters, repeat(None))
@@ -112,10 +112,10 @@ class BitwiseSummation(Summation):
         self, transport: Transport, model: ManagedModel, now: GradientSnapshot, wanted: ModelMask
     ) -> None:
         reducer = model.dense_reducer
-        for mask in reducer.by_kind(wanted) if transport.link is not None else ():
+        for mask in reducer.by_device_and_dtype(wanted) if transport.link is not None else ():
             keys = list(map(id, mask.select(now.parameters)))
-            rows = [reducer.oriented(list(map((sums or {}).get, keys)), mask) for sums in self._sums.values]
-            across_ranks.add_up(transport.data, self._assignment, rows, reducer.oriented(now.chosen(mask), mask))
+            rows = [reducer.in_memory_order(list(map((sums or {}).get, keys)), mask) for sums in self._sums.values]
+            across_ranks.add_up(transport.data, self._assignment, rows, reducer.in_memory_order(now.select(mask), mask))
 
     @torch.no_grad()
     def close(self, is_done: bool) -> None:

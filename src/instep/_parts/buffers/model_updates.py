@@ -12,7 +12,7 @@ from instep._engine.buffers import rules
 from instep._engine.buffers.buffer_sync import BufferSync
 from instep._engine.buffers.combining import RankCombiner
 from instep._engine.buffers.kinds import BufferLocation
-from instep._engine.collectives.gather_trees import gather_nests
+from instep._engine.collectives.gather_trees import gather_pytrees
 from instep._parts.buffers.norms import NormUpdates, group_norm_layers
 from instep._parts.buffers.saved_buffer import SavedBuffer
 from instep._parts.buffers.torch_layers import LayerUpdates
@@ -106,7 +106,7 @@ class ModelUpdates:
     def apply_others(self, transport: Transport, device_of: Callable[[str], torch.device]) -> None:
         """Apply all ranks' updates to the buffers that are not norm layers'. Collective."""
         own = {name: each.updates for name, each in self._others.items()}
-        by_rank: list[dict[str, list[Any]]] = gather_nests(transport, own, "a buffer with a rule", device_of)
+        by_rank: list[dict[str, list[Any]]] = gather_pytrees(transport, own, "a buffer with a rule", device_of)
         for name, each in self._others.items():
             if updates := [update for theirs in by_rank for update in theirs.get(name, ())]:
                 each.apply(updates)

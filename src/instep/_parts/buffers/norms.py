@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from instep._engine.diagnostics.schedule import is_worth_comparing
+from instep._engine.buffers.comparison_schedule import is_worth_comparing
 from instep._engine.model.gradient_state import TensorVersions
 from instep._parts.summation import Summation
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy
-from instep._torch import graphs
+from instep._torch import cuda_graphs
 from instep._torch.layers import InstanceNormBase, is_synced
-from instep._torch.tensors import joined, module_tables
+from instep._torch.tensors import flatten_dense, module_dicts
 from instep._transport.connect import Transport
 
 _data = attrgetter("data")  # a write to `.data` leaves alone the version, which the layer's backward pass checks
@@ -60,11 +60,11 @@ class NormUpdates:
     calls_of_all_ranks: Tensor  # of each layer, after `apply`
 
     def __init__(self, layers: Sequence[Any]) -> None:
-        self.layers, self._tables = layers, [module_tables(layer)[1] for layer in layers]
+        self.layers, self._tables = layers, [module_dicts(layer)[1] for layer in layers]
         self._hooks = [each.register_forward_hook(_count_call) for each in layers if isinstance(each, InstanceNormBase)]
-        self._counter_versions, self._graph_replays = TensorVersions.of(self._counters()), graphs.replays()
+        self._counter_versions, self._graph_replays = TensorVersions.of(self._counters()), cuda_graphs.replay_count()
         self._start_counts = torch.stack(self._counters())
-        self._start = None if self.are_lazy() else joined(self._statistics())
+        self._start = None if self.are_lazy() else flatten_dense(self._statistics())
         self._updates: list[_PartUpdate | None] = []  # for each of this rank's parts
 
     @property
@@ -90,11 +90,11 @@ class NormUpdates:
             return
         statistics = self._statistics()
         if self._start is None:  # the part has materialized a lazy layer
-            self._start = joined([torch.zeros_like(statistics[0]), torch.ones_like(statistics[1])])
+            self._start = flatten_dense([torch.zeros_like(statistics[0]), torch.ones_like(statistics[1])])
         settings, counts = self._settings(statistics), torch.stack(counters)
         dtype = settings.decay.dtype
         scale = settings.per_element(counts.to(dtype).where(settings.is_cumulative, 1))
-        change = (joined(statistics).to(dtype) - self._start) * scale
+        change = (flatten_dense(statistics).to(dtype) - self._start) * scale
         self._updates.append(_PartUpdate(change, calls=(counts - self._start_counts).to(dtype)))
         self._write(statistics, self._start, self._start_counts)
 
@@ -104,7 +104,7 @@ class NormUpdates:
             return
         statistics = self._statistics()
         settings = self._settings(statistics)
-        start = joined(statistics).to(settings.decay.dtype)
+        start = flatten_dense(statistics).to(settings.decay.dtype)
         own_calls = sum((update.calls for update in self._updates if update), torch.zeros_like(settings.decay))
         calls_by_rank = transport.data.all_gather(own_calls)
         self.calls_of_all_ranks = calls_by_rank.sum(0)
@@ -141,7 +141,7 @@ class NormUpdates:
 
     def _may_have_run(self, counters: list[Tensor]) -> bool:
         """Say whether the part that has just ended may have updated any of the layers."""
-        replays_before, self._graph_replays = self._graph_replays, graphs.replays()
+        replays_before, self._graph_replays = self._graph_replays, cuda_graphs.replay_count()
         if not self._counter_versions.matches(TensorVersions.of(counters)):
             return True
         if not any(map(_is_training, self.layers)):
@@ -172,7 +172,7 @@ def group_norm_layers(layers: Iterable[Any]) -> list[NormUpdates]:
     """Group the layers by device and dtype. A lazy layer stands alone, since only some ranks may materialize it."""
     groups: dict[object, list[Any]] = {}
     for index, layer in enumerate(layers):
-        if (mean := module_tables(layer)[1]["running_mean"]) is not None:
+        if (mean := module_dicts(layer)[1]["running_mean"]) is not None:
             groups.setdefault(index if is_lazy(mean) else (mean.device, mean.dtype), []).append(layer)
     return list(map(NormUpdates, groups.values()))
 

@@ -53,7 +53,7 @@ class PartBuffers:
             self._unreplicated = group_norm_layers(layer for layer in layers_under_update_bn() if layer not in claimed)
         self._replicated_norms = [norms for updates in self._models.values() for norms in updates.norms]
 
-    def note_part(self, weight: float) -> None:
+    def end_part(self, weight: float) -> None:
         """Set aside what a part has changed, and restore what the batch found. `weight` is its samples or tokens."""
         if self._models or self._unreplicated:
             with _no_grad():
@@ -66,7 +66,7 @@ class PartBuffers:
         for norms in (*self._replicated_norms, *self._unreplicated):
             norms.close()
 
-    def combined(self) -> list[Tensor]:
+    def tracked(self) -> list[Tensor]:
         """Return the buffers whose updates are set aside and combined, as they are now."""
         of_norms = [buffer for norms in (*self._replicated_norms, *self._unreplicated) for buffer in norms.buffers()]
         return of_norms + [buffer for updates in self._models.values() for buffer in updates.other_buffers()]
@@ -87,13 +87,13 @@ class PartBuffers:
         if (updates := self._models.get(model)) is None:
             return BufferFields()
         return BufferFields(
-            changed=model.buffers.has_news(),
+            changed=model.buffers.have_changed(),
             used_in_parts=model.replica in trained or updates.has_run_norms or updates.has_written_others,
             norms_ran=updates.has_run_norms,
             has_part_updates=updates.has_other_updates,
         )
 
-    def combine(
+    def apply_updates(
         self, group: ReplicaGroup, exchange: Exchange, headers: Mapping[ManagedModel, ModelHeader]
     ) -> RecomputedNorms:
         """Sync the buffers that the batch found, and then apply all parts' updates to them. Collective."""

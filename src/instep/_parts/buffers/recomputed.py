@@ -17,7 +17,7 @@ from instep._engine.model.gradient_state import TensorVersions
 from instep._parts.buffers.norms import NormSettings, NormUpdates
 from instep._parts.summation import Summation
 from instep._protocol.sync_points import SyncReason
-from instep._torch.autograd import call_after_backward, graph_task
+from instep._torch.autograd import call_after_backward, graph_task_id
 
 
 class _BackwardNormUpdates(NormUpdates):
@@ -50,13 +50,13 @@ class RecomputedNorms:
     _active: ClassVar[RecomputedNorms | None] = None  # only one call's layers are watched at a time
 
     def __init__(self, group: ReplicaGroup, forward: Sequence[NormUpdates]) -> None:
-        self._group, self._forward = group, forward if group.control.size > 1 else ()
+        self._group, self._forward = group, forward if group.control.world_size > 1 else ()
         self._watched: list[_BackwardNormUpdates] = []
         self._graph_task = -1
 
     def begin(self) -> None:
         """Start to watch, when backward comes to any result of the call. Collective."""
-        active, task = RecomputedNorms._active, graph_task()
+        active, task = RecomputedNorms._active, graph_task_id()
         if not self._forward or (active is self and self._graph_task == task):
             return
         if active is not None and active._graph_task == task:

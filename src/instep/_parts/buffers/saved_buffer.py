@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from instep._engine.buffers.kinds import BufferLocation
-from instep._torch.tensors import is_held_by_torch, versions
+from instep._torch.tensors import is_held_by_graph_or_view, versions
 
 
 class SavedBuffer:
@@ -17,7 +17,7 @@ class SavedBuffer:
     def __init__(self, locations: Sequence[BufferLocation]) -> None:
         self._entries: list[tuple[Any, str]] = [(location.table(), location.key) for location in locations]
         self._tensor = self.current()
-        self._has_views = is_held_by_torch(self._tensor)
+        self._has_views = is_held_by_graph_or_view(self._tensor)
         self._version = versions([self._tensor])
         self.start = self._tensor.detach().clone()
         self.was_written = False  # by any part, other than through `.data`
@@ -45,7 +45,7 @@ class SavedBuffer:
         self._write(value, keeps_tensor=False)
 
     def _write(self, value: Tensor, keeps_tensor: bool) -> None:
-        if not keeps_tensor and is_held_by_torch(self._tensor) and not self._has_views:
+        if not keeps_tensor and is_held_by_graph_or_view(self._tensor) and not self._has_views:
             self._tensor = value.clone()  # a graph that waits for its backward pass needs the values that it saw
         elif (self._tensor.shape, self._tensor.dtype) == (value.shape, value.dtype):
             self._tensor.data.copy_(value)

@@ -13,12 +13,12 @@ from torch import Tensor
 from instep._engine.runtime import runtime
 from instep._parts.context import LoopContext
 from instep._parts.gradients import write_refusal
+from instep._parts.purity.buffer_changes import BufferChangeCheck
 from instep._parts.purity.counters import CounterDetector
-from instep._parts.purity.marks import HistoryTable, Mark, PartCall, StorageHistory
-from instep._parts.purity.naming import name_of_leak, tensors_in
-from instep._parts.purity.tracker import Tracker
-from instep._parts.purity.unruled_buffers import UnruledBuffers
-from instep._torch.distributed import collectives_so_far
+from instep._parts.purity.taint import HistoryTable, PartCall, StorageHistory, WriteRecord
+from instep._parts.purity.tensor_search import name_of_leak, named_tensors_in
+from instep._parts.purity.tracker import TaintTracker
+from instep._torch.distributed import count_collectives
 from instep._utils.errors import RefusalError
 from instep._utils.user_code import user_line
 
@@ -26,7 +26,7 @@ from instep._utils.user_code import user_line
 _table, _counters = HistoryTable(), CounterDetector()
 
 
-class PassCheck:
+class PurityCheck:
     """The checks of one pass over a batch. On most passes, they only make sure that the function leaves `.grad` alone.
 
     `checks_purity` turns the taint analysis on. `expects_means` refuses a loss that was made with `reduction="sum"`.
@@ -36,7 +36,7 @@ class PassCheck:
         self._checks_purity, self._expects_means = checks_purity, expects_means
 
     @contextlib.contextmanager
-    def watching(self, loop: LoopContext) -> Iterator[None]:
+    def around_part(self, loop: LoopContext) -> Iterator[None]:
         """Surround a whole part, and refuse a collective call in its backward pass."""
         if not self._checks_purity:
             yield
@@ -45,7 +45,7 @@ class PassCheck:
         try:
             yield
         finally:
-            for buffer in loop.buffers.combined():  # they have been restored, so the part's writes are gone
+            for buffer in loop.buffers.tracked():  # they have been restored, so the part's writes are gone
                 if (history := _table.find(buffer)) is not None:
                     history.overwrite(None)
         # Under a dispatch mode some of autograd's formulas give other bits, so a backward pass runs without one,
@@ -56,22 +56,22 @@ class PassCheck:
     def call(self, function: Callable[..., Any], arguments: Sequence[Any], part: Hashable, loop: LoopContext) -> Any:
         """Return `function(*arguments)`, after the checks that are due. `part` identifies the part across passes."""
         if self._checks_purity:
-            tracker = Tracker(_table, PartCall(part), loop.running.refuse_if_shared)
+            tracker = TaintTracker(_table, PartCall(part), loop.running.refuse_if_shared)
             return self._call_checked(function, arguments, tracker, loop)
         with loop.gradients.unchanged(with_placeholders=False) if loop.settings.trains else contextlib.nullcontext():
             if not self._expects_means:
                 return function(*arguments)
-            tracker = Tracker(HistoryTable(), PartCall(part), loop.running.refuse_if_shared)
+            tracker = TaintTracker(HistoryTable(), PartCall(part), loop.running.refuse_if_shared)
             with tracker:
                 result = function(*arguments)
         _refuse_summed_loss(result, tracker)
         return result
 
     def _call_checked(
-        self, function: Callable[..., Any], arguments: Sequence[Any], tracker: Tracker, loop: LoopContext
+        self, function: Callable[..., Any], arguments: Sequence[Any], tracker: TaintTracker, loop: LoopContext
     ) -> Any:
-        tracker.taint_data(tensor for _, tensor in tensors_in(arguments))
-        buffers = UnruledBuffers(loop, tracker)
+        tracker.taint_data(tensor for _, tensor in named_tensors_in(arguments))
+        buffers = BufferChangeCheck(loop, tracker)
         _counters.before_part()
         with loop.gradients.unchanged(with_placeholders=True) as gradients:
             for gradient in gradients:
@@ -81,12 +81,12 @@ class PassCheck:
         if loop.buffers.has_run_synced_norms():  # on one rank, torch's SyncBatchNorm makes no collective call
             loop.running.refuse_if_shared(loop.settings.ranks, "SyncBatchNorm")
         buffers.refuse_changes()
-        combined = loop.buffers.combined()
+        combined = loop.buffers.tracked()
         if len(loop.settings.ranks) > 1 or runtime.replicas():  # a script may wrap its model only on several ranks
             _refuse_unreplicated_statistics(tracker, combined)
         _counters.after_part(tracker.self_updates, functools.partial(_exempt_from_counters, combined))
-        for tensor in (*(tensor for _, tensor in tensors_in(result)), *combined):
-            if leak := tracker.origin_of(tensor).leak:
+        for tensor in (*(tensor for _, tensor in named_tensors_in(result)), *combined):
+            if leak := tracker.taint_of(tensor).leak:
                 _refuse_leak(leak)
         if tracker.leak_into_parameter:
             _refuse_leak(tracker.leak_into_parameter)
@@ -99,7 +99,7 @@ def _count_collectives(loop: LoopContext) -> int | None:
     """Count the process group's collectives so far. Return None if a communication hook would add its own to them."""
     if not dist.is_initialized() or any(model.comm_hook for model in loop.group.models):
         return None
-    return collectives_so_far(loop.settings.process_group or dist.group.WORLD)
+    return count_collectives(loop.settings.process_group or dist.group.WORLD)
 
 
 def _exempt_from_counters(combined: Sequence[Tensor]) -> Collection[StorageHistory | None]:
@@ -111,7 +111,7 @@ def _exempt_from_counters(combined: Sequence[Tensor]) -> Collection[StorageHisto
     return set(map(_table.find, [*combined, *(each for each in weights if each.requires_grad)]))
 
 
-def _refuse_unreplicated_statistics(tracker: Tracker, combined: Sequence[Tensor]) -> None:
+def _refuse_unreplicated_statistics(tracker: TaintTracker, combined: Sequence[Tensor]) -> None:
     """Raise if the call has updated the running statistics of a norm layer that is in no replicated model."""
     of_combined = set(map(_table.find, combined))
     others = [(tensor, line) for tensor, line in tracker.updated_statistics if _table.find(tensor) not in of_combined]
@@ -133,7 +133,7 @@ def _refuse_gradient_write() -> NoReturn:
     raise write_refusal(f"a replicated model at {user_line()}")
 
 
-def _refuse_leak(leak: Mark) -> NoReturn:
+def _refuse_leak(leak: WriteRecord) -> NoReturn:
     name = name_of_leak(_table, leak)
     how = f"wrote at {leak.line}" if leak.line else "had as its data"
     fix = (
@@ -153,7 +153,7 @@ def _refuse_leak(leak: Mark) -> NoReturn:
     )
 
 
-def _refuse_summed_loss(result: Any, tracker: Tracker) -> None:
+def _refuse_summed_loss(result: Any, tracker: TaintTracker) -> None:
     loss = result[0] if isinstance(result, tuple) and result else result
     history = tracker.table.find(loss) if isinstance(loss, Tensor) else None
     if history is not None and (write := history.full_write) is not None and write.is_summed_loss:

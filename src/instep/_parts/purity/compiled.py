@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from instep._engine.runtime import runtime
-from instep._parts.purity.marks import StorageHistory
-from instep._parts.purity.tracker import Tracker
+from instep._parts.purity.taint import StorageHistory
+from instep._parts.purity.tracker import TaintTracker
 from instep._torch.compiled_graphs import Graph, intercept_compiled_graphs, run_on_fake_tensors
 from instep._torch.operators import tensors_among
 from instep._torch.tensors import version_of
@@ -23,10 +23,10 @@ from instep._utils.user_code import user_line
 
 
 def watch_compiled_graphs() -> None:
-    runtime.hook_once("compiled graphs", lambda: intercept_compiled_graphs(Tracker, _run_tracked))
+    runtime.hook_once("compiled graphs", lambda: intercept_compiled_graphs(TaintTracker, _run_tracked))
 
 
-def _run_tracked(tracker: Tracker, traced: Graph, compiled: Graph, arguments: Sequence[Any]) -> Any:
+def _run_tracked(tracker: TaintTracker, traced: Graph, compiled: Graph, arguments: Sequence[Any]) -> Any:
     table, inputs = tracker.table, [each for each in arguments if isinstance(each, Tensor)]
     input_histories = [tracker.valid_history(tensor) or table.find_or_add(tensor) for tensor in inputs]
 

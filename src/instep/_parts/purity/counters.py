@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection, Iterable
 
 import torch
 
-from instep._parts.purity.marks import PART_TAINT, Mark, StorageHistory
+from instep._parts.purity.taint import PART_TAINT, StorageHistory, WriteRecord
 from instep._tensors import checksum
 
-_SelfUpdate = tuple[StorageHistory, Mark]
+_SelfUpdate = tuple[StorageHistory, WriteRecord]
 
 
 class CounterDetector:
@@ -39,7 +39,7 @@ class CounterDetector:
             if history not in exempt and write.predecessor is not None:
                 self._candidates.append((history, write))
                 if write.predecessor.checksum is not None and write.predecessor.checksum != _checksum_of(history):
-                    write.origin = PART_TAINT
+                    write.taint = PART_TAINT
 
 
 def _still_current(updates: Iterable[_SelfUpdate]) -> list[_SelfUpdate]:

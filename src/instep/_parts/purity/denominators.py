@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from instep._engine.group import ReplicaGroup
-from instep._parts.purity.naming import tensors_in
+from instep._parts.purity.tensor_search import named_tensors_in
 from instep._torch.losses import MeanOverLabels, means_over_labels
-from instep._utils.errors import RefusalError, name_some
+from instep._utils.errors import RefusalError, format_list
 
 
 class _LossTerm(TypedDict):
@@ -34,7 +34,7 @@ class _PartTerms(TypedDict):
     terms: list[_LossTerm]
 
 
-class Denominators:
+class DenominatorCheck:
     """Collects what the losses of this rank's parts divide by in one pass, and compares that over the whole batch."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Denominators:
         """Return whether any part has had a loss that is a mean over labels."""
         return any(part["terms"] for part in self._parts)
 
-    def note_part(self, loss: Tensor, fraction: float, sizes: Sequence[int], data: Any) -> None:
+    def add_part(self, loss: Tensor, fraction: float, sizes: Sequence[int], data: Any) -> None:
         """Record the denominators in a part's loss, which waits for the device.
 
         Call this before the backward pass, whose gradients show each term's factor.
@@ -105,7 +105,7 @@ def _counts_of_labels(mean: MeanOverLabels, data: Any) -> list[tuple[str, float]
     Each tensor of the data is tried as the labels, and also shifted by one, as a language model takes them.
     """
     counts, ignored, weights = [], mean.ignore_index, mean.class_weights
-    for path, tensor in tensors_in(data, "part"):
+    for path, tensor in named_tensors_in(data, "part"):
         if tensor.dtype != torch.int64 or tensor.layout != torch.strided or tensor.is_nested or not tensor.dim():
             continue
         for code, labels in ((path, tensor), (f"{path}[..., 1:]", tensor[..., 1:])):
@@ -124,7 +124,10 @@ def _are_in_proportion(values: Sequence[float], sizes: Sequence[int], tolerance:
 
 
 def _explain(terms: Sequence[_LossTerm], sizes: Sequence[int], has_others: bool) -> str:
-    divided_by, samples = name_some([f"{term['denominator']:g}" for term in terms]), name_some(list(map(str, sizes)))
+    divided_by, samples = (
+        format_list([f"{term['denominator']:g}" for term in terms]),
+        format_list(list(map(str, sizes))),
+    )
     fitting = [code for code in terms[0]["counts"] if all(code in term["counts"] for term in terms)]
     by_hand = 'add up the denominators with batch.map, divide each sum by its total, and pass reduction="sum".'
     if has_others:

@@ -16,7 +16,7 @@ _IN_A_ROW = 3  # with one part on each rank, a leak from one part to the next sh
 _passes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
-def is_due(function: Callable[..., Any]) -> bool:
+def is_check_due(function: Callable[..., Any]) -> bool:
     """Count a pass of this function, and return whether to check it: passes 0-6, 8-10, 16-18, 32-34 and so on."""
     code, models = _code_of(function), sum(group.agreed.models_ever for group in runtime.groups)
     known_models, count = _passes.get(code, (models, 0))

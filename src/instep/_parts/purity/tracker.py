@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep._parts.purity.marks import (
+from instep._parts.purity.taint import (
     PART_TAINT,
     UNTAINTED,
     HistoryTable,
-    Mark,
-    Origin,
     PartCall,
     StorageHistory,
+    Taint,
+    WriteRecord,
     covers_its_storage,
     storage_of,
 )
@@ -33,7 +33,7 @@ from instep._torch.tensors import version_of
 from instep._utils.user_code import user_line
 
 
-class Tracker(InterceptingMode):
+class TaintTracker(InterceptingMode):
     """The dispatch mode that records the writes of one call in `table`.
 
     `before_collective` gets the ranks and the name of each collective that the call makes, and may raise.
@@ -45,13 +45,15 @@ class Tracker(InterceptingMode):
         super().__init__(self._run_operator)
         self.table, self.call, self._before_collective = table, call, before_collective
         self._seed = torch.initial_seed()
-        self._sources: dict[StorageHistory, Origin] = {}  # the taint of storages until this call overwrites them
+        self._sources: dict[StorageHistory, Taint] = {}  # the taint of storages until this call overwrites them
         self._before_write: dict[StorageHistory, Callable[[], None]] = {}
         self._compiled_graph_line = ""  # where a compiled graph was called, while it runs on fake tensors
 
         # The findings, for `PurityCheck` to read after the call.
-        self.leak_into_parameter: Mark | None = None  # as through an optimizer inside the function
-        self.self_updates: list[tuple[StorageHistory, Mark]] = []  # a line has updated its result of an earlier part
+        self.leak_into_parameter: WriteRecord | None = None  # as through an optimizer inside the function
+        self.self_updates: list[
+            tuple[StorageHistory, WriteRecord]
+        ] = []  # a line has updated its result of an earlier part
         self.updated_statistics: list[tuple[Tensor, str]] = []  # of norm layers that this call has not made or reset
 
     def taint_data(self, tensors: Iterable[Tensor]) -> None:
@@ -60,22 +62,22 @@ class Tracker(InterceptingMode):
             if (history := self.table.find_or_add(tensor)) is None:
                 continue
             if covers_its_storage(tensor):
-                history.overwrite(Mark(self.call, PART_TAINT, line=""))
+                history.overwrite(WriteRecord(self.call, PART_TAINT, line=""))
                 history.version = version_of(tensor)
             else:  # a view of the whole dataset, which any part may read
                 self._sources[history] = PART_TAINT
 
-    def add_buffer(self, name: Hashable, buffer: Tensor) -> None:
+    def taint_buffer(self, name: Hashable, buffer: Tensor) -> None:
         """Mark a buffer, so that `name` is in the taint of whatever is computed from its present value."""
         if (history := self.table.find_or_add(buffer)) is not None:
-            self._sources[history] = Origin(buffers=frozenset([name]))
+            self._sources[history] = Taint(buffers=frozenset([name]))
 
     def call_before_write(self, tensor: Tensor, callback: Callable[[], None]) -> None:
         """Run `callback` once, just before an operator first writes to the tensor's storage."""
         if (history := self.table.find_or_add(tensor)) is not None:
             self._before_write[history] = callback
 
-    def origin_of(self, tensor: Tensor, indexing: Indexing | None = None) -> Origin:
+    def taint_of(self, tensor: Tensor, indexing: Indexing | None = None) -> Taint:
         """Return the taint that this call picks up by reading a tensor, or the elements that `indexing` selects."""
         if (history := self.valid_history(tensor)) is None:
             return UNTAINTED
@@ -123,7 +125,7 @@ class Tracker(InterceptingMode):
         for tensor in access.statistics:
             if (history := self.valid_history(tensor)) is None or not history.is_fully_written_by(self.call):
                 self.updated_statistics.append((tensor, line))
-            self._record_in_place(tensor, None, Mark(self.call, taint.union(self.origin_of(tensor)), line), 0)
+            self._record_in_place(tensor, None, WriteRecord(self.call, taint.union(self.taint_of(tensor)), line), 0)
         input_storages = set(map(storage_of, (*access.reads, *access.unread)))
         for tensor in tensors_among(result):
             if storage_of(tensor) not in input_storages and (history := self.table.find_or_add(tensor)) is not None:
@@ -132,12 +134,12 @@ class Tracker(InterceptingMode):
                 self._after_write(history, write, version_of(tensor))
         return result
 
-    def _taint_of_inputs(self, access: ArgumentAccess, first_argument: object) -> Origin:
+    def _taint_of_inputs(self, access: ArgumentAccess, first_argument: object) -> Taint:
         # Random numbers belong to the part, since each has a seed of its own, unless the function has set another.
         taint = PART_TAINT if access.is_random and torch.initial_seed() == self._seed else UNTAINTED
         indexing = None if access.writes else access.indexing
         for tensor in access.reads:
-            taint = taint.union(self.origin_of(tensor, indexing if tensor is first_argument else None))
+            taint = taint.union(self.taint_of(tensor, indexing if tensor is first_argument else None))
         return taint
 
     def _prepare_write(self, tensor: Tensor) -> int:
@@ -147,11 +149,11 @@ class Tracker(InterceptingMode):
                 self._before_write.pop(history)()
         return version_of(tensor)
 
-    def _new_record(self, tensor: Tensor, taint: Origin, line: str, inputs: Sequence[Tensor]) -> Mark:
-        predecessor = None if taint.is_of_a_part else self._predecessor(tensor, inputs)
-        return Mark(self.call, taint, line, predecessor, is_summed_loss=not tensor.dim() and in_summed_loss())
+    def _new_record(self, tensor: Tensor, taint: Taint, line: str, inputs: Sequence[Tensor]) -> WriteRecord:
+        predecessor = None if taint.depends_on_part else self._predecessor(tensor, inputs)
+        return WriteRecord(self.call, taint, line, predecessor, is_summed_loss=not tensor.dim() and in_summed_loss())
 
-    def _predecessor(self, output: Tensor, inputs: Sequence[Tensor]) -> Mark | None:
+    def _predecessor(self, output: Tensor, inputs: Sequence[Tensor]) -> WriteRecord | None:
         """Find another part's write that the output is computed from, through an input of its shape and dtype."""
         for tensor in inputs:
             if (history := self.table.find(tensor)) is not None and (write := history.full_write) is not None:
@@ -160,15 +162,15 @@ class Tracker(InterceptingMode):
                     return earlier
         return None
 
-    def _record_in_place(self, tensor: Tensor, indexing: Indexing | None, write: Mark, min_version: int) -> None:
+    def _record_in_place(self, tensor: Tensor, indexing: Indexing | None, write: WriteRecord, min_version: int) -> None:
         if isinstance(tensor, nn.Parameter):
-            self.leak_into_parameter = self.leak_into_parameter or write.origin.leak
+            self.leak_into_parameter = self.leak_into_parameter or write.taint.leak
         has_fake_index = indexing is not None and self._compiled_graph_line
         if (history := self.table.find_or_add(tensor)) is not None and not has_fake_index:
             history.add_write(tensor, indexing, write)
             self._after_write(history, write, max(min_version, version_of(tensor)))
 
-    def _after_write(self, history: StorageHistory, write: Mark, version: int) -> None:
+    def _after_write(self, history: StorageHistory, write: WriteRecord, version: int) -> None:
         history.version = version
         if write.predecessor is not None and write.predecessor.line == write.line:
             self.self_updates.append((history, write))

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from instep._torch.distributed import Library
-from instep._transport.peers.neighbours import Verdict, timeout_failure
+from instep._torch.device_events import DeviceEvent
+from instep._torch.distributed import UserBackend
+from instep._transport.peers.monitor import GroupFailure, timeout_failure
 from instep._transport.peers.waiting import POLL_S, PROBE_EVERY_S, Waiter
 from instep._utils.background import in_background
-from instep._utils.device_events import DeviceEvent
 from instep._utils.errors import InstepError
 
 # An abort can let a peer's kernel end on garbage. So once the group has failed, a result is trusted only if it
@@ -35,7 +35,7 @@ _STUCK_AFTER_S = 3.0  # once a rank has gone, a stream that takes this long coun
 class UserGroup(NamedTuple):
     """The group on which the script has collectives of its own, such as the sum of its loss."""
 
-    backend: Library
+    backend: UserBackend
     count_collectives: Callable[[], int | None]
 
 
@@ -72,7 +72,7 @@ class Communicator:
         host_waits: bool,
     ) -> None:
         self._backend, self._device, self._host_waits = backend, device, host_waits
-        self._waiter, self._monitor = waiter, waiter.neighbours
+        self._waiter, self._monitor = waiter, waiter.monitor
         self._on_corrupted_weights = on_corrupted_weights
         self._user_group = user_group
         self._user_collectives_ended = -1  # how many of the script's collectives are known to have ended
@@ -139,14 +139,14 @@ class Communicator:
         torch.accelerator.set_device_index(self._device.index)  # or a query might open a context on device 0
         next_check = 0.0
         while not self._aborted.wait(POLL_S):
-            if self._monitor.verdict is None and time.monotonic() >= next_check:
+            if self._monitor.failure is None and time.monotonic() >= next_check:
                 next_check = time.monotonic() + PROBE_EVERY_S
                 if failure := self._check_own_collectives() or self._check_user_collectives():
                     self._monitor.announce(failure)
-            if self._monitor.verdict is not None:
+            if self._monitor.failure is not None:
                 self._abort()
 
-    def _check_own_collectives(self) -> Verdict | None:
+    def _check_own_collectives(self) -> GroupFailure | None:
         """Return a failure if one of instep's collectives waits for a dead rank, or has timed out."""
         monitor, timeout, pending = self._monitor, self._waiter.timeout, list(self._pending)
         age = time.monotonic() - pending[0].launched_at if pending else 0
@@ -164,7 +164,7 @@ class Communicator:
         failure = monitor.search(awaited, timeout) or (timeout_failure(timeout, awaited, None) if stuck.end else None)
         return failure if self._oldest_pending() is stuck else None
 
-    def _check_user_collectives(self) -> Verdict | None:
+    def _check_user_collectives(self) -> GroupFailure | None:
         """Return a failure if one of the script's own collectives blocks the device, because a rank has gone."""
         count = self._user_group.count_collectives()
         is_training = time.monotonic() - self._last_launch < PROBE_EVERY_S
@@ -174,7 +174,7 @@ class Communicator:
             return None
         now, deadline = DeviceEvent(self._device), time.monotonic() + _STUCK_AFTER_S
         while not now.event.query():
-            if time.monotonic() >= deadline or self._monitor.verdict:
+            if time.monotonic() >= deadline or self._monitor.failure:
                 return dead
             time.sleep(0.01)
         self._user_collectives_ended = count or 0
@@ -197,7 +197,7 @@ class Communicator:
         """Wait for the pending collectives when the group closes, and return whether all have ended."""
         self._thread_to_interrupt = None
         deadline = time.monotonic() + (_ABORT_AFTER_S if hurry else math.inf)  # the watchdog ends a long wait
-        while (oldest := self._oldest_pending()) and oldest.end and not self._monitor.verdict:
+        while (oldest := self._oldest_pending()) and oldest.end and not self._monitor.failure:
             if time.monotonic() >= deadline:
                 break
             time.sleep(0.005)
@@ -217,7 +217,7 @@ class Communicator:
             if self._aborted.is_set():
                 return
             self._aborted.set()
-            failure = self._monitor.verdict
+            failure = self._monitor.failure
             try:
                 if failure is not None:
                     self._report_corrupted_results(failure)
@@ -233,7 +233,7 @@ class Communicator:
         torch.accelerator.set_device_index(self._device.index)
         backend.abort()
 
-    def _report_corrupted_results(self, failure: Verdict) -> None:
+    def _report_corrupted_results(self, failure: GroupFailure) -> None:
         """Keep the script from trusting results after the coming abort.
 
         The abort sets the device running again, on sums that were never made. So this reports weights that depend on

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from instep._tensors import packing
 from instep._torch.distributed import allgather_options
-from instep._transport.c10d.bucket import mean_in_background
-from instep._transport.c10d.in_order import OrderedReducer
+from instep._transport.c10d.async_all_reduce import make_async_all_reduce
 from instep._transport.c10d.link import Link
-from instep._transport.control import Control
-from instep._transport.data import AddFn, Averager, Data, OwnerBroadcastFn, Vector
+from instep._transport.c10d.ordered_sum import OrderedReducer
+from instep._transport.control import ControlPlane
+from instep._transport.data import AddFn, AllReduceFn, DataPlane, OrderedSum, OwnerBroadcastFn
 
 _PACK_BYTES = 32 << 20
 _CPU_PACK_BYTES = 4 << 20
@@ -29,7 +29,7 @@ def _group_into_packs(indices: Iterable[int], sizes: Sequence[int], limit: int) 
     """Group tensors' indices into packs of up to `limit` bytes. A large tensor goes alone, and needs no copy."""
     non_empty = [(index, sizes[index]) for index in indices if sizes[index]]
     large = [[index] for index, size in non_empty if size >= limit // 4]
-    return large + list(packing.runs(((index, size) for index, size in non_empty if size < limit // 4), limit))
+    return large + list(packing.chunk_by_size(((index, size) for index, size in non_empty if size < limit // 4), limit))
 
 
 def _run_pipelined(starts: Iterable[Callable[[], None]], max_in_flight: int) -> None:
@@ -43,13 +43,13 @@ def _run_pipelined(starts: Iterable[Callable[[], None]], max_in_flight: int) -> 
         finish()
 
 
-class C10dDataPlane(Data):
+class C10dDataPlane(DataPlane):
     """Sends small tensors in packs and large ones in place, with several collectives in flight."""
 
-    def __init__(self, link: Link, control: Control) -> None:
+    def __init__(self, link: Link, control: ControlPlane) -> None:
         self._link, self._control = link, control
 
-    def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
+    def prepare_all_reduce(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> AllReduceFn:
         sizes = [shape.numel() * dtype.itemsize for shape in shapes]
         # On an accelerator this takes no more memory than the largest gradient, and the host need not run ahead.
         limit = _CPU_PACK_BYTES if device.type == "cpu" else min(_PACK_BYTES, max([_MIN_PACK_BYTES, *sizes]))
@@ -57,7 +57,7 @@ class C10dDataPlane(Data):
         in_flight = _PACKS_IN_FLIGHT if device.type == "cpu" else 1
 
         def start_large(tensor: Tensor, divisor: int) -> Callable[[], None]:
-            dense = packing.plain(tensor).to(dtype)
+            dense = packing.materialised(tensor).to(dtype)
             wait = self._link.start_divided_sum(packing.as_real(dense.view(-1)), divisor)
 
             def finish() -> None:
@@ -68,7 +68,7 @@ class C10dDataPlane(Data):
             return finish
 
         def start_pack(tensors: list[Tensor], divisor: int) -> Callable[[], None]:
-            pack = mean_in_background(self._link, [tensor.shape for tensor in tensors], dtype, device)
+            pack = make_async_all_reduce(self._link, [tensor.shape for tensor in tensors], dtype, device)
             finish = pack.start(tensors, divisor)
             return lambda: finish(tensors)
 
@@ -81,7 +81,7 @@ class C10dDataPlane(Data):
 
         return all_reduce
 
-    def publisher(
+    def prepare_owner_broadcast(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
     ) -> OwnerBroadcastFn:
         owned: dict[int, list[int]] = {}
@@ -97,21 +97,21 @@ class C10dDataPlane(Data):
             picked, source = [tensors[index] for index in indices], owners[indices[0]]
             if len(indices) == 1:
                 return self._start_broadcast(packing.as_bytes(picked[0]), source)
-            pack = packing.Pack.new([tensor.shape for tensor in picked], dtype, device)
+            pack = packing.TensorPack.new([tensor.shape for tensor in picked], dtype, device)
             if self._control.rank == source:
-                pack.load(picked)
+                pack.copy_from(picked)
             wait = self._start_broadcast(packing.as_bytes(pack.flat), source)
 
             def finish() -> None:
                 wait()
                 if self._control.rank != source:
-                    pack.store(picked)
+                    pack.copy_to(picked)
 
             return finish
 
         return lambda tensors: _run_pipelined((start(tensors, indices) for indices in packs), _PACKS_IN_FLIGHT)
 
-    def add_in_order(self, sums: Iterable[Vector], counts: Sequence[int], add: AddFn) -> None:
+    def add_in_order(self, sums: Iterable[OrderedSum], counts: Sequence[int], add: AddFn) -> None:
         OrderedReducer(self._link, self._control.rank, counts, add, self.all_gather).run(sums)
 
     def _start_broadcast(self, data: Tensor, source: int) -> Callable[[], None]:
@@ -133,7 +133,7 @@ class C10dDataPlane(Data):
 
     def _in_packs(self, tensors: Sequence[Tensor], source: int, transfer: Callable[[Tensor], None]) -> None:
         """Pack the tensors into bytes on the source rank, `transfer` each pack, and unpack it on the other ranks."""
-        for pack in packing.broadcast_packs(tensors, _PACK_BYTES):
+        for pack in packing.group_for_broadcast(tensors, _PACK_BYTES):
             data = packing.pack_bytes(pack, filled=self._control.rank == source)
             transfer(data)
             if self._control.rank != source:
@@ -141,8 +141,8 @@ class C10dDataPlane(Data):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and 0 < tensor.nbytes <= _CONTROL_GATHER_BYTES:
-            return packing.stacked(self._control.gather_bytes(packing.to_bytes(tensor)), like=tensor)
-        gathered = tensor.new_empty((self._control.size, *tensor.shape))
+            return packing.stack_from_bytes(self._control.gather_bytes(packing.to_bytes(tensor)), like=tensor)
+        gathered = tensor.new_empty((self._control.world_size, *tensor.shape))
         if tensor.numel():
             flats = packing.as_bytes(gathered), packing.as_bytes(tensor)
             self._link.group_for(tensor.device).launch("_allgather_base", allgather_options(), *flats)()

@@ -22,7 +22,7 @@ from instep._torch.distributed import private_gloo
 from instep._transport.peers import address
 from instep._transport.peers.rendezvous import Rendezvous
 from instep._transport.peers.waiting import ConnectionLostError, Poll, Waiter
-from instep._utils.background import ends_within, in_background
+from instep._utils.background import finishes_within, in_background
 from instep._utils.errors import InstepError
 
 # The waiter bounds each wait. Gloo's own timeout would close the connections and name nobody.
@@ -180,7 +180,7 @@ class GlooGroups:
 
     def _connect_in_background(self, name: str, ranks: Sequence[int], threads: int) -> None:
         connecting = in_background(lambda: self._connect(name, ranks, threads))
-        self._waiter.wait_uncounted(functools.partial(ends_within, connecting))
+        self._waiter.wait_uncounted(functools.partial(finishes_within, connecting))
         self._waiter.call_backend("waits", connecting.result)
 
     def _connect(self, name: str, ranks: Sequence[int], threads: int) -> None:
@@ -200,7 +200,7 @@ class GlooGroups:
     def close(self) -> None:
         # Gloo's destructor waits for collectives that will never end, and Gloo has no abort.
         # A receive that times out fails them all.
-        if self._waiter.neighbours.verdict:
+        if self._waiter.monitor.failure:
             for group in self._groups.values():
                 for peer in set(range(group.size())) - {group.rank()}:
                     with contextlib.suppress(RuntimeError):

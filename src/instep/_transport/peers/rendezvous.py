@@ -17,8 +17,8 @@ from instep._transport.peers import ring
 from instep._transport.peers.heartbeat import Heartbeats
 from instep._transport.peers.waiting import POLL_S, log
 from instep._utils import long_waits
-from instep._utils.background import ends_within, in_background
-from instep._utils.errors import MismatchError, PeerError, StallError, name_ranks
+from instep._utils.background import finishes_within, in_background
+from instep._utils.errors import MismatchError, PeerError, StallError, format_ranks
 from instep._utils.user_code import user_line
 
 T = TypeVar("T")
@@ -77,11 +77,11 @@ class Rendezvous:
 
     def _wait_for(self, future: Future[T], check: Callable[[], None]) -> T:
         try:
-            while not ends_within(future, POLL_S):
+            while not finishes_within(future, POLL_S):
                 check()
         except BaseException:
             self._is_cancelled = True
-            ends_within(future, 1)  # lets the work clean up
+            finishes_within(future, 1)  # lets the work clean up
             raise
         return future.result()
 
@@ -177,7 +177,7 @@ class Rendezvous:
             return f"a rank did not arrive. Rank {first}'s log names it."
         # Until rank 0 has published the session id, the others have nowhere to send their requests.
         blamed = [first] if not absent or 0 in absent else [self._global_ranks[rank] for rank in absent]
-        return f"{name_ranks(blamed)} did not arrive, and gives no answer before its first call of instep."
+        return f"{format_ranks(blamed)} did not arrive, and gives no answer before its first call of instep."
 
 
 class _RendezvousWatchdog:

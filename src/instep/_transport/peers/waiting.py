@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from instep._transport.peers.neighbours import Awaited, PeerMonitor, Verdict, timeout_failure
+from instep._torch.timings import profiler_range
+from instep._transport.peers.monitor import Awaited, GroupFailure, PeerMonitor, timeout_failure
 from instep._utils.errors import InstepError
-from instep._utils.timings import named_range
 from instep._utils.user_code import user_line
 
 log = logging.getLogger("instep")
@@ -30,7 +30,7 @@ class Waiter:
     """Waits for the other ranks of one group, and raises an error that names the rank which does not come."""
 
     def __init__(self, monitor: PeerMonitor, timeout: float) -> None:
-        self.neighbours = monitor
+        self.monitor = monitor
         self.timeout = timeout
         self._before_raising: list[Callable[[], None]] = []
 
@@ -42,24 +42,24 @@ class Waiter:
         self.timeout = seconds
 
     def raise_if_failed(self) -> None:
-        if (failure := self.neighbours.verdict) is not None:
+        if (failure := self.monitor.failure) is not None:
             self._fail(failure)
 
-    def _fail(self, failure: Verdict) -> NoReturn:
-        self.neighbours.announce(failure)
+    def _fail(self, failure: GroupFailure) -> NoReturn:
+        self.monitor.announce(failure)
         for callback in self._before_raising:
             callback()
-        raise (self.neighbours.verdict or failure).error()
+        raise (self.monitor.failure or failure).error()
 
     def wait(self, poll: Poll, while_waiting: Callable[[], None] | None = None) -> None:
         """Poll until it succeeds, and call `while_waiting` between the polls.
 
         All ranks must make these waits in the same order, since their count shows which rank is behind.
         """
-        monitor = self.neighbours
+        monitor = self.monitor
         monitor.start("waits")
         try:
-            with named_range("instep.wait"):
+            with profiler_range("instep.wait"):
                 if not poll(POLL_S):
                     self._keep_waiting(poll, while_waiting, monitor.awaited("waits"))
         except BaseException as error:
@@ -69,12 +69,12 @@ class Waiter:
     def wait_uncounted(self, poll: Poll) -> None:
         """Like `wait`, for a wait that not all ranks make, or not at the same position in their order of waits."""
         try:
-            self._keep_waiting(poll, None, self.neighbours.awaited("waits", self.neighbours.finished["waits"] + 1))
+            self._keep_waiting(poll, None, self.monitor.awaited("waits", self.monitor.finished["waits"] + 1))
         except BaseException as error:
             self._raise_from_wait(error)
 
     def _keep_waiting(self, poll: Poll, while_waiting: Callable[[], None] | None, awaited: Awaited) -> None:
-        monitor, start = self.neighbours, time.monotonic() - POLL_S
+        monitor, start = self.monitor, time.monotonic() - POLL_S
         next_probe, has_logged = start + PROBE_EVERY_S, False
         while True:
             self.raise_if_failed()
@@ -107,13 +107,13 @@ class Waiter:
 
     def abandon(self, cause: BaseException) -> None:
         """Fail the group because this rank has left a collective halfway, so that the others stop waiting for it."""
-        global_rank = self.neighbours.global_rank
+        global_rank = self.monitor.global_rank
         text = (
             f"rank {global_rank} was interrupted by {type(cause).__name__} at {user_line()}, "
             "in the middle of an exchange with the other ranks.\n"
             "The ranks cannot go on together. Restart the job from a checkpoint."
         )
-        self.neighbours.announce(Verdict(text, ranks=[global_rank]))
+        self.monitor.announce(GroupFailure(text, ranks=[global_rank]))
 
     def call_backend(self, counter: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function of Gloo or NCCL. If it fails because a rank has died, raise an error that names the rank."""
@@ -124,17 +124,19 @@ class Waiter:
                 self._fail(dead)
             raise
 
-    def _find_dead(self, counter: str) -> Verdict | None:
+    def _find_dead(self, counter: str) -> GroupFailure | None:
         """Search for a dead rank after a connection was lost.
 
         This tries for a while, since a dying process may close the backend's sockets before its liveness port.
         """
-        awaited, deadline = self.neighbours.awaited(counter), time.monotonic() + 2
-        while not (found := self.neighbours.search(awaited, None)) and time.monotonic() < deadline:
+        awaited, deadline = self.monitor.awaited(counter), time.monotonic() + 2
+        while not (found := self.monitor.search(awaited, None)) and time.monotonic() < deadline:
             time.sleep(0.1)
         return found
 
-    def _lost_connection_failure(self, error: ConnectionLostError) -> Verdict:
-        absent = self.neighbours.describe_absent(self.neighbours.awaited("waits", 0))
+    def _lost_connection_failure(self, error: ConnectionLostError) -> GroupFailure:
+        absent = self.monitor.describe_absent(self.monitor.awaited("waits", 0))
         who = f": {absent}" if absent else "."
-        return Verdict(f"lost the connection to another rank ({error}){who}\nCheck the network, then restart the job.")
+        return GroupFailure(
+            f"lost the connection to another rank ({error}){who}\nCheck the network, then restart the job."
+        )

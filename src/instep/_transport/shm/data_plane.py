@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from instep._tensors import packing
-from instep._transport.data import AddFn, Averager, Data, OwnerBroadcastFn, Vector
+from instep._transport.data import AddFn, AllReduceFn, DataPlane, OrderedSum, OwnerBroadcastFn
 from instep._transport.shm.window import Window
 
 _PACKED_BELOW_BYTES = 64 << 10
@@ -42,15 +42,15 @@ class _SmallTensors(NamedTuple):
     """Several small tensors, which fit an outbox together."""
 
     pick: Callable[[Sequence[Tensor]], Sequence[Tensor]]
-    pack: packing.Pack
+    pack: packing.TensorPack
 
     def write(self, tensors: Sequence[Tensor], box: Tensor) -> None:
-        self.pack.load(self.pick(tensors))
+        self.pack.copy_from(self.pick(tensors))
         box[: len(self.pack.flat)] = self.pack.flat
 
     def read(self, tensors: Sequence[Tensor], box: Tensor) -> None:
         self.pack.flat.copy_(box[: len(self.pack.flat)])
-        self.pack.store(self.pick(tensors))
+        self.pack.copy_to(self.pick(tensors))
 
 
 def _keep_freed_gradients_mapped() -> None:
@@ -61,41 +61,41 @@ def _keep_freed_gradients_mapped() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
-class SharedMemoryDataPlane(Data):
+class SharedMemoryDataPlane(DataPlane):
     """Streams CPU tensors through the window. Tensors on other devices, and `send`, go through `fallback`."""
 
-    def __init__(self, window: Window, fallback: Data) -> None:
+    def __init__(self, window: Window, fallback: DataPlane) -> None:
         self._window, self._fallback = window, fallback
         scratch = torch.empty(window.box_bytes, dtype=torch.uint8, device="cpu")
         # Cached, so that equal layers, and the paths of a supernet, share their views of the scratch memory.
-        self._pack = functools.lru_cache(16)(lambda shapes, dtype: packing.Pack(scratch.view(dtype), shapes))
+        self._pack = functools.lru_cache(16)(lambda shapes, dtype: packing.TensorPack(scratch.view(dtype), shapes))
         _keep_freed_gradients_mapped()
 
-    def averager(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Averager:
+    def prepare_all_reduce(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> AllReduceFn:
         if device.type != "cpu":
-            return self._fallback.averager(shapes, dtype, device)
+            return self._fallback.prepare_all_reduce(shapes, dtype, device)
         packs, large = self._pack_small(range(len(shapes)), shapes, dtype)
 
         def all_reduce(tensors: Sequence[Tensor], divisor: int) -> None:
             for pick, pack in packs:
                 picked = pick(tensors)
-                pack.load(picked)
+                pack.copy_from(picked)
                 self._window.all_reduce(packing.as_real(pack.flat), divisor)
-                pack.store(picked)
+                pack.copy_to(picked)
             for index in large:
                 # Ranks may differ in strides, so the chunks must be those of the plain tensor.
-                dense = packing.plain(tensor := tensors[index]).to(dtype)
+                dense = packing.materialised(tensor := tensors[index]).to(dtype)
                 self._window.all_reduce(packing.as_real(dense.view(-1)), divisor)
                 if dense is not tensor:
                     tensor.copy_(dense)
 
         return all_reduce
 
-    def publisher(
+    def prepare_owner_broadcast(
         self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device, owners: Sequence[int]
     ) -> OwnerBroadcastFn:
         if device.type != "cpu":
-            return self._fallback.publisher(shapes, dtype, device, owners)
+            return self._fallback.prepare_owner_broadcast(shapes, dtype, device, owners)
         window, capacity = self._window, self._window.box_bytes // dtype.itemsize
         owned = ([index for index, owner in enumerate(owners) if owner == rank] for rank in range(window.world_size))
         # At each barrier, every rank sends one chunk, until it has none left.
@@ -119,7 +119,7 @@ class SharedMemoryDataPlane(Data):
         """Group the small tensors among `indices` into packs. Return the packs, and the large tensors' indices."""
         sizes = [(index, shapes[index].numel() * dtype.itemsize) for index in indices]
         small = ((index, size) for index, size in sizes if size < _PACKED_BELOW_BYTES)
-        pickers = map(packing.picker, packing.runs(small, self._window.box_bytes))
+        pickers = map(packing.sequence_getter, packing.chunk_by_size(small, self._window.box_bytes))
         packs = [_SmallTensors(pick, self._pack(tuple(pick(shapes)), dtype)) for pick in pickers]
         return packs, [index for index, size in sizes if size >= _PACKED_BELOW_BYTES]
 
@@ -135,7 +135,7 @@ class SharedMemoryDataPlane(Data):
                 slices.append(_TensorSlice(index, start, min(capacity, length - start)))
         return [*packs, *slices]
 
-    def add_in_order(self, sums: Iterable[Vector], counts: Sequence[int], add: AddFn) -> None:
+    def add_in_order(self, sums: Iterable[OrderedSum], counts: Sequence[int], add: AddFn) -> None:
         remaining = iter(sums)
         for current in remaining:
             if current.total.is_cpu:
@@ -146,7 +146,7 @@ class SharedMemoryDataPlane(Data):
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         window, is_source = self._window, self._window.rank == source
-        for pack in packing.broadcast_packs(tensors, window.box_bytes):
+        for pack in packing.group_for_broadcast(tensors, window.box_bytes):
             if pack[0].device.type != "cpu":
                 self._fallback.broadcast(pack, source)
                 continue

@@ -3,7 +3,7 @@
 import os
 
 
-def variables(at_start: str, prepare: str) -> dict[str, str]:
+def environment_variables(at_start: str, prepare: str) -> dict[str, str]:
     """Return environment variables that make a new interpreter call two functions, each given as `module:name`.
 
     `at_start` is called when the interpreter starts, and `prepare` once it has imported torch.

@@ -12,7 +12,7 @@ from instep._checker.analysis.gradients import fitting
 from instep._checker.analysis.gradients.fitting import GradientFit, near
 from instep._checker.analysis.matching import Key, MatchedStep, Snapshots, any_of
 from instep._checker.journal import Line, LocalGradient, Symptom
-from instep._utils.errors import counted, name_ranks
+from instep._utils.errors import format_ranks, pluralise
 
 # These need not show at most steps: a clipping may seldom cut.
 _ONCE_IS_ENOUGH = ("clipped early", "gather")
@@ -48,7 +48,9 @@ def compare(steps: list[MatchedStep], found: FindingSet, suspects_divisions: boo
         if cause in ("summed", "divided twice") and snapshot.owner in right and snapshot.reduced_at is None:
             cause = "not the mean"
         if cause not in _SILENT:
-            evidence = f"It shows at {len(cases)} of {counted(len(outcomes[key]), 'step')}, first at {first.step.when}."
+            evidence = (
+                f"It shows at {len(cases)} of {pluralise(len(outcomes[key]), 'step')}, first at {first.step.when}."
+            )
             found.add(Symptom(cause, first.line, (snapshot.name,), _detail(first)), first.snapshots, evidence)
     return {
         key: "averaged" if cause in _RIGHT else cause if cause == "compressed" else "other"
@@ -130,7 +132,7 @@ def _spread(values: list[float]) -> float:
 
 def _detail(outcome: StepJudgement) -> str:
     if outcome.fit.kind == "one rank":
-        return name_ranks(
+        return format_ranks(
             rank for rank, rank_weight in zip(outcome.snapshots, outcome.fit.rank_weights, strict=True) if rank_weight
         )
     return ", ".join(f"{rank_weight:.2g}" for rank_weight in outcome.fit.rank_weights) or f"{outcome.fit.factor:.3g}"

@@ -14,7 +14,7 @@ from instep._checker.analysis.findings import FindingSet
 from instep._checker.analysis.gradients import resumes
 from instep._checker.analysis.matching import Key, MatchedStep, Snapshots, any_of, differ
 from instep._checker.journal import Journals, Line, Symptom, TensorSummary, before
-from instep._utils.errors import name_ranks
+from instep._utils.errors import format_ranks
 
 _UNWRAPPED = ("never wrapped", "in no module")
 _LOCAL_BY_CHOICE = ("no_sync", *_UNWRAPPED)
@@ -119,7 +119,7 @@ class ReplicaComparison:
         for rank, entry in step.entries.items():
             users.setdefault(", ".join(map(repr, entry["rates"])), []).append(rank)
         if len(users) > 1:
-            detail = "; ".join(f"{rates} on {name_ranks(ranks)}" for rates, ranks in users.items())
+            detail = "; ".join(f"{rates} on {format_ranks(ranks)}" for rates, ranks in users.items())
             trained = [snapshots for snapshots in step.parameters.values() if any_of(snapshots).gradient]
             symptom = Symptom("rates", self._last_schedule(step) or step.first["line"], detail=detail)
             self._report_drift(step, symptom, trained, f"The learning rates first differ at {step.when}.")

@@ -7,7 +7,7 @@ import itertools
 from instep._checker.analysis.findings import Finding
 from instep._checker.analysis.matching import MatchedStep
 from instep._checker.journal import Journals, Line, Symptom, before, file_and_line
-from instep._utils.errors import name_ranks
+from instep._utils.errors import format_ranks
 
 
 def _lone_load(journals: Journals, wrapping_heals: bool) -> Symptom | None:
@@ -21,7 +21,7 @@ def _lone_load(journals: Journals, wrapping_heals: bool) -> Symptom | None:
                 loads[rank] = [load for load in loads[rank] if load[0] != "model"]
     for load in itertools.chain(*loads.values()):
         if len(loaders := [rank for rank, own in loads.items() if load in own]) < len(loads):
-            return Symptom("load", load[1], detail=f"the {load[0]}'s state on {name_ranks(loaders)} alone")
+            return Symptom("load", load[1], detail=f"the {load[0]}'s state on {format_ranks(loaders)} alone")
     return None
 
 

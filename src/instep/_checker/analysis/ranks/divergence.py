@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from instep._checker.journal import Branch, Entry, Journals, Line, Symptom, of_kind
-from instep._utils.errors import name_ranks
+from instep._utils.errors import format_ranks
 
 _CAUSES = {"stop": "stops alone", "skip": "skips alone", "if": "skips alone", "loop": "unequal shards"}
 
@@ -47,7 +47,7 @@ def as_symptom(branch: Branch | None, journals: Journals) -> Symptom | None:
     if branch is None or (branch.kind in ("skip", "if") and not _governs(branch, training_lines(journals))):
         return None
     lengths = {rank: entry["length"] for rank, entry in of_kind(journals, "pass") if entry["line"] == branch.line}
-    told = "; ".join(f"{name_ranks([rank])} has {length} batches" for rank, length in lengths.items() if length)
+    told = "; ".join(f"{format_ranks([rank])} has {length} batches" for rank, length in lengths.items() if length)
     return Symptom(_CAUSES[branch.kind], branch.line, detail=f" ({told})" if told else "")
 
 

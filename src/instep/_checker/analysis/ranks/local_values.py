@@ -7,7 +7,7 @@ import math
 from instep._checker.analysis.findings import FindingSet
 from instep._checker.analysis.matching import MatchedStep
 from instep._checker.journal import Journals, Line, LossInfo, Symptom, of_kind
-from instep._utils.errors import name_ranks
+from instep._utils.errors import format_ranks
 
 
 def compare_metrics(journals: Journals, found: FindingSet) -> None:
@@ -37,7 +37,7 @@ def _if_apart(values: dict[int, float]) -> str:
     numbers = values.values()
     if not all(map(math.isfinite, numbers)) or math.isclose(min(numbers), max(numbers), rel_tol=1e-5):
         return ""
-    return " and ".join(f"{value:.6g} on {name_ranks([rank])}" for rank, value in values.items())
+    return " and ".join(f"{value:.6g} on {format_ranks([rank])}" for rank, value in values.items())
 
 
 def compare_buffers(steps: list[MatchedStep], found: FindingSet) -> None:

@@ -13,7 +13,7 @@ from instep._checker.analysis.causes import CAUSES
 from instep._checker.analysis.gradients.fitting import Vectors
 from instep._checker.analysis.ranks import samples, shifted_batches
 from instep._checker.journal import Entry, Journals, Line, Symptom, of_kind
-from instep._utils.errors import counted
+from instep._utils.errors import pluralise
 
 Calls = list[tuple[Entry, ...]]  # for each, the ranks' entries
 
@@ -39,9 +39,9 @@ def compare(journals: Journals, loops: list[list[samples.FirstPass]]) -> Symptom
         return suspicions[0]
     # Equal outputs with different losses mean different targets. Dropout makes the outputs differ too.
     if _same(forwards, "inputs") and (same_losses or not _same(forwards, "outputs")):
-        return Symptom("same data", forwards[0][0]["line"], detail=counted(len(forwards), "call"))
+        return Symptom("same data", forwards[0][0]["line"], detail=pluralise(len(forwards), "call"))
     if not forwards and same_losses and not any(entry["gather"] for _, entry in of_kind(journals, "step")):
-        return Symptom("same data", backwards[0][0]["line"], detail=counted(len(backwards), "call"))
+        return Symptom("same data", backwards[0][0]["line"], detail=pluralise(len(backwards), "call"))
     of_noise = list(_from_rng_states(backwards))
     for symptom in _from_inputs(forwards):
         if of_noise or any(map(samples.are_disjoint, training)):  # so what their inputs have in common is the noise

@@ -13,7 +13,7 @@ from instep._checker.journal import Line, Symptom
 from instep._checker.probe.recorder import here, recorder, users_frames
 from instep._checker.probe.script import syntax
 from instep._checker.probe.training import backward_passes
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 
 @dataclass
@@ -88,7 +88,7 @@ def _tracked(sampler: DistributedSampler[Any], indices: Iterator[int]) -> Iterat
 def install() -> None:
     backward_passes.on_backward.append(_count_passes)
 
-    @around(DistributedSampler, "__iter__")
+    @monkey_patch(DistributedSampler, "__iter__")
     def iterate(original: Any, sampler: DistributedSampler[Any]) -> Any:
         return _tracked(sampler, original(sampler)) if sampler.shuffle else original(sampler)
 
@@ -98,4 +98,4 @@ def install() -> None:
         _renewed_at[sampler] = list(map(syntax.line_of, users_frames()))
 
     for method in ("__init__", "set_epoch"):
-        around(DistributedSampler, method)(renew)
+        monkey_patch(DistributedSampler, method)(renew)

@@ -19,9 +19,9 @@ from instep._checker.journal import Line, LoaderShard
 from instep._checker.probe import summaries
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.script import script_numbers
-from instep._torch.loaders import LoaderIterator, read_by
+from instep._torch.loaders import LoaderIterator, iterator_internals
 from instep._torch.pytree import tree_flatten
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 _MOST_SAMPLES, _LONGEST_DRAW_S = 5_000_000, 10
 _made_at: weakref.WeakKeyDictionary[object, Line] = weakref.WeakKeyDictionary()
@@ -68,7 +68,7 @@ def _fingerprint(dataset: Any) -> tuple[int, bool]:
 
 
 def _describe_shard(iterator: Any, line: Line) -> LoaderShard:
-    dataset, sampler, rest, workers = read_by(iterator)
+    dataset, sampler, rest, workers = iterator_internals(iterator)
     shard = LoaderShard(line, _made_at.get(iterator, line), workers)
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or len(dataset) > _MOST_SAMPLES:
         return shard
@@ -118,20 +118,20 @@ def install() -> None:
         return call
 
     for kind in (Subset, DistributedSampler, DataLoader):
-        around(kind, "__init__")(remembering_line(_made_at))
-    around(DistributedSampler, "set_epoch")(remembering_line(_epoch_set_at))
+        monkey_patch(kind, "__init__")(remembering_line(_made_at))
+    monkey_patch(DistributedSampler, "set_epoch")(remembering_line(_epoch_set_at))
 
-    @around(LoaderIterator, "__init__")
+    @monkey_patch(LoaderIterator, "__init__")
     def begin(original: Any, iterator: object, loader: object) -> None:
         original(iterator, loader)
         _issued[iterator], _made_at[iterator] = [], _made_at.get(loader, here())
 
-    @around(LoaderIterator, "_next_index")
+    @monkey_patch(LoaderIterator, "_next_index")
     def issue(original: Any, iterator: object) -> Any:
         _issued.get(iterator, []).append(indices := original(iterator))
         return indices
 
-    @around(LoaderIterator, "__next__")
+    @monkey_patch(LoaderIterator, "__next__")
     def draw(original: Any, iterator: object) -> Any:
         try:
             batch, builds_graph = original(iterator), torch.is_grad_enabled()

@@ -25,8 +25,8 @@ from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.script import branches, early_stopping
 from instep._checker.probe.training import backward_passes, collectives, steps
 from instep._torch.loaders import LoaderIterator
-from instep._utils.user_code import is_users
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
+from instep._utils.user_code import is_user_frame
 
 _LONG_FRACTION, _SHORT_FRACTION = 0.4, 0.2  # of the check's steps: a pass above the first is cut to the second
 _STEPS_OF_NOTICE = 2  # between the decision and the end, so that no rank is past the end when it learns of it
@@ -138,20 +138,20 @@ class _LoaderPass:
 
 
 def install() -> None:
-    @around(DataLoader, "__iter__")
+    @monkey_patch(DataLoader, "__iter__")
     def begin(original: Any, loader: Any) -> Any:
         iterator = original(loader)
         with recorder.probing():
             _passes[iterator] = _LoaderPass(loader)
         return iterator
 
-    @around(DataLoader, "__len__")
+    @monkey_patch(DataLoader, "__len__")
     def measure(original: Any, loader: Any) -> Any:
-        if is_users(sys._getframe(2)):  # beyond this frame and the wrapper's
+        if is_user_frame(sys._getframe(2)):  # beyond this frame and the wrapper's
             _measured.add(loader)
         return original(loader)
 
-    @around(LoaderIterator, "__next__")
+    @monkey_patch(LoaderIterator, "__next__")
     def draw(original: Any, iterator: Any) -> Any:
         if (current := _passes.get(iterator)) is None:
             return original(iterator)

@@ -11,7 +11,7 @@ from instep._checker.journal import Line
 from instep._checker.probe import summaries
 from instep._checker.probe.model.wrappers import WrapperRecord
 from instep._checker.probe.recorder import here
-from instep._tensors.kinds import is_ordinary
+from instep._tensors.kinds import is_plain_dense
 from instep._torch.tensors import without_compile_prefix
 
 # Each rank's statistics estimate the same thing, so rank 0's do for all.
@@ -32,6 +32,6 @@ def read(wrapper: WrapperRecord) -> dict[str, tuple[int, Line | None]]:
         for prefix, module in wrapper.module.named_modules():
             for own_name, buffer in module.named_buffers(recurse=False):
                 name = without_compile_prefix(f"{prefix}.{own_name}").lstrip(".")
-                if own_name not in _STATISTICS and name not in wrapper.ignored and is_ordinary(buffer):
+                if own_name not in _STATISTICS and name not in wrapper.ignored and is_plain_dense(buffer):
                     found[name] = summaries.digest(buffer), _used_at.get(module, {}).get(own_name)
     return found

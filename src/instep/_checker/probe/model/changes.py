@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from instep._checker.journal import Line
 from instep._checker.probe.model import wrappers
 from instep._checker.probe.recorder import here
-from instep._torch.tensors import module_tables
-from instep._utils.wrapping import around
+from instep._torch.tensors import module_dicts
+from instep._utils.monkey_patching import monkey_patch
 
 
 class Replacement(NamedTuple):
@@ -32,7 +32,7 @@ replaced = WeakIdKeyDictionary()
 
 def parameters_at(owner: nn.Module, key: str) -> list[Tensor]:
     """Return the parameters that are now under one attribute of a module."""
-    parameters, _, children = module_tables(owner)
+    parameters, _, children = module_dicts(owner)
     return _parameters_of(parameters.get(key, children.get(key)))
 
 
@@ -72,12 +72,12 @@ def install() -> None:
 
     for container in (nn.ModuleList, nn.Sequential):
 
-        @around(container, "insert")
+        @monkey_patch(container, "insert")
         def insert(original: Any, self: nn.Module, index: int, module: nn.Module) -> Any:
             _mark_added(self, module, _parameters_of(module))
             return original(self, index, module)
 
-    @around(nn.Parameter, "__setattr__")
+    @monkey_patch(nn.Parameter, "__setattr__")
     def set_attribute(original: Any, parameter: Tensor, name: str, value: Any) -> None:
         is_cast = name == "data" and isinstance(value, Tensor) and _kind(value) != _kind(parameter)
         trackers = [wrapper for wrapper in wrappers.newest_first() if is_cast and wrapper.tracks(parameter)]
@@ -87,7 +87,7 @@ def install() -> None:
             _mark_changed([parameter])
         original(parameter, name, value)
 
-    @around(nn.Parameter, "requires_grad_")
+    @monkey_patch(nn.Parameter, "requires_grad_")
     def unfreeze(original: Any, parameter: Tensor, requires_grad: bool = True) -> Any:
         if requires_grad and not parameter.requires_grad:
             _mark_changed([parameter])

@@ -14,7 +14,7 @@ from instep._checker.probe import summaries
 from instep._checker.probe.model import wrappers
 from instep._checker.probe.recorder import here, recorder
 from instep._torch.pytree import tree_flatten
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 
 def _bare(key: str) -> str:
@@ -40,7 +40,7 @@ def _digest(state: dict[str, Any]) -> int:
 
 
 def _watch(kind: type, what: str) -> None:
-    @around(kind, "load_state_dict")
+    @monkey_patch(kind, "load_state_dict")
     def load(original: Any, target: object, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         result = original(target, state_dict, *args, **kwargs)
         with recorder.probing():

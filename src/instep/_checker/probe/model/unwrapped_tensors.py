@@ -16,8 +16,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from instep._checker.probe import summaries
 from instep._checker.probe.model import wrappers
 from instep._checker.probe.recorder import recorder
-from instep._torch.tensors import identities, without_compile_prefix
-from instep._utils.user_code import is_users, outward
+from instep._torch.tensors import identity_tokens, without_compile_prefix
+from instep._utils.user_code import frames_outward, is_user_frame
 
 
 class UnwrappedTensor(NamedTuple):
@@ -34,7 +34,7 @@ _generations: dict[str, tuple[object, int]] = {}
 
 
 def describe(tensor: Tensor) -> UnwrappedTensor:
-    (identity,) = identities([tensor])
+    (identity,) = identity_tokens([tensor])
     if (known := _known.get(id(tensor))) and known.identity is identity:
         return known
     if isinstance(tensor, nn.Parameter):
@@ -49,7 +49,7 @@ def describe(tensor: Tensor) -> UnwrappedTensor:
 
 def generation(place: str, tensor: Tensor) -> int:
     """Return how many other tensors have had this `place` in an optimizer before this one."""
-    (identity,) = identities([tensor])
+    (identity,) = identity_tokens([tensor])
     last, count = _generations.get(place, (identity, 0))
     _generations[place] = identity, count + (last is not identity)
     return _generations[place][1]
@@ -62,7 +62,7 @@ def _search_models(wanted: Tensor) -> None:
     for root in (module for module in modules if id(module) not in children):
         named = dict(root.named_parameters())
         if any(parameter is wanted for parameter in named.values()):
-            for (name, parameter), identity in zip(named.items(), identities(list(named.values())), strict=True):
+            for (name, parameter), identity in zip(named.items(), identity_tokens(list(named.values())), strict=True):
                 _known[id(parameter)] = UnwrappedTensor(without_compile_prefix(name), True, identity)
             if not wrappers.has_had_any():
                 _track_forwards(root)
@@ -90,7 +90,7 @@ def _record_forward(module: nn.Module, args: Any, kwargs: Any, output: Any) -> N
 
 def _variables(tensor: Tensor) -> Iterator[str]:
     """Name the variables that hold it in the user's running code, and then the fields and items that do."""
-    frames = [frame for frame in outward(sys._getframe()) if is_users(frame)]
+    frames = [frame for frame in frames_outward(sys._getframe()) if is_user_frame(frame)]
     variables = [pair for frame in frames for scope in (frame.f_locals, frame.f_globals) for pair in scope.items()]
     yield from (name for name, value in variables if value is tensor)
     for name, value in variables:

@@ -19,12 +19,12 @@ from instep._checker.probe.model import order
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.script import branches
 from instep._checker.probe.training import collectives
-from instep._torch import spying
-from instep._torch.autograd import graph_clock, untraced
+from instep._torch import introspection
+from instep._torch.autograd import disable_compile, next_sequence_nr
 from instep._torch.stock_ddp import StockDDP
-from instep._torch.tensors import identities, module_tables, without_compile_prefix
-from instep._utils.errors import counted
-from instep._utils.wrapping import around
+from instep._torch.tensors import identity_tokens, module_dicts, without_compile_prefix
+from instep._utils.errors import pluralise
+from instep._utils.monkey_patching import monkey_patch
 
 _UNFINISHED = "Expected to have finished reduction"
 _known: weakref.WeakKeyDictionary[nn.Module, WrapperRecord] = weakref.WeakKeyDictionary()
@@ -75,7 +75,7 @@ class WrapperRecord:
         self.named_at_start = self.named()
         self.ids_at_start = set(map(id, self.named_at_start.values()))
         self.submodules = weakref.WeakSet(self.module.modules())
-        reduced = spying.reduced_parameters(stock) if self.is_ddp else []
+        reduced = introspection.reduced_parameters(stock) if self.is_ddp else []
         self.tracked = {id(parameter): (parameter.dtype, parameter.device) for parameter in reduced}
         ignored = stock.parameters_to_ignore if self.is_ddp else ()
         self.ignored = {without_compile_prefix(name).lstrip(".") for name in ignored}
@@ -96,7 +96,7 @@ class WrapperRecord:
         found: dict[int, tuple[str, Tensor]] = {}
         for prefix, module in self.module.named_modules():
             prefix = prefix and without_compile_prefix(prefix + ".")
-            for name, parameter in module_tables(module)[0].items():
+            for name, parameter in module_dicts(module)[0].items():
                 if parameter is not None:
                     found.setdefault(id(parameter), (prefix + name, parameter))
         return dict(found.values())
@@ -127,7 +127,7 @@ def has_had_any() -> bool:
 
 def unwrapping_of(parameter: Tensor) -> Unwrapping | None:
     identity, unwrapping = _unwrappings.get(id(parameter), (None, None))
-    return unwrapping if identity is identities([parameter])[0] else None
+    return unwrapping if identity is identity_tokens([parameter])[0] else None
 
 
 def record_unwrapping(stock: nn.Module) -> None:
@@ -155,7 +155,7 @@ def _track(stock: nn.Module) -> None:
         if wrapper.is_ddp:
             _let_the_group_outlive_the_reducer(stock)
             parameters = list(wrapper.named_at_start.values())
-            for parameter, identity in zip(parameters, identities(parameters), strict=True):
+            for parameter, identity in zip(parameters, identity_tokens(parameters), strict=True):
                 _unwrappings[id(parameter)] = identity, wrapper.unwrapped
             recorder.write("wrapped")
 
@@ -187,10 +187,10 @@ def _orders_buckets_now(wrapper: WrapperRecord, stock: Any) -> bool:
 
 def forward_on(arguments: object, syncs: bool) -> ForwardCall:
     inputs, excerpts = summaries.digest_all(arguments), summaries.excerpts(arguments)
-    return ForwardCall(graph_clock(), sys.maxsize, syncs, here(), inputs, excerpts)
+    return ForwardCall(next_sequence_nr(), sys.maxsize, syncs, here(), inputs, excerpts)
 
 
-@untraced
+@disable_compile
 def _enter(stock: Any, arguments: object) -> ForwardCall | None:
     """Record the start of a wrapper's forward pass, and the collectives that DDP will launch in it."""
     wrapper, builds_graph, forward = _known.get(stock), torch.is_grad_enabled(), None
@@ -210,12 +210,12 @@ def _enter(stock: Any, arguments: object) -> ForwardCall | None:
     return forward
 
 
-@untraced
+@disable_compile
 def _leave(stock: Any, forward: ForwardCall | None, output: object, error: BaseException | None) -> None:
     WrapperRecord.running -= 1
     if forward is None:
         return
-    wrapper, forward.end = _known[stock], graph_clock()
+    wrapper, forward.end = _known[stock], next_sequence_nr()
     with recorder.probing():
         forward.outputs = summaries.digest_all(output)
         if error is None and forward.syncs:
@@ -238,16 +238,16 @@ def _watch(kind: Any) -> None:
         _leave(self, entered, output, None)
         return output
 
-    kind.forward = untraced(forward, recursive=False)
+    kind.forward = disable_compile(forward, recursive=False)
 
-    @around(kind, "__init__")
+    @monkey_patch(kind, "__init__")
     def build(original: Any, wrapper: nn.Module, *args: Any, **kwargs: Any) -> None:
         with recorder.probing():
             _record_construction(kind, *args, **kwargs)
         original(wrapper, *args, **kwargs)
         _track(wrapper)
 
-    @around(kind, "__setstate__")
+    @monkey_patch(kind, "__setstate__")
     def restore(original: Any, wrapper: nn.Module, state: object) -> None:
         original(wrapper, state)
         _track(wrapper)
@@ -262,14 +262,14 @@ def _record_construction(kind: type, module: object = None, *args: Any, **kwargs
         if group is not None:
             order.write(module, dist.get_process_group_ranks(group))
         if group is not None and kwargs.get("init_sync", True):
-            collectives.record(group, f"DistributedDataParallel() of {counted(count, 'parameter')}")
+            collectives.record(group, f"DistributedDataParallel() of {pluralise(count, 'parameter')}")
 
 
 def install() -> None:
     _watch(StockDDP)
     _watch(nn.DataParallel)
 
-    @around(StockDDP, "register_comm_hook")
+    @monkey_patch(StockDDP, "register_comm_hook")
     def register_hook(original: Any, stock: nn.Module, state: object, hook: Any) -> None:
         original(stock, state, hook)
         if wrapper := _known.get(stock):

@@ -11,9 +11,9 @@ import torch
 from instep._checker import local_rank
 from instep._checker.journal import Line
 from instep._checker.probe.recorder import here, recorder
-from instep._torch.distributed import WHERE_GROUPS_START
-from instep._utils.user_code import is_users
-from instep._utils.wrapping import around
+from instep._torch.distributed import MODULES_WITH_INIT_PROCESS_GROUP
+from instep._utils.monkey_patching import monkey_patch
+from instep._utils.user_code import is_user_frame
 
 
 class DeviceRequests:
@@ -41,11 +41,11 @@ class DeviceRequests:
             caller = sys._getframe(2)
             while caller.f_back and caller.f_globals["__name__"].startswith("instep"):
                 caller = caller.f_back
-            self._is_own_choice |= is_users(caller)
+            self._is_own_choice |= is_user_frame(caller)
             return original(*args, **kwargs)
 
-        for owner in WHERE_GROUPS_START:
-            around(owner, "init_process_group")(start_group)
+        for owner in MODULES_WITH_INIT_PROCESS_GROUP:
+            monkey_patch(owner, "init_process_group")(start_group)
 
 
 device_requests = DeviceRequests()
@@ -55,9 +55,9 @@ def watch_device_count() -> None:
     """On real GPUs: notice a script that counts them, since `rank % device_count()` is a local rank too."""
 
     def count(original: Any) -> Any:
-        if is_users(sys._getframe(2)):
+        if is_user_frame(sys._getframe(2)):
             local_rank.post_notice()
         return original()
 
     for module in (torch.cuda, torch.accelerator):
-        around(module, "device_count")(count)
+        monkey_patch(module, "device_count")(count)

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from instep._checker.probe.recorder import here, recorder
-from instep._utils.user_code import is_users, outward, user_frame
-from instep._utils.wrapping import AfterImport, around
+from instep._utils.monkey_patching import AfterImport, monkey_patch
+from instep._utils.user_code import frames_outward, is_user_frame, user_frame
 
 _MOST_USES = 200  # of one line, which may be a dataset's
 _uses: dict[object, int] = {}
@@ -35,10 +35,18 @@ def _is_the_scripts_own() -> bool:
 
     Other libraries see to their own caches and logs, and so does an import.
     """
-    for frame in outward(sys._getframe(2)):
+    for frame in frames_outward(sys._getframe(2)):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if is_users(frame) or package not in ("pathlib", "shutil", "gzip", "zipfile", "numpy", "pandas", "logging"):
-            return is_users(frame)
+        if is_user_frame(frame) or package not in (
+            "pathlib",
+            "shutil",
+            "gzip",
+            "zipfile",
+            "numpy",
+            "pandas",
+            "logging",
+        ):
+            return is_user_frame(frame)
     return False
 
 
@@ -59,10 +67,10 @@ def _audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
 def _watch(module: Any, name: str, use: str, position: int, keyword: str) -> None:
     """Record each call of a function as a `use` of the path that it takes at `position`, or by `keyword`."""
 
-    @around(module, name)
+    @monkey_patch(module, name)
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:
         path = args[position] if len(args) > position else kwargs.get(keyword)
-        if is_users(user_frame()):
+        if is_user_frame(user_frame()):
             with contextlib.suppress(OSError, ValueError):  # the call itself will say what is wrong
                 _record_use(use, getattr(path, "name", None) if hasattr(path, "seek") else path)
         return original(*args, **kwargs)
@@ -78,8 +86,8 @@ def install(after_import: AfterImport) -> None:
     _watch(torch, "load", "read", 0, "f")
     after_import("safetensors.torch", watch_safetensors)
 
-    @around(time, "sleep")
+    @monkey_patch(time, "sleep")
     def sleep(original: Any, seconds: float) -> None:
-        if is_users(sys._getframe(2)):
+        if is_user_frame(sys._getframe(2)):
             _record_use("sleep")
         original(seconds)

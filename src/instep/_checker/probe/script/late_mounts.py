@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from instep._checker.sandbox import kernel
-from instep._utils.wrapping import AfterImport, around
+from instep._utils.monkey_patching import AfterImport, monkey_patch
 
 _CHANGED_PATHS = {"os.rename": (0, 1), "os.remove": (0,), "os.rmdir": (0,), "os.mkdir": (0,), "os.truncate": (0,)}
 _CHANGED_PATHS |= {"shutil.rmtree": (0,), "os.symlink": (1,), "os.link": (1,)}
@@ -41,7 +41,7 @@ def install(after_import: AfterImport, journals: str) -> None:
     def guard(module: Any, function: str, keyword: str) -> None:
         """Guard a function that opens its file in C++ or Rust, where no audit hook sees it."""
 
-        @around(module, function)
+        @monkey_patch(module, function)
         def _(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             refuse_if_real(args[1] if len(args) > 1 else kwargs.get(keyword))
             return original(*args, **kwargs)

@@ -20,10 +20,10 @@ from instep._checker import local_rank
 from instep._checker.frameworks import PRETENDED_GPUS
 from instep._checker.probe.script import syntax
 from instep._checker.probe.script.devices import device_requests
-from instep._torch import spying
+from instep._torch import introspection
 from instep._torch.autograd import intercept_backward
-from instep._utils.user_code import is_users
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
+from instep._utils.user_code import is_user_frame
 
 _CPU = torch.device("cpu")
 _NOTHING_TO_DO = ("synchronize", "reset_peak_memory_stats", "reset_max_memory_allocated")
@@ -58,16 +58,16 @@ class _DevicesToCpu(TorchFunctionMode):
             device_requests.record(_index(args[1] if args[1:] else (kwargs or {}).get("device")))
         if func is Tensor.cuda or func is Tensor.pin_memory:
             return args[0]
-        if not (kwargs or func is Tensor.to or func is spying.parse_to or func is torch.device):
+        if not (kwargs or func is Tensor.to or func is introspection.parse_to or func is torch.device):
             return func(*args)  # nearly all calls
         kwargs = kwargs or {}
         if func is torch.device and _is_gpu(args[0] if args else kwargs.get("type")):
-            if is_users(sys._getframe(1)):
+            if is_user_frame(sys._getframe(1)):
                 device_requests.record(
                     args[1] if args[1:] else kwargs.get("index", _index(args[0]) if args else None), True
                 )
             return _CPU
-        position = 1 if func is Tensor.to else 0 if func is spying.parse_to else len(args)
+        position = 1 if func is Tensor.to else 0 if func is introspection.parse_to else len(args)
         if position < len(args) and _is_gpu(args[position]):
             device_requests.record(_index(args[position]))
             args = (*args[:position], _CPU, *args[position + 1 :])
@@ -104,7 +104,7 @@ def _without_gpus(owners: Sequence[Any], name: str, **overrides: object) -> None
         return original(*bound.args, **bound.kwargs)
 
     for owner in owners:
-        around(owner, name)(call)
+        monkey_patch(owner, name)(call)
 
 
 def _answer_the_script(owner: Any, name: str, answer: Callable[..., Any], only_if_it_insists: bool = False) -> None:
@@ -113,10 +113,10 @@ def _answer_the_script(owner: Any, name: str, answer: Callable[..., Any], only_i
     Torch and the frameworks still get the truth, and so take their own CPU paths.
     """
 
-    @around(owner, name)
+    @monkey_patch(owner, name)
     def ask(original: Any, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(2)
-        pretends = is_users(caller) and (not only_if_it_insists or syntax.is_a_guard(syntax.line_of(caller)))
+        pretends = is_user_frame(caller) and (not only_if_it_insists or syntax.is_a_guard(syntax.line_of(caller)))
         return answer(*args, **kwargs) if pretends else original(*args, **kwargs)
 
 
@@ -137,11 +137,11 @@ def install(gpus: int, sync_batch_norm: Callable[..., Tensor], wrapper: type) ->
     for name in ("init_process_group", "new_group", "barrier"):
         _without_gpus([dist, distributed_c10d], name, device_id=None, device_ids=None)
     _without_gpus([wrapper], "__init__", device_ids=None, output_device=None)
-    spying.allow_sync_batch_norm_on_cpu()
+    introspection.allow_sync_batch_norm_on_cpu()
     nn.SyncBatchNorm.forward = sync_batch_norm  # type: ignore[method-assign]
     for name in _NOTHING_TO_DO:
-        around(torch.cuda, name)(lambda *args, **kwargs: None)
-    around(torch.cuda, "set_device")(lambda _, device: _set_device(device))
+        monkey_patch(torch.cuda, name)(lambda *args, **kwargs: None)
+    monkey_patch(torch.cuda, "set_device")(lambda _, device: _set_device(device))
 
     def device_count() -> int:
         local_rank.post_notice()  # `rank % device_count()` is a local rank too

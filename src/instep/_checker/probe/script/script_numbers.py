@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from instep._checker.probe.recorder import users_frames
-from instep._tensors.kinds import has_values, is_ordinary
-from instep._utils.user_code import is_users_file
+from instep._tensors.kinds import has_values, is_plain_dense
+from instep._utils.user_code import is_user_file
 
 _FEW, _MOST_ITEMS, _MOST_NUMBERS, _DEPTH = 16, 1000, 2000, 3
 _CONTAINERS = (list, tuple, collections.deque)
@@ -27,7 +27,7 @@ _CONTAINERS = (list, tuple, collections.deque)
 def numbers_in(value: object) -> list[float]:
     """Return the values of a number, or of a small tensor or array. Anything else has none."""
     if isinstance(value, Tensor):
-        is_readable = is_ordinary(value) and has_values(value) and not (value.is_complex() or value.is_meta)
+        is_readable = is_plain_dense(value) and has_values(value) and not (value.is_complex() or value.is_meta)
         return list(map(float, value.detach().flatten().tolist())) if is_readable and value.numel() <= _FEW else []
     if isinstance(value, np.ndarray | np.generic):
         return list(map(float, value.flat)) if value.size <= _FEW and value.dtype.kind in "iuf" else []
@@ -72,5 +72,5 @@ def _children(value: Any) -> list[object]:
     if isinstance(value, nn.Module | Dataset):
         return []
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-    is_a_record = isinstance(value, argparse.Namespace | SimpleNamespace) or (file and is_users_file(file))
+    is_a_record = isinstance(value, argparse.Namespace | SimpleNamespace) or (file and is_user_file(file))
     return list(getattr(value, "__dict__", {}).values()) if is_a_record else []

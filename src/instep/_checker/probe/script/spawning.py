@@ -8,8 +8,8 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from instep._torch.distributed import WHERE_GROUPS_START
-from instep._utils.wrapping import around
+from instep._torch.distributed import MODULES_WITH_INIT_PROCESS_GROUP
+from instep._utils.monkey_patching import monkey_patch
 
 
 def install(tell_the_command: Callable[[], None], variable: str) -> None:
@@ -25,5 +25,5 @@ def install(tell_the_command: Callable[[], None], variable: str) -> None:
         os.environ.pop(variable, None)
         return original(*args, **kwargs)
 
-    for owner in WHERE_GROUPS_START:
-        around(owner, "init_process_group")(start_group)
+    for owner in MODULES_WITH_INIT_PROCESS_GROUP:
+        monkey_patch(owner, "init_process_group")(start_group)

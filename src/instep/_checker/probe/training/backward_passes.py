@@ -24,10 +24,10 @@ from instep._checker.probe.model.wrappers import WrapperRecord
 from instep._checker.probe.recorder import here, recorder, users_stack
 from instep._checker.probe.script import branches, early_stopping
 from instep._checker.probe.training import collectives, local_gradients
-from instep._torch import spying
-from instep._torch.autograd import Roots, graph_clock, in_backward, intercept_backward
-from instep._utils.user_code import outward
-from instep._utils.wrapping import around
+from instep._torch import introspection
+from instep._torch.autograd import Roots, in_backward, intercept_backward, next_sequence_nr
+from instep._utils.monkey_patching import monkey_patch
+from instep._utils.user_code import frames_outward
 
 
 @dataclass
@@ -69,10 +69,10 @@ def _record_parameter_read(parameter: Tensor, frame: FrameType | None) -> None:
         return
     for wrapper in wrappers.newest_first():
         if id(parameter) in wrapper.ids_at_start:
-            for inner in outward(frame):
+            for inner in frames_outward(frame):
                 if _runs_a_method_of(inner, wrapper):
                     frame = inner.f_back
-            _reads.setdefault(id(parameter), deque(maxlen=32)).append((graph_clock(), here(frame)))
+            _reads.setdefault(id(parameter), deque(maxlen=32)).append((next_sequence_nr(), here(frame)))
             return
 
 
@@ -86,8 +86,8 @@ def _around_backward(run: Callable[[], Any], roots: Roots, inputs: Roots, retain
     uses: list[tuple[Tensor, int]] = []
     with recorder.probing():
         wanted = set(map(id, inputs))
-        uses = [use for use in spying.leaf_uses(roots) if not wanted or id(use[0]) in wanted]
-    if (time := spying.running_node_time()) is not None:
+        uses = [use for use in introspection.leaf_uses(roots) if not wanted or id(use[0]) in wanted]
+    if (time := introspection.running_node_time()) is not None:
         # A reentrant checkpoint made its node, and then read the parameters.
         _hidden_uses.extend((leaf, time) for leaf, _ in uses)
         return local_gradients.track_backward(run, roots, [leaf for leaf, _ in uses])
@@ -175,7 +175,7 @@ def install() -> None:
     intercept_backward(_around_backward, local_gradients.track_grad)
     original = nn.Module.__getattr__
 
-    @around(torch, "manual_seed")
+    @monkey_patch(torch, "manual_seed")
     def seed(original: Any, *args: Any, **kwargs: Any) -> Any:
         recorder.seeded_at = here()
         return original(*args, **kwargs)

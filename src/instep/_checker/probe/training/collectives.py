@@ -15,13 +15,13 @@ from torch.distributed.algorithms.join import Join
 from instep._checker.journal import Line
 from instep._checker.probe.recorder import here, recorder, users_stack
 from instep._checker.probe.script import script_numbers
-from instep._tensors.kinds import dtype_name, is_ordinary
+from instep._tensors.kinds import dtype_name, is_plain_dense
 from instep._torch.autograd import in_backward
 from instep._torch.distributed import is_registered
+from instep._torch.introspection import COLLECTIVES
 from instep._torch.pytree import tree_flatten
-from instep._torch.spying import COLLECTIVES
-from instep._utils.user_code import outward
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
+from instep._utils.user_code import frames_outward
 
 
 class CollectiveCounts:
@@ -47,7 +47,9 @@ def line_for(parameter: Tensor) -> Line | None:
     ):
         return None
     return (
-        CollectiveCounts.lines.get(gradient.data_ptr(), CollectiveCounts.largest[1]) if is_ordinary(gradient) else None
+        CollectiveCounts.lines.get(gradient.data_ptr(), CollectiveCounts.largest[1])
+        if is_plain_dense(gradient)
+        else None
     )
 
 
@@ -61,7 +63,7 @@ def forget_lines() -> None:
 
 
 def _count_floats(arguments: tuple[Any, ...]) -> None:
-    tensors = [leaf for leaf in tree_flatten(arguments)[0] if isinstance(leaf, Tensor) and is_ordinary(leaf)]
+    tensors = [leaf for leaf in tree_flatten(arguments)[0] if isinstance(leaf, Tensor) and is_plain_dense(leaf)]
     if tensors := [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]:
         line = here()
         CollectiveCounts.reductions += 1
@@ -86,7 +88,9 @@ def record(group: dist.ProcessGroup, call: str, numbers: Sequence[float] = ()) -
 
 def _describe(method: str, arguments: tuple[Any, ...]) -> str:
     """Return a text for the call that must be equal on all ranks, such as "all_reduce of 24 float32"."""
-    frames = [frame for frame in outward(sys._getframe()) if frame.f_code.co_filename.endswith("distributed_c10d.py")]
+    frames = [
+        frame for frame in frames_outward(sys._getframe()) if frame.f_code.co_filename.endswith("distributed_c10d.py")
+    ]
     words = frames[-1].f_code.co_name if frames else method
     leaves = tree_flatten(arguments)[0]
     if COLLECTIVES[method] and (tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
@@ -95,7 +99,7 @@ def _describe(method: str, arguments: tuple[Any, ...]) -> str:
 
 
 def _watch(method: str) -> None:
-    @around(dist.ProcessGroup, method)
+    @monkey_patch(dist.ProcessGroup, method)
     def call(original: Any, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         CollectiveCounts.calls += 1
         with recorder.probing():
@@ -113,19 +117,19 @@ def install() -> None:
         if hasattr(dist.ProcessGroup, method):
             _watch(method)
 
-    @around(dist.ProcessGroup, "shutdown")
+    @monkey_patch(dist.ProcessGroup, "shutdown")
     def shut_down(original: Any, group: dist.ProcessGroup) -> Any:
         if group is dist.group.WORLD:
             error = sys.exc_info()[1]
             recorder.write("left", failed=error is not None and getattr(error, "code", 1) not in (0, None))
         return original(group)
 
-    @around(Join, "__enter__")
+    @monkey_patch(Join, "__enter__")
     def enter(original: Any, join: Join) -> Any:
         CollectiveCounts.joining += join._enable
         return original(join)
 
-    @around(Join, "__exit__")
+    @monkey_patch(Join, "__exit__")
     def leave(original: Any, join: Join, *error: Any) -> Any:
         if not join._enable:
             return original(join, *error)

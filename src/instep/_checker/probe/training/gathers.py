@@ -19,11 +19,11 @@ from torch.autograd.function import BackwardCFunction
 from instep._checker.journal import Line, Symptom
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.training import backward_passes, collectives
-from instep._tensors.kinds import is_ordinary
-from instep._torch import spying
-from instep._torch.autograd import in_backward, untraced
+from instep._tensors.kinds import is_plain_dense
+from instep._torch import introspection
+from instep._torch.autograd import disable_compile, in_backward
 from instep._torch.pytree import tree_flatten
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 _COMBINING_OPS = (
     "cat",
@@ -71,12 +71,12 @@ class _Gathered(Tensor):
     """Marks a tensor that comes from an all-gather, and has not yet entered a graph."""
 
     @classmethod
-    @untraced
+    @disable_compile
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
         marked = [tensor for tensor in tensors if type(tensor) is cls]
         if not marked:  # in a container that cannot be opened
-            with spying.without_subclasses():
+            with introspection.without_subclasses():
                 return func(*args, **(kwargs or {}))
         gathers = [_sources[tensor] for tensor in marked]
         for tensor in marked:  # so that it prints, pickles and computes as a plain one
@@ -109,7 +109,7 @@ def _propagate(
             if output.grad_fn is not None:
                 _watch_entry(gather, output.grad_fn, inputs, only_combines=name in _COMBINING_OPS)
             elif (
-                builds_graph or name in _COMBINING_OPS or spying.base_of(output) is not None
+                builds_graph or name in _COMBINING_OPS or introspection.base_of(output) is not None
             ):  # else it is meant as a constant
                 _mark(output, gather)
     if not used.requires_grad:
@@ -127,7 +127,7 @@ def _watch_entry(gather: _AllGatherCall, node: Any, inputs: list[Tensor], only_c
 
     Keys from a frozen encoder never had a graph. Features that were detached for the gather meet their originals.
     """
-    like_sent = (one for one in inputs if one.requires_grad and one.shape == gather.sent.shape and is_ordinary(one))
+    like_sent = (one for one in inputs if one.requires_grad and one.shape == gather.sent.shape and is_plain_dense(one))
     meets_original = any(one.device == gather.sent.device and one.equal(gather.sent) for one in like_sent)
     if gather.had_a_graph or meets_original:
         cause = "gather" if gather.had_a_graph or only_combines else "perhaps a gather"
@@ -158,12 +158,12 @@ def _watch_function(gather: _AllGatherCall, node: Any) -> None:
 
 def _mark_outputs(group: dist.ProcessGroup, outputs: object, inputs: object, builds_graph: bool) -> None:
     sent, *_ = tree_flatten(inputs)[0]
-    if is_ordinary(sent) and (sent.requires_grad or builds_graph) and group.size() > 1:
+    if is_plain_dense(sent) and (sent.requires_grad or builds_graph) and group.size() > 1:
         gather = _AllGatherCall(
             here(), sent.detach(), sent.requires_grad, group.rank(), group.size(), GatherState.backwards
         )
         for output in tree_flatten(outputs)[0]:
-            for tensor in (output, spying.base_of(output)):
+            for tensor in (output, introspection.base_of(output)):
                 _mark(tensor, gather)
 
 
@@ -181,6 +181,6 @@ def install() -> None:
                 _mark_outputs(group, args[0], args[1], builds_graph)
         return work
 
-    for method in spying.GATHERS:
+    for method in introspection.GATHERS:
         if hasattr(dist.ProcessGroup, method):
-            around(dist.ProcessGroup, method)(gather)
+            monkey_patch(dist.ProcessGroup, method)(gather)

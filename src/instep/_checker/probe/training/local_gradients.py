@@ -16,12 +16,12 @@ from instep._checker.journal import ClipCall, GradientSegment, Line, LocalGradie
 from instep._checker.probe import summaries
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.summaries import ZERO, Sketch
-from instep._tensors.kinds import is_ordinary
-from instep._torch import spying
+from instep._tensors.kinds import is_plain_dense
+from instep._torch import introspection
 from instep._torch.autograd import Roots, in_backward
-from instep._torch.clipping import Call, intercept_clipping
+from instep._torch.clipping import ClippingCall, intercept_clipping
 from instep._torch.tensors import is_dtensor
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 
 @dataclass
@@ -89,8 +89,8 @@ def _before_users_hooks(key: int, gradient: Tensor | None) -> None:
     """Take a leaf's gradient before the script's own hooks, which may change it in place."""
     if gradient is None or not _engine_calls or not _engine_calls[-1].writes_gradients or key not in _tracked:
         return
-    with spying.without_overrides():
-        if spying.has_several_hooks(_tracked[key].leaf):
+    with introspection.without_overrides():
+        if introspection.has_several_hooks(_tracked[key].leaf):
             gradient = _before_hooks[key] = gradient.detach().clone()
         if summaries.is_small(gradient):
             _engine_calls[-1].small.append((key, gradient))
@@ -101,12 +101,12 @@ def _before_users_hooks(key: int, gradient: Tensor | None) -> None:
 
 def _after_users_hooks(key: int, gradient: Tensor) -> None:
     """Notice whether the script's own hooks have clamped the gradient."""
-    if (before := _before_hooks.pop(key, None)) is not None and is_ordinary(before) and before.is_floating_point():
+    if (before := _before_hooks.pop(key, None)) is not None and is_plain_dense(before) and before.is_floating_point():
         with recorder.probing():
             low, high = gradient.min(), gradient.max()
             # A hook that masks or scales leaves other values than a clamp would.
             if low < 0 < high and not gradient.equal(before) and gradient.equal(before.clamp(low, high)):
-                _clamped_in_hooks[key] = spying.last_hook_line(_tracked[key].leaf) or here()
+                _clamped_in_hooks[key] = introspection.last_hook_line(_tracked[key].leaf) or here()
 
 
 def _run(run: Callable[[], Any], roots: Roots, call: _EngineCall) -> tuple[Any, LossInfo]:
@@ -115,10 +115,13 @@ def _run(run: Callable[[], Any], roots: Roots, call: _EngineCall) -> tuple[Any, 
     handles, counts, divisors = [], [], []
     with recorder.probing():
         means = [
-            node for root in roots if isinstance(root, Tensor) and root.numel() == 1 for node in spying.means_in(root)
+            node
+            for root in roots
+            if isinstance(root, Tensor) and root.numel() == 1
+            for node in introspection.means_in(root)
         ]
-        counts = [count for root in roots if isinstance(root, Tensor) for count in spying.counts_in(root)]
-        divisors = [each for root in roots if isinstance(root, Tensor) for each in spying.divisors_in(root)]
+        counts = [count for root in roots if isinstance(root, Tensor) for count in introspection.counts_in(root)]
+        divisors = [each for root in roots if isinstance(root, Tensor) for each in introspection.divisors_in(root)]
         handles = [node.register_prehook(lambda gradients: weights.append(gradients[0])) for node in means]
     _engine_calls.append(call)
     try:
@@ -146,7 +149,7 @@ def track_backward(run: Callable[[], Any], roots: Roots, leaves: Sequence[Tensor
         else:
             _start_tracking(trackable)
         for key, leaf in trackable.items():
-            spying.surround_hooks(leaf, functools.partial(_make_hooks, key))
+            introspection.surround_hooks(leaf, functools.partial(_make_hooks, key))
     if is_nested and _engine_calls[-1].writes_gradients:
         return run()
     result, loss = _run(run, roots, call := _EngineCall(writes_gradients=True))
@@ -217,8 +220,8 @@ def forget(stepped: list[Tensor], held_by_optimizers: Callable[[], set[int]]) ->
 
 
 def install() -> None:
-    def around_clipping(call: Call) -> Any:
-        return _edit(call.run, call.parameters, is_clipping=call.scaler is None) if call.words else call.run()
+    def around_clipping(call: ClippingCall) -> Any:
+        return _edit(call.run, call.parameters, is_clipping=call.scaler is None) if call.effect else call.run()
 
     intercept_clipping(around_clipping, lambda measure, tensors: measure(tensors))
 
@@ -230,9 +233,9 @@ def install() -> None:
         return _edit(run, owners, is_clipping=True) if owners else run()
 
     for name in ("clamp_", "clip_"):
-        around(Tensor, name)(clamp)
+        monkey_patch(Tensor, name)(clamp)
 
-    @around(torch.amp.GradScaler, "scale")
+    @monkey_patch(torch.amp.GradScaler, "scale")
     def scale(original: Any, scaler: Any, outputs: Any) -> Any:
         GradientEdits.loss_scale = scaler.get_scale()
         return original(scaler, outputs)
@@ -242,7 +245,7 @@ def _is_same_memory(gradient: Tensor | None, tensor: Tensor) -> bool:
     return (
         gradient is not None
         and gradient.shape == tensor.shape
-        and is_ordinary(gradient)
-        and is_ordinary(tensor)
+        and is_plain_dense(gradient)
+        and is_plain_dense(tensor)
         and gradient.is_set_to(tensor)
     )

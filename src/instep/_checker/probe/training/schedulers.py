@@ -8,23 +8,25 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from instep._checker.probe.recorder import here, recorder
-from instep._utils.user_code import outward
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
+from instep._utils.user_code import frames_outward
 
 
 def _is_being_built() -> bool:
-    frames = (frame for frame in outward(sys._getframe()) if frame.f_globals.get("__name__") == LRScheduler.__module__)
+    frames = (
+        frame for frame in frames_outward(sys._getframe()) if frame.f_globals.get("__name__") == LRScheduler.__module__
+    )
     return any(frame.f_code.co_name == "__init__" for frame in frames)
 
 
 def _is_under_lightning() -> bool:
     """Say whether Lightning's Trainer makes this call. The script then has no call of its own to fix."""
-    modules = (str(frame.f_globals.get("__name__")) for frame in outward(sys._getframe()))
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames_outward(sys._getframe()))
     return any(module.startswith(("lightning.pytorch.", "pytorch_lightning.")) for module in modules)
 
 
 def _watch(kind: type) -> None:
-    @around(kind, "step")
+    @monkey_patch(kind, "step")
     def step(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(scheduler, *args, **kwargs)
         with recorder.probing():

@@ -19,12 +19,12 @@ from instep._checker.probe.model.wrappers import Holders, WrapperRecord
 from instep._checker.probe.recorder import here, recorder
 from instep._checker.probe.summaries import summarise
 from instep._checker.probe.training import backward_passes, blame, collectives, gathers, local_gradients
-from instep._tensors.kinds import is_lazy, is_ordinary, unsupported
-from instep._torch.autograd import in_backward, untraced
-from instep._torch.optim import around_closure, in_nested_step, parameters_of
-from instep._torch.spying import is_sharded
-from instep._torch.stock_ddp import parts_replicas_on_purpose
-from instep._utils.wrapping import around
+from instep._tensors.kinds import is_lazy, is_plain_dense, why_unsupported
+from instep._torch.autograd import disable_compile, in_backward
+from instep._torch.introspection import is_sharded
+from instep._torch.optim import in_nested_step, parameters_of, wrap_closure
+from instep._torch.stock_ddp import lets_replicas_diverge
+from instep._utils.monkey_patching import monkey_patch
 
 _shared_symptom = functools.cache(Symptom)  # a journal entry holds one object once
 _first_lines: weakref.WeakKeyDictionary[Optimizer, Line] = weakref.WeakKeyDictionary()
@@ -44,8 +44,8 @@ def _name(parameter: Tensor, holders: Holders) -> str:
 
 
 def _is_comparable(parameter: Tensor) -> bool:
-    is_plain = is_ordinary(parameter) and not parameter.is_meta  # nearly all are, and this is quicker to ask
-    return (is_plain or not (is_lazy(parameter) or unsupported(parameter))) and not is_sharded(parameter)
+    is_plain = is_plain_dense(parameter) and not parameter.is_meta  # nearly all are, and this is quicker to ask
+    return (is_plain or not (is_lazy(parameter) or why_unsupported(parameter))) and not is_sharded(parameter)
 
 
 def _why_left_out(parameter: Tensor, wrapper: WrapperRecord | None, name: str) -> str:
@@ -53,7 +53,7 @@ def _why_left_out(parameter: Tensor, wrapper: WrapperRecord | None, name: str) -
         return "sharded, or not yet made"
     if wrapper and name in wrapper.ignored:
         return "ignored by DDP"
-    return "local by its communication hook" if wrapper and parts_replicas_on_purpose(wrapper.hook) else ""
+    return "local by its communication hook" if wrapper and lets_replicas_diverge(wrapper.hook) else ""
 
 
 def _summarise_gradients(optimizer: Optimizer) -> None:
@@ -71,22 +71,22 @@ def _digest_weights(optimizer: Optimizer) -> None:
         StepState.weights = {id(p): summary.digest for p, summary in zip(carried, summarise(carried), strict=True)}
 
 
-@untraced
+@disable_compile
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if in_nested_step() or in_backward():
         return None
     _digest_weights(optimizer)
     _summarise_gradients(optimizer)
 
-    @untraced
+    @disable_compile
     def take_again(loss: Any) -> Any:
         _summarise_gradients(optimizer)
         return loss
 
-    return around_closure(args, kwargs, lambda closure: take_again(closure()))
+    return wrap_closure(args, kwargs, lambda closure: take_again(closure()))
 
 
-@untraced
+@disable_compile
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if in_nested_step() or in_backward():
         return
@@ -202,7 +202,7 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     wrappers.on_unfinished.append(blame.report_unfinished)
 
-    @around(Optimizer, "add_param_group")
+    @monkey_patch(Optimizer, "add_param_group")
     def add_group(original: Any, optimizer: Optimizer, param_group: dict[str, Any]) -> None:
         original(optimizer, param_group)
         blame.remember(optimizer)

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from instep._parts.buffers.part_buffers import BufferId
 from instep._parts.context import LoopContext
-from instep._parts.purity.marks import Mark
-from instep._parts.purity.tracker import Tracker
+from instep._parts.purity.taint import WriteRecord
+from instep._parts.purity.tracker import TaintTracker
 from instep._tensors.kinds import is_lazy
 from instep._tensors.packing import as_bytes
-from instep._torch.tensors import plain_parts
-from instep._utils.errors import RefusalError, name_some
+from instep._torch.tensors import dense_components
+from instep._utils.errors import RefusalError, format_list
 
 
-class UnruledBuffers:
+class BufferChangeCheck:
     """Watches the buffers that have no rule during one call of a part's function."""
 
-    def __init__(self, loop: LoopContext, tracker: Tracker) -> None:
+    def __init__(self, loop: LoopContext, tracker: TaintTracker) -> None:
         self._loop, self._tracker = loop, tracker
         self._persistent = loop.buffers.without_rule(persistent=True).keys()
         # Each buffer's memory as the call found it. `buffer.data = new` leaves these aliases alone.
@@ -32,7 +32,7 @@ class UnruledBuffers:
         self._before = dict(self._aliases)  # an alias is replaced by a copy just before its memory is written
         for name, alias in self._aliases.items():
             if alias is not None:
-                tracker.add_buffer(name, alias)
+                tracker.taint_buffer(name, alias)
                 tracker.call_before_write(alias, functools.partial(self._copy_before_write, alias))
 
     def refuse_changes(self) -> None:
@@ -54,10 +54,10 @@ class UnruledBuffers:
             if alias is not None and self._tracker.table.find(alias) is memory:  # several buffers may share it
                 self._before[name] = alias.clone()
 
-    def _writes_to(self, buffer: Tensor | None) -> list[Mark]:
+    def _writes_to(self, buffer: Tensor | None) -> list[WriteRecord]:
         """Return this call's writes to the buffer's memory."""
         memory = None if buffer is None else self._tracker.table.find(buffer)
-        return [mark for mark in (memory.marks() if memory else ()) if mark.call is self._tracker.call]
+        return [mark for mark in (memory.writes() if memory else ()) if mark.call is self._tracker.call]
 
     def _differs(self, before: Tensor | None, now: Tensor | None) -> bool:
         if before is None or now is None:
@@ -67,7 +67,7 @@ class UnruledBuffers:
         if self._tracker.table.find(before) is self._tracker.table.find(now):  # no write has called for a copy
             return False
         before, now = (each.int_repr() if each.is_quantized else each for each in (before, now))
-        pieces = zip(plain_parts(before), plain_parts(now), strict=True)
+        pieces = zip(dense_components(before), dense_components(now), strict=True)
         return not all(as_bytes(old).equal(as_bytes(new)) for old, new in pieces)
 
     def _needs_a_rule(self, name: BufferId, buffer: Tensor | None) -> bool:
@@ -80,8 +80,8 @@ class UnruledBuffers:
             return True
         if buffer is None or (before := self._before[name]) is None:
             return False
-        depends_on_itself = any(name in mark.origin.buffers for mark in self._writes_to(buffer))
-        return depends_on_itself and (self._tracker.origin_of(buffer).is_of_a_part or _are_alike(before, buffer))
+        depends_on_itself = any(name in mark.taint.buffers for mark in self._writes_to(buffer))
+        return depends_on_itself and (self._tracker.taint_of(buffer).depends_on_part or _are_alike(before, buffer))
 
     def _error_text(self, refused: Mapping[BufferId, Tensor | None], written: Collection[BufferId]) -> str:
         derived, lines = [], []
@@ -90,10 +90,10 @@ class UnruledBuffers:
             by_model.setdefault((buffer_id.model_number, buffer_id.model_title), []).append(buffer_id.name)
             marks = self._writes_to(buffer)
             lines += [mark.line for mark in marks if mark.line]
-            if any(other != buffer_id and other in written for mark in marks for other in mark.origin.buffers):
+            if any(other != buffer_id and other in written for mark in marks for other in mark.taint.buffers):
                 derived.append(buffer_id.name)
         listed = "; ".join(f"{', '.join(names)} of {title}" for (_, title), names in by_model.items())
-        where = f", at {name_some(list(dict.fromkeys(lines)))}" if lines else ""
+        where = f", at {format_list(list(dict.fromkeys(lines)))}" if lines else ""
         fix = (
             "Return the values from the function, and update the buffers after batch.backward or batch.map. Or give a "
             "count or a statistic of the data a rule, as in instep.replicate(model, buffers={name: rule}): 'sum', "

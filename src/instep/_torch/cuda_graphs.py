@@ -8,22 +8,22 @@ from typing import Any
 
 import torch
 
-from instep._utils.device_events import is_capturing_a_graph
+from instep._torch.device_events import is_capturing_a_graph
 from instep._utils.errors import InstepError
-from instep._utils.wrapping import around
+from instep._utils.monkey_patching import monkey_patch
 
 _replays = 0
 
 
-def count_replays() -> None:
-    @around(torch.cuda.CUDAGraph, "replay")
+def start_counting_replays() -> None:
+    @monkey_patch(torch.cuda.CUDAGraph, "replay")
     def _(replay: Any, graph: Any) -> Any:
         global _replays
         _replays += 1
         return replay(graph)
 
 
-def replays() -> int:
+def replay_count() -> int:
     """Return how often CUDA graphs have been replayed since `start_counting_replays`."""
     return _replays
 

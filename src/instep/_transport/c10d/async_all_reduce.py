@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from instep._tensors import packing
-from instep._torch.tensors import owns_memory_alone
+from instep._torch.tensors import has_exclusive_memory
 from instep._transport.c10d.link import Link
-from instep._transport.data import Finish
+from instep._transport.data import FinishFn
 
 
-class Mean(Protocol):
+class AsyncAllReduce(Protocol):
     """An all-reduce of tensors of fixed shapes, which can be started again once it has finished."""
 
-    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
+    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> FinishFn:
         """Copy the tensors, where None stands for zeros, and start to sum them. This never waits for another rank."""
 
 
-def mean_in_background(link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> Mean:
+def make_async_all_reduce(
+    link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device
+) -> AsyncAllReduce:
     if device.type != "cpu":
         return _DeviceAllReduce(link, shapes, dtype, device)
     if len(shapes) == 1 and not dtype.is_complex:
@@ -34,15 +36,15 @@ class _CpuPackedAllReduce:
     """All-reduces CPU tensors in one buffer, which is kept, since each new page would cost a page fault."""
 
     def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype) -> None:
-        self._link, self._pack = link, packing.Pack.new(shapes, dtype, torch.device("cpu"))
+        self._link, self._pack = link, packing.TensorPack.new(shapes, dtype, torch.device("cpu"))
 
-    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
-        self._pack.load(tensors)
+    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> FinishFn:
+        self._pack.copy_from(tensors)
         wait = self._link.start_divided_sum(packing.as_real(self._pack.flat), divisor)
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             wait()
-            self._pack.store(targets)
+            self._pack.copy_to(targets)
 
         return finish
 
@@ -53,7 +55,7 @@ class _CpuSingleTensorAllReduce:
     def __init__(self, link: Link, shape: torch.Size, dtype: torch.dtype) -> None:
         self._link, self._memory = link, torch.empty(shape, dtype=dtype, device="cpu")
 
-    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
+    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> FinishFn:
         (tensor,), memory = tensors, self._memory
         if tensor is None:
             memory.zero_()
@@ -65,7 +67,7 @@ class _CpuSingleTensorAllReduce:
         wait()
         if (target := targets[0]) is None:
             return
-        if target.dtype == self._memory.dtype and target.is_contiguous() and owns_memory_alone(target):
+        if target.dtype == self._memory.dtype and target.is_contiguous() and has_exclusive_memory(target):
             # Nothing else could notice, so swap their memory. That saves 2% of a dense step over Gloo.
             self._memory, target.data = target.data, self._memory
         else:
@@ -78,17 +80,17 @@ class _DeviceAllReduce:
     def __init__(self, link: Link, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> None:
         self._link, self._shapes, self._dtype, self._device = link, shapes, dtype, device
         # Of the ways to cut new memory into these shapes, `as_strided` costs the host least.
-        views = packing.views(torch.empty(sum(map(torch.Size.numel, shapes)), device="meta"), shapes)
+        views = packing.split_into_views(torch.empty(sum(map(torch.Size.numel, shapes)), device="meta"), shapes)
         self._strides, self._offsets = [view.stride() for view in views], [view.storage_offset() for view in views]
 
-    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> Finish:
-        flat = packing.end_to_end(tensors, self._shapes, self._dtype, self._device)
+    def start(self, tensors: Sequence[Tensor | None], divisor: int) -> FinishFn:
+        flat = packing.flat_copy(tensors, self._shapes, self._dtype, self._device)
         allocating_stream = torch.accelerator.current_stream(self._device.index)
         wait = self._link.start_divided_sum(packing.as_real(flat), divisor)
 
         def finish(targets: Sequence[Tensor | None]) -> None:
             wait()
             packing.copy_present(targets, list(map(flat.as_strided, self._shapes, self._strides, self._offsets)))
-            packing.give_back(flat, allocating_stream)
+            packing.release_to_stream(flat, allocating_stream)
 
         return finish

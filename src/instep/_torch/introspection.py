@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from instep._torch.autograd import Roots, graph_nodes
-from instep._torch.losses import MEAN, holds
+from instep._torch.losses import REDUCTION_MEAN, has_saved_tensor
 from instep._torch.stock_ddp import StockDDP
 
 # The methods of a process group that every function of `torch.distributed` ends in. Torch renames
@@ -43,7 +43,7 @@ def leaf_uses(roots: Roots) -> Iterator[tuple[Tensor, int]]:
 
 
 def _is_a_mean(node: Any) -> bool:
-    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == MEAN)
+    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == REDUCTION_MEAN)
 
 
 def _nodes_of_single_numbers(loss: Tensor) -> Iterator[Any]:
@@ -68,11 +68,11 @@ def counts_in(loss: Tensor) -> Iterator[float]:
     """Count the tokens or samples in each mean of a loss, also one written `total.sum() / mask.sum()`."""
     if loss.numel() == 1:
         for node in _nodes_of_single_numbers(loss):
-            if _is_a_mean(node) and holds(node, "total_weight"):
+            if _is_a_mean(node) and has_saved_tensor(node, "total_weight"):
                 yield float(node._saved_total_weight)
             elif node.name().startswith("MeanBackward"):
                 yield math.prod(node._saved_self_sym_sizes)
-            elif node.name() == "DivBackward0" and holds(node, "other"):
+            elif node.name() == "DivBackward0" and has_saved_tensor(node, "other"):
                 (dividend, _), (divisor, _) = node.next_functions
                 if (
                     divisor is None
@@ -87,7 +87,7 @@ def divisors_in(loss: Tensor) -> Iterator[float]:
     if loss.numel() == 1:
         for node in _nodes_of_single_numbers(loss):
             is_by_a_constant = all(following is None for following, _ in node.next_functions[1:])
-            if node.name() == "DivBackward0" and is_by_a_constant and holds(node, "other"):
+            if node.name() == "DivBackward0" and is_by_a_constant and has_saved_tensor(node, "other"):
                 yield float(node._saved_other)
 
 

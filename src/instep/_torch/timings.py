@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import torch
 
-from instep._utils.device_events import DeviceEvent, is_capturing_a_graph
+from instep._torch.device_events import DeviceEvent, is_capturing_a_graph
 
-MOST_TURNS = 128  # rows of times. Beyond that, neighbouring rows are added together
+MAX_TIME_ROWS = 128  # rows of times. Beyond that, neighbouring rows are added together
 _NO_RANGE = contextlib.nullcontext()
 
 
@@ -31,19 +31,19 @@ class Activity(enum.IntEnum):
     OPTIMIZER = 4
 
 
-def named_range(name: str) -> contextlib.AbstractContextManager[object]:
+def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
     """Label a block for `torch.profiler`, but only while that runs: a label costs as much as several small kernels."""
     return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _NO_RANGE
 
 
-class Record(NamedTuple):
+class TimeRecord(NamedTuple):
     """One rank's times and counts since the last `instep.stats`."""
 
-    turns: list[list[float]]  # a row of seconds by activity for each, or for several. The last is still open
+    iterations: list[list[float]]  # a row of seconds by activity for each, or for several. The last is still open
     steps: int
     sent_bytes: int
     overlapped_bytes: int  # of those, the ones that were launched during a backward pass
-    dealt: int = 0  # the parts of a batch that `balance` gives this rank
+    assigned_parts: int = 0  # the parts of a batch that `balance` gives this rank
 
 
 class _Timestamp(NamedTuple):
@@ -52,7 +52,7 @@ class _Timestamp(NamedTuple):
     activity: Activity
     host_time: float
     on_device: DeviceEvent | None
-    ends_turn: bool
+    ends_iteration: bool
     on_measured: Callable[[float], None] | None  # gets the seconds of compute so far, once they are known
 
 
@@ -85,7 +85,7 @@ class Clock:
     def count_steps(self, steps: int) -> None:
         self._steps += steps
 
-    def note_dealt(self, parts: int) -> None:
+    def record_assigned_parts(self, parts: int) -> None:
         self._assigned_parts = parts
 
     def count_bytes(self, count: int, overlapped: bool = False) -> None:
@@ -93,37 +93,37 @@ class Clock:
         self._overlapped_bytes += count * overlapped
 
     def switch(
-        self, activity: Activity, ends_turn: bool = False, on_measured: Callable[[float], None] | None = None
+        self, activity: Activity, ends_iteration: bool = False, on_measured: Callable[[float], None] | None = None
     ) -> Activity:
         """Begin an activity, and return the one that ends."""
         with self._lock:
             before, self._activity = self._activity, activity
             is_capturing = self._device is not None and is_capturing_a_graph(self._device)
             event = None if self._device is None or is_capturing else DeviceEvent(self._device, timed=True)
-            self._timestamps.append(_Timestamp(activity, time.perf_counter(), event, ends_turn, on_measured))
-            if (ends_turn or on_measured or len(self._timestamps) > MOST_TURNS) and not is_capturing:
+            self._timestamps.append(_Timestamp(activity, time.perf_counter(), event, ends_iteration, on_measured))
+            if (ends_iteration or on_measured or len(self._timestamps) > MAX_TIME_ROWS) and not is_capturing:
                 self._add_up()
         return before
 
     @contextlib.contextmanager
-    def doing(self, activity: Activity, name: str, ends_turn: bool = False) -> Iterator[None]:
+    def timed(self, activity: Activity, name: str, ends_iteration: bool = False) -> Iterator[None]:
         """Count a block's time towards an activity, and show it in the profiler under `name`."""
         before = self.switch(activity)
         try:
-            with named_range(name):
+            with profiler_range(name):
                 yield
         finally:
-            self.switch(before, ends_turn)
+            self.switch(before, ends_iteration)
 
     @contextlib.contextmanager
-    def timing_own_work(self, report: Callable[[float], None]) -> Iterator[None]:
+    def measuring_compute(self, report: Callable[[float], None]) -> Iterator[None]:
         """Call `report`, perhaps later, with the block's seconds of forward and backward passes, without any waits."""
         before = [self._compute_s]
         self.switch(self._activity, on_measured=before.append)
         yield
         self.switch(self._activity, on_measured=lambda after: report(after - before[-1]))
 
-    def take(self) -> Record:
+    def take(self) -> TimeRecord:
         """Return all that was recorded since the last call. Only this method waits for the device."""
         self.switch(self._activity)
         with self._lock:
@@ -131,7 +131,7 @@ class Clock:
                 if timestamp.on_device is not None:
                     timestamp.on_device.event.synchronize()
             self._add_up()
-            record = Record(self._rows, self._steps, self._sent_bytes, self._overlapped_bytes, self._assigned_parts)
+            record = TimeRecord(self._rows, self._steps, self._sent_bytes, self._overlapped_bytes, self._assigned_parts)
             self._reset()
         return record
 
@@ -155,7 +155,7 @@ class Clock:
                 self._compute_s += seconds
             if end.on_measured is not None:
                 end.on_measured(self._compute_s)
-            if end.ends_turn:
+            if end.ends_iteration:
                 self._end_iteration()
 
     def _end_iteration(self) -> None:
@@ -163,7 +163,7 @@ class Clock:
         self._iterations_in_last_row += 1
         if self._iterations_in_last_row < self._iterations_per_row:
             return
-        if len(self._rows) == MOST_TURNS:
+        if len(self._rows) == MAX_TIME_ROWS:
             pairs = zip(self._rows[::2], self._rows[1::2], strict=True)
             self._rows = [list(map(sum, zip(*pair, strict=True))) for pair in pairs]
             self._iterations_per_row *= 2

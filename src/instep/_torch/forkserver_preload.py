@@ -8,18 +8,18 @@ from __future__ import annotations
 import os
 import signal
 
-from instep._torch.loaders import after_worker_signals
-from instep._utils.stop_signals import Shield
+from instep._torch.loaders import call_after_worker_signal_setup
+from instep._utils.stop_signals import WorkerSignalGuard
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # the server ignores Ctrl-C by itself
-_guard, _server_pid = Shield(rank=os.getppid()), os.getpid()
+_guard, _server_pid = WorkerSignalGuard(rank=os.getppid()), os.getpid()
 
 
 def _in_child() -> None:
     if os.getppid() == _server_pid:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        after_worker_signals(_guard.raise_in_worker)
+        call_after_worker_signal_setup(_guard.install_in_worker)
 
 
 for _number in _STOP_SIGNALS:

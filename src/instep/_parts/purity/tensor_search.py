@@ -8,21 +8,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from instep._parts.purity.marks import HistoryTable, Mark
-from instep._torch.tensors import module_tables
+from instep._parts.purity.taint import HistoryTable, WriteRecord
+from instep._torch.tensors import module_dicts
 from instep._utils.classes import all_instances
 
 _MAX_DEPTH = 8
 _NOT_SEARCHED = (str, int, float, type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
 
 
-def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+def named_tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors in containers and in objects' attributes, each with its path, such as `part['x'].ids`."""
     if isinstance(value, Tensor):
         yield path, value
     elif depth < _MAX_DEPTH and not isinstance(value, _NOT_SEARCHED):
         for accessor, child in _children(value):
-            yield from tensors_in(child, path + accessor, depth + 1)
+            yield from named_tensors_in(child, path + accessor, depth + 1)
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
@@ -35,7 +35,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     return ((f".{name}", child) for name, child in attributes.items() if not name.startswith("_parent"))
 
 
-def name_of_leak(table: HistoryTable, leak: Mark) -> str:
+def name_of_leak(table: HistoryTable, leak: WriteRecord) -> str:
     """Name the module attribute that holds the leaked values, or else one that the same line has assigned since.
 
     Return "" if there is neither. This is slow, and only for an error message.
@@ -43,10 +43,10 @@ def name_of_leak(table: HistoryTable, leak: Mark) -> str:
     holders, reassigned = [], []
     for name, tensor in _tensors_of_all_modules():
         history = table.find(tensor)
-        for write in history.marks() if history else ():
+        for write in history.writes() if history else ():
             if write is leak:
                 holders.append(name)
-            elif write.line == leak.line and write.origin.leak:
+            elif write.line == leak.line and write.taint.leak:
                 reassigned.append(name)
     return min(holders or reassigned, default="")
 
@@ -55,10 +55,10 @@ def _tensors_of_all_modules() -> Iterator[tuple[str, Tensor]]:
     for module in all_instances(nn.Module):
         if not hasattr(module, "_buffers"):  # its constructor has failed
             continue
-        parameters, buffers, _ = module_tables(module)
+        parameters, buffers, _ = module_dicts(module)
         plain = {
             name: value for name, value in vars(module).items() if value is not parameters and value is not buffers
         }
         for name, value in (*plain.items(), *parameters.items(), *buffers.items()):
-            for path, tensor in tensors_in(value, name, _MAX_DEPTH - 1):
+            for path, tensor in named_tensors_in(value, name, _MAX_DEPTH - 1):
                 yield f"{path} of {type(module).__name__}", tensor

@@ -10,7 +10,7 @@ from typing import Any
 AfterImport = Callable[[str, Callable[[Any], None]], None]
 
 
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+def monkey_patch(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
 
     def replace(function: Callable[..., Any]) -> None:

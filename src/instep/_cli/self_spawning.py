@@ -15,13 +15,13 @@ from instep._cli.ranks import kill_together
 _COMMAND, _SIGNAL = "INSTEP_RUN", signal.SIGURG  # the variable has its process id. Nothing else sends that signal
 
 
-def watch() -> None:
+def signal_if_ranks_are_spawned() -> None:
     """Signal the command if this interpreter spawns ranks. Call this in each of the script's interpreters."""
     if command := os.environ.get(_COMMAND):
         spawning.install(lambda: os.kill(int(command), _SIGNAL), _COMMAND)
 
 
-def when_seen(start_again: Callable[[], object]) -> None:
+def restart_on_signal(start_again: Callable[[], object]) -> None:
     """In the command: on that signal, kill all its children and call `start_again`."""
 
     def end_the_ranks(*_: object) -> None:

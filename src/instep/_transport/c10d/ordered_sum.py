@@ -11,7 +11,7 @@ from torch import Tensor
 
 from instep._tensors import packing
 from instep._transport.c10d.link import Link
-from instep._transport.data import AddFn, Vector
+from instep._transport.data import AddFn, OrderedSum
 
 HAVE_ALL_TO_ALL = {"gloo", "nccl", "ucc", "xccl"}  # a registered backend may have only what DDP needs
 _CPU_CHUNK_BYTES, _CHUNK_BYTES, _SMALL_BYTES = 4 << 20, 32 << 20, 1 << 10
@@ -30,7 +30,7 @@ class OrderedReducer:
     ) -> None:
         self._link, self._rank, self._counts, self._add, self._all_gather = link, rank, counts, add, all_gather
 
-    def run(self, sums: Iterable[Vector]) -> None:
+    def run(self, sums: Iterable[OrderedSum]) -> None:
         """Compute the sums in a pipeline, in which each chunk is one stage behind the one before it.
 
         All ranks go through the same stages, and so launch their collectives in one order.
@@ -40,7 +40,7 @@ class OrderedReducer:
         for chunk in itertools.chain(self._chunks(sums), drain):
             in_flight = [stages for stages in (*in_flight, chunk) if next(stages, False)]
 
-    def _chunks(self, sums: Iterable[Vector]) -> Iterator[Stages]:
+    def _chunks(self, sums: Iterable[OrderedSum]) -> Iterator[Stages]:
         for terms, total, when_done in sums:
             in_slices = total.nbytes > _SMALL_BYTES and self._link.backend_name(total.device.type) in HAVE_ALL_TO_ALL
             sum_chunk = self._sum_in_slices if in_slices else self._sum_gathered

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from instep._transport.peers import liveness, ring
 from instep._transport.peers.liveness import Endpoint, LivenessServer, Message
-from instep._utils.errors import InstepError, PeerError, StallError, name_ranks, rank_table
-from instep._utils.user_code import describe_stack, main_frame, user_line
+from instep._utils.errors import InstepError, PeerError, StallError, format_ranks, rank_table
+from instep._utils.user_code import describe_stack, main_thread_frame, user_line
 
 _LONG_QUERY_S = 1.5
 _SHORT_QUERY_S = 0.5
@@ -29,7 +29,7 @@ class Awaited(NamedTuple):
     line: str  # of the script
 
 
-class Verdict(NamedTuple):
+class GroupFailure(NamedTuple):
     """Why the ranks of a group can no longer work together. Every rank raises it as an error."""
 
     text: str
@@ -54,7 +54,7 @@ class PeerMonitor:
 
     def __init__(self, rank: int, global_ranks: list[int], host: str) -> None:
         self.global_rank = global_ranks[rank]
-        self.verdict: Verdict | None = None
+        self.failure: GroupFailure | None = None
         # The progress counters: how many operations of each kind this rank has started and finished.
         self.started = {"waits": 0, "collectives": 0, "buckets": 0}
         self.finished = {"waits": 0, "collectives": 0}
@@ -103,7 +103,7 @@ class PeerMonitor:
         )
         return max(counts, default=0)
 
-    def find_dead(self, awaited: Awaited, seconds: float = _SHORT_QUERY_S) -> Verdict | None:
+    def find_dead(self, awaited: Awaited, seconds: float = _SHORT_QUERY_S) -> GroupFailure | None:
         """Return a failure if any neighbour has died or exited without finishing the awaited operation."""
         replies = self._query(self._neighbours, {}, seconds)
         gone: dict[int, Message | None] = {}  # with the exit notice, if the rank has sent one
@@ -129,9 +129,9 @@ class PeerMonitor:
         if not rows:
             return None
         scope = "" if self._monitors_all else f", of the {len(self._neighbours)} after rank {self.global_rank}"
-        return f"{name_ranks(rows)} did not arrive{scope}.\n{rank_table(rows)}"
+        return f"{format_ranks(rows)} did not arrive{scope}.\n{rank_table(rows)}"
 
-    def search(self, awaited: Awaited, timeout: float | None) -> Verdict | None:
+    def search(self, awaited: Awaited, timeout: float | None) -> GroupFailure | None:
         """Search the whole group for dead ranks, and also for absent ones if a `timeout` has expired.
 
         In a big job, all ranks help: each checks its own neighbours.
@@ -140,11 +140,11 @@ class PeerMonitor:
         if found is None and not self._monitors_all:
             self._join_search(awaited, timeout)
             deadline = time.monotonic() + _SEARCH_S
-            while self.verdict is None and time.monotonic() < deadline:
+            while self.failure is None and time.monotonic() < deadline:
                 time.sleep(0.05)
-        return self.verdict or found
+        return self.failure or found
 
-    def _check_neighbours(self, awaited: Awaited, timeout: float | None) -> Verdict | None:
+    def _check_neighbours(self, awaited: Awaited, timeout: float | None) -> GroupFailure | None:
         if dead := self.find_dead(awaited, _LONG_QUERY_S):
             return dead
         is_waiting = timeout is not None and self.started[awaited.counter] >= awaited.number
@@ -163,13 +163,13 @@ class PeerMonitor:
 
     # Telling the other ranks
 
-    def announce(self, failure: Verdict) -> None:
+    def announce(self, failure: GroupFailure) -> None:
         """Record the group's failure, unless it has one already, and tell all ranks.
 
         They would otherwise blame this rank when it exits.
         """
-        if self.verdict is None:
-            self.verdict = failure
+        if self.failure is None:
+            self.failure = failure
             self._gossip({"failure": failure})
 
     def announce_own_exit(self, cause: str) -> None:
@@ -178,7 +178,7 @@ class PeerMonitor:
 
     def send_exit_notice(self, cause: str) -> None:
         """Tell the ranks that monitor this one that it leaves, so that any that still waits for it can say why."""
-        if self.verdict is None:
+        if self.failure is None:
             notice = {"rank": self._rank, "finished": self.finished, "cause": cause}
             self._query(ring.preceding(self._rank, len(self._global_ranks)), {"exit": notice}, _SHORT_QUERY_S)
 
@@ -191,15 +191,15 @@ class PeerMonitor:
         """Handle another rank's message, on the server's thread, and return the reply."""
         if "exit" in message:
             self._exit_notices[message["exit"]["rank"]] = message["exit"]
-        if "failure" in message and self.verdict is None:
-            self.verdict = Verdict(*message["failure"])
+        if "failure" in message and self.failure is None:
+            self.failure = GroupFailure(*message["failure"])
             self._run_on_thread(lambda: self._gossip(message))
         if "search" in message:
             self._join_search(Awaited(*message["search"]), message["timeout"])
         # Copied in this order, so that the buckets of a later gradient sync never come with an earlier count of waits.
         reply: Message = {"started": dict(self.started), "finished": dict(self.finished)}
         if "stack" in message:
-            reply["stack"] = describe_stack(main_frame())
+            reply["stack"] = describe_stack(main_thread_frame())
         return reply
 
     def _run_on_thread(self, task: Callable[[], None]) -> None:
@@ -216,12 +216,12 @@ class PeerMonitor:
         return liveness.query(peers, message, seconds)
 
 
-def timeout_failure(timeout: float, awaited: Awaited, absent: str | None) -> Verdict:
+def timeout_failure(timeout: float, awaited: Awaited, absent: str | None) -> GroupFailure:
     """Return the failure for a wait that has timed out. `absent` describes the missing ranks, if there are any."""
     absent = (
         absent or "all ranks have arrived, but their data has not. The network may be slow or cut, or a device hung."
     )
-    return Verdict(
+    return GroupFailure(
         f"gave up after {timeout:g} s at {awaited.line}: {absent}\n"
         "Every rank must make the same backward passes and collective calls. If that rank "
         "is only slow, pass a longer timeout= to instep.replicate.",
@@ -229,7 +229,7 @@ def timeout_failure(timeout: float, awaited: Awaited, absent: str | None) -> Ver
     )
 
 
-def _exit_failure(causes: dict[int, str | None], line: str | None) -> Verdict:
+def _exit_failure(causes: dict[int, str | None], line: str | None) -> GroupFailure:
     """Return the failure for ranks that have left.
 
     `causes` has each one's error by global rank: "" if its script ended normally, and None if it sent no exit notice.
@@ -248,4 +248,4 @@ def _exit_failure(causes: dict[int, str | None], line: str | None) -> Verdict:
     )
     table = rank_table({rank: [describe(cause)] for rank, cause in causes.items()})
     when = f"while the others waited at {line}" if line else "in the middle of a collective"
-    return Verdict(f"{name_ranks(causes)} left {when}.\n{table}\n{advice}", ranks=list(causes))
+    return GroupFailure(f"{format_ranks(causes)} left {when}.\n{table}\n{advice}", ranks=list(causes))

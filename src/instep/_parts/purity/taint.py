@@ -20,43 +20,47 @@ class PartCall:
     part: Hashable
 
 
-class Origin(NamedTuple):
+class Taint(NamedTuple):
     """What a value depends on. A weight, a constant or a cache depends on none of these."""
 
-    is_of_a_part: bool = False  # on a part's data or random numbers
-    leak: Mark | None = None  # on this write, which another part made
+    depends_on_part: bool = False  # on a part's data or random numbers
+    leak: WriteRecord | None = None  # on this write, which another part made
     buffers: frozenset[Hashable] = frozenset()  # on the values that these buffers had when the call began
 
-    def union(self, other: Origin) -> Origin:
+    def union(self, other: Taint) -> Taint:
         if other is self or other is UNTAINTED:
             return self
         if self is UNTAINTED:
             return other
-        return Origin(self.is_of_a_part or other.is_of_a_part, self.leak or other.leak, self.buffers | other.buffers)
+        return Taint(
+            self.depends_on_part or other.depends_on_part, self.leak or other.leak, self.buffers | other.buffers
+        )
 
 
-UNTAINTED, PART_TAINT = Origin(), Origin(is_of_a_part=True)
+UNTAINTED, PART_TAINT = Taint(), Taint(depends_on_part=True)
 
 
 @dataclass(eq=False, slots=True)
-class Mark:
+class WriteRecord:
     """The record of one write to a storage."""
 
     call: PartCall
-    origin: Origin
+    taint: Taint
     line: str  # of the user's code, or "" if the values are a part's data
-    predecessor: Mark | None = None  # an earlier part's write that this one updates without any data, as a counter does
+    predecessor: WriteRecord | None = (
+        None  # an earlier part's write that this one updates without any data, as a counter does
+    )
     checksum: int | None = None  # of the storage when the latest part began; only for what may be a counter
     is_summed_loss: bool = False  # the value comes from a loss function with `reduction="sum"`
 
-    def taint_for(self, reader: PartCall) -> Origin:
+    def taint_for(self, reader: PartCall) -> Taint:
         """Return the taint that a call picks up by reading the written values."""
         if reader is self.call:
-            return self.origin
-        if not self.origin.is_of_a_part:
+            return self.taint
+        if not self.taint.depends_on_part:
             return UNTAINTED
         is_same_part = reader.part == self.call.part
-        return Origin(is_of_a_part=True, leak=self.origin.leak if is_same_part else self)
+        return Taint(depends_on_part=True, leak=self.taint.leak if is_same_part else self)
 
 
 class _Region(NamedTuple):
@@ -85,25 +89,25 @@ class StorageHistory:
         self.storage = weakref.ref(storage)
         self.overwrite(None)
 
-    def overwrite(self, write: Mark | None) -> None:
+    def overwrite(self, write: WriteRecord | None) -> None:
         """Forget all earlier writes. With None, the storage becomes untainted."""
         self.full_write = write
         self.version: int | None = None  # of the tensor that was written last, just after that write
-        self._partial_writes: list[tuple[_Region, Mark]] = []
-        self._distinct: dict[tuple[PartCall, Origin], Mark] = {}  # the last partial write of each call and taint
+        self._partial_writes: list[tuple[_Region, WriteRecord]] = []
+        self._distinct: dict[tuple[PartCall, Taint], WriteRecord] = {}  # the last partial write of each call and taint
         # For each element, the number of the last partial write to it, from 1, or else 0. It is built on demand.
         self._last_writer: Tensor | None = None
         self._replayed = 0  # the count of partial writes that `_last_writer` includes
 
-    def add_write(self, tensor: Tensor, indexing: Indexing | None, write: Mark) -> None:
+    def add_write(self, tensor: Tensor, indexing: Indexing | None, write: WriteRecord) -> None:
         full = self.full_write
         if indexing is None and covers_its_storage(tensor):
             self.overwrite(write)
-        elif full is not None and full.call is write.call and full.origin.is_of_a_part:
-            self.full_write = Mark(write.call, full.origin.union(write.origin), write.line)
+        elif full is not None and full.call is write.call and full.taint.depends_on_part:
+            self.full_write = WriteRecord(write.call, full.taint.union(write.taint), write.line)
         else:
             self._partial_writes.append((_Region.of(tensor, indexing), write))
-            self._distinct[write.call, write.origin] = write
+            self._distinct[write.call, write.taint] = write
 
     @property
     def has_partial_writes(self) -> bool:
@@ -112,25 +116,25 @@ class StorageHistory:
     def is_fully_written_by(self, call: PartCall) -> bool:
         return self.full_write is not None and self.full_write.call is call
 
-    def marks(self) -> list[Mark]:
+    def writes(self) -> list[WriteRecord]:
         """List the full write, and one partial write for each call and taint."""
         return [*filter(None, [self.full_write]), *self._distinct.values()]
 
-    def taint_for(self, reader: PartCall, tensor: Tensor, indexing: Indexing | None) -> Origin:
+    def taint_for(self, reader: PartCall, tensor: Tensor, indexing: Indexing | None) -> Taint:
         """Return the taint that a call picks up by reading a tensor in this storage."""
         if not self._partial_writes:
             return UNTAINTED if self.full_write is None else self.full_write.taint_for(reader)
-        taint = _taint_of_all(self.marks(), reader)
+        taint = _taint_of_all(self.writes(), reader)
         if taint.leak is None:
             return taint
         # Parts may each keep their own rows in one tensor. So only the elements that are read can show a leak.
         return _taint_of_all(self._writes_in(_Region.of(tensor, indexing)), reader)
 
-    def _writes_in(self, region: _Region) -> list[Mark]:
+    def _writes_in(self, region: _Region) -> list[WriteRecord]:
         """List the last writes to a region's elements, or all writes if the elements cannot be told apart."""
         storage, new_writes = self.storage(), self._partial_writes[self._replayed :]
         if storage is None or any(written.itemsize != region.itemsize for written, _ in new_writes):
-            return self.marks()
+            return self.writes()
         with disable_dispatch_modes(), torch.inference_mode(False), torch.device("cpu"):
             last_writer = self._update_last_writer(storage.nbytes() // region.itemsize)
             numbers = region.select(last_writer).unique().tolist()
@@ -149,7 +153,7 @@ class StorageHistory:
         return self._last_writer
 
 
-def _taint_of_all(writes: list[Mark], reader: PartCall) -> Origin:
+def _taint_of_all(writes: list[WriteRecord], reader: PartCall) -> Taint:
     taint = UNTAINTED
     for write in writes:
         taint = taint.union(write.taint_for(reader))
