@@ -19,7 +19,7 @@ from instep._engine.model.replica import Replica
 from instep._engine.runtime import runtime
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._tensors.kinds import is_plain_dense
-from instep._torch.tensors import may_share_memory, set_gradients
+from instep._torch.tensors import foreach_div_, foreach_mul_, may_share_memory, set_gradients
 from instep._utils.errors import RefusalError, format_list
 
 
@@ -43,7 +43,7 @@ class PartGradients:
             if (now := replica.read_gradients()).present:
                 self._found[replica] = now.present
                 borrowed = replica.gradient_state.maybe_borrowed - replica.gradient_state.assigned
-                self._rescale(replica, now, now.present, borrowed, torch._foreach_div_)
+                self._rescale(replica, now, now.present, borrowed, foreach_div_)
 
     def _trained(self) -> list[Replica]:
         return [each for each in runtime.replicas() if self._input_ids is None or each.mask_of_ids(self._input_ids)]
@@ -98,7 +98,7 @@ class PartGradients:
             replica.gradient_state.maybe_borrowed = new & summed
             if unreduced := now.present - summed:
                 replica.gradient_state.observe(now)
-                self._rescale(replica, now, unreduced, new, torch._foreach_mul_)
+                self._rescale(replica, now, unreduced, new, foreach_mul_)
 
 
 def _own_memory(now: GradientSnapshot, mask: ModelMask) -> None:

@@ -24,6 +24,8 @@ foreach_copy: Callable[[Any, Any], object] = torch._foreach_copy_
 
 _gradient, _version, _attributes = attrgetter("grad"), attrgetter("_version"), attrgetter("__dict__")
 _cdata, _device = attrgetter("_cdata"), attrgetter("device")
+# One kernel for a whole list of tensors.
+foreach_add_, foreach_mul_, foreach_div_ = torch._foreach_add_, torch._foreach_mul_, torch._foreach_div_
 
 
 def get_gradients(parameters: Sequence[Tensor | None]) -> list[Tensor | None]:

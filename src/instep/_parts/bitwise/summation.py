@@ -20,7 +20,7 @@ from instep._parts.part import Assignment
 from instep._parts.summation import Summation
 from instep._protocol.masks import ModelMask
 from instep._tensors.kinds import is_plain_dense
-from instep._torch.tensors import get_gradients, set_gradients
+from instep._torch.tensors import foreach_add_, get_gradients, set_gradients
 from instep._transport.connect import Transport
 from instep._utils.errors import format_list
 
@@ -29,7 +29,7 @@ Gradients = dict[int, Tensor]  # by the ids of their parameters
 
 def _add(left: Gradients, right: Gradients) -> Gradients:
     if common := list(filter(left.__contains__, right)):
-        torch._foreach_add_(list(map(left.__getitem__, common)), list(map(right.__getitem__, common)))
+        foreach_add_(list(map(left.__getitem__, common)), list(map(right.__getitem__, common)))
     return right | left
 
 
@@ -48,7 +48,7 @@ class _EarlierGradients:
         sums = get_gradients(self._parameters)
         has_sum = list(map(is_not, sums, repeat(None)))
         if any(has_sum):
-            torch._foreach_add_(list(compress(self._gradients, has_sum)), list(compress(sums, has_sum)))  # type: ignore[arg-type]
+            foreach_add_(list(compress(self._gradients, has_sum)), list(compress(sums, has_sum)))  # type: ignore[arg-type]
         set_gradients(self._parameters, self._gradients)
         # Otherwise they would all count as edited by the script, and the step would wait for their checksums.
         if self._present and self._replica.names is self._names:
