@@ -16,7 +16,7 @@ RUN = [sys.executable, "-m", "instep", "run", "--standalone", "--local-addr=127.
 
 
 def train(name, folder):
-    """Each rank writes a line for each step: its process, the number of ranks, and when the step began and ended."""
+    """Train for ever. Each rank logs each step: its process id, the world size, and when the step began and ended."""
     import torch
     from workloads import WORKLOADS
 
@@ -41,6 +41,8 @@ def train(name, folder):
 
 
 class Job(contextlib.ExitStack):
+    """A job that runs `train` under `instep run`, and is killed on exit."""
+
     def __init__(self, name, ranks, survives):
         super().__init__()
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
@@ -48,9 +50,9 @@ class Job(contextlib.ExitStack):
         self._log.touch()
         command = [*RUN, f"-n={ranks}", *["--survive"] * survives, __file__, "--rank-of", name, folder]
         self._launcher = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        self.callback(self.tell_all, psutil.Process.kill)
+        self.callback(self.for_each_process, psutil.Process.kill)
 
-    def tell_all(self, call):
+    def for_each_process(self, call):
         for process in [self._launcher, *self._launcher.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 call(process)
@@ -59,44 +61,45 @@ class Job(contextlib.ExitStack):
         lines = [list(map(float, line.split())) for line in self._log.read_text().split("\n")[:-1]]
         return [line for line in lines if line[2] > moment]
 
-    def wait_until_whole(self):
-        """Give a process that has just made a step with all ranks."""
+    def wait_for_all_ranks(self):
+        """Wait for a step that all ranks make, and return the id of one of their processes."""
         moment = time.time()
-        while not (whole := [process for process, size, *_ in self.steps_since(moment) if size == self._ranks]):
+        while not (pids := [process for process, size, *_ in self.steps_since(moment) if size == self._ranks]):
             assert time.time() < moment + 120, "the job makes no steps"
             time.sleep(0.25)
-        return int(whole[-1])
+        return int(pids[-1])
 
     def seconds_after_a_kill(self):
-        """Give the time until the end of a step that the victim cannot have had a share in."""
-        victim = psutil.Process(self.wait_until_whole())
+        """Kill a rank, and return the time until the end of the first step that it cannot have worked on."""
+        victim = psutil.Process(self.wait_for_all_ranks())
         before = {line[0] for line in self.steps_since(0)}
         victim.kill()
         moment = time.time()
         time.sleep(2)
-        self.wait_until_whole()
+        self.wait_for_all_ranks()
         later = [line for line in self.steps_since(0) if line[3] > moment]
         return min(end for process, size, _, end in later if size < self._ranks or process not in before) - moment
 
     def seconds_of_a_step(self):
-        self.tell_all(psutil.Process.resume)
+        self.for_each_process(psutil.Process.resume)
         moment = time.time() + 0.05
         while len(steps := self.steps_since(moment)) < 3 * self._ranks:
             time.sleep(0.7)
-        self.tell_all(psutil.Process.suspend)
+        self.for_each_process(psutil.Process.suspend)
         return statistics.median(end - start for *_, start, end in steps)
 
 
 def cost_of_a_step(name, turns):
-    """The two jobs take turns. The other is frozen meanwhile, with its supervisors and its store."""
+    """Time a job with and one without --survive in turns. The idle one is frozen, with its supervisors and store."""
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(Job(name, 2, survives)) for survives in (False, True)]
         for job in jobs:
-            job.wait_until_whole()
-            job.tell_all(psutil.Process.suspend)
+            job.wait_for_all_ranks()
+            job.for_each_process(psutil.Process.suspend)
         pairs = [[job.seconds_of_a_step() for job in jobs] for _ in range(turns)]
     plain = statistics.median(without for without, _ in pairs)
-    return f"{plain * 1e3:.0f} ms | {statistics.median(with_it / without for without, with_it in pairs) - 1:+.1%}"
+    overhead = statistics.median(with_survive / without for without, with_survive in pairs) - 1
+    return f"{plain * 1e3:.0f} ms | {overhead:+.1%}"
 
 
 def main():

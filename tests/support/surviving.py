@@ -22,8 +22,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import instep
 from instep._engine.runtime import runtime
-from instep._survive.roster import Board, Settings
-from instep._survive.script import run_rank
+from instep._survive.rank_main import run_rank
+from instep._survive.roster import HostSettings, RosterStore
 from instep._survive.supervisor import Supervisor
 from support import platforms
 from support.job import Augmented, dropping_net
@@ -34,13 +34,19 @@ scenario = None  # which each rank inherits
 
 
 def once(label):
-    """Say whether this is the first time that any process of the job has asked."""
+    """Return whether this is the first time that any process of the job has asked."""
     with contextlib.suppress(FileExistsError), open(f"once-{label}", "x"):
         return True
     return False
 
 
+def is_rank():
+    """Return whether this is a rank of the job, and not the one-process reference."""
+    return "RANK" in os.environ
+
+
 def die(label, number=signal.SIGKILL):
+    """Kill this process, unless one has already died with this label."""
     if once(label):
         os.kill(os.getpid(), number)
 
@@ -58,6 +64,7 @@ def die_in(owner, method, label, is_due):
 
 
 def rows(index, count):
+    """Return one shard of a stream. The shards differ in length."""
     numbers = list(range(index, 43 + 5 * index, count))
     random.shuffle(numbers)
     return (Augmented(80)[number] for number in numbers)
@@ -110,8 +117,14 @@ class Training:
     def after_step(self):
         pass
 
+    def load(self, **more):
+        return instep.load("run.pt", missing_ok=True, **self.state, **more)
+
+    def save(self, **options):
+        instep.save("run.pt", **self.state, **options)
+
     def run(self):
-        instep.load("run.pt", missing_ok=True, **self.state)
+        self.load()
         self.after_load()
         while self.step < self.steps:
             for batch in self.batches:
@@ -121,15 +134,18 @@ class Training:
                 self.after_step()
                 if self.job.stop_requested() or self.step == self.steps:
                     break
-                self.wait_for_newcomers()
+                self.wait_for_joining_ranks()
+        return self.result()
+
+    def result(self):
         result = {name: thing.state_dict() for name, thing in self.state.items() if name != "batches"}
         return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
 
-    def wait_for_newcomers(self):
-        """These jobs are too short for a replacement to be in time by itself."""
-        if (lease := getattr(runtime.fault_tolerance, "_lease", None)) and lease.settings.max_restarts != 0:
+    def wait_for_joining_ranks(self):
+        """Wait for a lost rank's replacement, since these jobs are too short for it to be in time by itself."""
+        if (lease := getattr(runtime.fault_tolerance, "lease", None)) and lease.settings.max_restarts != 0:
             deadline = time.monotonic() + 5
-            while len(lease.change().having("member", "waiting")) < self.ranks and time.monotonic() < deadline:
+            while len(lease.read_roster().in_state("member", "waiting")) < self.ranks and time.monotonic() < deadline:
                 time.sleep(0.02)
 
 
@@ -144,7 +160,7 @@ def _supervise(settings, local_rank, ranks, folder):
     os.environ["RANK"] = str(local_rank)
     if (name := (supervisor := Supervisor(settings)).fork_ranks()) is not None:
         try:
-            run_rank(settings, name, supervisor.budget, ["main.py"])
+            run_rank(settings, name, supervisor.restart_policy, ["main.py"])
         except SystemExit as end:
             os._exit(end.code)
         except BaseException:
@@ -156,6 +172,8 @@ def _supervise(settings, local_rank, ranks, folder):
 
 
 class Outcome:
+    """What a job has left: its log, the result of each rank that finished, and the labels of the faults it met."""
+
     def __init__(self, folder, roster):
         self.log, self.is_finished = (folder / "log").read_text(), roster.is_finished
         self.results = [torch.load(path, weights_only=False) for path in sorted(folder.glob("result-*"))]
@@ -163,7 +181,7 @@ class Outcome:
 
 
 def survive(train, folder, ranks=3, max_restarts=None, lease_s=30, limit=80, meanwhile=None):
-    """Run `train()` in each rank, and give what has come of the job."""
+    """Run `train()` in each rank, and return the `Outcome`. `meanwhile` is called repeatedly while the job runs."""
     global scenario
 
     def scenario():
@@ -185,17 +203,17 @@ def survive(train, folder, ranks=3, max_restarts=None, lease_s=30, limit=80, mea
     (host := context.Process(target=host_store)).start()
     processes = [host]
     try:
-        settings = Settings("127.0.0.1", reader.recv(), "test", "host", 1, lease_s, max_restarts)
-        board = Board(settings)
-        board.change(lambda roster: roster.founding_hosts.update(host=ranks))
+        settings = HostSettings("127.0.0.1", reader.recv(), "test", "host", 1, lease_s, max_restarts)
+        roster_store = RosterStore(settings)
+        roster_store.update(lambda roster: roster.initial_hosts.update(host=ranks))
         processes += [context.Process(target=_supervise, args=(settings, rank, ranks, folder)) for rank in range(ranks)]
         for process in processes[1:]:
             process.start()
         deadline = time.monotonic() + limit
         while any(process.is_alive() for process in processes[1:]):
             assert time.monotonic() < deadline, f"the job hung:\n{(folder / 'log').read_text()[-6000:]}"
-            meanwhile(board, processes[1:]) if meanwhile else time.sleep(0.05)
-        return Outcome(folder, board.read())
+            meanwhile(roster_store, processes[1:]) if meanwhile else time.sleep(0.05)
+        return Outcome(folder, roster_store.read())
     finally:
         for process in filter(multiprocessing.Process.is_alive, processes):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -205,7 +223,7 @@ def survive(train, folder, ranks=3, max_restarts=None, lease_s=30, limit=80, mea
 
 
 def assert_ends_like_one_process(outcome, train, folder, restarts=False):
-    """`restarts` says whether all ranks must have restarted. The reference meets no fault."""
+    """Compare with `train()` in one process, without faults. `restarts` is whether all ranks must have restarted."""
     assert outcome.is_finished and outcome.results, outcome.log
     assert restarts == ("no rank has survived" in outcome.log), outcome.log
     # A restart would hide a fault of instep's own.
@@ -223,15 +241,24 @@ def assert_ends_like_one_process(outcome, train, folder, restarts=False):
         assert_close(result, expected)
 
 
-def check(train, folder, faults, **options):
+def assert_survives(train, folder, faults, ends_with=None, **options):
+    """Run a job that must meet these faults without a restart, and finish on `ends_with` ranks if that is given."""
     outcome = survive(train, folder, **options)
     assert_ends_like_one_process(outcome, train, folder)
     assert outcome.faults == set(faults), outcome.log
+    assert ends_with in (None, len(outcome.results)), outcome.log
+    return outcome
+
+
+def assert_restarts(train, folder, **options):
+    """Run a job in which all ranks must restart, and which must still end like one process."""
+    outcome = survive(train, folder, **options)
+    assert_ends_like_one_process(outcome, train, folder, restarts=True)
     return outcome
 
 
 def assert_close(actual, expected):
-    """Do as torch's own, for states that hold strings and None too."""
+    """Like `torch.testing.assert_close`, for states that hold strings and None too."""
     (ours, our_tree), (theirs, their_tree) = map(torch.utils._pytree.tree_flatten, (actual, expected))
     assert our_tree.num_leaves == their_tree.num_leaves
     for one, other in zip(ours, theirs, strict=True):

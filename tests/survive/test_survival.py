@@ -1,9 +1,7 @@
 """A job that loses ranks ends with the weights of one process, and with no checkpoint file."""
 
 import contextlib
-import itertools
 import os
-import random
 import signal
 import threading
 import time
@@ -24,22 +22,30 @@ from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import runtime
 from instep._survive import lease
 from instep._survive.membership import Membership
-from instep._survive.parts_loop import PartsLoop
+from instep._survive.parts_loop import RetryingPartsLoop
 from instep._transport.shm.segment import Segment
 from support import platforms, scripts, surviving
-from support.job import Augmented, descend, dropping_net
-from support.surviving import Training, assert_ends_like_one_process, check, die, die_in, rows, survive
+from support.job import Augmented, dropping_net
+from support.surviving import (
+    Training,
+    assert_survives,
+    die,
+    die_in,
+    is_rank,
+    rows,
+    survive,
+)
 
 pytestmark = pytest.mark.devices("cpu", "sim")
 
 
 @pytest.mark.quick(1)
-def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
+def test_kills_in_a_part_a_commit_and_a_barrier(transport, tmp_path):
     def train():
         run = Training(steps=16)
         die_in(GradientSync, "_average_all", "average", lambda *_: run.is_at(1, rank=0))
         die_in(GradientSync, "_commit", "commit", lambda *_: run.is_at(4, rank=2))
-        die_in(PartsLoop, "_close", "closing", lambda *_: run.is_at(7, rank=1))
+        die_in(RetryingPartsLoop, "_final_barrier", "final barrier", lambda *_: run.is_at(7, rank=1))
         run.optimizer.register_step_post_hook(lambda *_: run.die_at(10, 0, "step"))
         run.after_step = lambda: 1 / (not (run.is_at(13, rank=1) and surviving.once("error")))
         result = run.run()
@@ -49,7 +55,7 @@ def test_kills_in_a_part_a_commit_and_a_meeting(transport, tmp_path):
             assert (run.job.rank, run.job.size, total.item()) == (dist.get_rank(), dist.get_world_size(), run.job.size)
         return result
 
-    outcome = check(train, tmp_path, ["average", "commit", "closing", "step", "error"])
+    outcome = assert_survives(train, tmp_path, ["average", "commit", "final barrier", "step", "error"])
     assert len(outcome.results) == 3 and not (tmp_path / "run.pt").exists()
     assert outcome.log.count("instep: lost rank") == 5 and "lost rank 0 of 3, and went on with 2 after" in outcome.log
 
@@ -74,7 +80,7 @@ def test_kills_in_backward_and_in_map(transport, tmp_path):
         run.descend = descend
         return run.run()
 
-    check(train, tmp_path, ["backward", "map"])
+    assert_survives(train, tmp_path, ["backward", "map"])
 
 
 @pytest.mark.devices("cpu")
@@ -95,14 +101,14 @@ def test_kills_in_an_evaluation_with_gradients_on_and_in_a_part_that_skips(tmp_p
         run.descend, run.after_step = descend, evaluate
         return run.run()
 
-    check(train, tmp_path, ["evaluation", "beside a skip"], ranks=2)
+    assert_survives(train, tmp_path, ["evaluation", "beside a skip"], ranks=2)
 
 
 @pytest.mark.devices("cpu")
-def test_a_kill_in_zipped_batches_whose_gradient_goes_to_a_loose_input_too(tmp_path):
+def test_a_kill_in_zipped_batches_whose_gradient_goes_to_an_unreplicated_input_too(tmp_path):
     def train():
         run, shift = Training(steps=6, ranks=2, drop_last=True), torch.zeros(3, requires_grad=True)
-        die_in(PartsLoop, "_close", "closing", lambda *_: run.is_at(4, rank=1))
+        die_in(RetryingPartsLoop, "_final_barrier", "final barrier", lambda *_: run.is_at(4, rank=1))
 
         def descend(batch):
             run.optimizer.zero_grad()
@@ -117,7 +123,7 @@ def test_a_kill_in_zipped_batches_whose_gradient_goes_to_a_loose_input_too(tmp_p
         run.descend = descend
         return run.run()
 
-    check(train, tmp_path, ["zipped", "closing"], ranks=2)
+    assert_survives(train, tmp_path, ["zipped", "final barrier"], ranks=2)
 
 
 @pytest.mark.quick(1)
@@ -126,85 +132,84 @@ def test_two_at_once_during_a_regroup_and_during_the_copy(transport, tmp_path):
         run = Training(steps=18, ranks=4)
         run.after_step = lambda: run.step == 2 and run.job.rank < 2 and die(f"both-{run.job.rank}")
         run.optimizer.register_step_pre_hook(lambda *_: run.die_at(5, 3, "first"))
-        die_in(Membership, "_form", "forming", lambda *_: Path("once-first").exists() and run.job.rank == 0)
+        die_in(Membership, "_form_group", "forming", lambda *_: Path("once-first").exists() and run.job.rank == 0)
         die_in(Membership, "_add_models", "agreeing", lambda *_: run.step >= 8 and run.job.rank == 1)
         die_in(
             TreeTransfer,
             "_copy_data",
             "source",
-            lambda transfer, *_: run.step > 8 and is_copy_to_a_newcomer(transfer, True),
+            lambda transfer, *_: run.step > 8 and is_copy_to_a_joining_rank(transfer, True),
         )
-        die_in(TreeTransfer, "_copy_data", "target", lambda transfer, *_: is_copy_to_a_newcomer(transfer, False))
+        die_in(TreeTransfer, "_copy_data", "target", lambda transfer, *_: is_copy_to_a_joining_rank(transfer, False))
         run.optimizer.register_step_pre_hook(lambda *_: run.die_at(9, 2, "later"))
         return run.run()
 
-    def is_copy_to_a_newcomer(transfer, is_source):
+    def is_copy_to_a_joining_rank(transfer, is_source):
         tree = transfer._tree if transfer._route.is_source else transfer.meta_tree
         return transfer._route.is_source == is_source and isinstance(tree, dict) and "content" in tree
 
     faults = ["both-0", "both-1", "first", "forming", "agreeing", "source", "target", "later"]
-    assert len(check(train, tmp_path, faults, ranks=4).results) == 4
+    assert_survives(train, tmp_path, faults, ranks=4, ends_with=4)
 
 
 @pytest.mark.devices("cpu")
-@pytest.mark.parametrize("meeting", ["the end of the loop", "the parts", "optimizer.step", "job.stop_requested"])
-def test_one_survivor_is_a_meeting_ahead_of_the_other(meeting, tmp_path, monkeypatch):
+@pytest.mark.parametrize("where", ["the end of the loop", "the parts", "optimizer.step", "job.stop_requested"])
+def test_one_survivor_is_a_header_exchange_ahead_of_the_other(where, tmp_path, monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", "shm")
 
     def train():
-        run, meet, arrive = Training(steps=5), ReplicaGroup.exchange_headers, Segment.arrive
+        run, exchange, arrive = Training(steps=5), ReplicaGroup.exchange_headers, Segment.arrive
 
         def reach_one_peer_and_die(segment):
             segment._post(segment._others[-1])
             die("halfway")
 
-        def meeting_halfway(group, vote, doing, *others, **options):
-            doing = "the parts" if doing == "the end of a batch's parts" else doing  # the engine's, before the guard's
-            is_due = run.step == 2 and doing.startswith(meeting) and run.job.size == 3
+        def exchange_halfway(group, build, doing, *others, **options):
+            doing = (
+                "the parts" if doing == "the end of a batch's parts" else doing
+            )  # the exchange before the final barrier
+            is_due = run.step == 2 and doing.startswith(where) and run.job.size == 3
             Segment.arrive = reach_one_peer_and_die if is_due and run.job.rank == 0 else arrive
-            result = meet(group, vote, doing, *others, **options)
+            result = exchange(group, build, doing, *others, **options)
             if is_due:  # its token for the next barrier would let the other rank through this one
                 scripts.eventually(lambda: group.link.waiter.monitor.failure)
             return result
 
-        def noting_who_is_ahead(ranks, *arguments):
-            reports = regroup(ranks, *arguments)
-            if len({done for done, *_ in reports}) > 1:
+        def regroup_and_compare_counts(membership, *arguments):
+            reports = regroup(membership, *arguments)
+            if len({finished for finished, *_ in reports}) > 1:
                 surviving.once("apart")
             return reports
 
-        regroup, Membership.regroup, ReplicaGroup.exchange_headers = (
-            Membership.regroup,
-            noting_who_is_ahead,
-            meeting_halfway,
-        )
+        regroup, Membership.regroup = Membership.regroup, regroup_and_compare_counts
+        ReplicaGroup.exchange_headers = exchange_halfway
         return run.run(), runtime.steps
 
-    check(train, tmp_path, ["halfway", *["apart"] * (meeting != "the parts")], max_restarts=0)
+    assert_survives(train, tmp_path, ["halfway", *["apart"] * (where != "the parts")], max_restarts=0)
 
 
 @pytest.mark.devices("cpu")
-def test_a_newcomer_keeps_its_state_when_only_the_others_pass_the_end_of_the_copy(tmp_path):
+def test_a_joining_rank_keeps_its_state_when_only_the_others_pass_the_end_of_the_copy(tmp_path):
     def train():
-        run, meet_at = Training(steps=6), ReplicaGroup.barrier
+        run, barrier = Training(steps=6), ReplicaGroup.barrier
 
-        def failing_on_the_newcomer(group, kind, doing, *others, **options):
-            meeting = meet_at(group, kind, doing, *others, **options)
+        def failing_on_the_joining_rank(group, reason, doing, *others, **options):
+            exchange = barrier(group, reason, doing, *others, **options)
             if doing.startswith("the end of the copy") and run.step == 0 and surviving.once("missed"):
-                scripts.eventually(lambda: not runtime.fault_tolerance._lease.change().having("guest"))
+                scripts.eventually(lambda: not runtime.fault_tolerance.lease.read_roster().in_state("receiving"))
                 raise instep.PeerError("a connection broke.")
-            return meeting
+            return exchange
 
-        ReplicaGroup.barrier, run.after_step = failing_on_the_newcomer, lambda: run.die_at(2, 1, "first")
+        ReplicaGroup.barrier, run.after_step = failing_on_the_joining_rank, lambda: run.die_at(2, 1, "first")
         return run.run()
 
-    assert len(check(train, tmp_path, ["first", "missed"]).results) == 3
+    assert_survives(train, tmp_path, ["first", "missed"], ends_with=3)
 
 
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("syncs", [True, False])
 @pytest.mark.quick(1)
-def test_gradients_that_add_up_over_batches_meet_a_loss_and_a_newcomer(syncs, tmp_path):
+def test_gradients_that_add_up_over_batches_meet_a_loss_and_a_joining_rank(syncs, tmp_path):
     def train():
         run = Training(steps=10)
         run.accumulates, descend = 4, run.descend
@@ -217,7 +222,7 @@ def test_gradients_that_add_up_over_batches_meet_a_loss_and_a_newcomer(syncs, tm
         run.descend = accumulate
         return run.run()
 
-    assert len(check(train, tmp_path, ["adding up"]).results) == 3
+    assert_survives(train, tmp_path, ["adding up"], ends_with=3)
 
 
 @pytest.mark.devices("cpu")
@@ -240,13 +245,13 @@ def test_the_drop_in_on_the_scripts_own_group_and_an_evaluation_before_the_first
                 torch.rand(5)
 
     def train():
-        if "RANK" in os.environ:
+        if is_rank():
             dist.init_process_group("gloo")
         run = Wrapped(steps=6, drop_last=True)
         run.run()
         return [parameter.data for parameter in run.model.parameters()]
 
-    assert len(check(train, tmp_path, ["forward"]).results) == 3
+    assert_survives(train, tmp_path, ["forward"], ends_with=3)
 
 
 @pytest.mark.devices("sim")
@@ -259,7 +264,7 @@ def test_the_garbage_of_an_aborted_collective_reaches_no_weight(tmp_path):
                 threading.Timer(0.5, die, ["killed"]).start()
             return loss
 
-    check(lambda: Late(steps=5, parts=3).run(), tmp_path, ["late", "killed"], max_restarts=0)
+    assert_survives(lambda: Late(steps=5, parts=3).run(), tmp_path, ["late", "killed"], max_restarts=0)
 
 
 class Gan(Training):
@@ -307,14 +312,14 @@ class Gan(Training):
 @pytest.mark.quick(1)
 def test_a_gan_with_buffers_and_sums(source, tmp_path):
     def train():
-        parts = {} if "RANK" in os.environ else {"parts": source.get("parts", 5) or 3}
+        parts = {} if is_rank() else {"parts": source.get("parts", 5) or 3}
         run = Gan(count=lambda part: part[1].sum() + 1, **source | parts)
         run.state |= {"critic": run.critic, "critics": run.critics, "log": run.log}
         result = run.run()
         del result["average"]["module.seen"]
         return result
 
-    check(train, tmp_path, ["critic", "generator", "between batches"])
+    assert_survives(train, tmp_path, ["critic", "generator", "between batches"])
 
 
 @pytest.mark.devices("cpu")
@@ -331,24 +336,24 @@ def test_a_frozen_rank_is_dropped_after_its_lease_and_never_saves(tmp_path):
                 os.kill(os.getpid(), signal.SIGSTOP)
 
         dump, checkpoint_file._dump = checkpoint_file._dump, freeze_before_renaming
-        run.after_step = lambda: instep.save("run.pt", wait=False, **run.state)
+        run.after_step = lambda: run.save(wait=False)
         return run.run()
 
-    def wake_at_the_end(board, _):
+    def wake_at_the_end(roster_store, _):
         time.sleep(0.05)
-        if board.read().is_finished and (frozen := tmp_path / "frozen").exists():
+        if roster_store.read().is_finished and (frozen := tmp_path / "frozen").exists():
             for process in map(int, frozen.read_text().split()):
                 os.kill(process, signal.SIGCONT)
                 time.sleep(0.5)
             frozen.unlink()
 
-    check(train, tmp_path, ["frozen"], max_restarts=0, lease_s=2, meanwhile=wake_at_the_end)
+    assert_survives(train, tmp_path, ["frozen"], max_restarts=0, lease_s=2, meanwhile=wake_at_the_end)
     assert torch.load(tmp_path / "run.pt")["schedule"]["last_epoch"] == 8
 
 
 @pytest.mark.devices("cpu")
 def test_on_sigterm_the_others_save_without_waiting_a_whole_lease_for_a_frozen_rank(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "_LONGEST_BEAT_S", 0.2)
+    monkeypatch.setattr(lease, "_MAX_HEARTBEAT_INTERVAL_S", 0.2)
     monkeypatch.setattr(lease, "_LEASE_WHEN_STOPPING_S", 2.0)
 
     def train():
@@ -362,7 +367,7 @@ def test_on_sigterm_the_others_save_without_waiting_a_whole_lease_for_a_frozen_r
 
         run.after_step = after_step
         run.run()
-        instep.save("run.pt", **run.state)
+        run.save()
 
     def stop_once_frozen(_, supervisors):
         time.sleep(0.05)
@@ -374,163 +379,3 @@ def test_on_sigterm_the_others_save_without_waiting_a_whole_lease_for_a_frozen_r
     signalled = []
     outcome = survive(train, tmp_path, ranks=2, lease_s=600, limit=30, meanwhile=stop_once_frozen)
     assert torch.load(tmp_path / "run.pt", map_location="cpu")["schedule"]["last_epoch"] in (3, 4), outcome.log
-
-
-class Unrepeatable(Training):
-    """It saves after each step, and loses rank 1 in something that cannot be done again."""
-
-    def after_step(self):
-        instep.save("run.pt", **self.state)
-
-    def maybe_die(self):
-        self.die_at(3, 1, "there")
-
-    def backward_outside_the_parts(self, batch):
-        self.optimizer.zero_grad()
-        loss = batch.map(self.loss).sum()
-        self.maybe_die()
-        loss.backward()
-        self.optimizer.step()
-
-    def local_gradients(self, batch):
-        self.optimizer.zero_grad()
-        with instep.no_sync():
-            batch.backward(self.loss)
-        self.maybe_die()
-        self.optimizer.step()
-
-    def graph_of_other_ranks(self, batch):
-        self.optimizer.zero_grad()
-        losses = batch.map(lambda x, y: self.loss(x, y))
-        self.maybe_die()
-        self.job.barrier()
-        losses.square().sum().backward()
-        self.optimizer.step()
-
-    def stuck_rank(self, batch):
-        if self.is_at(3, rank=1) and surviving.once("stuck"):
-            time.sleep(600)
-        if dist.is_initialized() and self.step == 3 and self.job.size == 2 and surviving.once("impatient"):
-            runtime.groups[0].link.waiter.set_timeout(0.5)
-        descend(self.model, self.optimizer, batch)
-
-    def own_collective(self, batch):
-        descend(self.model, self.optimizer, batch)
-        self.maybe_die()
-        if dist.is_initialized():
-            dist.all_reduce(torch.ones(1, device="cpu"))
-
-
-@pytest.mark.devices("cpu")
-@pytest.mark.parametrize(
-    ("body", "why"),
-    [
-        ("backward_outside_the_parts", "a collective call that cannot be made again"),
-        ("local_gradients", "gradients that were not averaged yet"),
-        ("graph_of_other_ranks", "between batch.map and the backward pass"),
-        ("stuck_rank", "a rank is stuck"),
-        ("own_collective", "collective call"),
-    ],
-)
-@pytest.mark.quick(3)
-def test_what_cannot_be_done_again_restarts_all_from_the_checkpoint(body, why, tmp_path):
-    def train():
-        run = Unrepeatable(steps=6, ranks=2, drop_last=True)
-        run.descend = getattr(run, body)
-        return run.run()
-
-    outcome = survive(train, tmp_path, ranks=2)
-    assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
-    assert len(outcome.results) == 2 and "goes on from the checkpoint run.pt" in outcome.log, outcome.log
-    assert why in next(line for line in outcome.log.splitlines() if "all ranks restart" in line), outcome.log
-
-
-@pytest.mark.devices("cpu")
-@pytest.mark.parametrize("accumulates", [1, 3])
-def test_a_newcomer_that_lacks_a_counter_is_found_after_its_first_steps(accumulates, tmp_path):
-    def train():
-        run = Training(steps=14, ranks=2)
-        run.accumulates, descend = accumulates, run.descend
-
-        def start_counting():  # only the first newcomer starts from zero, so that the restart ends well
-            run.counter = itertools.count(0 if run.step and surviving.once("forgotten") else run.step)
-
-        def warm_up(batch):
-            run.optimizer.param_groups[0]["lr"] = next(run.counter) / 1000
-            with contextlib.nullcontext() if run.step % accumulates == 0 else instep.no_sync():
-                descend(batch)
-
-        run.descend, run.after_load, run.after_step = warm_up, start_counting, lambda: run.die_at(4, 1, "there")
-        return run.run()
-
-    outcome = survive(train, tmp_path, ranks=2)
-    assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
-    assert "something that instep.load did not get" in outcome.log, outcome.log
-
-
-@pytest.mark.devices("cpu")
-def test_the_file_is_read_when_nobody_has_survived_and_a_lost_last_line_is_run_again(tmp_path):
-    def train():
-        if os.environ.get("LOCAL_RANK") == "1":
-            die("start")
-        run = Unrepeatable(steps=6, ranks=2)
-        run.optimizer.register_step_post_hook(lambda *_: run.step == 2 and die(f"all-{os.environ.get('LOCAL_RANK')}"))
-        result = run.run()
-        if run.job.rank == 0:
-            die("last line")
-        return result
-
-    outcome = survive(train, tmp_path, ranks=2)
-    assert_ends_like_one_process(outcome, train, tmp_path, restarts=True)
-    assert len(outcome.results) == 3 and outcome.faults == {"start", "all-0", "all-1", "last line"}
-
-
-def keeping_a_value_for_the_next_pass(run):
-    def descend(batch, kept={}):  # noqa: B006
-        batch.map(lambda x, _: kept.update({batch.part: 2 * x}))
-        batch.backward(lambda _, y: run.loss(kept[batch.part], y))
-
-    run.descend = descend
-
-
-def with_body(run, body):
-    def descend(batch):
-        batch.backward(lambda x, _: (body(), run.model(x).sum())[1])
-        run.optimizer.step()
-
-    run.descend = descend
-
-
-REFUSED = {
-    "is a plain value": lambda run: run.state.update(step=0),
-    "reads a plain value": lambda run: instep.load("run.pt", missing_ok=True, **run.state).get("step", 0),
-    "a process group of its own": lambda run: dist.new_group([0, 1]),
-    "came to its end while this rank": lambda run: setattr(run, "steps", 2 + run.job.rank),
-    "optimizer is sharded": lambda run: instep.shard(run.optimizer),
-    "comes before instep.load": lambda run: run.state.pop("batches"),
-    "did not get its AdamW": lambda run: run.state.pop("optimizer"),
-    "did not get the Sequential": lambda run: run.state.pop("model"),
-    "its own state of the global generators": lambda run: run.job.seed_each_rank(),
-    "gather_objects at test_survival.py": lambda run: instep.gather_objects([run.job.rank]),
-    "job.any at test_survival.py": lambda run: run.job.any(run.job.rank == 0),
-    "a collective call at test_survival.py": lambda run: dist.broadcast_object_list([f"folder-{os.getpid()}"]),
-    "its own state of noise": lambda run: run.state.update(noise=random.Random(run.job.rank)),
-    "ran inside one of a batch's parts": lambda run: with_body(run, run.optimizer.step),
-    "runs inside one of a batch's parts": lambda run: with_body(run, lambda: instep.average_metrics({"loss": 1})),
-    "another part wrote": keeping_a_value_for_the_next_pass,
-    "wrote to .grad": lambda run: with_body(run, run.optimizer.zero_grad),
-}
-
-
-@pytest.mark.devices("cpu")
-@pytest.mark.parametrize("text", REFUSED)
-def test_what_a_loss_would_make_wrong_is_refused_at_the_start(text, tmp_path):
-    def train():
-        run = Training(steps=3, ranks=2, parts=4)
-        REFUSED[text](run)
-        return run.run()
-
-    outcome = survive(train, tmp_path, ranks=2)
-    assert "starts again" not in outcome.log, outcome.log
-    assert not outcome.is_finished and text in outcome.log, outcome.log
-    assert "cannot run under --survive" in outcome.log or "inside" in text or "wrote" in text

@@ -17,7 +17,15 @@ import instep
 from instep._engine.runtime import runtime
 from support import platforms, scripts
 from support.job import Augmented
-from support.surviving import Training, assert_ends_like_one_process, check, once, rows, survive
+from support.surviving import (
+    Training,
+    assert_ends_like_one_process,
+    assert_survives,
+    is_rank,
+    once,
+    rows,
+    survive,
+)
 
 pytestmark = pytest.mark.devices("cpu", "sim")
 KILLS = 6
@@ -49,10 +57,8 @@ class RandomScript(Training):
         super().__init__(ranks=ranks, count=draw.choice([None, lambda part: part[1].sum() + 1]), **options)
         self.accumulates, self.syncs = draw.choice([1, 1, 3]), draw.random() < 0.5
         self.evaluates, self.saves_every = draw.random() < 0.4, draw.choice([0, 1, 4])
-        self.freezes, self.scaler = (
-            draw.random() < 0.4,
-            torch.amp.GradScaler("cpu", enabled=draw.random() < 0.3 and platforms.current.name == "cpu"),
-        )
+        self.freezes = draw.random() < 0.4
+        self.scaler = torch.amp.GradScaler("cpu", enabled=draw.random() < 0.3 and platforms.current.name == "cpu")
         self.progress = Progress()
         self.state |= {"progress": self.progress, "scaler": self.scaler}
 
@@ -76,7 +82,7 @@ class RandomScript(Training):
         if self.ramps and self.progress.steps == 5:
             self.batches.batch_size = 9
         if is_last and self.saves_every and self.progress.steps % self.saves_every == 0:
-            instep.save("run.pt", **self.state)
+            self.save()
 
     @torch.no_grad()
     def evaluate(self):
@@ -84,7 +90,7 @@ class RandomScript(Training):
         return sum(batch.map(lambda x, y: len(x) * self.loss(x, y)).sum() for batch in held_out)
 
     def run(self):
-        instep.load("run.pt", missing_ok=True, **self.state)
+        self.load()
         while self.batches.epoch < 5:
             for batch in self.batches:
                 self.descend(batch)
@@ -94,22 +100,21 @@ class RandomScript(Training):
             if self.evaluates:
                 self.progress.losses.append(self.evaluate().item())
         sys.setprofile(None)
-        result = {name: thing.state_dict() for name, thing in self.state.items() if name != "batches"}
-        return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+        return self.result()
 
 
-def stage():
-    """Say whether the job cannot be expected to go on without this rank, and why."""
-    guard = runtime.fault_tolerance
-    if guard.membership.is_founder and guard.rendezvous_info is not None:
+def reason_to_restart():
+    """Return why the job cannot be expected to continue without this rank, or "" if it can."""
+    manager = runtime.fault_tolerance
+    if manager.membership.is_initial_rank and manager.rendezvous_info is not None:
         return "start"
     with open("killed", "a") as killed:  # of ranks that die at once, the roster still has all
-        print(guard._lease.name, file=killed)
-    return "" if set(guard._lease.change().having("member")) - set(Path("killed").read_text().split()) else "last rank"
+        print(manager.lease.name, file=killed)
+    return "" if set(manager.lease.read_roster().members) - set(Path("killed").read_text().split()) else "last rank"
 
 
 def die_after_random_calls(seed):
-    """Count the calls of instep's functions, so that rare and brief work is hit as often as any other."""
+    """Die after a random number of calls of instep's functions, so that brief work is hit as often as any other."""
     draw = random.Random(f"{seed} {os.environ['LOCAL_RANK']} {os.environ['TORCHELASTIC_RESTART_COUNT']}")
     left, rank, package = draw.randrange(draw.choice([15_000, 40_000])), os.getpid(), str(Path(instep.__file__).parent)
 
@@ -120,7 +125,7 @@ def die_after_random_calls(seed):
             if left == 0:
                 for number in range(KILLS):
                     if once(number):
-                        Path(f"stage-{number}").write_text(stage())
+                        Path(f"reason-{number}").write_text(reason_to_restart())
                         os.kill(rank, signal.SIGKILL)
 
     sys.setprofile(count)
@@ -131,7 +136,7 @@ def test_a_script_of_any_shape(seed, transport_of_a_script, tmp_path):
     ranks = 2 + seed % 3
 
     def train():
-        if "RANK" in os.environ:
+        if is_rank():
             die_after_random_calls(seed)
         return RandomScript(seed, ranks).run()
 
@@ -139,9 +144,9 @@ def test_a_script_of_any_shape(seed, transport_of_a_script, tmp_path):
     restarts = outcome.log.count("no rank has survived")
     assert_ends_like_one_process(outcome, train, tmp_path, restarts=restarts > 0)
     # Each restart needs a cause that the manual lists, and the script has to give that cause.
-    stages = [path.read_text() for path in tmp_path.glob("stage-*")]
+    reasons = [path.read_text() for path in tmp_path.glob("reason-*")]
     local_gradients = len(re.findall(r"restart from .* not averaged yet", outcome.log)) * (tmp_path / "local").exists()
-    assert restarts <= sum(map(bool, stages)) + local_gradients, outcome.log
+    assert restarts <= sum(map(bool, reasons)) + local_gradients, outcome.log
     assert outcome.faults and "ended with status 1," not in outcome.log, outcome.log  # no survivor has failed
 
 
@@ -157,17 +162,17 @@ def test_a_hundred_random_kills(transport, tmp_path):
             if self.steps > self.step + 20 and self.job.any(Path("enough").exists()):
                 self.steps = self.step + 20
 
-        def wait_for_newcomers(self):
+        def wait_for_joining_ranks(self):
             pass
 
     def train():
-        run = Endless(steps=int((tmp_path / "steps").read_text().split()[-1]) if "RANK" not in os.environ else 10**6)
+        run = Endless(steps=int((tmp_path / "steps").read_text().split()[-1]) if not is_rank() else 10**6)
         run.schedule.gamma = 0.9995
         return run.run()
 
-    def kill_one(board, supervisors):
+    def kill_one(roster_store, supervisors):
         time.sleep(draw.uniform(0, 0.6))
-        members = board.read().having("member")
+        members = roster_store.read().members
         if len(victims) == 100:
             if len(members) == 3:
                 (tmp_path / "enough").touch()
@@ -175,8 +180,8 @@ def test_a_hundred_random_kills(transport, tmp_path):
             victim = members[0] if len(victims) % 3 == 0 else draw.choice(members)
             for rank in psutil.Process(supervisors[int(victim.split("/")[1])].pid).children():
                 rank.kill()
-            scripts.eventually(lambda: victim not in board.read().states)
+            scripts.eventually(lambda: victim not in roster_store.read().states)
             victims.append(victim)
 
-    check(train, tmp_path, [], max_restarts=100, limit=800, meanwhile=kill_one)
+    assert_survives(train, tmp_path, [], max_restarts=100, limit=800, meanwhile=kill_one)
     assert len(victims) == 100

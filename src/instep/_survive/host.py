@@ -1,6 +1,6 @@
-"""One host's share of the job. Torchrun runs a supervisor for each rank, and all hosts use one store.
+"""`instep run --survive` on one host: it connects to the job's store, and has torchrun run a supervisor for each rank.
 
-Each host's torchrun stands alone. One that knew the others would stop its workers when a host arrives.
+Each host's torchrun is standalone. One that knew of the others would stop its workers whenever a host joins.
 """
 
 from __future__ import annotations
@@ -21,22 +21,22 @@ from torch.distributed.elastic.rendezvous import RendezvousParameters, c10d_rend
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from instep._survive import identity
-from instep._survive.budget import RESTARTS_IN_VAIN
-from instep._survive.lease import Watch, log
-from instep._survive.roster import SETTINGS, Board, Roster, Settings
+from instep._survive.lease import HeartbeatMonitor, log
+from instep._survive.restart_policy import MAX_RESTARTS_WITHOUT_PROGRESS
+from instep._survive.roster import SETTINGS_VARIABLE, HostSettings, Roster, RosterStore
 from instep._torch import stores
 from instep._utils.long_waits import logged_if_long
 
 _DEFAULT_PORT = 29500
-_LEASE_S = 30.0
-_LAST_CALL_S = 5.0
+_DEFAULT_LEASE_S = 30.0
+_LINGER_S = 5.0  # for the other hosts to read the outcome, before the store may close
 
 
 def run_host(args: argparse.Namespace, launch: Callable[[argparse.Namespace], None]) -> int:
-    """Run torchrun with these arguments, and give the status of the whole job."""
-    hosts, most_hosts = torchrun.parse_min_max_nnodes(args.nnodes)
+    """Run torchrun with these arguments, and return the exit status of the whole job."""
+    min_hosts, max_hosts = torchrun.parse_min_max_nnodes(args.nnodes)
     ranks = torchrun.determine_local_world_size(args.nproc_per_node)
-    store = _open_store(args, is_alone=most_hosts == 1)
+    store = _open_store(args, is_only_host=max_hosts == 1)
     if differences := identity.differences_from_the_job(store, args):
         where = f"{store.host}:{store.port}"
         log.error(
@@ -47,40 +47,41 @@ def run_host(args: argparse.Namespace, launch: Callable[[argparse.Namespace], No
         )
         return 2
     host = f"{args.node_rank:05}-{socket.gethostname()}-{secrets.token_hex(3)}"
-    settings = Settings(store.host, store.port, args.rdzv_id, host, hosts, args.lease or _LEASE_S, args.max_restarts)
+    lease_s = args.lease or _DEFAULT_LEASE_S
+    settings = HostSettings(store.host, store.port, args.rdzv_id, host, min_hosts, lease_s, args.max_restarts)
 
     def add_host(roster: Roster) -> None:
         roster.seed = roster.seed or secrets.randbits(63)
-        if len(roster.founding_hosts) < hosts:
-            roster.founding_hosts[host] = ranks
+        if len(roster.initial_hosts) < min_hosts:
+            roster.initial_hosts[host] = ranks
 
-    board = Board(settings)
-    board.change(add_host)
-    board.store.add("hosts", 1)
-    os.environ[SETTINGS] = json.dumps(settings)
-    args.training_script_args = [*["-m"] * args.module, args.training_script, *args.training_script_args]
+    roster_store = RosterStore(settings)
+    roster_store.update(add_host)
+    roster_store.store.add("hosts", 1)
+    os.environ[SETTINGS_VARIABLE] = json.dumps(settings)
+    command = [args.training_script, *args.training_script_args]
+    args.training_script_args = ["-m", *command] if args.module else command
     args.training_script, args.module = "instep._survive.supervisor", True
-    args.max_restarts = max(RESTARTS_IN_VAIN, args.max_restarts or 0)  # of the supervisors themselves
+    args.max_restarts = max(MAX_RESTARTS_WITHOUT_PROGRESS, args.max_restarts or 0)  # of the supervisors themselves
     launch(args)
-    if not _ends_well(board, settings):
+    if not _wait_for_job(roster_store, settings):
         log.error("instep: the job has failed, and this host starts no more ranks.")
         return 1
     return 0
 
 
-def _open_store(args: argparse.Namespace, is_alone: bool) -> dist.TCPStore:
-    """Host or dial the store at the address at which torchrun would have its own."""
-    options: dict[str, Any] = {"read_timeout": 600} | dict(
-        pair.split("=", 1) for pair in args.rdzv_conf.split(",") if pair
-    )
-    endpoint = args.rdzv_endpoint or f"{args.master_addr}:{args.master_port or (0 if is_alone else _DEFAULT_PORT)}"
+def _open_store(args: argparse.Namespace, is_only_host: bool) -> dist.TCPStore:
+    """Host the store, or connect to it, at the address at which torchrun would have its own."""
+    options: dict[str, Any] = {"read_timeout": 600}
+    options.update(pair.split("=", 1) for pair in args.rdzv_conf.split(",") if pair)
+    endpoint = args.rdzv_endpoint or f"{args.master_addr}:{args.master_port or (0 if is_only_host else _DEFAULT_PORT)}"
     if args.rdzv_backend == "static":
         options["is_host"] = args.node_rank == 0
     parameters = RendezvousParameters("c10d", endpoint, args.rdzv_id, 1, 1, **options)
     host, port = parse_rendezvous_endpoint(endpoint, c10d_rendezvous_backend.DEFAULT_PORT)
     is_host = parameters.get_as_bool("is_host")
     may_host = stores.names_this_host(host) if is_host is None else is_host
-    if stores.is_loopback(host) or (is_alone and may_host):
+    if stores.is_loopback(host) or (is_only_host and may_host):
         host = stores.confine_to_loopback(host)
         if is_host:
             return stores.host_or_exit(host, port, advice="Choose another.")
@@ -95,20 +96,20 @@ def _open_store(args: argparse.Namespace, is_alone: bool) -> dist.TCPStore:
     return store
 
 
-def _ends_well(board: Board, settings: Settings) -> bool:
-    """Wait for the ranks on other hosts, whose store may be in this process, and say whether the job is finished."""
-    watch, roster = Watch(board, settings.lease_s), Roster()
+def _wait_for_job(roster_store: RosterStore, settings: HostSettings) -> bool:
+    """Wait for the ranks on other hosts, whose store may be in this process, and return whether the job finished."""
+    monitor, roster = HeartbeatMonitor(roster_store, settings.lease_s), Roster()
     with contextlib.suppress(dist.DistError):  # the store's host has gone
-        seen_at = time.monotonic()
-        while not (roster := board.read()).is_finished:
-            if roster.having("member", "founder"):
-                seen_at = time.monotonic()
-            elif not roster.places or time.monotonic() - seen_at > settings.lease_s:
+        last_active_at = time.monotonic()
+        while not (roster := roster_store.read()).is_finished:
+            if roster.in_state("member", "starting"):
+                last_active_at = time.monotonic()
+            elif not roster.slots or time.monotonic() - last_active_at > settings.lease_s:
                 break
-            watch.look_if_due(roster, None)
+            monitor.check_if_due(roster)
             time.sleep(0.1)
-        board.store.add("hosts", -1)
-        deadline = time.monotonic() + _LAST_CALL_S
-        while board.store.add("hosts", 0) and time.monotonic() < deadline:
+        roster_store.store.add("hosts", -1)
+        deadline = time.monotonic() + _LINGER_S
+        while roster_store.store.add("hosts", 0) and time.monotonic() < deadline:
             time.sleep(0.1)
     return roster.is_finished

@@ -1,4 +1,4 @@
-"""Keeps out of the job a host that runs something else, and a newcomer whose code has been edited since."""
+"""Keeps out of the job a host that runs something else, and a joining rank whose code has been edited."""
 
 from __future__ import annotations
 
@@ -25,18 +25,19 @@ def _digest_of_file(path: str) -> str:
 
 
 def differences_from_the_job(store: dist.Store, args: argparse.Namespace) -> list[str]:
-    """The first host to ask sets what the job is. Arguments may hold secrets, so the store gets only digests."""
+    """List what differs between this host's command and the job's, which is that of the first host to call this."""
+    # Arguments may hold secrets, so the store gets only digests.
     own = {
         "script": _digest(os.fsencode(args.training_script)) if args.module else _digest_of_file(args.training_script),
         "arguments": _digest(json.dumps(args.training_script_args).encode()),
         "--rdzv-id": _digest(os.fsencode(args.rdzv_id)),
     }
-    jobs = json.loads(store.compare_set("instep-survive/job", "", json.dumps(own)))
-    return [name for name in own if own[name] != jobs[name]]
+    of_job = json.loads(store.compare_set("instep-survive/job", "", json.dumps(own)))
+    return [name for name in own if own[name] != of_job[name]]
 
 
-def own_code() -> dict[str, str]:
-    """Give a digest of each of the user's modules that is imported."""
+def code_digests() -> dict[str, str]:
+    """Return a digest of each of the user's imported modules, by name."""
     code = {}
     for name, module in list(sys.modules.items()):
         with contextlib.suppress(AttributeError, KeyError, OSError):
@@ -46,8 +47,9 @@ def own_code() -> dict[str, str]:
     return code
 
 
-def refuse_other_code(founders: dict[str, str]) -> None:
-    if edited := [name for name, digest in own_code().items() if founders.get(name, digest) != digest]:
+def refuse_edited_code(job_digests: dict[str, str]) -> None:
+    """Raise if a module that both this rank and the initial ranks have imported differs between them."""
+    if edited := [name for name, digest in code_digests().items() if job_digests.get(name, digest) != digest]:
         raise RefusalError(
             f"this rank cannot join the job, whose ranks run another version of {format_list(edited)}.\n"
             "The job goes on without it. Run a copy of the code that you do not edit."

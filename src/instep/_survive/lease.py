@@ -1,4 +1,8 @@
-"""Drops processes that have fallen silent, and ends this one when it no longer belongs to the job."""
+"""Removes silent processes from the roster, and ends this process when it is no longer listed.
+
+A process's lease is the time for which it may send no heartbeat. It is also how long the process itself runs on
+without an answer from the store, since by then the others may have continued without it.
+"""
 
 from __future__ import annotations
 
@@ -14,106 +18,121 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from instep._survive.roster import Board, Roster, Settings
+from instep._survive.roster import HostSettings, Roster, RosterStore
 from instep._transport.peers.heartbeat import Heartbeats
 
 log = logging.getLogger("instep")
-_BEATS_IN_A_LEASE = 10
-_LONGEST_BEAT_S = 3.0
+
+# A rank's exit statuses, for its supervisor.
+EXIT_DROPPED = os.EX_TEMPFAIL  # the fault was not this rank's, so it does not count towards --max-restarts
+EXIT_REFUSED = os.EX_CONFIG  # a restart would fail again
+
+_HEARTBEATS_PER_LEASE = 10
+_MAX_HEARTBEAT_INTERVAL_S = 3.0
 _LEASE_WHEN_STOPPING_S = 9.0  # torchrun kills 30 s after its SIGTERM, and the survivors must save before that
-_WATCHED = 16
-_LOOKS_A_SECOND = 200  # at the roster, by all ranks together
-_SHORTEST_PAUSE_S = 0.05
-DROPPED, REFUSED = os.EX_TEMPFAIL, os.EX_CONFIG  # exit statuses: through no fault of its own; and for good
+_MAX_MONITORED = 16  # processes, by each monitor
+_POLLS_PER_SECOND = 200  # of the roster, by all ranks together
+_MIN_POLL_INTERVAL_S = 0.05
 
 
-def leave(why: str = "") -> NoReturn:
+def exit_as_dropped(why: str = "") -> NoReturn:
     """End this process at once. Its `finally` clauses and exit handlers must not save a state that is outdated."""
     if why:
         log.warning("instep: %s", why)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(DROPPED)
+    os._exit(EXIT_DROPPED)
 
 
-class Watch:
-    """Watches the heartbeats of some processes on the roster, and drops those that have fallen silent."""
+class HeartbeatMonitor:
+    """Checks the heartbeats of some processes on the roster, and removes those whose leases have expired."""
 
-    def __init__(self, board: Board, lease_s: float) -> None:
-        self._board, self._lease_s, self._next_look = board, lease_s, 0.0
-        self.pause_s = min(lease_s / _BEATS_IN_A_LEASE, _LONGEST_BEAT_S)
-        self._heartbeats = Heartbeats(board.store)
+    def __init__(self, roster_store: RosterStore, lease_s: float) -> None:
+        self._roster_store, self._lease_s, self._next_check = roster_store, lease_s, 0.0
+        self.interval_s = min(lease_s / _HEARTBEATS_PER_LEASE, _MAX_HEARTBEAT_INTERVAL_S)
+        self._heartbeats = Heartbeats(roster_store.store)
 
-    def look_if_due(self, roster: Roster, own: str | None) -> None:
-        """Beat for this process, and drop those after it that have not beaten for a lease."""
-        if time.monotonic() < self._next_look:
+    def check_if_due(self, roster: Roster, own_name: str | None = None) -> None:
+        """Send this process's heartbeat, if it is a rank, and check the processes that follow it on the roster."""
+        if time.monotonic() < self._next_check:
             return
-        self._next_look = time.monotonic() + self.pause_s
-        names = roster.having("member", "guest", "waiting")
-        if own is not None:
-            self._heartbeats.beat(own)
-        if own in names:
-            names = names[names.index(own) + 1 :] + names[: names.index(own)]
-        statuses = self._heartbeats.check(names[:_WATCHED])
+        self._next_check = time.monotonic() + self.interval_s
+        names = roster.in_state("member", "receiving", "waiting")
+        if own_name is not None:
+            self._heartbeats.beat(own_name)
+        if own_name in names:
+            index = names.index(own_name)
+            names = names[index + 1 :] + names[:index]
+        statuses = self._heartbeats.check(names[:_MAX_MONITORED])
         lease_s = min(self._lease_s, _LEASE_WHEN_STOPPING_S) if roster.is_stopping else self._lease_s
-        most = round(lease_s / self.pause_s)
-        if silent := [name for name, status in statuses.items() if status.missed >= most]:
-            self._board.change(lambda roster: roster.drop_silent(silent))
+        max_missed = round(lease_s / self.interval_s)
+        if silent := [name for name, status in statuses.items() if status.missed >= max_missed]:
+            self._roster_store.update(lambda roster: roster.remove_silent(silent))
 
 
 class Lease:
-    """This process's place on the roster, which two threads keep."""
+    """Lists this process on the roster, keeps it there with heartbeats, and polls the roster in the background."""
 
-    def __init__(self, settings: Settings, name: str) -> None:
-        self.settings, self.name, self._board = settings, name, Board(settings)
-        self.store = self._board.store
-        self.on_look: Callable[[Roster], None] = lambda roster: None  # called on another thread
+    def __init__(self, settings: HostSettings, name: str) -> None:
+        self.settings, self.name, self._roster_store = settings, name, RosterStore(settings)
+        self.store = self._roster_store.store
+        self.on_poll: Callable[[Roster], None] = lambda roster: None  # called on the polling thread
         Heartbeats(self.store).beat(name)
-        self.latest = self._board.change(lambda roster: roster.enlist(name))
-        self._heard_at = time.monotonic()
+        self.cached_roster = self._roster_store.update(lambda roster: roster.add(name))
+        self._last_reply_at = time.monotonic()
         self._is_exiting = threading.Event()
-        self._looking = threading.Thread(target=self._keep_looking, name="instep-lease", daemon=True)
-        self._looking.start()
-        threading.Thread(target=self._leave_when_cut_off, name="instep-lease", daemon=True).start()
-        atexit.register(self._stop_looking)
+        self._polling_thread = threading.Thread(target=self._poll, name="instep-lease", daemon=True)
+        self._polling_thread.start()
+        threading.Thread(target=self._exit_when_cut_off, name="instep-lease", daemon=True).start()
+        atexit.register(self._stop_polling)
 
-    def _stop_looking(self) -> None:
-        """A thread that comes back from the store while the interpreter ends would abort the process."""
-        self._is_exiting.set()
-        self._looking.join()
-
-    def change(self, edit: Callable[[Roster], object] = lambda roster: None) -> Roster:
-        """Read the roster, perhaps with an edit. This returns only if the process is still on it."""
+    def update_roster(self, edit: Callable[[Roster], object]) -> Roster:
+        """Edit the roster, and return the result. If this process is no longer listed, end it instead."""
         try:
-            roster = self._board.change(lambda roster: edit(roster) if self.name in roster.states else None)
+            roster = self._roster_store.update(lambda roster: edit(roster) if self.name in roster.states else None)
         except dist.DistError:
-            leave("this rank has lost the job's store, and ends.")
+            exit_as_dropped("this rank has lost the job's store, and ends.")
         if self.name not in roster.states:
-            leave()
-        self.latest, self._heard_at = roster, time.monotonic()
+            exit_as_dropped()
+        self.cached_roster, self._last_reply_at = roster, time.monotonic()
         return roster
 
+    def read_roster(self) -> Roster:
+        """Fetch the roster from the store. If this process is no longer listed, end it instead."""
+        return self.update_roster(lambda roster: None)
+
     def confirm_if_stale(self) -> None:
-        """A lone rank has no meetings, at which it would learn that it was dropped while it was frozen."""
-        if time.monotonic() - self._heard_at > self.settings.lease_s / 2:
-            self.change()
+        """Check that this process is still listed, if it has not heard from the store for half a lease.
 
-    def _keep_looking(self) -> None:
-        watch = Watch(self._board, self.settings.lease_s)
+        A lone rank has no header exchanges, at which it would learn that it was dropped while it was frozen.
+        """
+        if time.monotonic() - self._last_reply_at > self.settings.lease_s / 2:
+            self.read_roster()
+
+    def _poll(self) -> None:
+        monitor = HeartbeatMonitor(self._roster_store, self.settings.lease_s)
         while not self._is_exiting.is_set():
-            roster = self.change()
-            self.on_look(roster)
-            with contextlib.suppress(dist.DistError):  # the next change ends the process
-                watch.look_if_due(roster, self.name)
-            pause = max(_SHORTEST_PAUSE_S, len(roster.states) / _LOOKS_A_SECOND)
-            self._is_exiting.wait(min(pause, watch.pause_s))
+            roster = self.read_roster()
+            self.on_poll(roster)
+            with contextlib.suppress(dist.DistError):  # the next read ends the process
+                monitor.check_if_due(roster, self.name)
+            interval_s = max(_MIN_POLL_INTERVAL_S, len(roster.states) / _POLLS_PER_SECOND)
+            self._is_exiting.wait(min(interval_s, monitor.interval_s))
 
-    def _leave_when_cut_off(self) -> None:
-        """A call of the store may block for a quarter of an hour when the network is down."""
-        silences = 0
-        while silences < _BEATS_IN_A_LEASE:
-            heard_at = self._heard_at
-            time.sleep(self.settings.lease_s / _BEATS_IN_A_LEASE)
-            silences = silences + 1 if self._heard_at == heard_at else 0
-        leave(f"this rank has not heard from the job's store for {self.settings.lease_s:g} s, and ends.")
+    def _stop_polling(self) -> None:
+        # A thread that comes back from the store while the interpreter ends would abort the process.
+        self._is_exiting.set()
+        self._polling_thread.join()
+
+    def _exit_when_cut_off(self) -> None:
+        """End this process once the store has not replied for a whole lease.
+
+        This needs its own thread, since a call of the store may block for 15 minutes when the network is down.
+        """
+        silent_intervals = 0
+        while silent_intervals < _HEARTBEATS_PER_LEASE:
+            last_reply_at = self._last_reply_at
+            time.sleep(self.settings.lease_s / _HEARTBEATS_PER_LEASE)
+            silent_intervals = silent_intervals + 1 if self._last_reply_at == last_reply_at else 0
+        exit_as_dropped(f"this rank has not heard from the job's store for {self.settings.lease_s:g} s, and ends.")

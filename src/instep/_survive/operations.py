@@ -1,7 +1,8 @@
-"""Numbers the collective operations, so that after a loss the survivors can tell who has finished which.
+"""Finishes or repeats the collective operation in which a rank was lost.
 
-Each has a meeting of all ranks, so survivors are at most one apart. One that is behind takes the result of one that is
-ahead. If none is ahead, all do the operation again.
+An operation is a loop over a batch's parts, the sync before an optimizer step, or a call such as `instep.save`. Each
+rank counts those that it has finished. Every operation has a header exchange, so the survivors' counts differ by at
+most one. A rank that is behind takes the result of one that is ahead. If none is ahead, all repeat the operation.
 """
 
 from __future__ import annotations
@@ -13,75 +14,83 @@ from typing import Any
 from instep._engine.fault_tolerance import RanksChangedError
 from instep._engine.runtime import runtime
 from instep._survive.lease import log
-from instep._survive.membership import Membership, lost_in
-from instep._survive.own_work import OwnWork
+from instep._survive.local_state import RankLocalState
+from instep._survive.membership import Membership, describe_lost
 from instep._utils.errors import PeerError
 from instep._utils.user_code import user_line
 
-_LOST_CHORES = (
+_LOST_RANK0 = (
     "instep: rank 0 was lost after %s and before the end of %s. If it was doing something alone there, such as "
     "writing a file, that is unfinished, and is not done again."
 )
 
 
 class Operations:
+    """Runs and counts this rank's collective operations, and keeps the last one's result for the other survivors."""
+
     def __init__(self, membership: Membership) -> None:
         self._membership, self.group = membership, membership.group
-        self.own_work = OwnWork(self.group)
-        self.is_inside = False  # of an operation, to which any other then belongs
-        self.done, self._result, self._steps = 0, None, runtime.steps
-        self._lines = ("the start", user_line())  # of the operation before the latest, and of that
+        self.own_work = RankLocalState(self.group)
+        self.is_running = False  # an operation that starts meanwhile counts as the same one
+        self.finished = 0
+        self._last_result: Any = None
+        self._steps_at_start = runtime.steps
+        self._user_lines = ("the start", user_line())  # of the last two operations
 
     @contextlib.contextmanager
-    def inside(self) -> Iterator[None]:
-        self.is_inside, self._steps, self._lines = True, runtime.steps, (self._lines[1], user_line())
+    def running(self) -> Iterator[None]:
+        self.is_running, self._steps_at_start = True, runtime.steps
+        self._user_lines = (self._user_lines[1], user_line())
         try:
             yield
         finally:
-            self.is_inside = False
+            self.is_running = False
 
-    def note_done(self, result: Any) -> Any:
-        self.done, self._result = self.done + 1, result
+    def finish(self, result: Any) -> Any:
+        """Count the running operation as finished, and return its result."""
+        self.finished, self._last_result = self.finished + 1, result
         return result
 
-    def attempt(self, doing: str, operation: Callable[[], Any], obstacle: Callable[[], str] = str) -> Any:
-        """Give the operation's result, or raise `RanksChangedError` if no survivor has one.
+    def attempt(self, doing: str, operation: Callable[[], Any], describe_damage: Callable[[], str] = str) -> Any:
+        """Return the operation's result. Raise `RanksChangedError` if a rank is lost and no survivor has a result.
 
-        After a loss, `obstacle` names whatever else has died with the rank.
+        After a loss, `describe_damage` names whatever the interrupted operation has spoiled, if anything.
         """
-        with self.inside():
+        with self.running():
             try:
-                return self.note_done(operation())
+                return self.finish(operation())
             except PeerError as error:
-                if not self._membership.has_loss:
+                if not self._membership.has_lost_a_rank:
                     raise
                 for replica in self.group.replicas:
                     replica.read_gradients()
-                return self.recover(error, doing, self.own_work.unshared() or obstacle())
+                return self.recover(error, doing, self.own_work.unshared() or describe_damage())
 
-    def repeat(self, doing: str, operation: Callable[[], Any], obstacle: Callable[[], str] = str) -> Any:
+    def repeat(self, doing: str, operation: Callable[[], Any], describe_damage: Callable[[], str] = str) -> Any:
+        """Attempt the operation until it has a result."""
         while True:
             with contextlib.suppress(RanksChangedError):
-                return self.attempt(doing, operation, obstacle)
+                return self.attempt(doing, operation, describe_damage)
 
-    def recover(self, error: PeerError, doing: str, unshared: str) -> Any:
-        """Regroup after a loss, and give the result of the present operation as `attempt` does."""
-        self._membership.refuse_to_outlast(error)
-        if unshared:
-            self._membership.give_up(f"{lost_in(error)} was lost in {doing}, with {unshared}")
-        self.own_work.note_loss()
-        self._membership.note_loss(error)
-        done, first = self.done, self._membership.first
+    def recover(self, error: PeerError, doing: str, lost_state: str) -> Any:
+        """Regroup after a loss, and return or raise as `attempt` does. If there is `lost_state`, restart all ranks."""
+        membership = self._membership
+        membership.refuse_if_peers_finished(error)
+        if lost_state:
+            membership.restart_all(f"{describe_lost(error)} was lost in {doing}, with {lost_state}")
+        self.own_work.has_lost_a_rank = True
+        membership.report_loss(error)
+        finished, was_rank0 = self.finished, membership.is_rank0
         self.regroup()
-        if self.done == done:
-            if first != self._membership.first == self._membership.lease.name:
-                log.warning(_LOST_CHORES, *self._lines)
+        if self.finished == finished:
+            if membership.is_rank0 and not was_rank0:
+                log.warning(_LOST_RANK0, *self._user_lines)
             raise RanksChangedError
-        return self._result
+        return self._last_result
 
-    def regroup(self, offer: Any = None) -> None:
-        """Make a new group, and catch up with the rank that is furthest on. A newcomer has done nothing yet."""
-        steps = self._steps if self.is_inside else runtime.steps
-        reports = self._membership.regroup([self.done, self._result, steps], offer)
-        self.done, self._result, self._steps = max(reports, key=lambda report: report[0])
-        runtime.set_steps(self._steps)
+    def regroup(self, live_state: Any = None) -> None:
+        """Make a new group, and catch up with the rank that has finished most. A joining rank has finished none."""
+        steps = self._steps_at_start if self.is_running else runtime.steps
+        reports = self._membership.regroup([self.finished, self._last_result, steps], live_state)
+        self.finished, self._last_result, self._steps_at_start = max(reports, key=lambda report: report[0])
+        runtime.set_steps(self._steps_at_start)

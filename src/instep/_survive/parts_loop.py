@@ -1,4 +1,4 @@
-"""The loop over a batch's parts, done again by the survivors until all of them hold the whole batch's gradient."""
+"""Repeats the loop over a batch's parts after a loss, until all survivors hold the whole batch's gradient."""
 
 from __future__ import annotations
 
@@ -18,48 +18,54 @@ from instep._utils.errors import PeerError
 _DOING = "the loop over a batch's parts"
 
 
-class PartsLoop:
+class RetryingPartsLoop:
+    """Runs each loop over a batch's parts as one operation, which ends with a barrier of its own."""
+
     def __init__(self, membership: Membership, operations: Operations) -> None:
         self._membership, self._operations, self._group = membership, operations, operations.group
-        self._graphs_from: int | None = None  # the generation at the first `map` since the last step that may have one
+        # The generation of the first `batch.map` since the last step whose result may have an autograd graph.
+        self._graph_generation: int | None = None
 
-    def note_step(self) -> None:
-        self._graphs_from = None
+    def after_step(self) -> None:
+        self._graph_generation = None
 
     def before_backward(self) -> None:
-        if runtime.state.loop is None and self._graphs_from not in (None, self._membership.generation):
-            self._membership.give_up("the ranks changed between batch.map and the backward pass through its result")
+        """Restart all ranks if this backward pass may need a graph that was spread over the former ranks."""
+        if runtime.state.loop is None and self._graph_generation not in (None, self._membership.generation):
+            self._membership.restart_all("the ranks changed between batch.map and the backward pass through its result")
 
-    def run(self, attempt: Callable[[], object], wants_pause: Callable[[], bool]) -> bool:
-        """Run the loop until all survivors have ended it, and say whether any of them then wants a pause."""
-        activity = runtime.counters.training
-        with self._operations.inside():
-            is_wanted = self._until_ended(attempt, wants_pause)
-        if runtime.counters.training == activity and torch.is_grad_enabled() and self._graphs_from is None:
-            self._graphs_from = self._membership.generation
-        self._operations.own_work.note_buffers_combined()
+    def run(self, attempt: Callable[[], object], wants_state_check: Callable[[], bool]) -> bool:
+        """Run the loop until all survivors have ended it, and return whether any of them then wants a state check."""
+        training_before = runtime.counters.training
+        with self._operations.running():
+            is_wanted = self._until_ended(attempt, wants_state_check)
+        if runtime.counters.training == training_before and torch.is_grad_enabled() and self._graph_generation is None:
+            self._graph_generation = self._membership.generation
+        self._operations.own_work.mark_buffers_synced()
         return is_wanted
 
-    def _until_ended(self, attempt: Callable[[], object], wants_pause: Callable[[], bool]) -> bool:
+    def _until_ended(self, attempt: Callable[[], object], wants_state_check: Callable[[], bool]) -> bool:
         operations = self._operations
         before, unshared = [Before(replica) for replica in self._group.replicas], operations.own_work.unshared()
         while True:
             try:
                 attempt()
-                return bool(operations.note_done(self._close(wants_pause())))
+                return bool(operations.finish(self._final_barrier(wants_state_check())))
             except PeerError as error:
-                if not self._membership.has_loss:
+                if not self._membership.has_lost_a_rank:
                     raise
                 with contextlib.suppress(RanksChangedError):
                     return bool(operations.recover(error, _DOING, unshared))
             for model in before:
                 model.put_back()
-            self._membership.start_sums_afresh()
+            self._membership.rebase_summed_buffers()
 
-    def _close(self, flag: bool) -> bool:
-        """Only a rank that holds the whole result comes here. So if any rank gets past it, all have that result."""
+    def _final_barrier(self, flag: bool) -> bool:
+        """Wait for all ranks, and return the OR of their flags.
+
+        Only a rank that holds the whole result comes here. So if any rank gets past this, all have that result.
+        """
         with self._group.collective_scope():
-            doing, number = f"the end of {_DOING}", self._operations.done + 1
-            return self._group.barrier(
-                SyncReason.END_OF_PARTS, doing, "all", flag=flag, count=number
-            ).decision.reduced.flag
+            doing, number = f"the end of {_DOING}", self._operations.finished + 1
+            exchange = self._group.barrier(SyncReason.END_OF_PARTS, doing, "all", flag=flag, count=number)
+            return exchange.decision.reduced.flag

@@ -1,4 +1,4 @@
-"""Says which processes belong to the job. It is one value in the store, so the ranks need no consensus."""
+"""The list of the processes that belong to the job. It is one value in the store, so the ranks need no consensus."""
 
 from __future__ import annotations
 
@@ -10,129 +10,166 @@ from typing import Literal, NamedTuple
 
 import torch.distributed as dist
 
-# A process that finds no member is a founder, and waits for the others to start the job. Any other is alone until its
-# `load`, then waits, is a guest while it gets the state, and is a member from then on. One that has failed is unlisted.
-State = Literal["founder", "alone", "waiting", "guest", "member", "ended"]
-SETTINGS = "INSTEP_SURVIVE"
+# An initial rank:  starting -> member -> finished
+# A joining rank:   setting_up -> waiting -> receiving -> member -> finished
+# A process that has failed is taken off the roster.
+ProcessState = Literal[
+    "starting",  # waits for the other initial ranks
+    "setting_up",  # runs the script alone, up to `instep.load`
+    "waiting",  # in `instep.load`, until the members are between two batches
+    "receiving",  # is in the members' process group, to get the live state
+    "member",
+    "finished",  # has exited with status 0
+]
+SETTINGS_VARIABLE = "INSTEP_SURVIVE"
 
 
-class Settings(NamedTuple):
-    """What `instep run` tells the processes of its host."""
+class HostSettings(NamedTuple):
+    """What `instep run` tells the supervisors of its host, as JSON in the environment."""
 
     store_host: str
     store_port: int
     run_id: str
-    host: str  # a name that sorts by --node-rank
-    hosts: int  # that the job starts with
+    host: str  # a unique name that sorts by --node-rank
+    initial_hosts: int  # how many the job starts with
     lease_s: float
     max_restarts: int | None
 
     def connect(self) -> dist.Store:
-        """Open a connection of its own, since one serves a single call at a time."""
+        """Open a new connection to the store. A connection serves only one call at a time."""
         store = dist.TCPStore(self.store_host, self.store_port, timeout=timedelta(minutes=10), wait_for_workers=False)
         return dist.PrefixStore(f"instep-survive/{self.run_id}", store)
 
 
-def place_of(name: str) -> str:
+def host_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def slot_of(name: str) -> str:
     return name.rpartition("/")[0]
 
 
 @dataclasses.dataclass
 class Roster:
-    """A process is named `host/local rank/start`, and its supervisor's place is `host/local rank`.
+    """The state of each of the job's processes, and the few facts that all of them need.
 
-    Members are listed in the order of their ranks.
+    Each supervisor has a slot, named `host/local rank`. A process that it forks is named `host/local rank/random id`.
     """
 
-    states: dict[str, State] = dataclasses.field(default_factory=dict)
-    generation: int = 0  # rises whenever the members must make a new group
-    founding_hosts: dict[str, int] = dataclasses.field(default_factory=dict)  # with their numbers of ranks
-    places: list[str] = dataclasses.field(default_factory=list)  # that would start a rank if all restarted
-    founders: list[str] = dataclasses.field(default_factory=list)  # of the latest start
-    starts: int = 0
-    size: int = 0  # at the first start
+    states: dict[str, ProcessState] = dataclasses.field(default_factory=dict)  # members are in the order of their ranks
+    generation: int = 0  # rises whenever the members must make a new process group
+    initial_hosts: dict[str, int] = dataclasses.field(default_factory=dict)  # with their numbers of ranks
+    slots: list[str] = dataclasses.field(default_factory=list)  # of the supervisors that would still restart a rank
+    initial_ranks: list[str] = dataclasses.field(default_factory=list)  # of the latest start
+    starts: int = 0  # the first one, and each restart of all ranks
+    initial_world_size: int = 0  # at the first start
     seed: int = 0
     backend: str = ""
-    leavers: list[str] = dataclasses.field(default_factory=list)  # have come to the end of the script
+    reached_end: list[str] = dataclasses.field(default_factory=list)  # of the script, but may not have exited yet
     signalled: list[str] = dataclasses.field(default_factory=list)  # their launchers will soon kill them
-    has_gap: bool = False  # a member has failed, and nobody has taken over its work
-    is_refused: bool = False  # that member would fail again
+    needs_recovery: bool = False  # a member was lost, and the job has neither regrouped nor restarted since
+    is_refused: bool = False  # that member raised `RefusalError`, so a restart would fail again
 
-    def having(self, *states: State) -> list[str]:
+    def in_state(self, *states: ProcessState) -> list[str]:
         return [name for name, state in self.states.items() if state in states]
 
     @property
+    def members(self) -> list[str]:
+        return self.in_state("member")
+
+    @property
     def is_finished(self) -> bool:
-        return bool(self.having("ended")) and not self.having("member") and not self.has_gap
+        return bool(self.in_state("finished")) and not self.members and not self.needs_recovery
 
     @property
     def must_restart(self) -> bool:
-        return self.has_gap and not self.having("member") and not self.is_refused
+        return self.needs_recovery and not self.members and not self.is_refused
 
     @property
     def is_stopping(self) -> bool:
         return any(self.states.get(name) == "member" for name in self.signalled)
 
-    def add_signalled(self, name: str) -> None:
-        self.signalled = sorted({*self.signalled, name} & self.states.keys())
-
-    def enlist(self, name: str) -> None:
-        may_found = self.must_restart if self.starts else name.split("/")[0] in self.founding_hosts
-        self.states[name] = "founder" if may_found else "alone"
+    def add(self, name: str) -> None:
+        """List a new process, as an initial rank if the job is about to start, and otherwise as a joining rank."""
+        is_initial = self.must_restart if self.starts else host_of(name) in self.initial_hosts
+        self.states[name] = "starting" if is_initial else "setting_up"
 
     def start_if_ready(self, hosts: int, is_overdue: bool) -> None:
-        """The first start waits for all its hosts. A later one waits for the places, until they are overdue."""
-        founders = sorted(self.having("founder"))
+        """Make the starting processes members, once all have come.
+
+        The first start waits for all ranks of `hosts` hosts. A restart waits for the slots, until they are overdue.
+        """
+        starting = sorted(self.in_state("starting"))
         if self.starts:
-            is_ready = is_overdue or len(founders) >= min(self.size, len(self.places))
+            is_ready = is_overdue or len(starting) >= min(self.initial_world_size, len(self.slots))
         else:
-            is_ready = len(self.founding_hosts) == hosts and len(founders) == sum(self.founding_hosts.values())
-        if founders and is_ready:
-            self.size, self.starts = self.size or len(founders), self.starts + 1
-            self.founders, self.has_gap = founders[: self.size], False
-            self.move(self.founders, "member")
-            self.move(founders[self.size :], "alone")
-            self.move(self.having("ended"), None)
+            is_ready = len(self.initial_hosts) == hosts and len(starting) == sum(self.initial_hosts.values())
+        if starting and is_ready:
+            self.starts += 1
+            self.initial_world_size = self.initial_world_size or len(starting)
+            self.initial_ranks, self.needs_recovery = starting[: self.initial_world_size], False
+            self.move(self.initial_ranks, "member")
+            self.move(starting[self.initial_world_size :], "setting_up")
+            self.remove(self.in_state("finished"))
 
-    def refuse(self, name: str) -> None:
-        self.is_refused |= name in self.having("member")
+    def mark_signalled(self, name: str) -> None:
+        self.signalled = sorted({*self.signalled, name} & self.states.keys())
 
-    def keep_place(self, place: str, is_kept: bool) -> None:
-        self.places = sorted({*self.places, place} if is_kept else set(self.places) - {place})
+    def mark_refused(self, name: str) -> None:
+        self.is_refused |= name in self.members
 
-    def move(self, names: Iterable[str], state: State | None) -> None:
-        """Give those that are still listed a new state, and the last places. None takes them off the roster."""
-        before = self.having("member"), self.having("guest")
+    def mark_recovered(self) -> None:
+        self.needs_recovery = self.is_refused = False
+
+    def add_slot(self, slot: str) -> None:
+        self.slots = sorted({*self.slots, slot})
+
+    def remove_slot(self, slot: str) -> None:
+        self.slots = [each for each in self.slots if each != slot]
+
+    def move(self, names: Iterable[str], state: ProcessState | None) -> None:
+        """Give these processes a new state, and list them last. Those that are no longer listed are skipped."""
+        before = self.members, self.in_state("receiving")
         for name in [name for name in names if name in self.states]:
-            self.has_gap |= self.states.pop(name) == "member" and state is None
+            old_state = self.states.pop(name)
             if state is not None:
                 self.states[name] = state
-        if self.has_gap and not self.having("member"):  # the newcomers have run the script's top as other ranks
-            self.states = {name: state for name, state in self.states.items() if state in ("founder", "ended")}
-        self.generation += before != (self.having("member"), self.having("guest"))
+            elif old_state == "member":
+                self.needs_recovery = True
+        if self.needs_recovery and not self.members:
+            # The joining ranks cannot become initial ranks, since their scripts have already seen other rank numbers.
+            self.states = {name: state for name, state in self.states.items() if state in ("starting", "finished")}
+        if before != (self.members, self.in_state("receiving")):
+            self.generation += 1
 
-    def drop_silent(self, names: list[str]) -> None:
-        """Their supervisors may be gone too. One that is not takes its place again."""
+    def remove(self, names: Iterable[str]) -> None:
         self.move(names, None)
+
+    def remove_silent(self, names: list[str]) -> None:
+        """Remove processes whose leases have expired, and their slots. A live supervisor adds its slot again."""
+        self.remove(names)
         for name in names:
-            self.keep_place(place_of(name), False)
+            self.remove_slot(slot_of(name))
 
 
-class Board:
-    """Reads and changes the roster."""
+class RosterStore:
+    """A connection to the store, which reads the roster and updates it atomically."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: HostSettings) -> None:
         self.store = settings.connect()
         self.store.compare_set("roster", "", json.dumps(vars(Roster())))
 
     def read(self) -> Roster:
         return Roster(**json.loads(self.store.get("roster")))
 
-    def change(self, edit: Callable[[Roster], object]) -> Roster:
-        """Apply the edit, again if another process was quicker, and give the result."""
-        text = self.store.get("roster").decode()
+    def update(self, edit: Callable[[Roster], object]) -> Roster:
+        """Apply the edit, and return the result. The edit runs again if another process has written meanwhile."""
+        stored = self.store.get("roster").decode()
         while True:
-            edit(roster := Roster(**json.loads(text)))
-            wanted = json.dumps(vars(roster))
-            if wanted == text or (text := self.store.compare_set("roster", text, wanted).decode()) == wanted:
+            roster = Roster(**json.loads(stored))
+            edit(roster)
+            edited = json.dumps(vars(roster))
+            if edited != stored:
+                stored = self.store.compare_set("roster", stored, edited).decode()
+            if edited == stored:
                 return roster

@@ -1,6 +1,7 @@
-"""Torchrun's worker. It forks the rank, and forks it again when it fails, since torchrun would stop all the others.
+"""The program that torchrun runs for each local rank. It forks the rank, and forks it again when it fails.
 
-It has imported torch, so a replacement starts warm. It never touches an accelerator, which no fork could then use.
+Torchrun must not see a rank fail, since it would stop all the others. The supervisor has imported torch, so a
+replacement starts quickly. It never touches an accelerator, which no fork could then use.
 """
 
 from __future__ import annotations
@@ -20,118 +21,133 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from instep._survive.budget import Budget
-from instep._survive.lease import DROPPED, REFUSED, Watch, log
-from instep._survive.roster import SETTINGS, Board, Roster, Settings, place_of
-from instep._survive.script import run_rank
+from instep._survive.lease import EXIT_DROPPED, EXIT_REFUSED, HeartbeatMonitor, log
+from instep._survive.rank_main import run_rank
+from instep._survive.restart_policy import RestartPolicy
+from instep._survive.roster import SETTINGS_VARIABLE, HostSettings, Roster, RosterStore, slot_of
 from instep._torch.optim import import_dynamo
 
-_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_POLL_S, _LOOK_EVERY_S = 0.02, 1.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_POLL_INTERVAL_S = 0.02
+_ROSTER_INTERVAL_S = 1.0
+_MAX_RESTART_DELAY_S = 1.0
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._board = settings, Board(settings)
+    """Runs one rank at a time in its slot, and reports each one's end on the roster."""
+
+    def __init__(self, settings: HostSettings) -> None:
+        self._settings, self._roster_store = settings, RosterStore(settings)
         self._local_rank = int(os.environ["RANK"])  # of this host's torchrun. LOCAL_RANK may be 0 in all
-        self._place, self.budget = f"{settings.host}/{self._local_rank:04}", Budget(settings.max_restarts)
+        self._slot = f"{settings.host}/{self._local_rank:04}"
+        self.restart_policy = RestartPolicy(settings.max_restarts)
         self._is_stopping = False
         # Torchrun and schedulers signal the rank too, and this process must outlive it.
-        self._handlers = {number: signal.signal(number, self._note_stop) for number in _STOPS}
-        self._handlers[signal.SIGUSR1] = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        self._original_handlers = {number: signal.signal(number, self._on_stop_signal) for number in _STOP_SIGNALS}
+        self._original_handlers[signal.SIGUSR1] = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
-    def _note_stop(self, *_: object) -> None:
+    def _on_stop_signal(self, *_: object) -> None:
         self._is_stopping = True
 
     def fork_ranks(self) -> str | None:
-        """Give a rank's name, in that rank's process. In the supervisor, give None once it starts no more."""
+        """Fork one rank after another. Return its name in each child, and None in the supervisor after the last."""
         for restarts in itertools.count(int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
-            if not self._is_wanted(self._change(self._take_place)):
+            if not self._job_needs_ranks(self._update_roster(self._claim_slot)):
                 break
-            name = f"{self._place}/{secrets.token_hex(3)}"
+            name = f"{self._slot}/{secrets.token_hex(3)}"
             if (child := os.fork()) == 0:
-                for number, handler in self._handlers.items():
+                for number, handler in self._original_handlers.items():
                     signal.signal(number, handler)
                 os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
                 return name
-            if not self._starts_again(name, self._wait_for(child, name)):
+            if not self._handle_exit(name, self._wait_for_rank(child, name)):
                 break
             self._let_survivors_regroup()
-        self._change(lambda roster: roster.keep_place(self._place, False))
+        self._update_roster(lambda roster: roster.remove_slot(self._slot))
         return None
 
-    def _is_wanted(self, roster: Roster | None) -> bool:
+    def _job_needs_ranks(self, roster: Roster | None) -> bool:
         if roster is None or self._is_stopping:
             return False
-        return not roster.starts or roster.must_restart or bool(roster.having("member"))
+        return not roster.starts or roster.must_restart or bool(roster.members)
 
-    def _take_place(self, roster: Roster) -> None:
-        """Torchrun may have restarted this very process, whose former rank is then still listed."""
-        own = [name for name, state in roster.states.items() if place_of(name) == self._place and state != "ended"]
-        roster.move(own, None)
-        roster.keep_place(self._place, True)
+    def _claim_slot(self, roster: Roster) -> None:
+        # Torchrun may have restarted this supervisor, whose former rank is then still listed.
+        former = [name for name, state in roster.states.items() if slot_of(name) == self._slot and state != "finished"]
+        roster.remove(former)
+        roster.add_slot(self._slot)
 
-    def _starts_again(self, name: str, status: int) -> bool:
-        # A script that has saved and left on a signal has not finished the job.
-        if status == 0 and not self._is_stopping:
-            self._change(functools.partial(Roster.move, names=[name], state="ended"))
-            return self._wait_for_the_others(name)
+    def _wait_for_rank(self, child: int, name: str) -> int:
+        """Return the rank's exit status. Kill the rank if it is taken off the roster, or the job finishes."""
+        listed_in_start, all_restart, next_read = None, False, 0.0
 
-        if not self._is_wanted(self._change(lambda roster: roster.move([name], None))) or status == REFUSED:
-            return False
-        starts_again, plan = self.budget.spend(has_failed=status != DROPPED)
-        if status != DROPPED or not starts_again:
-            fate = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-            log.warning("instep: local rank %d of %s %s, and %s.", self._local_rank, socket.gethostname(), fate, plan)
-        return starts_again
-
-    def _wait_for_the_others(self, name: str) -> bool:
-        """Say whether all restart, since one has failed in the script's last lines."""
-        watch = Watch(self._board, self._settings.lease_s)  # the last member has no other to watch it
-        while self._is_wanted(roster := self._change()):
-            assert roster is not None
-            if roster.must_restart or name not in roster.states:
-                return self.budget.spend(has_failed=False)[0]
-            with contextlib.suppress(dist.DistError):
-                watch.look_if_due(roster, None)
-            time.sleep(5 * _POLL_S)
-        return False
-
-    def _wait_for(self, child: int, name: str) -> int:
-        """Give the rank's status. One that the others have dropped, or no longer need, is ended here."""
-        listed_in, is_in_restart, next_look = None, False, 0.0
-
-        def tell_of_a_stop(roster: Roster) -> None:
+        def report_stop_signal(roster: Roster) -> None:
             if self._is_stopping:
-                roster.add_signalled(name)
+                roster.mark_signalled(name)
 
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            if time.monotonic() >= next_look and (roster := self._change(tell_of_a_stop)) is not None:
+            if time.monotonic() >= next_read and (roster := self._update_roster(report_stop_signal)) is not None:
                 if roster.starts and name in roster.states:
-                    listed_in = roster.starts
-                if roster.is_finished or (listed_in is not None and name not in roster.states):
-                    is_in_restart = roster.must_restart or roster.starts != listed_in
+                    listed_in_start = roster.starts
+                if roster.is_finished or (listed_in_start is not None and name not in roster.states):
+                    all_restart = roster.must_restart or roster.starts != listed_in_start
                     os.kill(child, signal.SIGKILL)
-                next_look = time.monotonic() + _LOOK_EVERY_S
-            time.sleep(_POLL_S)
-        return DROPPED if is_in_restart else os.waitstatus_to_exitcode(ended[1])
+                next_read = time.monotonic() + _ROSTER_INTERVAL_S
+            time.sleep(_POLL_INTERVAL_S)
+        return EXIT_DROPPED if all_restart else os.waitstatus_to_exitcode(ended[1])
+
+    def _handle_exit(self, name: str, status: int) -> bool:
+        """Report the rank's end on the roster and in the log, and return whether to restart it."""
+        # A script that has saved and left on a signal has not finished the job.
+        if status == 0 and not self._is_stopping:
+            self._update_roster(functools.partial(Roster.move, names=[name], state="finished"))
+            return self._wait_for_other_ranks(name)
+
+        roster = self._update_roster(lambda roster: roster.remove([name]))
+        if not self._job_needs_ranks(roster) or status == EXIT_REFUSED:
+            return False
+        restarts, decision = self.restart_policy.decide(has_failed=status != EXIT_DROPPED)
+        if status != EXIT_DROPPED or not restarts:
+            how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            host = socket.gethostname()
+            log.warning("instep: local rank %d of %s %s, and %s.", self._local_rank, host, how, decision)
+        return restarts
+
+    def _wait_for_other_ranks(self, name: str) -> bool:
+        """Wait for the job's end. Return True if a rank fails in the script's last lines, so that all must restart."""
+        monitor = HeartbeatMonitor(self._roster_store, self._settings.lease_s)  # no rank monitors the last member
+        while self._job_needs_ranks(roster := self._read_roster()):
+            assert roster is not None
+            if roster.must_restart or name not in roster.states:
+                restarts, _ = self.restart_policy.decide(has_failed=False)
+                return restarts
+            with contextlib.suppress(dist.DistError):
+                monitor.check_if_due(roster)
+            time.sleep(5 * _POLL_INTERVAL_S)
+        return False
 
     def _let_survivors_regroup(self) -> None:
-        """A rank that starts would take cores and the store's time from them."""
-        deadline = time.monotonic() + _LOOK_EVERY_S
-        while time.monotonic() < deadline and (roster := self._change()) and roster.has_gap and roster.having("member"):
-            time.sleep(_POLL_S)
+        """Delay the restart briefly, since a rank that starts takes cores and the store's time from the survivors."""
+        deadline = time.monotonic() + _MAX_RESTART_DELAY_S
+        while time.monotonic() < deadline:
+            roster = self._read_roster()
+            if roster is None or not (roster.needs_recovery and roster.members):
+                return
+            time.sleep(_POLL_INTERVAL_S)
 
-    def _change(self, edit: Callable[[Roster], object] = lambda roster: None) -> Roster | None:
-        """Read the roster, perhaps with an edit. Wait out a cut network, and give None if the store is gone."""
+    def _read_roster(self) -> Roster | None:
+        return self._update_roster(lambda roster: None)
+
+    def _update_roster(self, edit: Callable[[Roster], object]) -> Roster | None:
+        """Edit the roster, and return the result. Wait out a network outage, and return None if the store is gone."""
         with contextlib.suppress(dist.DistError):
-            return self._board.change(edit)
+            return self._roster_store.update(edit)
         deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
         while time.monotonic() < deadline and not self._is_stopping:
             try:
                 socket.create_connection((self._settings.store_host, self._settings.store_port), timeout=5).close()
-                self._board = Board(self._settings)
-                return self._board.change(edit)
+                self._roster_store = RosterStore(self._settings)
+                return self._roster_store.update(edit)
             except ConnectionRefusedError:
                 break
             except (OSError, dist.DistError):
@@ -140,12 +156,12 @@ class Supervisor:
 
 
 def main() -> None:
-    settings = Settings(*json.loads(os.environ.pop(SETTINGS)))
+    settings = HostSettings(*json.loads(os.environ.pop(SETTINGS_VARIABLE)))
     import_dynamo()
-    gc.freeze()  # or each rank's collector would walk, and so copy, all of torch
+    gc.freeze()  # or each rank's garbage collector would walk, and so copy, all of torch
     supervisor = Supervisor(settings)
     if (name := supervisor.fork_ranks()) is not None:
-        run_rank(settings, name, supervisor.budget, sys.argv[1:])
+        run_rank(settings, name, supervisor.restart_policy, sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from support.surviving import Training, assert_close
 SURVIVE = [*scripts.INSTEP, "run", "--survive"]
 # It trains until the test makes the file "enough", and shows its number of ranks by files.
 ENDLESS = """
-    import os, time, torch, instep
+    import os, time, torch
     from pathlib import Path
     from support.surviving import Training
 
@@ -31,10 +31,10 @@ ENDLESS = """
             if self.job.any(Path("enough").exists()):
                 self.steps = self.step
             if self.job.stop_requested():
-                instep.save("run.pt", **self.state)
+                self.save()
                 raise SystemExit
 
-        def wait_for_newcomers(self):
+        def wait_for_joining_ranks(self):
             pass
 
     torch.set_default_dtype(torch.float64)
@@ -112,7 +112,7 @@ def test_the_checkpoint_recipe_and_the_pretraining_example_survive(program, tmp_
         arguments, result = ["--steps", 25], "pretrain.pt"
     script = scripts.write(tmp_path, KILL + source)
     log = scripts.finish([*SURVIVE, "-n", 2, script, *arguments], cwd=tmp_path)
-    assert "lost rank 0 of 2" in log and "took in 1 more" in log and "no rank has survived" not in log, log
+    assert "lost rank 0 of 2" in log and "added 1 joining rank" in log and "no rank has survived" not in log, log
     (tmp_path / "alone").mkdir()
     scripts.finish([sys.executable, script, *arguments], cwd=tmp_path / "alone")
     ours, theirs = (torch.load(folder / result)["model"] for folder in (tmp_path, tmp_path / "alone"))
@@ -122,16 +122,16 @@ def test_the_checkpoint_recipe_and_the_pretraining_example_survive(program, tmp_
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_host_that_runs_something_else_is_refused(tmp_path):
-    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.reserve_port()}", "--nnodes=1:3", "-n", 1]
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.reserve_port()}", "--nnodes=1:3", "-n", 1]
     script, other = scripts.write(tmp_path, ENDLESS), scripts.write(tmp_path, ENDLESS + "    pass", "other.py")
-    with scripts.started([*SURVIVE, *meeting, script, "--data=a"], tmp_path) as host:
+    with scripts.started([*SURVIVE, *rendezvous, script, "--data=a"], tmp_path) as host:
         reach_size(tmp_path, 1)
         for what, command in {
             "script": [other, "--data=a"],
             "arguments": [script, "--data=b"],
             "--rdzv-id": ["--rdzv-id=second", script, "--data=a"],
         }.items():
-            log = scripts.finish([*SURVIVE, *meeting, *command], status=2, cwd=tmp_path)
+            log = scripts.finish([*SURVIVE, *rendezvous, *command], status=2, cwd=tmp_path)
             assert f"differs from this one in its {what}, so" in log
         assert_all_end_like_one_process(tmp_path, [host], ranks=1)
 
@@ -166,11 +166,11 @@ def test_a_host_that_is_cut_off_is_dropped_and_comes_back(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_host_is_started_later_and_another_is_killed(tmp_path):
-    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.reserve_port()}", "--nnodes=1:3"]
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{scripts.reserve_port()}", "--nnodes=1:3"]
     with contextlib.ExitStack() as stack:
         hosts = []
         for ranks, size in ((1, 1), (2, 3), (1, 4)):
-            command = [*SURVIVE, *meeting, "-n", ranks, scripts.write(tmp_path, ENDLESS)]
+            command = [*SURVIVE, *rendezvous, "-n", ranks, scripts.write(tmp_path, ENDLESS)]
             hosts.append(stack.enter_context(scripts.started(command, tmp_path)))
             reach_size(tmp_path, size)
         launcher = psutil.Process(hosts.pop(1).pid)

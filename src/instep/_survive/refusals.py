@@ -1,4 +1,4 @@
-"""Refuses what a job could not do again, or a newcomer could not get, as soon as it shows."""
+"""Refuses, as early as possible, a script whose work could not be repeated after a loss or sent to a joining rank."""
 
 from __future__ import annotations
 
@@ -19,90 +19,99 @@ from instep._tensors.pytree import tree_leaves
 from instep._torch.optim import parameters_of, uses_loss_value
 from instep._utils.errors import RefusalError, format_list
 
-_GENERATORS = "the global generators"
+_RNGS = "the global RNGs"
 _KEEP_IN_AN_OBJECT = "Count steps with batches.step. Pass anything else as an object with a state_dict."
 
 
-def refuse(fault: str, fix: str) -> NoReturn:
-    raise RefusalError(f"this script cannot run under --survive: {fault}.\n{fix}")
+def refuse(problem: str, fix: str) -> NoReturn:
+    raise RefusalError(f"this script cannot run under --survive: {problem}.\n{fix}")
 
 
-def refuse_without_load(what: str) -> NoReturn:
+def refuse_before_load(what: str) -> NoReturn:
     refuse(
         f"{what} comes before instep.load has been given a Batches and training has begun on it, and there a "
-        "newcomer is still alone",
+        "joining rank is still alone",
         "Train on instep.Batches. First call instep.load(path, missing_ok=True, batches=batches, model=model, ...).",
     )
 
 
-def check_start(given: dict[str, Any]) -> None:
+def check_load(things: dict[str, Any]) -> None:
+    """Refuse extra process groups, and arguments of `instep.load` whose state rank 0 could not send."""
     if dist.get_pg_count() > 1:
         refuse("it has made a process group of its own, which would break with the first loss", "Use the default one.")
-    for name, thing in given.items():
+    for name, thing in things.items():
         thing = stateful.as_stateful(thing)
         if not stateful.has_state(thing) and not stateful.is_bare_parameter(thing):
-            refuse(f"{name} is a plain value, whose present value no rank could tell a newcomer", _KEEP_IN_AN_OBJECT)
+            refuse(
+                f"{name} is a plain value, which could not be kept up to date for a joining rank", _KEEP_IN_AN_OBJECT
+            )
         if stateful.is_sharded(thing):
-            refuse(f"{name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
+            refuse(f"{name} is sharded, so some of its state would die with each rank", "Do not shard it.")
 
 
 class NoPlainValues(dict[str, Any]):
-    """What `load` returns. A script that looks for a count of steps in it would start a newcomer from zero."""
+    """The result of `instep.load`. It refuses to be searched for a step count, which a joining rank would not find."""
 
     def __missing__(self, *_: object) -> NoReturn:
-        refuse("it reads a plain value from instep.load, which a newcomer would not get", _KEEP_IN_AN_OBJECT)
+        refuse("it reads a plain value from instep.load, which a joining rank would not get", _KEEP_IN_AN_OBJECT)
 
     __contains__ = __iter__ = get = items = keys = __missing__
 
 
 def check_optimizer(optimizer: Optimizer, owners: ParameterOwners, group: ReplicaGroup) -> None:
+    """At an optimizer's first step, refuse ways of training in which the ranks have different state."""
     name = type(optimizer).__name__
     if shard_of(optimizer) or stateful.is_sharded(optimizer):
-        refuse(f"its {name} is sharded, so a part of its state would die with each rank", "Do not shard it.")
+        refuse(f"its {name} is sharded, so some of its state would die with each rank", "Do not shard it.")
     if uses_loss_value(type(optimizer)):
-        refuse(f"{name} steers by a loss that each rank adds up for itself", "Use another optimizer.")
+        refuse(f"{name} uses a loss that each rank adds up for itself", "Use another optimizer.")
     if any(each.grad is not None for each in parameters_of(optimizer) if id(each) in owners.unreplicated_ids):
         refuse(f"its {name} steps parameters that are not replicated, and so die with their rank", "Replicate them.")
     if len(runtime.groups) > 1:
         refuse("it uses a process group of its own, which would break with the first loss", "Use the default one.")
-    if any(member.comm_hook is not None for member in group.models):
+    if any(model.comm_hook is not None for model in group.models):
         refuse("a communication hook has collectives, and perhaps a state, of its own", "Use reduce_dtype instead.")
 
 
-def lacking_in(given: dict[str, Any]) -> Callable[[Any], bool]:
-    """Give a test for whether a value is a tensor that is in the state of none of these things."""
-    tensors = tree_leaves([stateful.local_state(stateful.as_stateful(thing)) for thing in given.values()])
+def missing_from(things: dict[str, Any]) -> Callable[[Any], bool]:
+    """Return a test for whether a value is a tensor that is in the state of none of these things."""
+    tensors = tree_leaves([stateful.local_state(stateful.as_stateful(thing)) for thing in things.values()])
     held = {tensor.data_ptr() for tensor in tensors if is_dense(tensor)}
     return lambda value: is_dense(value) and value.numel() > 0 and value.data_ptr() not in held
 
 
-def check_state(given: dict[str, Any], group: ReplicaGroup) -> None:
-    """Refuse models and optimizers that are trained, and that `load` did not get."""
-    is_lacking = lacking_in(given)
-    fix = "Pass it to instep.load, which is where a newcomer gets its state."
+def check_trained_state(things: dict[str, Any], group: ReplicaGroup) -> None:
+    """Refuse models and optimizers that are trained, and that `instep.load` did not get."""
+    is_missing = missing_from(things)
+    fix = "Pass it to instep.load, which is where a joining rank gets its state."
     for optimizer in group.optimizers():
         stepped = set(map(id, parameters_of(optimizer)))
         for replica in group.replicas:
-            named = replica.named_parameters().items()
-            if names := [
-                name for name, each in named if each.requires_grad and id(each) in stepped and is_lacking(each)
-            ]:
+            names = [
+                name
+                for name, parameter in replica.named_parameters().items()
+                if parameter.requires_grad and id(parameter) in stepped and is_missing(parameter)
+            ]
+            if names:
                 refuse(f"instep.load did not get the {replica.title} that trains {format_list(names)}", fix)
-        if any(is_lacking(value) for state in optimizer.state.values() for value in state.values()):
+        if any(is_missing(value) for state in optimizer.state.values() for value in state.values()):
             refuse(f"instep.load did not get its {type(optimizer).__name__}", fix)
     if any(replica.trains_locally for replica in group.replicas):
         refuse("it steps under no_sync, so each rank has weights of its own", "Step outside no_sync.")
 
 
-def what_differs(content: dict[str, Any], with_generators: bool) -> list[str]:
+def differing_between_ranks(content: dict[str, Any], with_rngs: bool) -> list[str]:
     """Name the things of a checkpoint's content that are not equal on all ranks."""
-    about = content[METADATA_KEY]
-    names = {name for own in about.get("others", {}).values() for name, entry in own.items() if not entry["is_a_copy"]}
-    return sorted(names) + [_GENERATORS] * (with_generators and len(about["generators"]) > 1)
+    metadata = content[METADATA_KEY]
+    other_ranks = metadata.get("others", {}).values()
+    names = sorted({name for entries in other_ranks for name, entry in entries.items() if not entry["is_a_copy"]})
+    if with_rngs and len(metadata["generators"]) > 1:
+        names.append(_RNGS)
+    return names
 
 
 def refuse_differing(names: list[str]) -> NoReturn:
     fix = "Change it only outside the parts, alike on all ranks, as from what batch.backward or batch.map returns."
-    if names == [_GENERATORS]:
+    if names == [_RNGS]:
         fix = "Draw alike on all ranks, without seed_each_rank. Batches gives each part its own random numbers."
     refuse(f"each rank has its own state of {format_list(names)}, which would die with it", fix)
