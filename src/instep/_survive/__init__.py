@@ -26,11 +26,11 @@ Processes      host.py             `instep run` on one host: opens the store, an
                rank_main.py        waits for the initial ranks, and runs the script
 Who belongs    roster.py           the roster, and its atomic updates
                lease.py            heartbeats, and the thread that polls the roster
-               membership.py       notices a loss, and regroups
+               membership.py       notices a lost rank, and regroups
 In a rank      manager.py          the engine's entry points into this package. Start reading here
-A loss         operations.py       finishes or repeats a collective operation; parts_loop.py does so for a batch
+A lost rank    operations.py       finishes or repeats a collective operation; parts_loop.py does so for a batch
                local_state.py      knows whether a lost rank had something that cannot be computed again
-A join         setup_phase.py      the rank and world size that the script sees before its first batch
+A joining rank setup_phase.py      the rank and world size that the script sees before its first batch
                state_transfer.py   collects and loads the live state; batch_positions.py adds the other `Batches`
 Checks         refusals.py         refuses scripts that could not survive
                identity.py         keeps out hosts and ranks that run other code

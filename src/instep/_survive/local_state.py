@@ -10,7 +10,7 @@ from instep._utils.errors import warn
 
 
 class RankLocalState:
-    """Each rank inspects only itself. All run the same script, so a lost rank held the same kinds of state."""
+    """Describes this rank's unsynced state. All ranks run the same script, so a lost rank held the like."""
 
     def __init__(self, group: ReplicaGroup) -> None:
         self._group = group
@@ -32,7 +32,7 @@ class RankLocalState:
         self._synced_versions = self._buffer_versions()
 
     def unshared(self) -> str:
-        """Describe what the ranks hold for the next step and have not synced. The text is empty if nothing is."""
+        """Describe what the ranks hold for the next step and have not synced. The text is empty if all is synced."""
         replicas = self._group.replicas
         if any(each.gradient_state.had_no_sync or each.gradient_state.pending for each in replicas):
             return "gradients that were not averaged yet"
@@ -54,7 +54,7 @@ class RankLocalState:
         return "weights that may have been healed" if may_heal and decision.reason == SyncReason.STEP else ""
 
     def warn_once_after_loss(self) -> None:
-        """Warn before the script reduces values of its own, which may be running sums that a loss has made wrong."""
+        """Warn before the script reduces values of its own, which may be running sums that a lost rank spoiled."""
         if self.has_lost_a_rank and not self._has_warned:
             self._has_warned = True
             warn(

@@ -32,7 +32,7 @@ _ALLOWED_IN_SETUP_PHASE = ("job.barrier", "job.stop_requested", "instep.save")
 
 
 class SurvivalManager(FaultTolerance):
-    """Runs a rank's collectives so that they outlast a loss, and schedules the state checks at which ranks join.
+    """Runs a rank's collectives so that they outlast a lost rank, and schedules the state checks at which ranks join.
 
     A state check comes between two batches: after the first step, whenever a rank waits to join, and after a joining
     rank's first step.

@@ -1,4 +1,4 @@
-"""Keeps this process in a process group with the roster's members: it notices a loss, and makes a new group."""
+"""Keeps this process in a process group with the roster's members: it notices a lost rank, and regroups."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Membership:
         """Edit the roster, unless a new generation has begun since this process group was made."""
         self.lease.update_roster(lambda roster: edit(roster) if roster.generation == self.generation else None)
 
-    # Noticing a loss
+    # Noticing a lost rank
 
     @property
     def _peer_monitor(self) -> PeerMonitor | None:
@@ -92,7 +92,7 @@ class Membership:
 
     @property
     def has_lost_a_rank(self) -> bool:
-        """Whether a `PeerError` means a loss. It may also mean a peer's failed backward, which breaks no group."""
+        """Whether a `PeerError` means a lost rank. It may also mean a peer's failed backward, which ends no rank."""
         monitor = self._peer_monitor
         return monitor is not None and monitor.failure is not None
 
@@ -280,7 +280,7 @@ class Membership:
             model.buffers.after_load(set(map(id, model.replica.scan.buffers(with_non_persistent=True).values())))
 
     def _transfer_state(self, roster: Roster, live_state: Any) -> None:
-        """Send rank 0's live state to each receiving rank. No member is written to, so a loss now spoils nothing."""
+        """Send rank 0's live state to each receiving rank. No member is written to, so a failure spoils nothing."""
         group, receivers = self.group, roster.in_state("receiving")
         with group.collective_scope():
             transport = group.barrier(SyncReason.JOB, "the copy to a joining rank").transport

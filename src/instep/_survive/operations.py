@@ -54,7 +54,7 @@ class Operations:
     def attempt(self, doing: str, operation: Callable[[], Any], describe_damage: Callable[[], str] = str) -> Any:
         """Return the operation's result. Raise `RanksChangedError` if a rank is lost and no survivor has a result.
 
-        After a loss, `describe_damage` names whatever the interrupted operation has spoiled, if anything.
+        When a rank is lost, `describe_damage` names whatever the interrupted operation has spoiled, if anything.
         """
         with self.running():
             try:
@@ -73,7 +73,7 @@ class Operations:
                 return self.attempt(doing, operation, describe_damage)
 
     def recover(self, error: PeerError, doing: str, lost_state: str) -> Any:
-        """Regroup after a loss, and return or raise as `attempt` does. If there is `lost_state`, restart all ranks."""
+        """Regroup without the lost rank, and end as `attempt` does. If there is `lost_state`, restart all ranks."""
         membership = self._membership
         membership.refuse_if_peers_finished(error)
         if lost_state:

@@ -1,4 +1,4 @@
-"""Repeats the loop over a batch's parts after a loss, until all survivors hold the whole batch's gradient."""
+"""Repeats the loop over a batch's parts when a rank is lost, until all survivors hold the whole gradient."""
 
 from __future__ import annotations
 
@@ -38,11 +38,11 @@ class RetryingPartsLoop:
         """Run the loop until all survivors have ended it, and return whether any of them then wants a state check."""
         training_before = runtime.counters.training
         with self._operations.running():
-            is_wanted = self._until_ended(attempt, wants_state_check)
+            wants_check = self._until_ended(attempt, wants_state_check)
         if runtime.counters.training == training_before and torch.is_grad_enabled() and self._graph_generation is None:
             self._graph_generation = self._membership.generation
         self._operations.own_work.mark_buffers_synced()
-        return is_wanted
+        return wants_check
 
     def _until_ended(self, attempt: Callable[[], object], wants_state_check: Callable[[], bool]) -> bool:
         operations = self._operations

@@ -1,4 +1,4 @@
-"""Refuses, as early as possible, a script whose work could not be repeated after a loss or sent to a joining rank."""
+"""Refuses, as early as possible, a script whose work the survivors could not repeat, or a joining rank not get."""
 
 from __future__ import annotations
 
@@ -38,13 +38,11 @@ def refuse_before_load(what: str) -> NoReturn:
 def check_load(things: dict[str, Any]) -> None:
     """Refuse extra process groups, and arguments of `instep.load` whose state rank 0 could not send."""
     if dist.get_pg_count() > 1:
-        refuse("it has made a process group of its own, which would break with the first loss", "Use the default one.")
+        refuse("it has made a process group of its own, which would break when a rank is lost", "Use the default one.")
     for name, thing in things.items():
         thing = stateful.as_stateful(thing)
         if not stateful.has_state(thing) and not stateful.is_bare_parameter(thing):
-            refuse(
-                f"{name} is a plain value, which could not be kept up to date for a joining rank", _KEEP_IN_AN_OBJECT
-            )
+            refuse(f"{name} is a plain value, which no rank could send to a joining rank", _KEEP_IN_AN_OBJECT)
         if stateful.is_sharded(thing):
             refuse(f"{name} is sharded, so some of its state would die with each rank", "Do not shard it.")
 
@@ -68,7 +66,7 @@ def check_optimizer(optimizer: Optimizer, owners: ParameterOwners, group: Replic
     if any(each.grad is not None for each in parameters_of(optimizer) if id(each) in owners.unreplicated_ids):
         refuse(f"its {name} steps parameters that are not replicated, and so die with their rank", "Replicate them.")
     if len(runtime.groups) > 1:
-        refuse("it uses a process group of its own, which would break with the first loss", "Use the default one.")
+        refuse("it uses a process group of its own, which would break when a rank is lost", "Use the default one.")
     if any(model.comm_hook is not None for model in group.models):
         refuse("a communication hook has collectives, and perhaps a state, of its own", "Use reduce_dtype instead.")
 

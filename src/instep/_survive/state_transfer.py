@@ -49,7 +49,7 @@ def check_state_and_admit(
     can_admit: bool = operations.repeat(
         "the check of the state", lambda: _check_and_collect(membership, operations, things, state, is_first_check)
     )
-    # After a loss just now, the members may be at different points. The joining ranks then wait for another batch.
+    # If a rank was lost just now, the members may be at different points. The joining ranks then wait for a batch.
     if can_admit and generation == membership.generation:
         if state:
             state["batches_name"], state["batch_positions"] = batches_name, positions.collect(things.values())
