@@ -54,7 +54,7 @@ def checked_flag(name: str, is_on: object) -> bool:
     return is_on
 
 
-def checked_flag_needing_parts(name: str, is_on: bool, parts: int | None) -> bool:
+def checked_flag_needing_parts(name: str, is_on: bool, parts: object) -> bool:
     """Check a flag that may be true only together with `parts`, and return it."""
     if checked_flag(name, is_on) and parts is None:
         raise ArgumentError(f"{name}=True needs parts, or each rank has just one.\nPass parts, such as parts=8.")

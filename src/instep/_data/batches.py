@@ -8,7 +8,7 @@ import math
 import weakref
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from instep._data import arguments, saved_state
 from instep._data.cursor import Cursor, EpochIteration, known_step
 from instep._data.layout import BatchSizes, EpochLayout
+from instep._data.part_count import PartCount
 from instep._data.seeds import default_seed
 from instep._data.source import BatchSource
 from instep._engine.fault_tolerance import RanksChangedError
@@ -41,6 +42,7 @@ class Batches:
             `IterableDataset`, which every rank reads whole.
         batch_size: The samples of a batch, on all ranks together.
         parts: Into how many a batch is cut. By default there is one for each rank, and the run depends on their number.
+            "auto" starts with that, and doubles the parts whenever one runs out of memory.
         shuffle: Whether each epoch has an order of its own.
         seed: By default each `Batches` has its own, which follows from `instep.init`'s.
         drop_last: Whether to leave out a short last batch.
@@ -60,7 +62,7 @@ class Batches:
         dataset: Any,
         batch_size: int | None = None,
         *,
-        parts: int | None = None,
+        parts: int | Literal["auto"] | None = None,
         shuffle: bool = False,
         seed: int | None = None,
         drop_last: bool = False,
@@ -76,7 +78,7 @@ class Batches:
     ) -> None:
         kind = arguments.checked_source_kind(dataset, batch_size, shuffle, sampler=sampler, batch_sampler=batch_sampler)
         self._count = arguments.checked_count(count)
-        self._parts = None if parts is None else check_whole_number("parts", parts, least=1)
+        self._parts = PartCount(parts)
         self._is_bitwise = arguments.checked_flag_needing_parts("bitwise", bitwise, parts)
         self._is_balanced = arguments.checked_flag_needing_parts("balance", balance, parts)
         self._checks_purity = arguments.checked_flag("check_purity", check_purity)
@@ -85,7 +87,9 @@ class Batches:
             conditions.check_threads()
         self._process_group = check_group(process_group)
         group, any_sampler = functools.partial(group_of, process_group), batch_sampler if sampler is None else sampler
-        self._source = BatchSource(kind, dataset, any_sampler, bool(shuffle), options, group)
+        self._source = BatchSource(kind, dataset, any_sampler, bool(shuffle), options, group, self._parts.is_auto)
+        if self._parts.is_auto:
+            self._refuse_changing_parts('parts="auto" cannot work', "Pass a number of parts.")
         weakref.finalize(self, self._source.stream.forget)  # this ends the workers of a loop that was broken off
         self._batch_size = 0 if batch_sampler is not None else self._checked_size(batch_size)
         self._seed = default_seed(self._process_group) if seed is None else check_whole_number("seed", seed, least=0)
@@ -106,10 +110,8 @@ class Batches:
 
     def _checked_size(self, batch_size: Any) -> int:
         size = check_whole_number("batch_size", batch_size, least=1)
-        if self._parts is not None and self._parts > size:
-            raise ArgumentError(f"parts is {self._parts}, but a batch has {size} samples.\nPass fewer parts.")
-        shards = self._parts or runtime.fault_tolerance.default_parts or own_rank(self._process_group)[1]
-        if self._source.has_shards and shards > size:
+        self._parts.check_fits(size)
+        if self._source.has_shards and (shards := self.parts) > size:
             raise ArgumentError(
                 f"batch_size is {size}, but each of the {shards} ranks reads a shard of the stream, so some "
                 f"would never be read.\nPass a larger batch_size, or parts={size}."
@@ -119,9 +121,9 @@ class Batches:
     def _layout(self, epoch: int) -> EpochLayout:
         sizes = self._ramp[1] if self._ramp and self._ramp[0] == epoch else BatchSizes(((0, self._batch_size),))
         rank, ranks = own_rank(self._process_group)
-        parts = self._parts or runtime.fault_tolerance.default_parts or ranks
+        parts = self._parts.for_ranks(ranks)
         generation, balance = runtime.fault_tolerance.generation, self._balancer
-        if self._is_balanced and (balance is None or balance.made_for != (ranks, generation)):
+        if self._is_balanced and (balance is None or balance.made_for != (parts, ranks, generation)):
             balance = self._balancer = Balancer(parts, ranks, generation) if 1 < ranks < parts else None
         assignment = () if balance is None else balance.assignment_in(epoch)
         return EpochLayout(self._seed, epoch, sizes, self._drop_last, parts, rank, ranks, generation, assignment)
@@ -192,6 +194,33 @@ class Batches:
             )
             self._ramp, self._batch_size = (epoch, self._layout(epoch).sizes.changed(batch, size)), size
 
+    @property
+    def parts(self) -> int:
+        """Into how many a batch is cut. Set it on every rank, and each batch that has not yet been run has so many."""
+        return self._parts.for_ranks(own_rank(self._process_group)[1])
+
+    @parts.setter
+    def parts(self, parts: int) -> None:
+        if (parts := check_whole_number("parts", parts, least=1)) != self.parts:
+            self._refuse_changing_parts("parts cannot be set", "Make a new instep.Batches.")
+        self._parts.set(parts, self._batch_size or parts)
+
+    def _refuse_changing_parts(self, what: str, fix: str) -> None:
+        if self._is_bitwise:
+            raise ArgumentError(f"{what} with bitwise=True, since the bits depend on the parts.\n{fix}")
+        if self._source.depends_on_parts:
+            source = "a stream of shards" if self._source.has_shards else "a batch_sampler"
+            raise ArgumentError(f"{what} with {source}, since other parts would make other batches.\n{fix}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # A subclass may have attributes of its own.
+        if not name.startswith("_") and type(self) is Batches and not _is_settable(name):
+            raise AttributeError(
+                f"setting batches.{name} would have no effect.\nOnly batch_size, parts, epoch and step can be set. For "
+                "other settings, make a new instep.Batches."
+            )
+        super().__setattr__(name, value)
+
     def __iter__(self) -> Iterator[Batch]:
         """Iterate over the rest of the epoch."""
         batches = self._rest_of_the_epoch()
@@ -222,7 +251,7 @@ class Batches:
     def _iterate(self, iteration: EpochIteration) -> Iterator[Batch]:
         self._refuse_empty_epochs()
         following = iteration.first_batch
-        while True:  # again, whenever the batch size has been set, or the ranks have changed
+        while True:  # again, whenever the batch size or the parts have been set, or the ranks have changed
             layout = self._layout(iteration.epoch)
             context = self._context(layout, iteration)
             loaded = self._source.read(layout, following, iteration.set_epoch_length)
@@ -267,7 +296,8 @@ class Batches:
         return self._steps_when_trained == runtime.counters.optimizer_steps
 
     def _is_outdated(self, layout: EpochLayout) -> bool:
-        may_be = self._ramp is not None or self._is_balanced or layout.generation != runtime.fault_tolerance.generation
+        can_change = self._ramp is not None or self._is_balanced or self._parts.has_changed
+        may_be = can_change or layout.generation != runtime.fault_tolerance.generation
         return may_be and layout != self._layout(layout.epoch)
 
     def _move_shards(self, former: EpochLayout) -> None:
@@ -293,6 +323,12 @@ class Batches:
         if self._is_bitwise:
             settings += f", bitwise with {conditions.describe_platform()}"
         group, source = self._process_group, self._source
+        special_options = {
+            "bitwise=True": self._is_bitwise,
+            "balance=True": self._is_balanced,
+            'parts="auto"': self._parts.is_auto,
+            "--survive": runtime.fault_tolerance.may_move_parts,
+        }
         return BatchContext(
             owner=self,
             title=f"epoch {iteration.epoch} ({settings})",
@@ -301,7 +337,13 @@ class Batches:
             generation=layout.generation,
             process_group=group,
             ranks=dist.get_process_group_ranks(group) if group else list(range(layout.world_size)),
-            has_fixed_parts=bool(self._parts or runtime.fault_tolerance.default_parts),
+            parts=layout.parts,
+            has_fixed_parts=self._parts.is_fixed,
+            has_auto_parts=self._parts.is_auto,
+            present_parts=functools.partial(self._parts.for_ranks, layout.world_size),
+            choose_parts=functools.partial(self._parts.choose, layout.world_size),
+            batch_size=layout.sizes.of,
+            options_that_fsdp_lacks=tuple(name for name, is_on in special_options.items() if is_on),
             device=self._device,
             mark_used=iteration.mark_used,
             mark_trained=self._mark_trained,
@@ -319,7 +361,7 @@ class Batches:
         self, sizes: BatchSizes, iteration: EpochIteration, index: int
     ) -> tuple[RankBatch, list[Any], BatchContext]:
         layout = self._layout(iteration.epoch)._replace(sizes=sizes)
-        with contextlib.closing(self._source.read(layout, index, iteration.set_epoch_length)) as loaded:
+        with contextlib.closing(self._source.read(layout, index, lambda _: None)) as loaded:
             return *next(loaded), self._context(layout, iteration)
 
     def _settings(self) -> dict[str, Any]:
@@ -343,7 +385,7 @@ class Batches:
             state["threads"] = torch.get_num_threads()
         if self._ramp is not None:
             state["sizes"] = [list(change) for change in self._layout(self.epoch).sizes.changes]
-        return state | self._source.state_at(self.epoch, self._cursor.batch)
+        return state | self._parts.state() | self._source.state_at(self.epoch, self._cursor.batch)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position. In mid-epoch, the settings must be those with which it was saved."""
@@ -362,11 +404,17 @@ class Batches:
         self._ramp = (epoch, saved_state.batch_sizes_of(state)) if "sizes" in state else None
         self._current = self._steps_when_trained = None
         self._source.load_state(state)
+        if not self._source.depends_on_parts and not self._is_bitwise:
+            self._parts.load_state(state, self._batch_size)
         if is_at_end and kind != "dataset":
             self._cursor.jump_to(epoch + 1, 0, step)
         else:
             batch = int(self._known_length(epoch)) if is_at_end else state["batch"]
             self._cursor.jump_to(epoch, batch, step, is_at_end)
+
+
+def _is_settable(name: str) -> bool:
+    return getattr(getattr(Batches, name, None), "fset", None) is not None
 
 
 Batches.__module__ = "instep"

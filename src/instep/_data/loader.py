@@ -52,20 +52,29 @@ def _collated(collate: Callable[[Any], Any], samples: Any) -> Collated:
 class _PartDataset(Dataset[Any]):
     """A dataset whose items are whole parts. It collates them too, since `collate_fn` may need the part's seed."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self._collate = dataset, collate
+    def __init__(self, dataset: Any, collate: Callable[[Any], Collated], watches_draws: bool) -> None:
+        self.dataset, self._collate, self._watches_draws = dataset, collate, watches_draws
 
-    def __getitem__(self, part: Part) -> Any:
+    def __getitem__(self, part: Part) -> Collated:
+        return self.load(part, functools.partial(self._samples_of, part))
+
+    def load(self, part: Part, read_samples: Callable[[], Any]) -> Collated:
+        """Read a part's samples and collate them, with the part's own random numbers."""
         rng.seed_from("loading", *part.key)
+        before = rng.fingerprint() if self._watches_draws else None
         try:
-            if getattr(self.dataset, "__getitems__", None):
-                return self._collate(self.dataset.__getitems__(part.samples))
-            return self._collate([self.dataset[index] for index in part.samples])
+            collated = self._collate(read_samples())
         except StopIteration as error:  # a loader would take it for the end of the epoch
             raise InstepError(
                 "the dataset or collate_fn raised StopIteration.\nGive each index a sample. To read from an iterator, "
                 "pass instep.Batches a function that opens a shard of it."
             ) from error
+        return collated if before is None else collated._replace(is_random=before != rng.fingerprint())
+
+    def _samples_of(self, part: Part) -> Any:
+        if getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(part.samples)
+        return [self.dataset[index] for index in part.samples]
 
 
 class _PartSampler:
@@ -96,13 +105,14 @@ class LoaderPool:
     With a single loader and persistent workers, a peek would restart the workers of another iteration.
     """
 
-    def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
+    def __init__(self, dataset: Any, options: dict[str, Any], watches_draws: bool) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise ArgumentTypeError(
                 f"instep.Batches has no option {unknown[0]}.\nOf the DataLoader's, it takes {', '.join(_OPTIONS)}."
             )
-        self.collate = functools.partial(_collated, options.pop("collate_fn", None) or default_collate)
-        self._dataset = _PartDataset(dataset, self.collate)
+        collate = functools.partial(_collated, options.pop("collate_fn", None) or default_collate)
+        self._dataset = _PartDataset(dataset, collate, watches_draws)
+        self.load_part = self._dataset.load
         self._user_init_fn, self._options = options.pop("worker_init_fn", None), options
         self._idle = [self._new_loader()]  # so that torch checks the options now
 

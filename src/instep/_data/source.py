@@ -30,10 +30,11 @@ class BatchSource:
         shuffle: bool,
         loader_options: dict[str, Any],
         group: Callable[[], ReplicaGroup],
+        watches_draws: bool,
     ) -> None:
         self.kind, self.dataset, self.sampler, self.shuffle = kind, dataset, sampler, shuffle
         self._order = sampler_order.SamplerOrder(sampler)
-        self._loaders = LoaderPool(dataset, loader_options)
+        self._loaders = LoaderPool(dataset, loader_options, watches_draws)
         self.stream = StreamBatches(dataset, self._loaders, group)
         # A resumed run checks by these that the sampler still gives the same order. They go by epoch and batch.
         self._digests: dict[tuple[int, int], int] = {}  # of the latest batches

@@ -7,6 +7,7 @@ single shard that every rank reads whole.
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from instep._data import digests
 from instep._data.layout import EpochLayout
 from instep._data.source_copy import SourceCopy
-from instep._parts.part import even_split
+from instep._parts.part import Collated, Part, even_split
 from instep._torch import rng
 from instep._torch.loaders import worker_info_hidden
 from instep._utils.errors import first_line
@@ -159,13 +160,13 @@ class ShardReader(IterableDataset[list[ShardBatch]]):
     def __init__(
         self,
         dataset: Any,
-        collate: Callable[[list[Any]], Any],
+        load_part: Callable[[Part, Callable[[], Any]], Collated],
         layout: EpochLayout,
         numbers: Iterable[int],
         first: int,
         positions: dict[int, ShardPosition],
     ) -> None:
-        self.dataset, self._collate, self.layout = dataset, collate, layout
+        self.dataset, self._load_part, self.layout = dataset, load_part, layout
         self.numbers, self.first, self.positions = list(numbers), first, positions
         self.is_whole = is_read_whole(dataset)
 
@@ -192,11 +193,7 @@ class ShardReader(IterableDataset[list[ShardBatch]]):
         parts = (
             self.layout.split_batch(batch, items).parts if self.is_whole else [self.layout.part(batch, number, items)]
         )
-        collated = {}
-        for part in parts:
-            rng.seed_from("loading", *part.key)
-            collated[part.key[-1]] = self._collate(list(part.samples))
-        return collated
+        return {part.key[-1]: self._load_part(part, functools.partial(list, part.samples)) for part in parts}
 
 
 def is_read_whole(dataset: Any) -> bool:

@@ -101,7 +101,7 @@ class StreamBatches:
     def _read_all(self, layout: EpochLayout, first: int) -> Generator[Loaded, None, None]:
         is_whole, numbers = is_read_whole(self._dataset), self._own_shards(layout)
         positions = self.positions_at(layout.epoch, first)
-        reader = ShardReader(self._dataset, self._loaders.collate, layout, numbers, first, positions)
+        reader = ShardReader(self._dataset, self._loaders.load_part, layout, numbers, first, positions)
         take = self._loaders.load_stream(reader, most_workers=len(numbers))
         for index in itertools.count(first):
             reads = sorted((read for of_worker in take() for read in of_worker), key=lambda read: read.shard)

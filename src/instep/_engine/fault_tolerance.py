@@ -16,15 +16,13 @@ class RanksChangedError(Exception):
 
 
 class FaultTolerance:
-    """This base class does nothing, so a lost rank is an error in the script. `instep._survive` has the other."""
+    """This base class does nothing, so a lost rank is an error in the script. `instep._survive.manager` has the subclass."""
 
     generation = 0  # changes whenever the ranks do
     default_parts: int | None = None
     allows_background_save = True
     may_move_parts = False  # to another rank, between two passes over one batch
-    rendezvous_info: RendezvousInfo | None = (
-        None  # this rank's true place, while the script is shown another rank or world size
-    )
+    rendezvous_info: RendezvousInfo | None = None  # the true rank and world size, while the script is shown others
 
     def around_backward(self, backward: Function) -> Function:
         return backward

@@ -31,7 +31,14 @@ from instep._utils.errors import InstepError, describe_error, first_line, warn
 from instep._utils.user_code import user_line
 
 # The exchanges that the loop over a batch's parts makes itself. Any other is a collective call of a part.
-_OF_THE_LOOP = (SyncReason.NONE, SyncReason.BACKWARD, SyncReason.END_OF_PARTS, SyncReason.BATCH, SyncReason.NO_OP)
+_OF_THE_LOOP = (
+    SyncReason.NONE,
+    SyncReason.BACKWARD,
+    SyncReason.END_OF_PARTS,
+    SyncReason.BATCH,
+    SyncReason.NO_OP,
+    SyncReason.FSDP,
+)
 
 
 class JoinContext(Protocol):
@@ -341,4 +348,4 @@ def _voids_buckets(decision: Decision) -> bool:
     is_in_a_part = decision.reduced.parts.ended and decision.reason == SyncReason.COLLECTIVE
     if decision.mismatch or (decision.reasons_differ and not is_in_a_part):
         return True
-    return decision.reason not in (SyncReason.BACKWARD, SyncReason.COLLECTIVE)
+    return decision.reason not in (SyncReason.BACKWARD, SyncReason.COLLECTIVE, SyncReason.FSDP)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from instep._parts.context import LoopContext
-from instep._parts.loop import LocalPart
 from instep._parts.loop_end import LoopEnd, LoopReport
 from instep._parts.outputs import PartResults
 from instep._parts.outside_graphs import outside_graphs
+from instep._parts.part import LocalPart
 from instep._parts.purity.denominators import DenominatorCheck
+from instep._parts.rollback import save_gradients_of
 from instep._parts.unreplicated_inputs import UnreplicatedInputs
 from instep._utils.errors import ArgumentError, ArgumentTypeError, MismatchError
 
@@ -69,6 +70,8 @@ class BackwardCollector:
             with torch.no_grad():
                 self._outputs.add(result[1])
         self._weighted_losses.append(None)
+        if isinstance(loss, Tensor):
+            save_gradients_of(loss)
         earlier = self._inputs.set_aside()
         try:
             if loss is not None:
@@ -76,6 +79,12 @@ class BackwardCollector:
         finally:
             self._inputs.collect(earlier, keeps_terms=loop.settings.summation.is_exact)
             outside_graphs.end_part()
+
+    def add_padding(self, result: Any, loop: LoopContext) -> None:
+        loss = result[0] if isinstance(result, tuple) and len(result) == 2 else result
+        if loss is not None:
+            with loop.backward():
+                self._differentiate(0 * _checked(loss), retains_graph=outside_graphs.are_reached_by(loss))
 
     def _add_loss(self, loss: Tensor, weight: float, part: LocalPart, data: Any, loop: LoopContext) -> None:
         self._loss_type = 1 + _LOSS_TYPES.index((loss.dtype, loss.is_cpu))

@@ -61,7 +61,7 @@ class Balancer:
     """Times this rank's parts, and keeps the assignment for one `Batches` and one set of ranks."""
 
     def __init__(self, parts: int, ranks: int, generation: int) -> None:
-        self.made_for = ranks, generation
+        self.made_for = parts, ranks, generation
         self._former = self._latest = even_assignment(parts, ranks)
         # Shards of a stream that have no state cannot move in mid-epoch. That epoch keeps the former assignment.
         self._frozen_epoch: int | None = None

@@ -6,9 +6,9 @@ One call of `backward` or `map` is a *pass* over the batch. A script may make se
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
@@ -19,13 +19,15 @@ from instep._engine import shared_errors
 from instep._engine.collectives.checked import gather_numbers
 from instep._engine.hooks.install import watch_steps
 from instep._engine.runtime import group_of, runtime
+from instep._parts import fsdp
+from instep._parts.auto_parts import run_until_it_fits
 from instep._parts.backward import BackwardCollector, BackwardOptions, checked_options
 from instep._parts.balance import Balancer
 from instep._parts.bitwise.summation import BitwiseSummation
 from instep._parts.context import LoopSettings
-from instep._parts.loop import Collector, LocalPart, run_parts
+from instep._parts.loop import Collector, PassPlan, run_parts
 from instep._parts.outputs import MapCollector
-from instep._parts.part import Collated, Part, RankBatch
+from instep._parts.part import Collated, LoadedPart, LocalPart, PartInputs, RankBatch, parts_by_rank
 from instep._parts.purity.check import PurityCheck
 from instep._parts.purity.schedule import is_check_due
 from instep._parts.summation import Summation
@@ -41,6 +43,23 @@ write
     loss = batch.backward(lambda x, y: F.cross_entropy(model(x), y))
 To evaluate, use batch.map(function). For the parts of two batches side by side, use a.zip(b)."""
 
+_ONE_SAMPLE_IS_TOO_MUCH = """batch {batch} ran out of memory with one sample in each part, so more parts cannot help.
+Use shorter samples, mixed precision, activation checkpointing or a sharded model. If this is batch.map with gradients,
+pass recompute=True, since it otherwise keeps the activations of all parts."""
+_OTHER_DATA = """batch {batch} ran out of memory in a second pass, and cannot be cut again: its loading draws random numbers,
+so other parts would have other data than the first pass saw.
+Set batches.parts = {parts} before the loop."""
+
+
+class _Call(NamedTuple):
+    """One call of `backward` or `map`."""
+
+    name: str
+    function: Callable[..., Any]
+    options: BackwardOptions | None  # None for `map`
+    recomputes: bool
+    is_checked: bool
+
 
 class BatchContext(NamedTuple):
     """What a `Batch` knows about the `Batches` that made it."""
@@ -52,12 +71,18 @@ class BatchContext(NamedTuple):
     generation: int  # of the ranks, which changes when one is lost or joins
     process_group: dist.ProcessGroup | None
     ranks: list[int]  # numbered as in the whole job
+    parts: int  # into which the batch is cut, if it has so many samples
     has_fixed_parts: bool
+    has_auto_parts: bool
+    present_parts: Callable[[], int]  # `batches.parts`, which may have been set since
+    choose_parts: Callable[[int], None]  # under `parts="auto"`
+    batch_size: Callable[[int], int]  # of a batch with this index, unless it is a short last one
+    options_that_fsdp_lacks: tuple[str, ...]
     device: torch.device | None
     mark_used: Callable[[int], None]
     mark_trained: Callable[[], None]
     step_of: Callable[[int], int]
-    read_again: Callable[[int], tuple[RankBatch, list[Collated], BatchContext]]  # after the ranks have changed
+    read_again: Callable[[int], tuple[RankBatch, list[Collated], BatchContext]]  # if the ranks or parts change
     count_in: Callable[[Any], Any] | None  # the `count=` argument
     has_indices: bool
     is_bitwise: bool
@@ -77,7 +102,7 @@ class Batch:
     def __init__(self, rank_batch: RankBatch, data: list[Collated], context: BatchContext) -> None:
         self.index, self.size = rank_batch.index, rank_batch.size
         self._passes = 0  # that have ended without an error
-        self._position: int | None = None  # of the running part among this rank's
+        self._running: LoadedPart | None = None
         self._set_parts(rank_batch, data, context)
 
     def _set_parts(self, rank_batch: RankBatch, data: list[Collated], context: BatchContext) -> None:
@@ -86,8 +111,11 @@ class Batch:
         self._total: float | None = self.size if context.count_in is None else None
 
     def _read_again_if_outdated(self) -> None:
-        if self._context.generation != runtime.fault_tolerance.generation:
-            self._set_parts(*self._context.read_again(self.index))
+        context = self._context
+        # After a pass the parts stay, so that the next has the same data.
+        is_cut_anew = not self._passes and context.parts != context.present_parts()
+        if is_cut_anew or context.generation != runtime.fault_tolerance.generation:
+            self._set_parts(*context.read_again(self.index))
 
     @disable_compile
     def backward(
@@ -110,13 +138,20 @@ class Batch:
         return self._run("batch.backward", function, checked_options(reduction, inputs, scaler))
 
     @disable_compile
-    def map(self, function: Callable[..., Any]) -> Any:
+    def map(self, function: Callable[..., Any], *, recompute: bool = False) -> Any:
         """Run the function on each part, and return all parts' results, joined in the batch's order. Collective.
 
         Tensors and lists are concatenated, a number or a scalar tensor gives one entry for each part, and tuples and
         dicts are joined item by item. Gradients flow back as in one process.
+
+        Args:
+            function: Takes one part, and returns tensors, numbers or strings, in any nesting; or None.
+            recompute: Whether to keep no activations, and run each part again in the backward pass, as GradCache does.
+                A loss over the whole batch then needs the memory of one part, and its gradient stays the same.
         """
-        return self._run("batch.map", function, None)
+        if not isinstance(recompute, bool):
+            raise ArgumentTypeError(f"recompute is a {type(recompute).__name__}.\nPass True or False.")
+        return self._run("batch.map", function, None, recomputes=recompute and torch.is_grad_enabled())
 
     def zip(self, *others: Batch) -> Batch:
         """Return a batch whose function gets one argument for each batch: their parts with the same number.
@@ -132,84 +167,131 @@ class Batch:
         """List the batches whose parts a pass runs. The first decides the weights and the random numbers."""
         return [self]
 
-    def _load_part(self, position: int) -> Collated:
-        self._position, (data, is_arguments) = position, self._data[position]
-        return Collated(move_to_device(data, self._context.device), is_arguments)
+    @contextlib.contextmanager
+    def _load(self, inputs: PartInputs) -> Iterator[Collated]:
+        batches = self._batches_in_a_pass()
+        before = [each._running for each in batches]
+        try:
+            for each, part in zip(batches, inputs, strict=True):
+                each._running = part
+            yield self._running_data()
+        finally:
+            for each, former in zip(batches, before, strict=True):
+                each._running = former
 
-    def _run(self, name: str, function: Callable[..., Any], options: BackwardOptions | None) -> Any:
+    def _running_data(self) -> Collated:
+        collated = self._running_part("part").collated
+        return Collated(move_to_device(collated.data, self._context.device), collated.is_arguments)
+
+    def _run(
+        self, name: str, function: Callable[..., Any], options: BackwardOptions | None, recomputes: bool = False
+    ) -> Any:
         _check_call(name, function)
         watch_steps()  # which notices a model that nobody has replicated
+        fsdp.prepare(self._context.process_group)
         batches, collectors = self._batches_in_a_pass(), list[Collector]()
         is_checked = all(each._context.checks_purity for each in batches) and is_check_due(function)
+        call = _Call(name, function, options, recomputes, is_checked)
 
-        def attempt() -> None:
-            for each in batches:
-                each._read_again_if_outdated()
-            parts, settings = self._local_parts(), self._loop_settings(name, options)
-            context, label = self._context, f"{settings.batch}, pass {self._passes}"
-            expects_means = is_checked and options is not None and options.is_mean
-            check = PurityCheck(checks_purity=is_checked and settings.has_fixed_parts, expects_means=expects_means)
-            compares = expects_means and context.count_in is None
-            collectors[:] = [
-                MapCollector(label) if options is None else BackwardCollector(options, label, context.device, compares)
-            ]
-            timing = contextlib.nullcontext() if context.balance is None else context.balance.timing(len(parts))
-            end = run_parts(parts, function, collectors[0], check, settings, timing)
-            for each in batches if end.fields.trained else ():
-                each._context.mark_trained()
-            if context.balance is not None and len(batches) == 1:  # zipped batches must keep equal assignments
-                context.balance.after_loop(end.group, context.epoch, context.can_move())
+        def run_pass() -> None:
+            collectors.clear()  # that of a failed pass holds its results
+            collectors.append(self._run_pass(call))
 
-        try:
-            with shared_errors.with_original_class():
-                runtime.fault_tolerance.run_parts(self._context.owner, attempt)
-        finally:
-            for each in batches:
-                each._position = None
+        with shared_errors.with_original_class():
+            runtime.fault_tolerance.run_parts(self._context.owner, self._with_auto_parts(run_pass))
         for each in batches:
             each._passes += 1
             each._context.mark_used(each.index)
         return collectors[0].finish()
 
+    def _run_pass(self, call: _Call) -> Collector:
+        batches, options = self._batches_in_a_pass(), call.options
+        for each in batches:
+            each._read_again_if_outdated()
+        parts, settings = self._local_parts(), self._loop_settings(call)
+        context, label = self._context, f"{settings.batch}, pass {self._passes}"
+        expects_means = call.is_checked and options is not None and options.is_mean
+        check = PurityCheck(checks_purity=call.is_checked and settings.has_fixed_parts, expects_means=expects_means)
+        compares = expects_means and context.count_in is None
+        collector = (
+            MapCollector(label) if options is None else BackwardCollector(options, label, context.device, compares)
+        )
+        timing = contextlib.nullcontext() if context.balance is None else context.balance.timing(len(parts))
+        end = run_parts(PassPlan(parts, self._load, call.function, collector, check, settings, timing))
+        for each in batches if end.fields.trained else ():
+            each._context.mark_trained()
+        if context.balance is not None and len(batches) == 1:  # zipped batches must keep equal assignments
+            context.balance.after_loop(end.group, context.epoch, context.can_move())
+        return collector
+
+    def _with_auto_parts(self, run_pass: Callable[[], None]) -> Callable[[], None]:
+        if not self._has_auto_parts():
+            return run_pass
+        # These are fixed now, since after the loss of a rank the others may have got to different numbers.
+        contexts = [each._context for each in self._batches_in_a_pass()]
+        parts = max(each.present_parts() for each in contexts)
+        most = min(each._context.batch_size(each.index) for each in self._batches_in_a_pass())
+        return lambda: run_until_it_fits(run_pass, self, parts, most, self._context.rank)
+
+    def _has_auto_parts(self) -> bool:
+        return all(each._context.has_auto_parts for each in self._batches_in_a_pass())
+
+    def _cut_into(self, parts: int) -> None:
+        for each in self._batches_in_a_pass():
+            each._context.choose_parts(parts)
+            if each._context.parts != parts:
+                each._set_parts(*each._context.read_again(each.index))
+
+    def _why_no_more_parts(self, parts: int) -> str:
+        batches = self._batches_in_a_pass()
+        if parts >= min(each.size for each in batches):
+            return _ONE_SAMPLE_IS_TOO_MUCH.format(batch=self.index)
+        is_random = any(data.is_random for each in batches if each._passes for data in each._data)
+        if any(each for (each,) in gather_numbers(group_of(self._context.process_group), [is_random], "more parts")):
+            return _OTHER_DATA.format(batch=self.index, parts=2 * parts)
+        return ""
+
+    def _loaded_parts(self) -> list[LoadedPart]:
+        parts = self._rank_batch.parts
+        starts = itertools.accumulate((len(part.samples) for part in parts), initial=self._rank_batch.start)
+        return list(map(LoadedPart, parts, starts, self._data))
+
     def _local_parts(self) -> list[LocalPart]:
-        total, batches, counts = self.count, self._batches_in_a_pass(), self._own_counts
-        owner = id(self._context.owner), self._passes if runtime.fault_tolerance.may_move_parts else None
+        total, context = self.count, self._context
+        owner = id(context.owner), context.parts, self._passes if runtime.fault_tolerance.may_move_parts else None
+        inputs_by_part = zip(*(each._loaded_parts() for each in self._batches_in_a_pass()), strict=False)
         return [
             LocalPart(
-                identity=(*owner, *part.key),
-                seed_key=(*part.key, self._passes),
-                sizes=tuple(
-                    len(one.samples) for each in batches for one in each._rank_batch.parts[position : position + 1]
-                ),
+                inputs,
+                identity=(*owner, *inputs[0].part.key),
+                seed_key=(*inputs[0].part.key, self._passes),
                 weight=count,
                 fraction=count / total if total else 0.0,
-                is_last=position == len(counts) - 1,
-                load=functools.partial(self._load_part, position),
+                is_last=position == len(self._own_counts) - 1,
             )
-            for position, (part, count) in enumerate(zip(self._rank_batch.parts, counts, strict=True))
+            for position, (inputs, count) in enumerate(zip(inputs_by_part, self._own_counts, strict=False))
         ]
 
-    def _loop_settings(self, name: str, options: BackwardOptions | None) -> LoopSettings:
-        batches, context, rank_batch, summation = (
-            self._batches_in_a_pass(),
-            self._context,
-            self._rank_batch,
-            Summation(),
-        )
+    def _loop_settings(self, call: _Call) -> LoopSettings:
+        batches, context, rank_batch = self._batches_in_a_pass(), self._context, self._rank_batch
+        summation, trains, has_auto_parts = Summation(), call.options is not None, self._has_auto_parts()
         if any(each._context.is_bitwise for each in batches):
-            summation = BitwiseSummation(
-                rank_batch.assignment, context.rank, self._part_numbers(), trains=options is not None
-            )
+            summation = BitwiseSummation(rank_batch.assignment, context.rank, self._part_numbers(), trains=trains)
         return LoopSettings(
-            batch=f"{name} of {' zipped with '.join(each._title() for each in batches)}",
+            batch=f"{call.name} of {' zipped with '.join(each._title() for each in batches)}",
             process_group=context.process_group,
             ranks=context.ranks,
             has_own_parts=bool(rank_batch.parts),
             leaves_ranks_out=rank_batch.leaves_ranks_out,
-            has_fixed_parts=any(each._context.has_fixed_parts for each in batches),
-            trains=options is not None,
-            input_ids=None if options is None else options.input_ids,
+            has_fixed_parts=call.recomputes or any(each._context.has_fixed_parts for each in batches),
+            trains=trains,
+            input_ids=None if call.options is None else call.options.input_ids,
             summation=summation,
+            most_parts=max(parts_by_rank(rank_batch.assignment)),
+            has_auto_parts=has_auto_parts,
+            recomputes=call.recomputes,
+            rehearses=has_auto_parts and call.is_checked,
+            options_that_fsdp_lacks=tuple(name for each in batches for name in each._context.options_that_fsdp_lacks),
         )
 
     def _part_numbers(self) -> list[int]:
@@ -224,32 +306,31 @@ class Batch:
         """The number of batches before this one, over all epochs."""
         return self._context.step_of(self.index)
 
-    def _running_part(self, name: str) -> Part:
-        if self._position is None:
+    def _running_part(self, name: str) -> LoadedPart:
+        if self._running is None:
             raise InstepError(
                 f"batch.{name} was used outside the batch's parts.\nUse it in the function that batch.map or "
                 "batch.backward gets."
             )
-        return self._rank_batch.parts[self._position]
+        return self._running
 
     @property
     def part(self) -> int:
         """The number of the running part."""
-        return self._running_part("part").key[-1]
+        return self._running_part("part").part.key[-1]
 
     @property
     def rows(self) -> slice:
         """The running part's rows of the whole batch, as `map` joins them."""
-        length = len(self._running_part("rows").samples)
-        start = self._rank_batch.start + sum(len(part.samples) for part in self._rank_batch.parts[: self._position])
-        return slice(start, start + length)
+        part, start, _ = self._running_part("rows")
+        return slice(start, start + len(part.samples))
 
     @property
     def indices(self) -> list[Any]:
         """The dataset's indices of the running part's samples."""
         if not self._context.has_indices:
             raise InstepError("the samples of a stream have no indices.\nLet each of its items carry an id.")
-        return list(self._running_part("indices").samples)
+        return list(self._running_part("indices").part.samples)
 
     @property
     def count(self) -> float:
@@ -269,7 +350,7 @@ class Batch:
         assert self._context.count_in is not None
         group = group_of(self._context.process_group)
         try:
-            self._own_counts = [float(self._context.count_in(data)) for data, _ in self._data]
+            self._own_counts = [float(self._context.count_in(each.data)) for each in self._data]
         except Exception as error:
             shared_errors.raise_on_all(group, "the function in count=", error)
         own = sum(self._own_counts) if all(0 <= each < math.inf for each in self._own_counts) else math.nan
@@ -301,8 +382,8 @@ class _Zipped(Batch):
     def _batches_in_a_pass(self) -> list[Batch]:
         return list(dict.fromkeys(batch for each in self._batches for batch in each._batches_in_a_pass()))
 
-    def _load_part(self, position: int) -> Collated:
-        return Collated(tuple(each._load_part(position).data for each in self._batches), is_arguments=True)
+    def _running_data(self) -> Collated:
+        return Collated(tuple(each._running_data().data for each in self._batches), is_arguments=True)
 
     def _local_parts(self) -> list[LocalPart]:
         parts = super()._local_parts()

@@ -28,6 +28,15 @@ class LoopSettings(NamedTuple):
     trains: bool
     input_ids: frozenset[int] | None  # of the only tensors that may get a gradient
     summation: Summation
+    most_parts: int  # that any rank has
+    has_auto_parts: bool
+    recomputes: bool  # `batch.map(recompute=True)`
+    rehearses: bool  # the backward pass of that, while the batch can still be cut into more parts
+    options_that_fsdp_lacks: tuple[str, ...]  # those that are on
+
+    @property
+    def reruns_parts(self) -> bool:
+        return self.has_auto_parts or self.recomputes
 
 
 class LoopContext:
@@ -40,6 +49,8 @@ class LoopContext:
             settings.batch, self.group.control, settings.ranks, settings.has_fixed_parts, settings.leaves_ranks_out
         )
         self.has_trained = False
+        self.parts_run, self.part_weight = 0, 0.0  # before the running part, and of that part
+        self.uses_fsdp = self.may_be_padded = False  # see `fsdp.py`
         self._shared_errors = self.group.shared_errors
 
     def __enter__(self) -> LoopContext:
@@ -80,12 +91,14 @@ class LoopContext:
     def part(self, weight: float, is_last: bool) -> Iterator[None]:
         """Surround one part, which has so many samples or tokens."""
         summation = self.settings.summation
-        self.running.launches_buckets = is_last and not summation.is_exact
+        self.running.launches_buckets = is_last and not summation.is_exact and not self.may_be_padded
+        self.part_weight = weight
         try:
             yield
             if self.settings.trains and not self.running.launches_buckets:
                 self.gradients.own_new_memory()
             summation.end_part()
+            self.parts_run += 1
         finally:
             self.buffers.end_part(weight)
 

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from instep._engine import shared_errors
+from instep._parts import fsdp
+from instep._parts.auto_parts import catching_out_of_memory
 from instep._parts.context import LoopContext, LoopSettings
 from instep._parts.loop_end import LoopEnd, LoopReport, end_loop
-from instep._parts.part import Collated
+from instep._parts.part import LoadPart, LocalPart
 from instep._parts.purity.check import PurityCheck
+from instep._parts.recompute import Recomputation
 from instep._torch import rng
-
-
-class LocalPart(NamedTuple):
-    """One of this rank's parts, ready to be run."""
-
-    identity: Hashable  # equal in two passes over a batch only if the second is sure to run it on the same rank
-    seed_key: tuple[int, ...]
-    sizes: tuple[int, ...]  # its samples, in each of the batches that are zipped
-    weight: float  # its samples, or its tokens under `count=`
-    fraction: float  # of the whole batch's weight
-    is_last: bool
-    load: Callable[[], Collated]  # makes it the batch's present part, and returns its data, on the device
 
 
 class Collector(Protocol):
@@ -31,6 +23,9 @@ class Collector(Protocol):
 
     def add(self, result: Any, part: LocalPart, data: Any, loop: LoopContext) -> None:
         """Take what the user's function has returned for one part."""
+
+    def add_padding(self, result: Any, loop: LoopContext) -> None:
+        """Take the result of a call that counts for nothing, but needs the same collectives as a part, under FSDP2."""
 
     def report(self) -> LoopReport:
         """Say what the other ranks must know about this rank's results."""
@@ -42,34 +37,47 @@ class Collector(Protocol):
         """Return that result. Until this is called, the loop may be run again with a new collector."""
 
 
-def run_parts(
-    parts: Sequence[LocalPart],
-    function: Callable[..., Any],
-    collector: Collector,
-    check: PurityCheck,
-    settings: LoopSettings,
-    timing: contextlib.AbstractContextManager[None],
-) -> LoopEnd:
-    with LoopContext(settings) as loop:
+class PassPlan(NamedTuple):
+    """All that one rank needs for one pass over a batch."""
+
+    parts: Sequence[LocalPart]
+    load: LoadPart
+    function: Callable[..., Any]
+    collector: Collector
+    check: PurityCheck
+    settings: LoopSettings
+    timing: contextlib.AbstractContextManager[None]
+
+
+def run_parts(plan: PassPlan) -> LoopEnd:
+    with LoopContext(plan.settings) as loop:
         try:
-            with timing:
-                for part in parts:
-                    with check.around_part(loop), loop.part(part.weight, part.is_last):
-                        _run_part(part, function, collector, check, loop)
+            with plan.timing, catching_out_of_memory() if plan.settings.has_auto_parts else contextlib.nullcontext():
+                _run_own_parts(plan, loop)
         except Exception as error:
             if loop.has_failed_on_all_ranks:
                 raise
             shared_errors.raise_on_all(loop.group, "a part", error)
-        end = end_loop(loop, collector.report())
-        collector.join(end)
+        end = end_loop(loop, plan.collector.report())
+        plan.collector.join(end)
     return end
 
 
-def _run_part(
-    part: LocalPart, function: Callable[..., Any], collector: Collector, check: PurityCheck, loop: LoopContext
-) -> None:
-    # The part's data and graph are freed when this returns, before the next part needs the memory.
-    data, is_arguments = part.load()
-    rng.seed_from("running", *part.seed_key)
-    result = check.call(function, data if is_arguments else (data,), part.identity, loop)
-    collector.add(result, part, data, loop)
+def _run_own_parts(plan: PassPlan, loop: LoopContext) -> None:
+    recomputation = Recomputation(plan.function, plan.load, loop) if plan.settings.recomputes else None
+
+    def run(part: LocalPart, is_padding: bool) -> None:
+        # The part's data and graph are freed when this returns, before the next part needs the memory.
+        function = plan.function if recomputation is None else recomputation.function_for(part)
+        with plan.load(part.inputs) as loaded:
+            rng.seed_from("running", *part.seed_key)
+            if is_padding:
+                plan.collector.add_padding(function(*loaded.arguments), loop)
+            else:
+                result = plan.check.call(function, loaded.arguments, part.identity, loop)
+                plan.collector.add(result, part, loaded.data, loop)
+
+    with fsdp.keeping_in_step(loop, plan.parts, functools.partial(run, is_padding=True)):
+        for part in plan.parts:
+            with plan.check.around_part(loop), loop.part(part.weight, part.is_last):
+                run(part, is_padding=False)

@@ -28,6 +28,7 @@ class PieceOrigin(NamedTuple):
     rank: int
     own: Tensor | None  # on that rank, the tensor with its graph
     needs: Needs
+    position: int  # among the tensors of its part
 
 
 def describe_graphs(tensors: Sequence[Tensor]) -> list[Needs]:
@@ -71,11 +72,16 @@ class _JoinedResult(torch.autograd.Function):
 
 
 class GraphConnector:
-    """Connects each joined tensor to the graphs of its pieces. `origins` has all ranks' pieces, by their ids."""
+    """Connects each joined tensor to the graphs of its pieces. `origins` has all ranks' pieces, by their ids.
 
-    def __init__(self, end: LoopEnd, label: str, origins: Mapping[int, PieceOrigin]) -> None:
+    Under FSDP2, it also connects the like tensors of this rank's `padding`, which get a gradient of zero.
+    """
+
+    def __init__(
+        self, end: LoopEnd, label: str, origins: Mapping[int, PieceOrigin], padding: Sequence[Sequence[Tensor]]
+    ) -> None:
         self._end, self._group, self._label, self._origins = end, end.group, label, origins
-        self._count = 0
+        self._padding, self._count = padding, 0
 
     def __call__(self, whole: Tensor, pieces: Sequence[Tensor]) -> Tensor:
         origins = [self._origins[id(piece)] for piece in pieces]
@@ -88,6 +94,10 @@ class GraphConnector:
                 own.append(origin.own)
                 spans.append((start, piece.shape))
             start += piece.numel()
+        for tensors in self._padding:
+            if (position := with_graphs[0].position) < len(tensors) and tensors[position].requires_grad:
+                own.append(tensors[position].reshape(-1)[:0])
+                spans.append((0, own[-1].shape))
         earlier = sorted({label for origin in with_graphs for label in origin.needs or ()})
         handles = [node.saved_tensors[0] for label in earlier if (node := _awaiting_backward.get(label)) is not None]
         if len({origin.rank for origin in with_graphs}) < self._group.control.world_size:

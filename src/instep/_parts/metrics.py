@@ -7,6 +7,7 @@ have had the same values, the sync is left out.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import zlib
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from instep._engine.runtime import runtime
 from instep._parts.purity.tensor_search import named_tensors_in
+from instep._parts.rollback import Undo, save_before_change
 from instep._tensors import checksum, packing
 from instep._torch.autograd import disable_compile
 from instep._torch.tensors import dense_components
@@ -118,6 +120,7 @@ def _record_of(metric: Any) -> dict[str, Any]:
 def _record_update(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Add an update to the metric's record. The record is replaced and never changed, since metrics may share one."""
     record, values = _record_of(metric), [*args, *kwargs.values()]
+    save_before_change(metric, functools.partial(_restorer, metric))
     if runtime.state.loop is not None:
         vars(metric)[_RECORD] = record | {"has_own": True}
         return
@@ -127,6 +130,22 @@ def _record_update(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         "follows_passes": record["follows_passes"] and record["passes"] != runtime.counters.part_loops,
         "passes": runtime.counters.part_loops,
     }
+
+
+def _restorer(metric: Any) -> Undo:
+    """Return a function that takes the metric back to its present state."""
+    states = {name: copy.copy(each) if isinstance(each, list) else each for name, each in metric.metric_state.items()}
+    values = {name: each.detach().clone() for name, each in states.items() if isinstance(each, Tensor)}
+    others = {name: vars(metric).get(name) for name in ("_update_count", "_computed", _RECORD)}
+
+    def restore() -> None:
+        vars(metric).update(others)
+        for name, state in states.items():
+            if name in values:  # in place, since the metrics of a collection may share it
+                state.data.copy_(values[name])
+            setattr(metric, name, state if name in values else list(state))
+
+    return restore
 
 
 @disable_compile

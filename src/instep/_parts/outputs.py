@@ -10,8 +10,8 @@ from torch import Tensor
 from instep._engine.collectives.gather_trees import gather_encoded
 from instep._parts import joining, map_autograd
 from instep._parts.context import LoopContext
-from instep._parts.loop import LocalPart
 from instep._parts.loop_end import LoopEnd, LoopReport
+from instep._parts.part import LocalPart
 from instep._tensors.serialization import Encoded, JsonSerializer
 from instep._torch import cuda_graphs
 from instep._utils.errors import RefusalError
@@ -24,6 +24,8 @@ class PartResults:
         self._sender, self._label = sender, label
         self._encoded: list[Encoded] = []  # one for each part that was not skipped
         self._tensors: list[Tensor] = []
+        self._positions: list[int] = []  # of each tensor among those of its part
+        self._padding: list[list[Tensor]] = []  # the tensors of each call that only kept FSDP2 in step
 
     def __bool__(self) -> bool:
         return bool(self._encoded)
@@ -33,22 +35,28 @@ class PartResults:
         self._encoded.append(JsonSerializer(tensors).encode(result, self._sender))
         added = tensors[len(self._tensors) :]
         self._tensors += map(Tensor.clone, added)  # the next part may write to the same memory
+        self._positions += range(len(added))
+
+    def add_padding(self, result: Any) -> None:
+        self._padding.append([])
+        JsonSerializer(self._padding[-1]).encode(result, self._sender)
 
     def devices_with_graphs(self) -> set[torch.device]:
         return {tensor.device for tensor in self._tensors if tensor.requires_grad}
 
     def joined(self, ended: LoopEnd) -> Any:
         """Gather all ranks' values, and return the whole batch's result. Collective."""
-        group, message = ended.group, [self._encoded, map_autograd.describe_graphs(self._tensors)]
+        group, message = ended.group, [self._encoded, map_autograd.describe_graphs(self._tensors), self._positions]
         with group.collective_scope():
-            gathered = gather_encoded(ended.exchange.transport, message, self._tensors, group.device_of)
+            gathered = gather_encoded(ended.exchange.transport, message, self._tensors, group.device_of, may_share=True)
         results, origins = [], {}
-        for rank, ((encoded, their_graphs), tensors) in enumerate(gathered):
+        for rank, ((encoded, their_graphs, positions), tensors) in enumerate(gathered):
             results += [JsonSerializer(tensors).decode(*each) for each in encoded]
             for index, (tensor, needs) in enumerate(zip(tensors, their_graphs, strict=True)):
                 own = self._tensors[index] if rank == group.control.rank else None
-                origins[id(tensor)] = map_autograd.PieceOrigin(rank, own, needs)
-        return joining.join_results(results, map_autograd.GraphConnector(ended, self._label, origins), self._sender)
+                origins[id(tensor)] = map_autograd.PieceOrigin(rank, own, needs, positions[index])
+        connector = map_autograd.GraphConnector(ended, self._label, origins, self._padding)
+        return joining.join_results(results, connector, self._sender)
 
 
 class MapCollector:
@@ -71,6 +79,9 @@ class MapCollector:
                     "replay overwrites the activations of the part before.\nUse batch.backward, or torch.no_grad(). Or "
                     'let torch.compile(mode="reduce-overhead") capture the model.'
                 )
+
+    def add_padding(self, result: Any, loop: LoopContext) -> None:
+        self._results.add_padding(result)
 
     def report(self) -> LoopReport:
         return LoopReport(has_outputs=bool(self._results))

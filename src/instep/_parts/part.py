@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 # Each rank runs consecutive parts. This has the number of each rank's first part, and then the count of all parts.
@@ -35,6 +36,39 @@ class Collated(NamedTuple):
 
     data: Any
     is_arguments: bool
+    is_random: bool = False  # its loading drew random numbers. Only `parts="auto"` finds this out
+
+    @property
+    def arguments(self) -> Sequence[Any]:
+        return tuple(self.data) if self.is_arguments else (self.data,)
+
+
+class LoadedPart(NamedTuple):
+    """A part with its data, as the loader has made it."""
+
+    part: Part
+    start: int  # its first row in the whole batch
+    collated: Collated
+
+
+PartInputs = tuple[LoadedPart, ...]  # one for each of the batches that are zipped
+# Makes a part the one that `batch.rows` and the like describe, and gives its data, on the device.
+LoadPart = Callable[[PartInputs], AbstractContextManager[Collated]]
+
+
+class LocalPart(NamedTuple):
+    """One of this rank's parts, ready to be run."""
+
+    inputs: PartInputs
+    identity: Hashable  # equal in two passes over a batch only if the second is sure to run it on the same rank
+    seed_key: tuple[int, ...]
+    weight: float  # its samples, or its tokens under `count=`
+    fraction: float  # of the whole batch's weight
+    is_last: bool
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(len(each.part.samples) for each in self.inputs)
 
 
 def even_split(count: int, pieces: int, index: int) -> range:

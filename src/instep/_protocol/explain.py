@@ -90,6 +90,11 @@ def error_for(mismatch: Mismatch, reports: Mapping[int, RankReport], steps: int)
 def _advice(reports: Mapping[int, RankReport]) -> str:
     active = {rank: report for rank, report in reports.items() if not report["idle"]}
     reasons = {report["reason"] for report in active.values()}
+    if SyncReason.FSDP in reasons:
+        return (
+            "FSDP2 cannot take another path on each rank. Let every part run the same modules in the same order, give\n"
+            "the same parameters a gradient, and return a loss. Or use instep.replicate in place of fully_shard."
+        )
     if SyncReason.END_OF_PARTS in reasons or SyncReason.BATCH in reasons:
         return (
             "Every rank must go through each batch, also to evaluate, and make the same collective calls in its part.\n"

@@ -22,6 +22,7 @@ class SyncReason(enum.IntEnum):
     JOB = 9  # a barrier, `job.any`, a checkpoint
     END_OF_PARTS = 10  # for a rank that finds the others elsewhere, and under --survive
     BATCH = 11  # the sizes or counts of a batch's parts
+    FSDP = 12  # before one of FSDP2's own collectives
 
 
 def sync_point(reason: SyncReason, subject: str = "") -> MustMatch:

@@ -31,7 +31,7 @@ class RankLocalState:
     def mark_buffers_synced(self) -> None:
         self._synced_versions = self._buffer_versions()
 
-    def unshared(self) -> str:
+    def unsynced(self) -> str:
         """Describe what the ranks hold for the next step and have not synced. The text is empty if all is synced."""
         replicas = self._group.replicas
         if any(each.gradient_state.had_no_sync or each.gradient_state.pending for each in replicas):

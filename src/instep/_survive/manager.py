@@ -89,7 +89,7 @@ class SurvivalManager(FaultTolerance):
         if doing not in _ALLOWED_IN_SETUP_PHASE:
             self._setup_phase.check_collective(doing)
         if (operations := self._idle_operations()) is not None:
-            operations.own_work.warn_once_after_loss()
+            operations.local_state.warn_once_after_loss()
 
     def attempt(self, doing: str, operation: Callable[[], Any]) -> Any:
         operations = self._idle_operations()
@@ -130,7 +130,7 @@ class SurvivalManager(FaultTolerance):
         if optimizer not in self._checked_optimizers:
             refusals.check_optimizer(optimizer, owners, operations.group)
             self._checked_optimizers.add(optimizer)
-        operations.repeat("optimizer.step()", sync, operations.own_work.half_overwritten)
+        operations.repeat("optimizer.step()", sync, operations.local_state.half_overwritten)
         self._training_batches.add(self._last_batches)
         assert self._parts_loop is not None
         self._parts_loop.after_step()
@@ -190,7 +190,7 @@ class SurvivalManager(FaultTolerance):
         is_first_check = bool(self._training_batches) and not self._has_checked_state
         self._check_due_in = None
         self._has_checked_state |= is_first_check
-        if self._has_unchecked_steps() and not operations.own_work.unshared():
+        if self._has_unchecked_steps() and not operations.local_state.unsynced():
             self._joined_at_step = None
         check_state_and_admit(self.membership, operations, self._things, self._batch_positions, name, is_first_check)
 

@@ -30,7 +30,7 @@ class Operations:
 
     def __init__(self, membership: Membership) -> None:
         self._membership, self.group = membership, membership.group
-        self.own_work = RankLocalState(self.group)
+        self.local_state = RankLocalState(self.group)
         self.is_running = False  # an operation that starts meanwhile counts as the same one
         self.finished = 0
         self._last_result: Any = None
@@ -64,7 +64,7 @@ class Operations:
                     raise
                 for replica in self.group.replicas:
                     replica.read_gradients()
-                return self.recover(error, doing, self.own_work.unshared() or describe_damage())
+                return self.recover(error, doing, self.local_state.unsynced() or describe_damage())
 
     def repeat(self, doing: str, operation: Callable[[], Any], describe_damage: Callable[[], str] = str) -> Any:
         """Attempt the operation until it has a result."""
@@ -78,7 +78,7 @@ class Operations:
         membership.refuse_if_peers_finished(error)
         if lost_state:
             membership.restart_all(f"{describe_lost(error)} was lost in {doing}, with {lost_state}")
-        self.own_work.has_lost_a_rank = True
+        self.local_state.has_lost_a_rank = True
         membership.report_loss(error)
         finished, was_rank0 = self.finished, membership.is_rank0
         self.regroup()

@@ -9,10 +9,10 @@ import torch
 
 from instep._engine.fault_tolerance import RanksChangedError
 from instep._engine.runtime import runtime
+from instep._parts.rollback import Rollback
 from instep._protocol.sync_points import SyncReason
 from instep._survive.membership import Membership
 from instep._survive.operations import Operations
-from instep._survive.redo import Before
 from instep._utils.errors import PeerError
 
 _DOING = "the loop over a batch's parts"
@@ -41,12 +41,12 @@ class RetryingPartsLoop:
             wants_check = self._until_ended(attempt, wants_state_check)
         if runtime.counters.training == training_before and torch.is_grad_enabled() and self._graph_generation is None:
             self._graph_generation = self._membership.generation
-        self._operations.own_work.mark_buffers_synced()
+        self._operations.local_state.mark_buffers_synced()
         return wants_check
 
     def _until_ended(self, attempt: Callable[[], object], wants_state_check: Callable[[], bool]) -> bool:
         operations = self._operations
-        before, unshared = [Before(replica) for replica in self._group.replicas], operations.own_work.unshared()
+        rollback, unsynced = Rollback(self._group.replicas), operations.local_state.unsynced()
         while True:
             try:
                 attempt()
@@ -55,9 +55,8 @@ class RetryingPartsLoop:
                 if not self._membership.has_lost_a_rank:
                     raise
                 with contextlib.suppress(RanksChangedError):
-                    return bool(operations.recover(error, _DOING, unshared))
-            for model in before:
-                model.put_back()
+                    return bool(operations.recover(error, _DOING, unsynced))
+            rollback.restore()
             self._membership.rebase_summed_buffers()
 
     def _final_barrier(self, flag: bool) -> bool:

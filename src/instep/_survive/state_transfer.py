@@ -71,7 +71,7 @@ def _check_and_collect(
         refusals.check_trained_state(things, group)
         is_first_check = bool(ranks.where(is_first_check))  # a rank that joined before the first check cannot know
         # Gradients that are not averaged yet are weighted for the present number of ranks.
-        is_synced = not ranks.where(operations.own_work.unshared())
+        is_synced = not ranks.where(operations.local_state.unsynced())
         if not is_synced and not is_first_check:
             return False
         try:

@@ -71,9 +71,22 @@ def _device_module():
         set_rng_state=lambda state, *device: generator.set_state(state),
         get_amp_supported_dtype=lambda: [torch.bfloat16],
         current_stream=lambda *device: torch.accelerator.current_stream(),
+        Stream=torch.Stream,
+        Event=torch.Event,
+        stream=_on_stream,
         synchronize=lambda *device: torch.accelerator.synchronize(),
     )
     return module
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    before = torch.accelerator.current_stream()
+    torch.accelerator.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(before)
 
 
 def communicator(store, rank, size, timeout):

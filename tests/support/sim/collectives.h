@@ -3,6 +3,7 @@
 // A communicator has a stream of its own, and its collectives pair in the order of their launch. Where NCCL would
 // hang or corrupt, a wrong pair ends the process. A dead peer leaves the kernel spinning until `abort`.
 #pragma once
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -64,6 +65,18 @@ struct Wire {
     std::vector<Tensor> sum{target.clone()};
     if (!finish(gloo->allreduce(sum, {averages ? c10d::ReduceOp(c10d::ReduceOp::SUM) : op}))) return;
     target.copy_(averages ? sum[0].div_(gloo->getSize()) : sum[0]);
+  }
+
+  void reduce_scatter(Tensor own, Tensor all, c10d::ReduceOp op) {
+    Tensor sum = all.clone();
+    all_reduce(sum, op);
+    if (!aborted) own.copy_(sum.view({gloo->getSize(), -1})[gloo->getRank()].view_as(own));
+  }
+
+  void scatter(Tensor own, const std::vector<Tensor>& rows, int64_t root) {
+    Tensor all = rows.empty() ? own.flatten().repeat(gloo->getSize()) : at::stack(rows).flatten();
+    broadcast(all, root);
+    if (!aborted) own.copy_(all.view({gloo->getSize(), own.numel()})[gloo->getRank()].view_as(own));
   }
 
   void broadcast(Tensor target, int64_t root) {
@@ -130,6 +143,28 @@ class Communicator : public c10d::Backend {
     return launch("all-gather", {output}, input, [all = as_host(output), own = as_host(input)](Wire& wire) {
       wire.all_gather(all.view({wire.gloo->getSize(), -1}).unbind(), own);
     });
+  }
+
+  // DTensor calls this one, for a single tensor.
+  Handle allgather_into_tensor_coalesced(std::vector<Tensor>& outputs, std::vector<Tensor>& inputs,
+                                         const c10d::AllgatherOptions& options) override {
+    TORCH_CHECK(inputs.size() == 1, "simccl does not coalesce");
+    return _allgather_base(outputs[0], inputs[0], options);
+  }
+
+  Handle _reduce_scatter_base(Tensor& output, Tensor& input, const c10d::ReduceScatterOptions& options) override {
+    auto kernel = [own = as_host(output), all = as_host(input), op = options.reduceOp](Wire& wire) {
+      wire.reduce_scatter(own, all, op);
+    };
+    return launch("reduce-scatter", {output}, input, kernel);
+  }
+
+  Handle scatter(std::vector<Tensor>& outputs, std::vector<std::vector<Tensor>>& inputs,
+                 const c10d::ScatterOptions& options) override {
+    std::vector<Tensor> rows = inputs.empty() ? std::vector<Tensor>() : inputs[0];
+    auto kernel = [held = rows, rows = c10::fmap(rows, as_host), own = as_host(outputs[0]),
+                   root = options.rootRank](Wire& wire) { wire.scatter(own, rows, root); };
+    return launch("scatter", outputs, outputs[0], kernel);
   }
 
   Handle alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& coming, std::vector<int64_t>& going,

@@ -66,6 +66,14 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+
+  // FSDP frees a parameter's memory, and gets it back, by resizing its storage.
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    c10::DataPtr memory = allocator.allocate(bytes);
+    if (size_t kept = std::min(bytes, storage.nbytes())) allocator.copy_data(memory.get(), storage.data(), kept);
+    storage.set_data_ptr_noswap(std::move(memory));
+    storage.set_nbytes(bytes);
+  }
 };
 
 }  // namespace sim

@@ -23,6 +23,7 @@ struct Block {
 class Allocator : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
+    TORCH_CHECK_WITH(OutOfMemoryError, used + bytes <= limit, "sim out of memory. Tried to allocate ", bytes, " bytes");
     poison_freed_blocks();
     void* data = aligned_alloc(64, (bytes / 64 + 1) * 64);
     memset(data, POISON, bytes);
@@ -42,7 +43,7 @@ class Allocator : public c10::Allocator {
     if (!block->used_by_other_streams) freed_[block->stream].push_back(*block);
   }
 
-  static inline std::atomic<size_t> used{0}, peak{0};
+  static inline std::atomic<size_t> used{0}, peak{0}, limit{SIZE_MAX};
 
  private:
   static void poison_freed_blocks() {

@@ -50,6 +50,7 @@ PYBIND11_MODULE(_sim, module) {
   module.def("kernels_launched", [] { return sim::kernels_launched.load(); });
   module.def("peak_bytes", [] { return sim::Allocator::peak.load(); });
   module.def("reset_peak", [] { sim::Allocator::peak = sim::Allocator::used.load(); });
+  module.def("limit_memory", [](size_t more_bytes) { sim::Allocator::limit = sim::Allocator::used + more_bytes; });
   module.def("launches", [] {
     std::lock_guard lock(sim::launches_mutex);
     return sim::launches;

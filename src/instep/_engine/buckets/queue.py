@@ -279,8 +279,12 @@ class BucketQueue:
         """Launch the next bucket of the plan, in a way that the other ranks can see if they ask."""
         assert self._link is not None
         self._link.record_bucket_launch()
-        with profiler_range("instep.launch_bucket"):
-            self._launched.append(_LaunchedBucket(prepared, self._start(prepared, own), versions, is_early))
+        try:
+            with profiler_range("instep.launch_bucket"):
+                self._launched.append(_LaunchedBucket(prepared, self._start(prepared, own), versions, is_early))
+        except torch.OutOfMemoryError:  # for the bucket's buffer. It is launched again when this rank catches up
+            self._link.forget_bucket_launch()
+            raise
 
     def _start(self, prepared: PreparedBucket, own: Gradients) -> FinishFn:
         bucket = prepared.bucket

@@ -17,6 +17,8 @@ from instep._transport.connect import Transport
 
 DeviceOf = Callable[[str], torch.device]  # returns this rank's device of a type
 _ALIGNMENT = 16  # bytes, so that a slice of the gathered bytes can be viewed as any dtype
+# An all-gather pads each rank's bytes to the longest. Above this total, each rank broadcasts its own, in less memory.
+_MOST_PADDED_BYTES = 32 * 2**20
 
 
 def gather_pytrees(transport: Transport, tree: Any, sender: str, device_of: DeviceOf) -> list[Any]:
@@ -28,9 +30,9 @@ def gather_pytrees(transport: Transport, tree: Any, sender: str, device_of: Devi
 
 
 def gather_encoded(
-    transport: Transport, encoded: Any, tensors: Sequence[Tensor], device_of: DeviceOf
+    transport: Transport, encoded: Any, tensors: Sequence[Tensor], device_of: DeviceOf, may_share: bool = False
 ) -> list[tuple[Any, list[Tensor]]]:
-    """Return every rank's JSON value, with copies of its tensors. Each type of device takes one collective."""
+    """Return every rank's JSON value, with copies of its tensors. If it `may_share`, this rank's need not be copies."""
     own_specs = [[tensor.shape, dtype_name(tensor.dtype), tensor.device.type] for tensor in tensors]
     # As text, since `gather` returns one object for all ranks whose values are equal, and the script may modify these.
     texts, specs_by_rank = zip(*transport.control.gather([json.dumps(encoded), own_specs]), strict=True)
@@ -40,6 +42,15 @@ def gather_encoded(
         own_slices = slices_by_rank[transport.control.rank]
         device = tensors[min(own_slices)].device if own_slices else device_of(device_type)
         width = max(_aligned(each.stop) for slices in slices_by_rank for each in slices.values())
+        if width * len(texts) > _MOST_PADDED_BYTES:
+            for rank, (specs, slices) in enumerate(zip(specs_by_rank, slices_by_rank, strict=True)):
+                if rank == transport.control.rank:
+                    theirs = {index: _contiguous(tensors[index], may_share) for index in slices}
+                else:
+                    theirs = {index: _empty(specs[index], device) for index in slices}
+                transport.data.broadcast([tensor for tensor in theirs.values() if tensor.numel()], rank)
+                received[rank] |= theirs
+            continue
         own_bytes = torch.zeros(width or _ALIGNMENT, dtype=torch.uint8, device=device)
         for index, span in own_slices.items():
             if tensors[index].numel():
@@ -49,6 +60,15 @@ def gather_encoded(
                 shape, dtype, _ = specs_by_rank[rank][index]
                 received[rank][index] = their_bytes[span].view(dtype_from_name(dtype)).view(shape).clone()
     return [(json.loads(text), [found[i] for i in sorted(found)]) for text, found in zip(texts, received, strict=True)]
+
+
+def _contiguous(tensor: Tensor, may_share: bool) -> Tensor:
+    return tensor.detach().contiguous() if may_share else tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _empty(spec: Any, device: torch.device) -> Tensor:
+    shape, dtype, _ = spec
+    return torch.empty(shape, dtype=dtype_from_name(dtype), device=device)
 
 
 def _byte_slices(specs: list[Any], device_type: str) -> dict[int, slice]:

@@ -37,6 +37,7 @@ from instep._torch.optim import (
     uses_loss_value,
     wrap_closure,
 )
+from instep._torch.tensors import is_dtensor
 from instep._utils.errors import InstepError, first_line
 
 Groups = frozenset[ReplicaGroup]
@@ -63,7 +64,7 @@ class OptimizerHooks:
         runtime.counters.optimizer_steps += 1
         parameters = parameters_of(optimizer)
         owners = ParameterOwners(parameters)
-        if runtime.state.loop is not None and (owners.local or owners.synced):
+        if runtime.state.loop is not None and (owners.local or owners.synced or any(map(is_dtensor, parameters))):
             refuse_in_part(f"{type(optimizer).__name__}.step()")
         if shard is not None:
             shard.begin_step(optimizer, owners.synced, owners.replicated_ids)

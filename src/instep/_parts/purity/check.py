@@ -50,7 +50,7 @@ class PurityCheck:
                     history.overwrite(None)
         # Under a dispatch mode some of autograd's formulas give other bits, so a backward pass runs without one,
         # and only this count shows its collectives.
-        if _count_collectives(loop) != before:
+        if _count_collectives(loop) != before and not loop.uses_fsdp:
             loop.running.refuse_if_shared(loop.settings.ranks, "a call of torch.distributed in the backward pass")
 
     def call(self, function: Callable[..., Any], arguments: Sequence[Any], part: Hashable, loop: LoopContext) -> Any:
@@ -82,7 +82,8 @@ class PurityCheck:
             loop.running.refuse_if_shared(loop.settings.ranks, "SyncBatchNorm")
         buffers.refuse_changes()
         combined = loop.buffers.tracked()
-        if len(loop.settings.ranks) > 1 or runtime.replicas():  # a script may wrap its model only on several ranks
+        # A script may replicate its model only on several ranks.
+        if len(loop.settings.ranks) > 1 or runtime.replicas() or loop.settings.reruns_parts:
             _refuse_unreplicated_statistics(tracker, combined)
         _counters.after_part(tracker.self_updates, functools.partial(_exempt_from_counters, combined))
         for tensor in (*(tensor for _, tensor in named_tensors_in(result)), *combined):

@@ -112,6 +112,9 @@ class Link:
         """Let the other ranks see that this one is launching a planned bucket."""
         self.waiter.monitor.start("buckets")
 
+    def forget_bucket_launch(self) -> None:
+        self.waiter.monitor.started["buckets"] -= 1
+
     def buckets_behind(self) -> int:
         """Return how many more planned buckets than this rank any of its contacts has launched.
 
