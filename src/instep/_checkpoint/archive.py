@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import errno
+import os
 import stat
+import sys
 import zipfile
 import zlib
 from typing import BinaryIO
 
-from instep._torch.archives import entry_reader
+from instep._torch.archives import ArchiveReader
 from instep._utils.errors import ArgumentError, first_line
+
+_CHUNK_BYTES = 1 << 20
 
 
 def is_archive(file: BinaryIO) -> bool:
@@ -17,9 +21,10 @@ def is_archive(file: BinaryIO) -> bool:
     return b"PK\x03\x04".startswith(file.read(4)) or zipfile.is_zipfile(file)
 
 
-def refuse_if_damaged(path: str, file: BinaryIO) -> None:
+def check(path: str, file: BinaryIO) -> bool:
+    """Raise if the archive is damaged. Return whether its tensors can be mapped."""
     try:
-        _check(file)
+        return _check(file)
     except MemoryError:
         raise
     except Exception as error:  # what a damaged archive raises is not documented
@@ -32,7 +37,7 @@ def refuse_if_damaged(path: str, file: BinaryIO) -> None:
         ) from error
 
 
-def _check(file: BinaryIO) -> None:
+def _check(file: BinaryIO) -> bool:
     """Verify the checksums of what torch's reader returns. Another reader may find other bytes in a damaged file."""
     listed = zipfile.ZipFile(file)
     entries = [entry for entry in listed.infolist() if entry.file_size or not entry.is_dir()]
@@ -42,8 +47,26 @@ def _check(file: BinaryIO) -> None:
         if entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY:
             raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
     has_checksums = any(entry.CRC for entry in entries)  # torch.save can be told to leave them out
-    file.seek(0)
-    read = entry_reader(file)
+    reader = ArchiveReader(file)
+    # Tensors that are compressed, or in the other byte order, are not in the file as they will be in memory.
+    is_native = reader.has("byteorder") and reader.read("byteorder") == sys.byteorder.encode()
+    can_map = is_native and all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
     for entry in entries if has_checksums else ():
-        if zlib.crc32(read(entry.filename.partition("/")[2])) != entry.CRC:
+        name = entry.filename.partition("/")[2]
+        is_mapped = can_map and name.startswith("data/")
+        found = (
+            _crc_of_range(file, reader.offset(name), entry.file_size) if is_mapped else zlib.crc32(reader.read(name))
+        )
+        if found != entry.CRC:
             raise zipfile.BadZipFile(f"{entry.filename} does not match its checksum")
+    return can_map
+
+
+def _crc_of_range(file: BinaryIO, start: int, length: int) -> int:
+    """Read and not map the bytes, since a failing disk then raises an error where a mapping would kill the process."""
+    crc, end = 0, start + length
+    while start < end:
+        if not (chunk := os.pread(file.fileno(), min(_CHUNK_BYTES, end - start), start)):
+            raise zipfile.BadZipFile("an entry goes on beyond the file's end")
+        crc, start = zlib.crc32(chunk, crc), start + len(chunk)
+    return crc

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from instep._checkpoint import checkpoint_file, remote
+from instep._checkpoint import checkpoint_file, dtensor_state, remote
 from instep._checkpoint.checkpoint_file import FORMER_FILE_IS_WHOLE
 from instep._checkpoint.job_ranks import JobRanks, explained
 from instep._checkpoint.stateful import copy_to_host
@@ -50,7 +50,7 @@ def snapshot(content: dict[str, Any]) -> dict[str, Any]:
         if not is_dense(value):
             return copy_to_host(value) if isinstance(value, Tensor) else copy.deepcopy(value)
         if (key := memory_key(value)) not in copies:
-            copies[key] = copy_to_host(value)
+            copies[key] = value if value in dtensor_state.gathered else copy_to_host(value)
         return copies[key]
 
     return dict(tree_map(copy_leaf, content))

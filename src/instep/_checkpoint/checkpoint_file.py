@@ -15,7 +15,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from instep._checkpoint import archive, remote
+from instep._checkpoint import archive, mapping, remote
+from instep._torch.archives import ArchiveReader
 from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError, first_line
 
 METADATA_KEY = "__instep__"  # the key of the metadata
@@ -129,7 +130,7 @@ def exists(path: str) -> bool:
 
 
 def read(path: str) -> dict[str, Any] | None:
-    """Return the file's content, or None if there is no such file."""
+    """Return the file's content, or None if there is no such file. Its tensors may be views of the mapped file."""
     with remote.downloaded(path) if remote.is_url(path) else contextlib.nullcontext(path) as local:
         _refuse_unless_regular(path, Path(local))
         try:
@@ -153,8 +154,10 @@ def _load_archive(path: str, file: BinaryIO) -> Any:
     if not archive.is_archive(file):
         refuse_other_format(path)
         raise ArgumentError(f"{path} is no checkpoint of instep.save, which writes a zip archive.\nCheck the path.")
-    archive.refuse_if_damaged(path, file)
+    can_map = archive.check(path, file)
     try:
+        if can_map and (mapped := mapping.map_file(file)) is not None:
+            return ArchiveReader(file).load(mapped)
         file.seek(0)
         return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:

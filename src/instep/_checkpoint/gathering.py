@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from instep._checkpoint import checkpoint_file, rank_diffs, sharded_state
+from instep._checkpoint import checkpoint_file, dtensor_state, rank_diffs, sharded_state
 from instep._checkpoint.checkpoint_file import FORMER_FILE_IS_WHOLE, GRADIENTS_KEY, METADATA_KEY
 from instep._checkpoint.job_ranks import JobRanks
 from instep._checkpoint.stateful import as_stateful, has_state, is_sharded
@@ -51,9 +51,14 @@ def _gather_content(ranks: JobRanks, things: dict[str, Any], failure: str) -> Co
         # Any rank's state of instep's sampler serves all ranks.
         on_rank0_only |= {name for name, thing in things.items() if isinstance(thing, DistributedSampler)}
         states, own_diff = _read_and_compare(ranks, things, on_rank0_only, failure)
-        _mark_copies(own_diff, weights_differ=_check_for_drift(ranks, own_diff, failure))
+        weights_differ = _check_for_drift(ranks, own_diff, failure)
+        sharded = [name for name, (state, _) in states.items() if dtensor_state.has_dtensors(state)]
+        if ranks.where(sharded):
+            fulls = dtensor_state.gather(ranks, {name: states[name][0] for name in sharded}, own_diff, failure)
+            states |= {name: (state, states[name][1]) for name, state in fulls.items()}
+        _mark_copies(own_diff, weights_differ)
         diffs = {rank: ranks.send(rank, 0, own_diff).deliver() for rank in ranks.own_pairs(ranks.where(own_diff))}
-        return _lay_out(things, states, diffs, ranks.world_size) if ranks.is_rank0 else None
+        return _lay_out(things, states, diffs, sharded, ranks.world_size) if ranks.is_rank0 else None
     finally:
         sharded_state.forget_consolidated(things.values())
 
@@ -83,7 +88,7 @@ def _read_and_compare(
     """Return this rank's states, with its RNG state under `RESERVED`, and how they differ from rank 0's."""
     with ranks.sharing_errors(failure, FORMER_FILE_IS_WHOLE):
         states = {
-            name: weights_only.encode(thing.state_dict() if has_state(thing) else thing, name)
+            name: dtensor_state.encode(thing.state_dict() if has_state(thing) else thing, name)
             for name, thing in things.items()
             if ranks.is_rank0 or name not in on_rank0_only
         }
@@ -139,7 +144,7 @@ def _mark_copies(diff: RankDiff, weights_differ: bool) -> None:
 
 
 def _lay_out(
-    things: dict[str, Any], states: dict[str, Encoded], diffs: dict[int, RankDiff], world_size: int
+    things: dict[str, Any], states: dict[str, Encoded], diffs: dict[int, RankDiff], sharded: list[str], world_size: int
 ) -> Content:
     """Arrange rank 0's states and the other ranks' differences in the file's format."""
     rank0_rng, _ = states.pop(METADATA_KEY)
@@ -157,6 +162,7 @@ def _lay_out(
         "recipes": {name: recipe for name, (_, recipe) in states.items() if recipe},
         "batches_made": runtime.run.batches_made(runtime.steps),
         "others": {rank: diff for rank, diff in diffs.items() if diff},
+        "sharded": sharded,  # the things that had DTensors
     }
     metadata |= {key: value for key, value in optional.items() if value}
     return {name: state for name, (state, _) in states.items()} | {METADATA_KEY: metadata}

@@ -7,16 +7,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from instep._checkpoint import rank_diffs
+from instep._checkpoint import dtensor_gradients, rank_diffs
 from instep._checkpoint.job_ranks import JobRanks
 from instep._checkpoint.stateful import copy_to_host, has_state, is_bare_parameter, local_state
 from instep._engine.model.replica import Replica
 from instep._engine.runtime import runtime
 from instep._tensors.dense import is_dense, memory_key
 from instep._tensors.pytree import tree_leaves
+from instep._torch.dtensors import fsdp_modules, ids_with_unreduced_gradients
 from instep._torch.optim import parameters_of
-from instep._torch.tensors import dense_components, without_compile_prefix
+from instep._torch.tensors import dense_components, is_dtensor, without_compile_prefix
 from instep._utils.errors import ArgumentError
 
 NamedTensors = dict[tuple[str, str], Tensor]  # by the name of a thing, and of a parameter in it
@@ -37,8 +39,8 @@ def find_pending(ranks: JobRanks, things: dict[str, Any]) -> PendingGradients | 
 
     Those that a step has already used and left in `.grad` are not saved.
     """
-    unstepped = _unstepped_ids(things)
-    if not ranks.where(unstepped):
+    unstepped, sharded = _unstepped_ids(things), sharded_gradients(things)
+    if not ranks.where(unstepped or dtensor_gradients.any_unstepped(list(sharded.values()))):
         return None
     job_wide = [group for group in runtime.groups if group.control.world_size == ranks.world_size]
     averaged_ids = _ids(replica for group in job_wide for replica in group.replicas if not _may_differ(replica))
@@ -53,14 +55,36 @@ def find_pending(ranks: JobRanks, things: dict[str, Any]) -> PendingGradients | 
         if is_pending and id(parameter) not in seen and parameter.grad is not None:
             (means if id(parameter) in averaged_ids else own)[key] = parameter.grad.detach()
         seen.add(id(parameter))
-    values = [value for gradient in (means | own).values() for value in dense_components(gradient)]
-    # Gradients that are not finite are what a loss scaler leaves behind when it skips the step.
-    if not ranks.where(any(map(Tensor.any, values))) or ranks.where(not all(v.isfinite().all() for v in values)):
+    if not would_be_stepped(ranks, (means | own | sharded).values()):
         return None
     digests = rank_diffs.digests(means)
     if ranks.where(digests != ranks.broadcast(digests).deliver()):
         means = _mean(ranks, means)
-    return PendingGradients(means, own)
+    return PendingGradients(means | sharded, own)
+
+
+def would_be_stepped(ranks: JobRanks, gradients: Iterable[Any]) -> bool:
+    """Say whether any gradient is not zero, and all are finite, or else a loss scaler skips the step. Collective."""
+    values = [value for each in gradients for value in dense_components(each.to_local() if is_dtensor(each) else each)]
+    return bool(ranks.where(any(map(Tensor.any, values)))) and not ranks.where(
+        not all(v.isfinite().all() for v in values)
+    )
+
+
+def sharded_gradients(things: dict[str, Any]) -> NamedTensors:
+    """Return the gradients of the things' DTensor parameters, each under its first name."""
+    if not fsdp_modules():  # then no object of the user's need be asked for its state
+        things = {name: each for name, each in things.items() if isinstance(each, nn.Module | Optimizer | Tensor)}
+    first = {}
+    for key, parameter in _parameters(things).items():
+        if is_dtensor(parameter) and parameter.grad is not None and id(parameter) not in first:
+            first[id(parameter)] = key, parameter.grad
+    return dict(first.values())
+
+
+def has_unreduced(things: dict[str, Any]) -> bool:
+    """Say whether FSDP2 holds gradients of the things' parameters that it has not put in `.grad` yet."""
+    return bool(ids := ids_with_unreduced_gradients()) and not ids.isdisjoint(map(id, _parameters(things).values()))
 
 
 def _may_differ(replica: Replica) -> bool:
@@ -103,6 +127,8 @@ def _mean(ranks: JobRanks, own: NamedTensors) -> NamedTensors:
 
 def _parameters(things: dict[str, Any]) -> NamedTensors:
     """Name the things' parameters. Models come first, since their names outlast a change of the optimizer."""
+    for module in fsdp_modules():
+        module.reshard()  # as `state_dict` does. After a forward pass alone, a root has stand-ins for its parameters.
     names = sorted(things, key=lambda name: (not isinstance(things[name], nn.Module), name))
     return {(name, key): each for name in names for key, each in _parameters_in(things[name]).items()}
 
@@ -116,12 +142,20 @@ def _parameters_in(thing: Any) -> dict[str, Tensor]:
         return {str(number): each for number, each in enumerate(parameters_of(thing))}
     # In an object of the user's, such as a trainer, the parameters are recognised by their memory.
     replicated = (each for replica in runtime.replicas() for each in replica.named_parameters().values())
-    by_memory = {memory_key(each): each for each in replicated if is_dense(each)}
+    sharded = (each for module in fsdp_modules() for each in module.parameters())
+    by_memory = {key: each for each in (*replicated, *sharded) if (key := _memory_of(each)) is not None}
     values: list[Any] = []
     with contextlib.suppress(Exception):  # saving the state will raise it again, on all ranks
         values = tree_leaves(local_state(thing))
-    held = (by_memory.get(memory_key(value)) for value in values if is_dense(value))
+    held = (by_memory.get(_memory_of(value)) for value in values)
     return {str(number): each for number, each in enumerate(each for each in held if each is not None)}
+
+
+def _memory_of(value: Any) -> object:
+    if is_dtensor(value):  # FSDP2 pads its shards, so even an empty one has a storage
+        shard = value.detach().to_local()
+        return shard.device, shard.untyped_storage().data_ptr(), shard.storage_offset(), value.shape
+    return memory_key(value) if is_dense(value) else None
 
 
 class GradientLoader:
@@ -134,6 +168,11 @@ class GradientLoader:
         """Return the present gradients, which a failed `load` puts back."""
         named = _parameters(self._things).items()
         return {"means": {}, "own": {key: each.grad for key, each in named if each.grad is not None}}
+
+    def layout(self) -> dict[str, NamedTensors]:
+        """Return a state in which each parameter stands for its gradient, which is sharded as it is."""
+        parameters = _parameters(self._things)
+        return {"means": parameters, "own": parameters}
 
     def load_state_dict(self, state: dict[str, NamedTensors]) -> None:
         parameters = _parameters(self._things)

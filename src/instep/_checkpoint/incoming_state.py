@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from instep._checkpoint import rank_diffs, sharded_state, stateful
+from instep._checkpoint import dtensor_state, mapping, rank_diffs, sharded_state, stateful
 from instep._checkpoint.checkpoint_file import METADATA_KEY
 from instep._checkpoint.job_ranks import JobRanks
 from instep._engine.sharding.shard import shard_of
@@ -22,12 +22,19 @@ class IncomingState:
     """One thing's state on its way to this rank: rank 0's state, and the pieces that differ for this rank.
 
     The constructor is collective, and sends only the state's layout. `content` is empty except on rank 0.
+    `shards` are the DTensors of the state, which have arrived already.
     """
 
     def __init__(
-        self, ranks: JobRanks, content: dict[str, Any], name: str, thing: Any, ranks_with_diffs: list[int]
+        self,
+        ranks: JobRanks,
+        content: dict[str, Any],
+        name: str,
+        thing: Any,
+        ranks_with_diffs: list[int],
+        shards: dtensor_state.Shards,
     ) -> None:
-        self._ranks, self._name, self._thing = ranks, name, thing
+        self._ranks, self._name, self._thing, self._shards = ranks, name, thing, shards
         metadata = content.get(METADATA_KEY, {})
         state: Any = content.get(name)
         recipe = metadata.get("recipes", {}).get(name)
@@ -52,6 +59,8 @@ class IncomingState:
 
     def fits_in_place(self) -> bool:
         """Say whether the thing is a model or an optimizer that is laid out as the saved one, so it will load."""
+        if self._shards:
+            return False
         if self._ranks.is_rank0:
             return isinstance(self._thing, nn.Module | Optimizer)
         with contextlib.suppress(Exception):  # the attempt to load it will say what is wrong
@@ -65,7 +74,7 @@ class IncomingState:
         """Return this rank's state. With `in_place`, it arrives in the thing's own tensors. Collective."""
         if self._ranks.is_rank0:
             for each in (self._common, *self._diffs):
-                each.deliver()
+                each.deliver(after_chunk=mapping.release_pages)
             return self._on_rank0
         into = self._destination() if in_place else None
         state, recipe = self._common.deliver((into, None))
@@ -95,12 +104,13 @@ class IncomingState:
         return {"state": destination}
 
     def load(self, state: Any, recipe: Recipe) -> Any:
-        """Decode the state and give it to the thing. Return the decoded value, or the bare parameter that took it."""
+        """Decode the state and give it to the thing. Return the thing that took it, or else the decoded value."""
+        state = dtensor_state.with_leaves(mapping.copied(state) if self._ranks.is_rank0 else state, self._shards)
         value = weights_only.decode(state, recipe, stateful.local_state(self._thing) if recipe else None)
         stateful.set_state(self._name, self._thing, value)
         if self._sharded_parameters is not None and (shard := shard_of(self._thing)):
             shard.after_state_replaced(self._sharded_parameters)
-        return self._thing if stateful.is_bare_parameter(self._thing) else value
+        return self._thing if stateful.has_state(self._thing) or stateful.is_bare_parameter(self._thing) else value
 
     def load_on_rank0(self) -> Any:
         """Like `load`, but before the state has been sent."""

@@ -9,12 +9,20 @@ from typing import Any, TypedDict
 
 import torch
 
-from instep._checkpoint import background_save, checkpoint_file, gradients, metadata, stateful
+from instep._checkpoint import (
+    background_save,
+    checkpoint_file,
+    dtensor_gradients,
+    dtensor_state,
+    gradients,
+    mapping,
+    metadata,
+    stateful,
+)
 from instep._checkpoint.checkpoint_file import GRADIENTS_KEY, METADATA_KEY
 from instep._checkpoint.incoming_state import IncomingState
 from instep._checkpoint.job_ranks import JobRanks, all_ranks
 from instep._engine.runtime import runtime
-from instep._tensors.serialization import weights_only
 from instep._torch import rng
 from instep._torch.autograd import disable_compile
 from instep._utils.errors import ArgumentError, format_list, pluralise
@@ -49,11 +57,11 @@ def _load(path: str, missing_ok: bool, things: dict[str, Any], content: dict[str
     things, failure = {name: stateful.as_stateful(thing) for name, thing in things.items()}, f"could not load {path}"
     with all_ranks("load", things) as ranks:
         background_save.wait(ranks)
-        plan = None
+        plan, sharded = None, {}
         with ranks.sharing_errors(failure, _UNCHANGED):
             # Refuse now what could not be saved, since the first save may be the one at pre-emption.
-            for name, thing in things.items():
-                weights_only.encode(stateful.local_state(thing), name)
+            sharded = _check_states(things)
+            dtensor_gradients.watch_steps(things.values())
             if ranks.is_rank0 and (content := content or _read(path, list(things), missing_ok)) is not None:
                 plan = _make_plan(content, things, ranks.world_size)
         if (plan := ranks.group.control.broadcast(plan, 0)) is None:
@@ -61,10 +69,23 @@ def _load(path: str, missing_ok: bool, things: dict[str, Any], content: dict[str
         for warning in plan["warnings"]:
             ranks.group.warn_afterwards(warning)
         things = things | {GRADIENTS_KEY: gradients.GradientLoader(things)}
-        values = _restore(ranks, content or {}, plan, things, failure)
+        content = content or {}
+        shards: dict[str, dtensor_state.Shards] = {}
+        if ranks.where(sharded):
+            if GRADIENTS_KEY in plan["ranks_with_diffs"]:
+                sharded[GRADIENTS_KEY] = things[GRADIENTS_KEY].layout()
+            sharing_errors = functools.partial(ranks.sharing_errors, failure, _UNCHANGED)
+            content, shards = dtensor_state.scatter(ranks, content, things, sharded, sharing_errors)
+        values = _restore(ranks, content, shards, plan, things, failure)
         runtime.set_steps(plan["steps"])
         runtime.run.resume(plan["seed"], plan["steps"], plan["batches_made"])
         return {name: value for name, value in values.items() if not stateful.has_state(things.get(name))}
+
+
+def _check_states(things: dict[str, Any]) -> dict[str, Any]:
+    """Raise if a thing's state cannot be encoded. Return all the states if any is sharded as DTensors, or else none."""
+    states = {name: dtensor_state.encode(stateful.local_state(thing), name)[0] for name, thing in things.items()}
+    return states if dtensor_state.is_any_sharded(things, states) else {}
 
 
 def _read(path: str, names: list[str], missing_ok: bool) -> dict[str, Any] | None:
@@ -127,13 +148,18 @@ def _refuse_or_warn_of_diffs(name: str, thing: Any, saved_size: int, world_size:
 
 
 def _restore(
-    ranks: JobRanks, content: dict[str, Any], plan: _LoadPlan, things: dict[str, Any], failure: str
+    ranks: JobRanks,
+    content: dict[str, Any],
+    shards: dict[str, dtensor_state.Shards],
+    plan: _LoadPlan,
+    things: dict[str, Any],
+    failure: str,
 ) -> dict[str, Any]:
     """Send out and load all states, and return the decoded values. A failure is undone, except in the last phase."""
     seeds_differ = bool(ranks.where(ranks.group.control.broadcast(torch.initial_seed(), 0) != torch.initial_seed()))
     rng_state = _receive_rng_state(ranks, content, plan["has_rng_per_rank"])
     incoming = {
-        name: IncomingState(ranks, content, name, things.get(name), ranks_with_diffs)
+        name: IncomingState(ranks, content, name, things.get(name), ranks_with_diffs, shards.get(name, {}))
         for name, ranks_with_diffs in plan["ranks_with_diffs"].items()
     }
     # Only rank 0 keeps a backup of these. So the other ranks load them last, when nothing else can fail.
@@ -161,7 +187,7 @@ def _restore(
 
 def _receive_rng_state(ranks: JobRanks, content: dict[str, Any], is_per_rank: bool) -> Any:
     """Return this rank's saved RNG state, or else rank 0's."""
-    states = content[METADATA_KEY]["generators"] if ranks.is_rank0 else [None] * ranks.world_size
+    states = mapping.copied(content[METADATA_KEY]["generators"]) if ranks.is_rank0 else [None] * ranks.world_size
     own = ranks.broadcast(states[0]).deliver()
     for rank in ranks.own_pairs(range(ranks.world_size if is_per_rank else 0)):
         sent = ranks.send(0, rank, states[rank]).deliver()

@@ -13,7 +13,7 @@ from instep._utils.errors import ArgumentError
 
 def check(content: dict[str, Any]) -> None:
     """Raise unless the metadata is as `save` writes it."""
-    metadata = {"others": {}, "recipes": {}, "batches_made": 0} | content[METADATA_KEY]
+    metadata = {"others": {}, "recipes": {}, "batches_made": 0, "sharded": []} | content[METADATA_KEY]
     tests: dict[str, Callable[[Any], bool]] = {
         "ranks": lambda ranks: _is_count(ranks) and ranks > 0,
         "steps": lambda steps: isinstance(steps, int),
@@ -21,6 +21,7 @@ def check(content: dict[str, Any]) -> None:
         "seed": lambda seed: seed is None or isinstance(seed, int),
         "values": lambda names: isinstance(names, list) and all(name in content for name in names),
         "generators": lambda states: len(states) in (1, metadata["ranks"]) and _are_rng_states(states),
+        "sharded": lambda names: isinstance(names, list),
         "recipes": lambda recipes: all(map(_is_recipe, recipes.values())),
         "others": lambda others: all(
             _is_count(rank)

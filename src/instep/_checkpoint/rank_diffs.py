@@ -14,6 +14,7 @@ from torch import Tensor
 
 from instep._tensors import checksum
 from instep._tensors.pytree import tree_map
+from instep._torch.tensors import is_dtensor
 
 KeyPath = tuple[Any, ...]
 _PIECE_DEPTH = 2
@@ -31,6 +32,8 @@ def digests(state: Any) -> dict[KeyPath, str]:
     """Return a hash of each piece."""
 
     def summary(value: Any) -> Any:
+        if is_dtensor(value):  # each rank has another shard of the same value
+            return list(value.shape), value.dtype
         if isinstance(value, Tensor):
             return list(value.shape), value.dtype, checksum.of_tensor(value)
         return sorted(map(repr, value)) if isinstance(value, set) else value  # a set's order differs by process

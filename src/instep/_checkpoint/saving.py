@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from instep._checkpoint import background_save, checkpoint_file, gradients, remote
+from instep._checkpoint import background_save, checkpoint_file, dtensor_gradients, gradients, remote
 from instep._checkpoint.checkpoint_file import FORMER_FILE_IS_WHOLE, GRADIENTS_KEY
 from instep._checkpoint.gathering import reconcile_and_gather
 from instep._checkpoint.job_ranks import all_ranks
@@ -16,7 +16,6 @@ from instep._checkpoint.stateful import as_stateful
 from instep._data.batches import Batches
 from instep._engine.runtime import runtime
 from instep._torch.autograd import disable_compile
-from instep._torch.tensors import dense_components
 from instep._utils.errors import ArgumentTypeError, RefusalError
 
 
@@ -45,14 +44,22 @@ def _save(path: str, things: dict[str, Any], wait: bool) -> None:
                 checkpoint_file.refuse_other_format(path)
                 if remote.is_url(path):
                     remote.locate(path)
-        if ranks.where(_is_before_a_step(things)):
+        stateful = {name: as_stateful(thing) for name, thing in things.items()}
+        dtensor_gradients.watch_steps(things.values())
+        if ranks.where(gradients.has_unreduced(stateful)):
+            raise RefusalError(
+                f"{failure}: FSDP2 holds gradients that it has not reduced yet, and a resumed run would lack them.\n"
+                "Save after optimizer.step(), or accumulate without set_requires_gradient_sync(False) and "
+                f"set_requires_all_reduce(False). {FORMER_FILE_IS_WHOLE}"
+            )
+        if gradients.would_be_stepped(ranks, _gradients_before_a_step(stateful)):
             raise RefusalError(
                 f"{failure}: the last batch's gradients have not been stepped on, and a resumed run would go on "
                 "at the next batch, without that step.\nSave after optimizer.step(), or after the loop has ended, and "
                 "not in a `finally`. If you have left out the step on purpose, call zero_grad() first. "
                 f"{FORMER_FILE_IS_WHOLE}"
             )
-        if pending := gradients.find_pending(ranks, {name: as_stateful(thing) for name, thing in things.items()}):
+        if pending := gradients.find_pending(ranks, stateful):
             things = things | {GRADIENTS_KEY: pending}
         content = reconcile_and_gather(ranks, things, failure, heals_rounding=True)
         with ranks.sharing_errors(failure, FORMER_FILE_IS_WHOLE):
@@ -64,13 +71,12 @@ def _save(path: str, things: dict[str, Any], wait: bool) -> None:
             background_save.start(ranks, path, content)
 
 
-def _is_before_a_step(things: dict[str, Any]) -> bool:
-    """Say whether a `Batches` has counted a batch as done whose gradients no optimizer has used yet."""
+def _gradients_before_a_step(things: dict[str, Any]) -> list[Tensor]:
+    """Return the gradients if a `Batches` has counted a batch as done, and no optimizer has stepped since."""
     if not any(isinstance(thing, Batches) and thing._awaits_a_step() for thing in things.values()):
-        return False
+        return []
     if not runtime.counters.optimizer_steps and not any(hasattr(thing, "param_groups") for thing in things.values()):
-        return False  # the script may update its weights by hand
+        return []  # the script may update its weights by hand
     parameters = (parameter for replica in runtime.replicas() for parameter in replica.named_parameters().values())
-    values = [value for each in parameters if each.grad is not None for value in dense_components(each.grad)]
-    # A loss scaler skips the step if a gradient is not finite.
-    return any(map(Tensor.any, values)) and all(each.isfinite().all() for each in values)
+    replicated = [each.grad for each in parameters if each.grad is not None]
+    return [*replicated, *gradients.sharded_gradients(things).values()]

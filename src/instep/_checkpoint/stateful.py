@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from instep._checkpoint import sharded_state
 from instep._engine.model.wrappers import unwrapped
 from instep._engine.sharding.shard import shard_of
 from instep._tensors.kinds import is_lazy
 from instep._tensors.pytree import tree_map
+from instep._torch.archives import has_stock_loading
 from instep._utils.errors import ArgumentError, InstepError
 
 
@@ -72,7 +74,9 @@ def back_up(thing: Any) -> Callable[[], object]:
     if not has_state(thing) or (is_sharded(thing) and not sharded_state.optimizers_in(thing)):
         return lambda: None
     shard_restorers = [sharded_state.back_up(optimizer) for optimizer in sharded_state.optimizers_in(thing)]
-    before = None if shard_of(thing) else tree_map(copy_to_host, local_state(thing))
+    before = None if shard_of(thing) else local_state(thing)
+    if not (isinstance(thing, Optimizer) and has_stock_loading(thing)):  # which leaves the old tensors as they are
+        before = tree_map(copy_to_host, before)
 
     def restore() -> None:
         if before is not None:

@@ -75,16 +75,17 @@ class TreeTransfer:
         indices = [devices.index(each.device) if each.device in devices else None for each in self._source_tensors]
         return meta_tree, list(metas.values()), indices
 
-    def deliver(self, into: Any = None) -> Any:
+    def deliver(self, into: Any = None, after_chunk: Callable[[], None] = lambda: None) -> Any:
         """Send the tensors' data, and return the tree.
 
         Where the tree `into` has a tensor of the right shape and dtype, that tensor is overwritten and returned.
+        The source calls `after_chunk` whenever it has sent a few tensors.
         """
         devices = [
             torch.device("cpu") if index is None else self._route.devices[index] for index in self._device_indices
         ]
         if self._route.is_source:
-            self._copy_data(self._source_tensors, devices)
+            self._copy_data(self._source_tensors, devices, after_chunk)
             return self._tree
         device_of = dict(zip(map(id, self._metas), devices, strict=True))
         targets: dict[int, Tensor] = {}  # by the ids of their meta tensors
@@ -100,10 +101,10 @@ class TreeTransfer:
             return targets[id(leaf)]
 
         tree = tree_map_with(target_for, self.meta_tree, into)
-        self._copy_data([targets[id(meta)].detach() for meta in self._metas], devices)
+        self._copy_data([targets[id(meta)].detach() for meta in self._metas], devices, lambda: None)
         return tree
 
-    def _copy_data(self, tensors: list[Tensor], devices: list[torch.device]) -> None:
+    def _copy_data(self, tensors: list[Tensor], devices: list[torch.device], after_chunk: Callable[[], None]) -> None:
         """Copy each tensor by way of its entry in `devices`. Those that are elsewhere are staged, a few at a time."""
         for indices in packing.chunk_by_size(enumerate(tensor.nbytes for tensor in tensors), _BYTES_AT_A_TIME):
             staged = [tensors[index].to(devices[index]) for index in indices]
@@ -111,6 +112,7 @@ class TreeTransfer:
             for index, tensor in zip(indices, staged, strict=True):
                 if tensor is not tensors[index] and not self._route.is_source:
                     tensors[index].copy_(tensor)
+            after_chunk()
 
 
 def _empty_like(tensor: Tensor, device: torch.device) -> Tensor:
