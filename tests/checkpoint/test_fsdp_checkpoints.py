@@ -307,7 +307,8 @@ def test_what_cannot_be_carried_is_refused_on_all_ranks():
         backward(model, 1)
         instep.save("reduced.pt", model=model)
         with torch.device("meta"):
-            empty = fully_shard(Net(), mesh=mesh_of(2))
+            empty = Net()
+        fully_shard(empty, mesh=mesh_of(2))
         with pytest.raises(ValueError, match="Call to_empty"):
             instep.load("reduced.pt", model=empty)
         instep.load("reduced.pt", model=empty.to_empty(device=weight.device))
