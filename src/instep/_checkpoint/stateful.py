@@ -17,7 +17,7 @@ from instep._engine.model.wrappers import unwrapped
 from instep._engine.sharding.shard import shard_of
 from instep._tensors.kinds import is_lazy
 from instep._tensors.pytree import tree_map
-from instep._torch.archives import has_stock_loading
+from instep._torch.optim import has_stock_loading
 from instep._utils.errors import ArgumentError, InstepError
 
 

@@ -16,7 +16,7 @@ class RanksChangedError(Exception):
 
 
 class FaultTolerance:
-    """This base class does nothing, so a lost rank is an error in the script. `instep._survive.manager` has the subclass."""
+    """This base class does nothing, so a lost rank is an error in the script. `instep._survive` overrides it."""
 
     generation = 0  # changes whenever the ranks do
     default_parts: int | None = None

@@ -181,8 +181,8 @@ class Runtime:
         With no process group and no launcher, it is a group of this process alone. `device` is the model's, if the
         caller has one, and decides the backend of a default process group that is started here.
         """
-        seat = self.fault_tolerance.rendezvous_info
-        if given is None and not dist.is_initialized() and default_group.start(device, timeout, seat):
+        rendezvous = self.fault_tolerance.rendezvous_info
+        if given is None and not dist.is_initialized() and default_group.start(device, timeout, rendezvous):
             self._owns_default_group = True
         if (group := self.existing_group(given)) is not None:
             if timeout is not None and group.link is not None:
@@ -212,16 +212,16 @@ class Runtime:
         # A strong reference would keep the user's store alive, and with it the keys of a destroyed group.
         self._process_groups[group] = None if process_group is None else weakref.ref(process_group, finish)
 
-    def replace_ranks(self, group: ReplicaGroup, place: default_group.GroupSpec, check: Callable[[], None]) -> None:
+    def replace_ranks(self, group: ReplicaGroup, spec: default_group.GroupSpec, check: Callable[[], None]) -> None:
         """Make the default process group anew, and move its group there. The caller adds the models again.
 
         `check` raises when the ranks should not be waited for any longer.
         """
         group.close()
-        default_group.replace(place, check)
+        default_group.replace(spec, check)
         self._owns_default_group = True
         self._close_with(group, dist.group.WORLD)
-        group.reset(connect(dist.group.WORLD, place.timeout, check))
+        group.reset(connect(dist.group.WORLD, spec.timeout, check))
 
     def refresh(self, scans: bool = True) -> None:
         """Notice destroyed process groups and changed models, unless a backward pass relies on the present view."""
@@ -294,8 +294,8 @@ def check_group(given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
 
 def own_rank(process_group: dist.ProcessGroup | None) -> tuple[int, int]:
     """Return this rank and the world size. It starts no process group, so one rank alone may ask."""
-    if (seat := runtime.fault_tolerance.rendezvous_info) is not None:
-        return seat.rank, seat.world_size
+    if (rendezvous := runtime.fault_tolerance.rendezvous_info) is not None:
+        return rendezvous.rank, rendezvous.world_size
     if dist.is_initialized():
         return dist.get_rank(process_group), dist.get_world_size(process_group)
     return rank_and_world_size()

@@ -46,8 +46,8 @@ To evaluate, use batch.map(function). For the parts of two batches side by side,
 _ONE_SAMPLE_IS_TOO_MUCH = """batch {batch} ran out of memory with one sample in each part, so more parts cannot help.
 Use shorter samples, mixed precision, activation checkpointing or a sharded model. If this is batch.map with gradients,
 pass recompute=True, since it otherwise keeps the activations of all parts."""
-_OTHER_DATA = """batch {batch} ran out of memory in a second pass, and cannot be cut again: its loading draws random numbers,
-so other parts would have other data than the first pass saw.
+_OTHER_DATA = """batch {batch} ran out of memory in a second pass, and cannot be cut again: its loading
+draws random numbers, so other parts would have other data than the first pass saw.
 Set batches.parts = {parts} before the loop."""
 
 

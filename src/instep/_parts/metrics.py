@@ -141,9 +141,9 @@ def _restorer(metric: Any) -> Undo:
     def restore() -> None:
         vars(metric).update(others)
         for name, state in states.items():
-            if name in values:  # in place, since the metrics of a collection may share it
+            if isinstance(state, Tensor):  # in place, since the metrics of a collection may share it
                 state.data.copy_(values[name])
-            setattr(metric, name, state if name in values else list(state))
+            setattr(metric, name, state if isinstance(state, Tensor) else list(state))
 
     return restore
 

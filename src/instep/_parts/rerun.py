@@ -42,7 +42,7 @@ class ModelsAsFound:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Give the models these modes and copies of these buffers. Afterwards, undo any update to them or to metrics."""
+        """Give the models these modes and copies of these buffers. Afterwards, undo updates to them and to metrics."""
         modes = [(module, module.training, then) for module, then in self._modes if module.training != then]
         real = [table[key] for table, key, _ in self._locations]
         with torch.no_grad():

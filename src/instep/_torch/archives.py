@@ -6,7 +6,6 @@ import mmap
 from typing import Any, BinaryIO
 
 import torch
-from torch.optim import Optimizer
 from torch.utils.serialization import config
 
 
@@ -36,10 +35,3 @@ class ArchiveReader:
         storage = torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
         with config.patch({"load.calculate_storage_offsets": False}):  # type: ignore[attr-defined]  # so `offset` holds
             return private._load(self._reader, "cpu", private._weights_only_unpickler, overall_storage=storage)
-
-
-def has_stock_loading(optimizer: Optimizer) -> bool:
-    """Say whether only torch's own `load_state_dict` would run, which replaces the state and writes to no tensor."""
-    is_inherited = getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
-    hooks = (getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", True) for when in ("pre", "post"))
-    return is_inherited and not any(hooks)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from instep._torch.operators import without_modes
+from instep._torch.operators import without_interception
 from instep._utils.monkey_patching import monkey_patch
 
 ParameterGroup = Any  # an `FSDPParamGroup`: the parameters that one call of `fully_shard` gathers and reduces together
@@ -37,16 +37,16 @@ def intercept_collectives(
 
     @monkey_patch(module.FSDPParamGroup, "unshard")
     def _(original: Callable[..., None], group: ParameterGroup, *args: Any, **kwargs: Any) -> None:
-        with without_modes():  # here and below: the purity check must not take FSDP's work for the part's own
+        with without_interception():  # here and below: the purity check must not take FSDP's work for the part's own
             before_use(group)
             original(group, *args, **kwargs)
 
-    def call_without_modes(original: Callable[..., None], group: ParameterGroup) -> None:
-        with without_modes():
+    def call_without_interception(original: Callable[..., None], group: ParameterGroup) -> None:
+        with without_interception():
             original(group)
 
-    monkey_patch(module.FSDPParamGroup, "wait_for_unshard")(call_without_modes)
-    monkey_patch(module.FSDPParamGroup, "reshard")(call_without_modes)
+    monkey_patch(module.FSDPParamGroup, "wait_for_unshard")(call_without_interception)
+    monkey_patch(module.FSDPParamGroup, "reshard")(call_without_interception)
 
     @monkey_patch(module, "foreach_all_gather")
     def _(original: Callable[..., Any], parameters: list[Any], *args: Any, **kwargs: Any) -> Any:

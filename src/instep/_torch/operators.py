@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 from instep._utils.user_code import frames_outward, is_user_frame
 
@@ -165,3 +166,9 @@ class InterceptingMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._around(operator, args, kwargs or {})
+
+
+def without_interception() -> contextlib.AbstractContextManager[object]:
+    """Hide the operators in this context from any `InterceptingMode`."""
+    is_on = any(isinstance(mode, InterceptingMode) for mode in _get_current_dispatch_mode_stack())
+    return disable_dispatch_modes() if is_on else contextlib.nullcontext()

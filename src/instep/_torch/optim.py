@@ -151,3 +151,10 @@ def only_global_hook(hook: Callable[..., None]) -> Iterator[None]:
         mock.patch.dict(_global_optimizer_post_hooks, (), True),
     ):
         yield
+
+
+def has_stock_loading(optimizer: Optimizer) -> bool:
+    """Say whether only torch's own `load_state_dict` would run, which replaces the state and writes to no tensor."""
+    is_inherited = getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
+    hooks = (getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", True) for when in ("pre", "post"))
+    return is_inherited and not any(hooks)
