@@ -15,7 +15,7 @@ TURNS, SAMPLES_FOR_A_RANK = 300, 64
 
 
 def step_times(model, ways):
-    """Give each way's seconds for each step, loading included. They take turns, since the machine's speed wanders."""
+    """Return each way's seconds for each step, with loading. The ways alternate, since the machine's speed wanders."""
     optimizer, times = torch.optim.SGD(model.parameters(), 1e-4), {name: [] for name in ways}
     for _ in range(TURNS):
         for name, (batches, differentiate) in ways.items():
@@ -44,7 +44,7 @@ def batches_a_second(loader, use):
 
 
 def stream_over_loader(job, rows, workers):
-    """Give the ratio of their speeds, as the median of turns. Each rank takes two pieces of one size for a step."""
+    """Return the median ratio of a stream's speed to a loader's. Each rank takes two equal microbatches a step."""
     ratios = []
     for _ in range(7):
         size, parts = rows * job.size, 2 * job.size

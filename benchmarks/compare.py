@@ -120,7 +120,7 @@ def measure(name, suite, args):
 
 
 def ratio(row, first, second):
-    """Taken within each turn, so that a machine whose speed wanders affects both alike."""
+    """Take the ratio within each turn, so that a machine whose speed wanders affects both alike."""
     return statistics.median(a / b for a, b in zip(row[first]["blocks"], row[second]["blocks"], strict=True))
 
 

@@ -84,7 +84,7 @@ class Instep(NoSync):
 
 @dataclasses.dataclass
 class Suite:
-    """`ours` are held against the fastest of `rivals`. The first rival's weights are the right ones."""
+    """`ours` are compared with the fastest of `rivals`. The first rival's weights are the right ones."""
 
     rivals: dict
     ours: dict

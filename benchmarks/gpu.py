@@ -51,7 +51,7 @@ def start_group(kind):
 
 
 def stepper(call, model, workload, device):
-    """The learning rate is zero, so that every turn does the same work."""
+    """Make a function that takes one step. The learning rate is zero, so that every step does the same work."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 0.0, fused=True) if workload.uses_adam else torch.optim.SGD(trained, 0, 0.9)
 
@@ -68,7 +68,7 @@ def stepper(call, model, workload, device):
 
 
 def take_turn(engine, workload, device):
-    """The milliseconds of a step, and the peak megabytes, of one engine on a fresh copy of the model."""
+    """Return the milliseconds of a step, and the peak megabytes, of one engine on a fresh copy of the model."""
     model, synchronize = copy.deepcopy(workload.model).train(), torch.get_device_module(device).synchronize
     step = stepper(ENGINES[engine](model), model, workload, device)
     for _ in range(WARM_UP_STEPS):

@@ -30,7 +30,7 @@ ENGINES = {
 
 
 def stepper(wrap, tensors, device, clocks):
-    """Its gradients fill four buckets."""
+    """Make a function that takes one step of a model whose gradients fill four buckets."""
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(tensors // 2))).to(device)
     call = wrap(model, bucket_cap_mb=sum(each.nbytes for each in model.parameters()) / 4 / 2**20)
     optimizer, x = torch.optim.SGD(model.parameters(), 0.0), torch.randn(2, 8).to(device)

@@ -93,7 +93,7 @@ class Ways:
 
 
 def measure(job, steps, turns, warm_up=5):
-    """Give each way's median time, its ratio to the first way's, and the bytes that this host sent."""
+    """Return each way's median time, its ratio to the first way's, and the bytes that this host sent."""
     times, sent = {name: [] for name in steps}, dict.fromkeys(steps, 0)
     for turn in range(-warm_up, turns):
         for name in list(steps)[:: 1 if turn % 2 else -1]:

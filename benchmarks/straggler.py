@@ -29,7 +29,7 @@ def main():
         time.sleep(PHASES[phase] * noise.lognormvariate(0, 0.1) + delays.get(phase, 0))
 
     def train():
-        """Gives the verdict, and the time of a step."""
+        """Return the verdict, and the time of a step."""
         instep.stats()
         times = []
         for _ in range(args.steps):

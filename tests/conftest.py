@@ -16,6 +16,7 @@ os.environ.pop("INSTEP_OVERLAP", None)
 import contextlib
 import gc
 import random
+import warnings
 
 import pytest
 import torch._dynamo  # noqa: F401 - optimizers import it; once here is quicker than once in each rank
@@ -36,6 +37,18 @@ NEED_AN_ACCELERATOR = ["gpu", "accelerator"]
 # In the order in which they run, so that a GPU suite that is cut short has done the rarest tests.
 ON_AN_ACCELERATOR = NEED_AN_ACCELERATOR + ON_EVERY_DEVICE
 
+# For pytest's own process. A later line overrides an earlier one.
+WARNING_FILTERS = [
+    "error",
+    # Python hides these two by default.
+    "ignore::ResourceWarning",
+    "ignore::ImportWarning",
+    # Torch warns of its own use of TorchScript when `torch.distributed.optim` is imported.
+    r"ignore:`torch\.jit\.(script|interface)` is deprecated:DeprecationWarning:torch\.jit\._script",
+    # Python 3.12 warns of each fork, since pytest-xdist runs a thread.
+    r"ignore:This process .* is multi-threaded, use of fork\(\):DeprecationWarning",
+]
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=list(platforms.ALL), default="cpu", help="where the ranks' tensors live")
@@ -48,8 +61,17 @@ def pytest_configure(config):
         config.pluginmanager.register(GpuReport())
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        _make_warnings_errors(config)  # not on a GPU host, whose libraries we do not choose
     if device == "sim":
         sim.build()
+
+
+def _make_warnings_errors(config):
+    """Make a warning fail the test, unless it comes from a forked process. Ranks have filters of their own."""
+    for line in WARNING_FILTERS:
+        config.addinivalue_line("filterwarnings", line)
+    pytest_pid = os.getpid()
+    os.register_at_fork(after_in_child=lambda: os.getppid() == pytest_pid and warnings.simplefilter("default"))
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -88,7 +110,7 @@ def _leave_to_the_slow_run(cases, path, name, device):
 
 
 def _thinned(cases, path, name, device):
-    """Accelerators are slow to start. A test for every device takes a few cases on the simulator, and one on a GPU."""
+    """Keep a few cases of a test on the simulator and one on a GPU, since accelerators are slow to start."""
     if device == "cpu" or path.parent.name not in ON_EVERY_DEVICE or len(cases) == 1:
         return cases
     if device == "cuda":
@@ -125,3 +147,9 @@ def each_transport_in_the_slow_run(request, monkeypatch):
 @pytest.fixture
 def group_transport(monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", "group")
+
+
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    """Make a temporary folder the working directory."""
+    monkeypatch.chdir(tmp_path)

@@ -90,7 +90,7 @@ def test_data_parallel_splits_own_methods():
     assert_matches_one_process(scenario)
 
 
-def test_the_devices_generator_follows_the_parts_and_a_checkpoint(tmp_path):
+def test_the_devices_rng_follows_the_parts_and_a_checkpoint(tmp_path):
     def scenario(_):
         module = torch.get_device_module(instep.init(seed=0).device)
 

@@ -1,4 +1,4 @@
-"""A step on a GPU is often bound by the host. Its Python calls are exact, so a test can hold them."""
+"""A step on a GPU is often bound by the host. Its Python calls are exact, so a test can count them."""
 
 import statistics
 import sys
@@ -14,7 +14,7 @@ PACKAGE = str(Path(instep.__file__).parent)
 
 
 def calls_in_a_steady_step(job, tensors):
-    """With four buckets."""
+    """Count the Python calls in a steady step with four buckets."""
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(tensors // 2)))
     instep.replicate(model, bucket_cap_mb=sum(each.nbytes for each in model.parameters()) / 4 / 2**20)
     optimizer, x = torch.optim.SGD(model.parameters(), 0.0), data(job.rank, 0, 2, 8)

@@ -1,4 +1,4 @@
-"""Code that uses a gradient after its bucket has left is still right."""
+"""Code that uses a gradient after its bucket was launched is still right."""
 
 import copy
 import io
@@ -9,17 +9,18 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from support import platforms
+from support.models import linear_layers
 from support.ranks import assert_matches_one_process, data, error, run, sgd
 
 STEADY = 4  # the step from which the plan stands
 
 
 def layers(job, **options):
-    return job.replicate(nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))), **{"bucket_cap_mb": 1e-4} | options)
+    return job.replicate(linear_layers(3), **{"bucket_cap_mb": 1e-4} | options)
 
 
 def train_with_a_late_hook(job, model, hook, steps=STEADY + 3):
-    """`hook(rank)` runs when the last layer's gradients have left, and their sum is slow to come."""
+    """`hook(rank)` runs when the last layer's gradients are in flight, and their sum is slow to come."""
     optimizer = sgd(model)
     for step in range(steps):
         optimizer.zero_grad()

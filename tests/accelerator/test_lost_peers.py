@@ -3,7 +3,6 @@
 import copy
 import io
 import os
-import signal
 import time
 
 import pytest
@@ -12,15 +11,12 @@ import torch.distributed as dist
 
 import instep
 from support import platforms, scripts, sim
+from support.failures import freeze_self
 from support.ranks import assert_raised, data, error, launch, net, sgd
 
 
 def die():
     os._exit(0)
-
-
-def freeze():
-    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def until_rank_1_leaves_after_the_header(job, leave, delay_ms=20_000, **options):
@@ -52,7 +48,7 @@ def test_a_peer_that_dies_after_the_header_ends_the_wait_for_a_value(size):
 @pytest.mark.devices("sim")  # a real GPU goes on working for a frozen process
 def test_a_peer_that_freezes_after_the_header_is_named_at_the_timeout():
     def scenario(job):
-        model, _, maybe_leave = until_rank_1_leaves_after_the_header(job, freeze, timeout=2)
+        model, _, maybe_leave = until_rank_1_leaves_after_the_header(job, freeze_self, timeout=2)
         maybe_leave()
         model[0].weight.grad.sum().item()
 
@@ -95,7 +91,7 @@ def test_a_handler_can_save_the_last_good_weights(leave, kind):
     torch.testing.assert_close(dict(saved), expected)
 
 
-def test_a_peer_that_has_done_its_part_may_leave():
+def test_a_peer_that_has_finished_its_collectives_may_leave():
     def scenario(job):
         model = job.train(job.replicate(net()))
         platforms.synchronise()

@@ -42,8 +42,8 @@ def test_sync_batch_norm_while_paths_differ(synchronises, own_group):
         for step in range(7):
             optimizer.zero_grad()
             x = model.norm(model.body(torch.cat([data(rank, step) for rank in job.ranks])))
-            shares = dict(zip(job.ranks, (synchronised(x) if synchronises else x).chunk(len(job.ranks)), strict=True))
-            job.mean(lambda r: heads(model, shares[r], r, step)).backward()
+            chunks = dict(zip(job.ranks, (synchronised(x) if synchronises else x).chunk(len(job.ranks)), strict=True))
+            job.mean(lambda r: heads(model, chunks[r], r, step)).backward()
             optimizer.step()
         return model
 
@@ -51,7 +51,7 @@ def test_sync_batch_norm_while_paths_differ(synchronises, own_group):
 
 
 def test_a_global_mean_inside_backward_before_gradients_that_a_peer_has_sent():
-    """The ranks go through two models in opposite orders, so a bucket leaves before rank 1 has written it."""
+    """The ranks run two models in opposite orders, so a bucket is launched before rank 1 has written it."""
 
     def scenario(job):
         models = job.replicate(nn.ModuleList([net(), net()]), **TINY_BUCKETS)

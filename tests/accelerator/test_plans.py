@@ -1,17 +1,14 @@
-"""Buckets leave during backward, and do so again after anything that has upset the plan."""
+"""Buckets are launched during backward, also after anything that has upset the plan."""
 
 import pytest
 from torch import nn
 
 import instep
 from support import sim
+from support.models import linear_layers
 from support.ranks import data, error, run, sgd
 
 pytestmark = pytest.mark.devices("sim")  # which records the launches
-
-
-def layers(count=6):
-    return [nn.Linear(3, 3) for _ in range(count)]
 
 
 def early_launches(job, model, skips=False):
@@ -65,7 +62,7 @@ def grow(job, model):
 )
 def test_overlap_comes_back(upset):
     def scenario(job):
-        model = job.replicate(nn.Sequential(*layers()), bucket_cap_mb=1e-5)
+        model = job.replicate(linear_layers(6), bucket_cap_mb=1e-5)
         steady = [len(early_launches(job, model)) for _ in range(3)][-1]
         upset(job, model)
         return steady, [len(early_launches(job, model)) for _ in range(7)][-1]
@@ -75,7 +72,7 @@ def test_overlap_comes_back(upset):
 
 def test_overlap_comes_back_after_a_gradient_came_twice():
     def scenario(job):
-        model = job.replicate(nn.Sequential(*layers(2)), bucket_cap_mb=1e-5)
+        model = job.replicate(linear_layers(2), bucket_cap_mb=1e-5)
         counts = [len(early_launches(job, model)) for _ in range(3)]
         with model[0].weight.register_hook(lambda _: model[1].bias.grad.mul_(2).tolist() and None):
             early_launches(job, model)

@@ -1,7 +1,4 @@
-"""A program that meets an error, and the same program once it follows the error's advice.
-
-The advice on drift, on buffers, on stray parameters and on the sampler is followed in those files.
-"""
+"""A program that raises an error runs correctly once it follows the error's advice."""
 
 import contextlib
 import time

@@ -20,7 +20,7 @@ def draws():
     return [torch.rand(()).item(), np.random.rand(), random.random()]
 
 
-def test_the_job_knows_its_place(transport):
+def test_the_job_knows_its_rank_and_world_size(transport):
     def scenario(ranks):
         job = instep.init()
         with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -83,15 +83,15 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(number):
 @pytest.mark.devices("cpu")
 def test_a_second_ctrl_c_interrupts_and_a_former_handler_is_kept():
     def scenario(_):
-        heard = []
-        signal.signal(signal.SIGTERM, lambda *_: heard.append("term"))
+        received = []
+        signal.signal(signal.SIGTERM, lambda *_: received.append("term"))
         job = instep.init()
         job.stop_requested()
         signal.raise_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGTERM)
-        return heard, job.stop_requested()
+        return received, job.stop_requested()
 
     assert alone(scenario) == (["term"], True)
 

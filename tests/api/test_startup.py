@@ -1,3 +1,5 @@
+"""`replicate` at start-up: its arguments, the first broadcast, launchers, and forked workers."""
+
 import gc
 import os
 import signal

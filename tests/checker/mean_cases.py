@@ -13,18 +13,16 @@ from scenarios import (
     batches,
     correct,
     fault,
-    noted,
     train,
     wrapped,
 )
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
 from torch.distributed.nn import functional as differentiable
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.checkpoint import checkpoint
 
 import instep
-from support.ranks import data, error, sgd
+from support.ranks import error, sgd
 
 ALL = [*BODY, *HEAD]
 
@@ -253,7 +251,7 @@ def global_contrast(everyone):
     return F.cross_entropy(everyone @ everyone.T.tanh(), torch.arange(len(everyone)))
 
 
-def places_for(features):
+def gather_list_for(features):
     return [torch.empty_like(features) for _ in range(dist.get_world_size())]
 
 
@@ -261,7 +259,7 @@ def places_for(features):
 def gathered_and_put_back(faulty):
     ddp, optimizer = wrapped()
     for x in batches(optimizer):
-        pieces = places_for(features := ddp(x))
+        pieces = gather_list_for(features := ddp(x))
         dist.all_gather(pieces, features.detach())  # <- gather-drops-gradient
         pieces[dist.get_rank()] = features
         global_contrast(torch.cat(pieces if faulty else differentiable.all_gather(features))).backward()
@@ -284,7 +282,7 @@ def gathered_by_a_function_that_takes_its_slice(faulty):
     class Gather(torch.autograd.Function):
         @staticmethod
         def forward(context, features):
-            dist.all_gather(pieces := places_for(features), features)  # <- gather-drops-gradient
+            dist.all_gather(pieces := gather_list_for(features), features)  # <- gather-drops-gradient
             return tuple(pieces)
 
         @staticmethod
@@ -305,188 +303,13 @@ def gathers_for_a_metric_of_frozen_keys_and_made_up_for():
     (ddp, optimizer), teacher = wrapped(), Net().requires_grad_(False)
     for x in batches(optimizer):
         features, keys = ddp(x), teacher(x)
-        dist.all_gather(all_keys := places_for(keys), keys)
-        dist.all_gather(logged := places_for(features), features)
+        dist.all_gather(all_keys := gather_list_for(keys), keys)
+        dist.all_gather(logged := gather_list_for(features), features)
         assert "Gathered" not in repr(logged) and torch.cat(logged).numpy().shape == (2 * len(x), 3)
         (contrast(features, torch.cat(all_keys)) * (1 + torch.cat(logged).detach().var() * 0)).backward()
         optimizer.step()
     for x in batches(optimizer):
-        dist.all_gather(pieces := places_for(features := ddp(x)), features)
+        dist.all_gather(pieces := gather_list_for(features := ddp(x)), features)
         pieces[dist.get_rank()] = features
         (2 * global_contrast(torch.cat(pieces))).backward()
-        optimizer.step()
-
-
-@correct
-def factors_that_something_explains():
-    ddp, optimizer = wrapped()
-    for x in batches(optimizer):
-        for micro in range(3):
-            error(ddp(x + micro)).backward()
-        scale(ddp, 1 / 3)
-        optimizer.step()
-    model, optimizer = unwrapped()
-    for x in batches(optimizer):
-        (error(model(x)) / dist.get_world_size()).backward()
-        add_up(model)
-        optimizer.step()
-    ddp, optimizer = wrapped()
-    for x in batches(optimizer):
-        (error(ddp(x)) * 1024).backward()
-        scale(ddp, 1 / 1024)
-        scale(ddp, min(1, 0.01 / nn.utils.get_total_norm(gradients(ddp))))
-        optimizer.step()
-
-
-@correct
-def hooks_that_compress():
-    def signs(state, bucket):
-        work = dist.all_reduce(bucket.buffer().sign_(), async_op=True)
-        return work.get_future().then(lambda future: future.value()[0] / 100)
-
-    low_rank = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
-    for state, hook in ((None, default_hooks.fp16_compress_hook), (low_rank, powerSGD_hook.powerSGD_hook), (0, signs)):
-        ddp = DDP(Net())
-        ddp.register_comm_hook(state, hook)
-        train(ddp, count=6)
-
-
-@correct
-def half_precision_and_gradients_that_are_kept_or_only_rounding():
-    ddp = DDP(nn.Sequential(Net(), nn.BatchNorm1d(3), nn.Linear(3, 1)).bfloat16(), gradient_as_bucket_view=True)
-    optimizer = sgd(ddp)
-    for step in range(12):
-        error(ddp(data(dist.get_rank(), step).bfloat16()) - 1).backward()
-        if step % 3:
-            optimizer.step()
-        if step % 2:
-            optimizer.zero_grad(set_to_none=False)
-
-
-@correct
-def paths_for_each_rank_checkpoints_and_a_gradient_penalty():
-    class Recompute(torch.autograd.Function):
-        @staticmethod
-        def forward(context, layer, x, *parameters):
-            context.layer, context.x = layer, x
-            return layer(x)
-
-        @staticmethod
-        def backward(context, gradient):
-            with torch.enable_grad():
-                output = context.layer(context.x)
-            return None, None, *torch.autograd.grad(output, list(context.layer.parameters()), gradient)
-
-    class Recomputed(Net):
-        def forward(self, x):
-            return checkpoint(self.head, Recompute.apply(self.body, x, *self.body.parameters()), use_reentrant=True)
-
-    train(DDP(Recomputed()))
-    ddp, optimizer = wrapped(find_unused_parameters=True)
-    for step, x in enumerate(batches(optimizer, 6)):
-        output = ddp(x.requires_grad_(), whole=(step + dist.get_rank()) % 3 == 0)
-        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
-        (error(output) + error(slope)).backward()
-        optimizer.step()
-
-
-@noted("perhaps summed")
-def sum_of_sums():
-    model, optimizer = unwrapped()
-    for x in batches(optimizer):
-        model(x).square().sum().backward()
-        for gradient in gradients(model):
-            dist.all_reduce(gradient)  # <- wrong-average
-        optimizer.step()
-
-
-@noted("divided by ranks or passes")
-def two_batches_on_two_ranks():
-    ddp, optimizer = wrapped()
-    for x in batches(optimizer):
-        for micro in range(2):
-            error(ddp(x + micro)).backward()
-        scale(ddp, 1 / 2)
-        optimizer.step()  # <- wrong-average
-
-
-@noted("loss divided")
-def half_a_loss():
-    ddp, optimizer = wrapped()
-    for x in batches(optimizer):
-        (error(ddp(x)) / 2).backward()
-        optimizer.step()  # <- wrong-average
-
-
-@noted("weighted")
-def weighted_by_tokens():
-    model, optimizer = unwrapped()
-    for step, x in enumerate(batches(optimizer, 6)):
-        error(model(x)).backward()
-        for gradient in gradients(model):
-            dist.all_reduce(gradient.mul_([step + 2, 1][dist.get_rank()] / (step + 3)))  # <- wrong-average
-        optimizer.step()
-
-
-@noted("not the mean")
-def masked():
-    ddp, optimizer = wrapped()
-    for x in batches(optimizer):
-        error(ddp(x)).backward()
-        ddp.module.body.weight.grad.triu_()
-        optimizer.step()  # <- wrong-average
-
-
-@noted("idle clip")
-def clipping_that_only_measures():
-    model, optimizer = unwrapped()
-    for x in batches(optimizer):
-        error(model(x)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1e9)  # <- clipped-before-sync
-        average(model.parameters())
-        optimizer.step()
-
-
-@noted("hook leaves apart")
-def hook_that_averages_every_other_step():
-    def hook(calls, bucket):
-        calls.append(None)
-        return (default_hooks.allreduce_hook if len(calls) % 2 else debugging_hooks.noop_hook)(None, bucket)
-
-    ddp = DDP(Net())
-    ddp.register_comm_hook([], hook)  # <- unsynced-step
-    train(ddp, count=4)
-
-
-@noted("perhaps a gather")
-def keys_that_are_detached():
-    ddp, optimizer = wrapped()
-    for x in batches(optimizer):
-        dist.all_gather(keys := places_for(features := ddp(x)), features.detach())  # <- gather-drops-gradient
-        contrast(features, torch.cat(keys)).backward()
-        optimizer.step()
-
-
-@correct
-def compiled_whole_and_averaged_by_hand():
-    model = nn.Sequential(nn.Conv1d(5, 2, 2), nn.Tanh())
-    compiled, optimizer = torch.compile(model, backend="aot_eager", fullgraph=True), sgd(model)
-    for x in batches(optimizer):
-        error(compiled(x)).backward()
-        average(model.parameters())
-        optimizer.step()
-
-
-@correct
-def replicated_by_instep():
-    train(instep.replicate(Net()))
-
-
-@correct
-def norm_logged_by_clipping_on_rank_0():
-    ddp, optimizer = wrapped()
-    for x in batches(optimizer):
-        error(ddp(x)).backward()
-        if dist.get_rank() == 0:
-            nn.utils.clip_grad_norm_(ddp.parameters(), 1e9)
         optimizer.step()

@@ -68,7 +68,7 @@ def train(model, optimizer=None, count=3):
 
 
 def average(parameters):
-    """As the fixes advise, to the letter."""
+    """Average the gradients exactly as the checker's fixes advise."""
     advice = CAUSES["in no module"].fix.split("`")[1]
     for p in parameters:
         exec(advice, {"dist": dist, "p": p})

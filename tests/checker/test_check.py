@@ -10,6 +10,7 @@ import weakref
 import check_cases  # noqa: F401 - it adds its cases
 import epoch_cases  # noqa: F401 - likewise
 import evidence_cases  # noqa: F401 - likewise
+import explained_mean_cases  # noqa: F401 - likewise
 import local_cases
 import mean_cases  # noqa: F401 - likewise
 import pytest

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_users_files import inside, needs_root
 
 from instep._checker.probe.script import late_mounts
 from instep._checker.sandbox import kernel, sandbox, tree
-from support.checking import check
+from support.checking import check, inside, needs_root
 from support.ranks import alone
 from support.scripts import INSTEP, finish, write
 

@@ -7,7 +7,6 @@ import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -24,12 +23,11 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from instep._checker.sandbox import kernel, sandbox
 from instep._cli import main
-from support.checking import check
+from support.checking import check, inside, needs_root
 from support.ranks import alone
 from support.scripts import INSTEP, eventually, read_until, started, write
 
 NOBODY = 65534
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes another user's id, and mounts")
 
 
 def contents(root):
@@ -111,18 +109,6 @@ def test_the_ranks_share_their_writes_and_the_report_lists_them(project, capfd):
 
 def test_with_keep_files_the_writes_are_real(project):
     assert on_rank_0(write_then, keep_files=True)[0] == 0 and not (project / "old/1").exists()
-
-
-def inside(box, action):
-    if not (child := os.fork()):
-        try:
-            box.enter()
-            action()
-            os._exit(0)
-        finally:
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)
-    assert not os.waitpid(child, 0)[1]
 
 
 @needs_root

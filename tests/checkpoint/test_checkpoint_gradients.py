@@ -12,12 +12,7 @@ import instep
 from support.ranks import assert_same_bits, data, error, grads, net, run, sgd
 
 KEY = "__instep_gradients__"
-pytestmark = pytest.mark.timeout(60)
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = [pytest.mark.timeout(60), pytest.mark.usefixtures("in_a_folder")]
 
 
 def opened(path):

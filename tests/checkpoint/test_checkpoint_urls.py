@@ -1,7 +1,6 @@
 """`save` and `load` with URLs. S3 is a real server, moto's, on loopback."""
 
 import os
-import signal
 import subprocess
 import sys
 import urllib.request
@@ -12,6 +11,7 @@ import pytest
 import torch
 
 import instep
+from support.failures import kill_self
 from support.ranks import DIED, alone, assert_raised, assert_same_bits, launch, net, run
 
 pytestmark = [pytest.mark.devices("cpu"), pytest.mark.timeout(90)]
@@ -26,8 +26,7 @@ sys.stdin.read()
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_that_stays_empty(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def in_a_folder_that_stays_empty(in_a_folder):
     yield
     assert not [name for name in os.listdir() if ":" in name]
 
@@ -95,7 +94,7 @@ def test_an_upload_that_is_cut_off_leaves_the_former_file_whole(url, how, server
         def cut_off(file, chunk):
             if file.tell() > 6 << 20:
                 if how == "kill":
-                    os.kill(os.getpid(), signal.SIGKILL)
+                    kill_self()
                 raise ConnectionError("reset")
             return write(file, chunk)
 

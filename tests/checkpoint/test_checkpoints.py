@@ -30,13 +30,10 @@ from support.ranks import (
     sgd,
 )
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
 SAMPLE = Path(__file__).parents[1] / "samples/checkpoint-1.pt"
 on_cpu = pytest.mark.devices("cpu")
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def draws():
@@ -277,7 +274,7 @@ def test_load_while_torch_is_told_to_map_its_files():
 
 
 @pytest.mark.parametrize("holds", [lambda inner: lambda: inner, lambda inner: [inner].copy])
-def test_any_wrapper_round_a_sharded_optimizer_is_saved(holds):
+def test_any_wrapper_around_a_sharded_optimizer_is_saved(holds):
     class Wrapper:
         def __init__(self, inner):
             self.held = holds(inner)

@@ -25,7 +25,7 @@ from instep._tensors.serialization import weights_only
 from support.ranks import alone, assert_matches_one_process, assert_raised, data, error, launch, net, run, sgd
 
 
-class Place:
+class Position:
     def __init__(self, row):
         self.row = row
 
@@ -60,9 +60,9 @@ def with_a_local_head(job, seed):
 def test_each_rank_gets_its_own_back(transport, sharded, tmp_path):
     def things(job, seed):
         model, optimizer = with_a_local_head(job, seed)
-        generators = {"ours": torch.Generator().manual_seed(seed + job.rank), "theirs": random.Random(seed + job.rank)}
-        state = {"model": model, "optimizer": instep.shard(optimizer) if sharded else optimizer, **generators}
-        return state | {"place": Place(seed + job.rank), "numpys": np.random.default_rng(seed + job.rank)}
+        rngs = {"ours": torch.Generator().manual_seed(seed + job.rank), "theirs": random.Random(seed + job.rank)}
+        state = {"model": model, "optimizer": instep.shard(optimizer) if sharded else optimizer, **rngs}
+        return state | {"position": Position(seed + job.rank), "numpys": np.random.default_rng(seed + job.rank)}
 
     def going_on(job, state):
         job.train(state["model"], optimizer=state["optimizer"])
@@ -71,7 +71,7 @@ def test_each_rank_gets_its_own_back(transport, sharded, tmp_path):
             state["theirs"].random(),
             state["numpys"].random(),
         ]
-        return state["model"].state_dict(), state["place"].row, draws, torch.rand(1, device="cpu")
+        return state["model"].state_dict(), state["position"].row, draws, torch.rand(1, device="cpu")
 
     def scenario(job):
         first = things(job, 0)
@@ -84,19 +84,19 @@ def test_each_rank_gets_its_own_back(transport, sharded, tmp_path):
 
     run(scenario, 3)
     saved = torch.load(tmp_path / "run.pt", "cpu")
-    assert (saved["seen"], saved["place"]) == (0, {"row": 0})
+    assert (saved["seen"], saved["position"]) == (0, {"row": 0})
     assert sorted(saved["__instep__"]["others"][2]["model"]["pieces"]) == [("2.bias",), ("2.weight",)]
 
 
 def test_what_differed_is_refused_or_warned_of_on_another_number_of_ranks(tmp_path):
-    run(lambda job: instep.save(tmp_path / "run.pt", place=Place(job.rank), seen=job.rank))
+    run(lambda job: instep.save(tmp_path / "run.pt", position=Position(job.rank), seen=job.rank))
 
     def scenario(job):
         with pytest.warns(instep.InstepWarning, match="seen differed between the 2 ranks"):
             assert instep.load(tmp_path / "run.pt") == {"seen": 0}
-        instep.load(tmp_path / "run.pt", place=Place(7))
+        instep.load(tmp_path / "run.pt", position=Position(7))
 
-    assert_raised(launch(scenario, 3), ValueError, "place differed", "Resume on 2", "leave place out")
+    assert_raised(launch(scenario, 3), ValueError, "position differed", "Resume on 2", "leave position out")
 
 
 @pytest.mark.parametrize("on_drift", ["raise", "ignore"])
@@ -104,10 +104,10 @@ def test_weights_that_differ_are_never_saved_in_silence(on_drift, tmp_path):
     def scenario(job):
         model = job.train(instep.replicate(net(), on_drift=on_drift))
         model[0].bias.data += job.rank
-        hears = pytest.raises(instep.DriftError) if on_drift == "raise" else pytest.warns(instep.InstepWarning)
-        with hears as heard:
+        expectation = pytest.raises(instep.DriftError) if on_drift == "raise" else pytest.warns(instep.InstepWarning)
+        with expectation as caught:
             instep.save(tmp_path / "run.pt", weights=model.state_dict())
-        return str(heard.value if on_drift == "raise" else heard[0].message)
+        return str(caught.value if on_drift == "raise" else caught[0].message)
 
     assert all("rank 1 differ from rank 0's in 0.bias" in text for text in run(scenario))
     assert (tmp_path / "run.pt").exists() == (on_drift == "ignore")
@@ -184,8 +184,8 @@ def random_value(draw, depth=0):
     if items is None or draw.random() < 0.2:
         return draw.choice(leaves)
     named = dict(zip(["k", Phase.COLD], items, strict=True))
-    nests = [items, tuple(items), Pair(*items), Progress(Phase.WARM, items), collections.deque(items, 5), named]
-    return draw.choice([*nests, collections.defaultdict(list, named), collections.OrderedDict(named)])
+    pytrees = [items, tuple(items), Pair(*items), Progress(Phase.WARM, items), collections.deque(items, 5), named]
+    return draw.choice([*pytrees, collections.defaultdict(list, named), collections.OrderedDict(named)])
 
 
 @pytest.mark.devices("cpu")
@@ -231,8 +231,10 @@ def test_a_bare_parameter_is_restored_in_place_from_a_new_folder_under_home(tmp_
 
 
 def test_what_could_never_be_saved_is_refused_at_the_start(tmp_path):
-    results = launch(lambda job: instep.load(tmp_path / "no.pt", missing_ok=True, place=Place(job.rank and tmp_path)))
-    assert_raised(results, ValueError, "rank 1 could not load", "place['row'] holds")
+    results = launch(
+        lambda job: instep.load(tmp_path / "no.pt", missing_ok=True, position=Position(job.rank and tmp_path))
+    )
+    assert_raised(results, ValueError, "rank 1 could not load", "position['row'] holds")
 
 
 @pytest.mark.devices("cpu")
@@ -308,8 +310,8 @@ def test_a_head_is_replaced_under_a_sharded_optimizer():
 def test_a_checkpoint_connects_each_rank_to_its_team_and_to_rank_0_alone(group_transport, tmp_path):
     def scenario(job):
         instep.load(tmp_path / "run.pt", missing_ok=True)
-        instep.save(tmp_path / "run.pt", place=Place(job.rank), weights=torch.ones(100_000))
-        instep.load(tmp_path / "run.pt", place=Place(0))
+        instep.save(tmp_path / "run.pt", position=Position(job.rank), weights=torch.ones(100_000))
+        instep.load(tmp_path / "run.pt", position=Position(0))
         return sorted(runtime.groups[0].link.gloo._groups)
 
     assert run(scenario, 3)[1:] == [["control-0-1", "pair-1"], ["control-0-1", "pair-2"]]

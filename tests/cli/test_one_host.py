@@ -1,4 +1,4 @@
-"""A job on one host listens on loopback alone, hears SIGUSR1, and says whom it waits for at the start."""
+"""A job on one host listens on loopback alone, handles SIGUSR1, and says whom it waits for at the start."""
 
 import ipaddress
 import signal

@@ -1,4 +1,4 @@
-"""Which samples `Batches` gives, what moves its place, and what it refuses."""
+"""Which samples `Batches` gives, what moves its position, and what it refuses."""
 
 import itertools
 import random
@@ -19,7 +19,7 @@ def samples(batch):
     return [index for part in own_parts(batch) for index in part.tolist()]
 
 
-def place(batches):
+def position(batches):
     return batches.state_dict()["epoch"], batches.state_dict()["batch"]
 
 
@@ -53,7 +53,7 @@ def test_each_part_has_random_numbers_of_its_own():
     assert len(set(drawn)) == len(drawn) == 2 * 8 * 9
 
 
-def test_a_look_changes_nothing():
+def test_a_peek_changes_nothing():
     def scenario(job):
         batches = instep.Batches(range(12), 4, parts=2, shuffle=True, num_workers=1, persistent_workers=True)
         torch.manual_seed(0)
@@ -64,28 +64,28 @@ def test_a_look_changes_nothing():
                 assert len(list(batches)) == 3 - batch.index
             seen += samples(batch)
         assert torch.equal(before, torch.get_rng_state())
-        return seen, place(batches)
+        return seen, position(batches)
 
     (first, here), (second, there) = run(scenario)
     assert sorted(first + second) == list(range(12)) and here == there == (1, 0)
 
 
-def test_what_moves_the_place():
+def test_what_moves_the_position():
     def scenario(job):
-        batches, places = instep.Batches(range(12), 4), []
+        batches, positions = instep.Batches(range(12), 4), []
         for batch in batches:
-            places.append(place(batches))
+            positions.append(position(batches))
             samples(batch)
-            places.append(place(batches))
+            positions.append(position(batches))
             break
         assert [samples(batch) for batch in batches] == [[4, 5, 6, 7], [8, 9, 10, 11]]
-        places.append(place(batches))
+        positions.append(position(batches))
         for batch in batches:
             if batch.index == 1:  # the others are passed over
                 samples(batch)
-        places.append(place(batches))
+        positions.append(position(batches))
         batches.epoch = 7
-        return [*places, place(batches)]
+        return [*positions, position(batches)]
 
     assert alone(scenario) == [(0, 0), (0, 1), (1, 0), (2, 0), (7, 0)]
 
@@ -105,8 +105,8 @@ def test_a_resume_from_any_batch_ends_each_epoch_once_and_counts_the_steps(sourc
     def scenario(_):
         whole = events()
         assert [event[0] for event, state in whole if state] == list(range(6))
-        for place, (_, state) in enumerate(whole, 1):
-            assert state is None or [event for event, _ in events(state)] == [event for event, _ in whole[place:]]
+        for position, (_, state) in enumerate(whole, 1):
+            assert state is None or [event for event, _ in events(state)] == [event for event, _ in whole[position:]]
 
     run(scenario)
 
@@ -180,9 +180,9 @@ def test_states_that_do_not_fit():
             batches.load_state_dict(state | change)
     with pytest.raises(ValueError, match="no state of"):
         batches.load_state_dict({"epoch": 1})
-    assert place(batches) == (0, 0)
+    assert position(batches) == (0, 0)
     batches.load_state_dict(state | {"batch": 0, "batch_size": 4})
-    assert place(batches) == (3, 0)
+    assert position(batches) == (3, 0)
 
 
 def training(job, options=lambda rank: {}):

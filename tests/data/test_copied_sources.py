@@ -1,4 +1,4 @@
-"""Each pass goes through a copy of the user's object. Its epoch and its state must reach what is read."""
+"""Each epoch iterates over a copy of the user's object. Its epoch and its state must reach what is read."""
 
 import functools
 import itertools
@@ -7,11 +7,11 @@ import types
 
 import pytest
 import torch
-from data.test_streamed_batches import ROWS, Resumable
 from torch.utils.data import IterableDataset
 
 import instep
 from support.ranks import run
+from support.streams import ROWS, Resumable
 
 pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("each_transport_in_the_slow_run")]
 
@@ -23,9 +23,9 @@ class SharesItsAttributes(Resumable):
         self.__dict__ = attributes
 
     def __iter__(self):
-        self.state = state = {"place": self.place}
-        for state["place"] in range(self.place + 1, len(self.rows) + 1):
-            yield self.rows[state["place"] - 1]
+        self.state = state = {"position": self.position}
+        for state["position"] in range(self.position + 1, len(self.rows) + 1):
+            yield self.rows[state["position"] - 1]
 
     def state_dict(self):
         return self.state
@@ -72,7 +72,7 @@ class SharesAList:
 
 
 @pytest.mark.parametrize("link", ["attributes", "list", "method", "closure", "partial", "helper", "generator", "map"])
-def test_a_share_that_a_copy_would_part_from_its_state_gives_each_sample_once(link):
+def test_a_shard_that_a_copy_would_separate_from_its_state_gives_each_sample_once(link):
     def scenario(_):
         opened = {"attributes": SharesItsAttributes, "list": SharesAList}.get(
             link, functools.partial(ReadsThrough, link)
@@ -142,7 +142,7 @@ HUGGING_FACE = {
 @pytest.mark.parametrize("is_whole", [False, True])
 @pytest.mark.parametrize("stage", HUGGING_FACE)
 @pytest.mark.quick(6)
-def test_a_hugging_face_stream_gives_each_row_once_through_a_look_a_resume_and_a_ramp(stage, is_whole):
+def test_a_hugging_face_stream_gives_each_row_once_across_a_peek_a_resume_and_a_ramp(stage, is_whole):
     datasets = pytest.importorskip("datasets")
     stream = datasets.Dataset.from_dict({"x": list(range(60))}).to_iterable_dataset(num_shards=3)
     change = HUGGING_FACE[stage]

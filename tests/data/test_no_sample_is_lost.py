@@ -11,12 +11,9 @@ from torch.utils.data import IterableDataset
 import instep
 from support.in_parts import batches_of
 from support.ranks import alone, assert_raised, error, launch, net, run, sgd
+from support.streams import ids
 
 pytestmark = pytest.mark.devices("cpu")
-
-
-def ids(batches, count=None):
-    return [each for batch in itertools.islice(batches, count) for each in batch.map(lambda x: x.tolist())]
 
 
 class Shuffling:
@@ -38,7 +35,7 @@ class CountingItsPasses:
         self.passes += 1
 
 
-class WithAGenerator:
+class WithAnRng:
     def __init__(self):
         self.random = np.random.default_rng(0)
 
@@ -46,14 +43,14 @@ class WithAGenerator:
         return iter(self.random.permutation(48).tolist())
 
 
-class WithAPlace(IterableDataset):
+class WithAPosition(IterableDataset):
     def __init__(self):
-        self.place = 0
+        self.position = 0
 
     def __iter__(self):
-        while self.place < 48:
-            self.place += 1
-            yield self.place - 1
+        while self.position < 48:
+            self.position += 1
+            yield self.position - 1
 
 
 class ByTheClock(IterableDataset):
@@ -64,15 +61,15 @@ class ByTheClock(IterableDataset):
 SOURCES = {
     "a sampler that shuffles its lists": lambda: instep.Batches(range(48), 8, parts=4, sampler=Shuffling()),
     "one that counts": lambda: instep.Batches(range(48), 8, parts=4, sampler=CountingItsPasses()),
-    "one with a generator": lambda: instep.Batches(range(48), 8, parts=4, sampler=WithAGenerator()),
+    "one with an RNG": lambda: instep.Batches(range(48), 8, parts=4, sampler=WithAnRng()),
     "an iterable that shuffles its lists": lambda: instep.Batches(Shuffling(), 8, parts=4),
-    "one with a place": lambda: instep.Batches(WithAPlace(), 8, parts=4),
-    "a share that is kept": lambda: instep.Batches(lambda *_, kept=WithAPlace(): kept, 8, parts=1),  # noqa: B008
+    "one with a position": lambda: instep.Batches(WithAPosition(), 8, parts=4),
+    "a shard that is kept": lambda: instep.Batches(lambda *_, kept=WithAPosition(): kept, 8, parts=1),  # noqa: B008
 }
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_looks_resumes_and_new_sizes_change_no_epoch(name):
+def test_peeks_resumes_and_new_sizes_change_no_epoch(name):
     def undisturbed(_):
         batches = SOURCES[name]()
         return [ids(batches) for _ in range(3)]
@@ -91,11 +88,11 @@ def test_looks_resumes_and_new_sizes_change_no_epoch(name):
 
     expected = alone(undisturbed)
     assert all(sorted(epoch) == list(range(48)) for epoch in expected)
-    assert (expected[0] == expected[1]) == ("place" in name or "kept" in name)
+    assert (expected[0] == expected[1]) == ("position" in name or "kept" in name)
     assert run(disturbed, 3) == [[*expected, expected[0]]] * 3
 
 
-@pytest.mark.parametrize("kind", [CountingItsPasses, WithAGenerator])
+@pytest.mark.parametrize("kind", [CountingItsPasses, WithAnRng])
 def test_a_sampler_that_moves_on_by_itself_gives_the_epochs_of_one_process(kind):
     def scenario(_):
         batches = instep.Batches(range(48), 8, sampler=kind())
@@ -124,7 +121,7 @@ def test_what_the_script_assigns_reaches_a_stream_in_mid_pass():
 CLOCKS = {
     "whole": lambda: instep.Batches(ByTheClock(), 8, parts=4),
     "sampler": lambda: instep.Batches(range(4800), 8, parts=4, sampler=ByTheClock()),
-    "shares": lambda: instep.Batches(lambda index, _: ByTheClock() if index == 3 else range(99), 8, parts=4),
+    "shards": lambda: instep.Batches(lambda index, _: ByTheClock() if index == 3 else range(99), 8, parts=4),
 }
 
 
@@ -133,7 +130,7 @@ def test_ranks_that_read_different_orders(name, transport):
     assert_raised(launch(lambda _: ids(CLOCKS[name](), 1)), instep.MismatchError, "digest", "seed")
 
 
-@pytest.mark.parametrize(("name", "size"), [("whole", 1), ("sampler", 1), ("shares", 2)])
+@pytest.mark.parametrize(("name", "size"), [("whole", 1), ("sampler", 1), ("shards", 2)])
 def test_a_resume_that_reads_another_order(name, size, tmp_path):
     def scenario(_):
         ids(batches := CLOCKS[name](), 3)
@@ -170,19 +167,19 @@ def test_a_hugging_face_map_that_draws_resumes_alike_and_starts_afresh(batched, 
     run(scenario)
 
 
-def shares_of(*lengths):
+def shards_of(*lengths):
     return lambda index, _: iter(range([*lengths][index]))
 
 
 @pytest.mark.parametrize(
     ("made", "phrase"),
     [
-        (lambda: instep.Batches(shares_of(9, 9), 1), "batch_size is 1"),
-        (lambda: instep.Batches(shares_of(60, 60), 7, drop_last=True), "drop_last would lose"),
-        (lambda: instep.Batches(shares_of(0, 60), 8, drop_last=True), "drop_last would lose"),
-        (lambda: instep.Batches(shares_of(0, 0), 8), "epoch 0 has no batch"),
+        (lambda: instep.Batches(shards_of(9, 9), 1), "batch_size is 1"),
+        (lambda: instep.Batches(shards_of(60, 60), 7, drop_last=True), "drop_last would lose"),
+        (lambda: instep.Batches(shards_of(0, 60), 8, drop_last=True), "drop_last would lose"),
+        (lambda: instep.Batches(shards_of(0, 0), 8), "epoch 0 has no batch"),
         (lambda: instep.Batches(range(9), 8, sampler=[1, 2], drop_last=True), "epoch 0 has no batch"),
-        (lambda: instep.Batches(shares_of(9, 9, 9), 8, parts=4), "fewer files"),
+        (lambda: instep.Batches(shards_of(9, 9, 9), 8, parts=4), "fewer files"),
     ],
 )
 def test_what_would_lose_samples_is_refused_on_all_ranks(made, phrase):
@@ -190,7 +187,7 @@ def test_what_would_lose_samples_is_refused_on_all_ranks(made, phrase):
 
 
 def test_drop_last_drops_less_than_a_batch_of_a_stream():
-    assert run(lambda _: len(ids(instep.Batches(shares_of(21, 26), 8, drop_last=True)))) == [40, 40]
+    assert run(lambda _: len(ids(instep.Batches(shards_of(21, 26), 8, drop_last=True)))) == [40, 40]
 
 
 @pytest.mark.parametrize("then", ["nothing", "step", "zero_grad", "overflow", "the loop ends"])

@@ -1,4 +1,4 @@
-"""The ranks' samplers stay in one epoch, whatever one of them looks at."""
+"""The ranks' samplers stay in one epoch, whatever one of them peeks at."""
 
 import itertools
 
@@ -32,11 +32,11 @@ def assert_whole_epochs(results, length):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_rank_zero_looks_at_both_loaders_at_any_time(workers):
+def test_rank_zero_peeks_at_both_loaders_at_any_time(workers):
     def scenario(job):
         model, loader, held_out = job.replicate(net()), loader_of(24, workers=workers), loader_of(24, seed=9)
 
-        def with_looks(batches):
+        def with_peeks(batches):
             for batch in batches:
                 if job.rank == 0:
                     next(iter(loader)), next(iter(held_out))
@@ -45,7 +45,7 @@ def test_rank_zero_looks_at_both_loaders_at_any_time(workers):
         epochs = []
         for _ in range(3):
             next(iter(loader)) if job.rank == 0 else None
-            epochs += [train_on(job, model, with_looks(loader)), torch.cat(list(held_out)).tolist()]
+            epochs += [train_on(job, model, with_peeks(loader)), torch.cat(list(held_out)).tolist()]
         return epochs
 
     assert_whole_epochs(run(scenario), 24)
@@ -81,7 +81,7 @@ def test_ranks_in_different_epochs_get_an_error_and_set_epoch_cures_it(cause):
     assert_whole_epochs(run(scenario), 24)
 
 
-def test_shares_of_different_lengths_may_go_round_at_their_own_speeds():
+def test_shards_of_different_lengths_may_repeat_at_their_own_speeds():
     def scenario(job):
         model, loader = job.replicate(net()), loader_of(5, 1, pad=False)
         for _ in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), 20):

@@ -17,9 +17,9 @@ import instep
 from instep._data.layout import BatchSizes
 from support.in_parts import own_parts
 from support.ranks import alone, assert_raised, data, error, launch, net, run, sgd
+from support.streams import ROWS, Resumable
 
 pytestmark = pytest.mark.devices("cpu")
-ROWS = torch.randn(60, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
 def noisy(index, count):
@@ -28,23 +28,6 @@ def noisy(index, count):
     while buffer := list(itertools.islice(rows, 5)):
         random.shuffle(buffer)
         yield from (row + torch.randn(3) + np.random.rand() for row in buffer)
-
-
-class Resumable:
-    def __init__(self, index, count):
-        self.rows, self.place, self.may_start = ROWS[index::count], 0, True
-
-    def __iter__(self):
-        assert self.place or self.may_start, "it was read again from its start"
-        while self.place < len(self.rows):
-            self.place += 1
-            yield self.rows[self.place - 1] + random.random()
-
-    def state_dict(self):
-        return {"place": np.array(self.place)}
-
-    def load_state_dict(self, state):
-        self.place = int(state["place"])
 
 
 class Whole(IterableDataset):

@@ -10,18 +10,14 @@ import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
-from torch.distributed.algorithms.join import Join
-from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as Stock
 
 import instep
 from instep import DistributedDataParallel as DropIn
+from support.dropin import assert_like_stock, wrapped
 from support.ranks import (
     alone,
     assert_matches_one_process,
@@ -36,17 +32,6 @@ from support.ranks import (
     run,
     sgd,
 )
-
-
-def wrapped(job, model, kind=DropIn, **options):
-    return model if job.is_reference else kind(job.scramble(model), **options)
-
-
-def assert_like_stock(scenario, size=2, tolerance=1e-12):
-    """`scenario(job, kind)` gives each rank what it gives that rank on stock DDP."""
-    ours, stock = (run(lambda job: scenario(job, kind), size) for kind in (DropIn, Stock))
-    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
-    return ours
 
 
 def test_takes_the_stock_arguments_and_has_its_public_names():
@@ -144,76 +129,16 @@ def test_drift_raises_unless_the_script_or_its_environment_says_otherwise(variab
     def scenario(job):
         ddp = DropIn(net(), on_drift=argument)
         ddp.module[0].bias.data += job.rank
-        with warnings.catch_warnings(record=True) as heard:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             job.train(ddp, steps=20)
-        return ["drifted apart" in str(each.message) for each in heard if each.category is instep.InstepWarning]
+        return ["drifted apart" in str(each.message) for each in caught if each.category is instep.InstepWarning]
 
     monkeypatch.setenv("INSTEP_ON_DRIFT", variable)
     if "warn" in (variable, argument):
         assert run(scenario) == [[True]] * 2
     else:
         assert_raised(launch(scenario), instep.InstepError, "INSTEP_ON_DRIFT is" if variable else "drifted apart")
-
-
-@pytest.mark.parametrize("by_initial_size", [True, False])
-def test_join_gives_stock_weights(transport, by_initial_size):
-    def scenario(job, kind):
-        ddp = wrapped(job, nn.Sequential(net(), nn.BatchNorm1d(3)), kind)
-        optimizer = torch.optim.SGD(ddp.parameters(), 0.1)
-        for epoch in range(2):
-            with ddp.join(divide_by_initial_world_size=by_initial_size):
-                for step in range((2, 5, 0)[(job.rank + epoch) % 3]):
-                    optimizer.zero_grad()
-                    with ddp.no_sync():
-                        error(ddp(data(job.rank, 50 + step))).backward()
-                    error(ddp(data(job.rank, step))).backward()
-                    optimizer.step()
-        return ddp
-
-    assert_like_stock(scenario, 3)
-
-
-@like_one_process
-def test_join_aligns_optimizer_state_and_serves_custom_methods(job):
-    model = net()
-    ddp, optimizer = wrapped(job, model), torch.optim.Adam(model.parameters(), 0.05)
-    with contextlib.nullcontext() if job.is_reference else ddp.join():
-        for step in range(3 * max(job.ranks)):
-            optimizer.zero_grad()
-            job.mean(lambda r: error(model.forward(data(r, step))) if step < 3 * r else 0).backward()
-            optimizer.step()
-    job.train(ddp, optimizer=optimizer)
-    return model
-
-
-@pytest.mark.parametrize("fewest", [0, 1])
-def test_join_aligns_the_loss_scale(fewest):
-    def scenario(job):
-        ddp = DropIn(net().float())
-        optimizer, scaler = sgd(ddp), torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1)
-        with ddp.join():
-            for step in range(fewest + 2 * job.rank):
-                optimizer.zero_grad()
-                scaler.scale(error(ddp(data(job.rank, step).float()))).backward()
-                scaler.step(optimizer)
-                scaler.update()
-        return scaler.get_scale()
-
-    assert run(scenario) == [16 * 2**fewest] * 2
-
-
-def test_a_stray_backward_under_join_is_refused_before_the_step():
-    def scenario(job):
-        ddp = DropIn(net())
-        before = copy.deepcopy(ddp.state_dict())
-        with pytest.raises(instep.MismatchError), ddp.join():
-            if job.rank == 1:
-                error(ddp(data(1, 9))).backward()
-            job.train(ddp, steps=job.rank)
-        assert_same_bits(ddp.state_dict(), before)
-
-    run(scenario, 3)
 
 
 def test_a_plain_checkpoint_that_stock_would_pass_over_is_loaded():
@@ -245,75 +170,6 @@ def test_under_the_patch_a_backward_that_stock_left_local_is_logged_once(patched
     (first, count, messages), (second, *_) = run(scenario)
     assert not torch.equal(first, second) and count == 0 and len(messages) == patched
     assert all("test_dropin.py:" in text and "no_sync" in text for text in messages)
-
-
-def test_join_can_throw_or_be_off():
-    def scenario(job):
-        ddp = DropIn(net())
-        with ddp.join(enable=False):
-            job.train(ddp)
-        with ddp.join(throw_on_early_termination=True):
-            job.train(ddp, steps=2 + job.rank)
-
-    assert_raised(launch(scenario), RuntimeError, "exhausted")
-
-
-def test_torchs_join_with_a_sharded_optimizer():
-    def scenario(job, kind):
-        ddp = wrapped(job, net(), kind)
-        optimizer = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.Adam, lr=0.05)
-        with Join([ddp, optimizer]):
-            job.train(ddp, steps=2 + 3 * job.rank, optimizer=optimizer)
-        return ddp
-
-    assert_like_stock(scenario)
-
-
-HOOKS = {
-    "allreduce": lambda: (None, default_hooks.allreduce_hook),
-    "fp16": lambda: (None, default_hooks.fp16_compress_hook),
-    "powersgd": lambda: (
-        powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1),
-        powerSGD_hook.powerSGD_hook,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", HOOKS)
-def test_torchs_hooks_give_stock_weights(transport, name):
-    def scenario(job, kind):
-        ddp = wrapped(job, nn.Linear(3, 16), kind)
-        ddp.register_comm_hook(*HOOKS[name]())
-        return job.train(ddp, steps=6)
-
-    assert_same_bits(*assert_like_stock(scenario, tolerance=1e-9))
-
-
-def test_bf16_hook_rounds_the_mean():
-    def scenario(job):
-        model = net()
-        ddp = wrapped(job, model)
-        if not job.is_reference:
-            ddp.register_comm_hook(None, default_hooks.bf16_compress_hook)
-        job.mean(lambda r: error(ddp(data(r, 0)))).backward()
-        return model[0].weight.grad
-
-    first, second, exact = run(scenario, reference=True)
-    assert_same_bits([first, first], [second, first.bfloat16().double()])
-    torch.testing.assert_close(first, exact, rtol=0.02, atol=0.002)
-
-
-def test_post_local_sgd_lets_replicas_differ_without_a_warning():
-    def scenario(job, kind):
-        ddp = wrapped(job, net(), kind)
-        own, _ = dist.new_subgroups(1)
-        ddp.register_comm_hook(
-            post_localSGD_hook.PostLocalSGDState(None, own, 3), post_localSGD_hook.post_localSGD_hook
-        )
-        return job.train(ddp, steps=107, optimizer=PostLocalSGDOptimizer(sgd(ddp), PeriodicModelAverager(5, 3)))
-
-    first, second = assert_like_stock(scenario, tolerance=1e-9)
-    assert not torch.equal(first["module.0.weight"], second["module.0.weight"])
 
 
 @pytest.mark.parametrize("kinds", [(Stock, DropIn), (DropIn, Stock)])

@@ -1,3 +1,5 @@
+"""Every kind of backward pass gives all ranks the gradients of one process."""
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -92,7 +94,7 @@ def test_checkpoints_nested_and_with_a_shared_block(job):
 
 
 @like_one_process
-def test_passes_inside_one_that_reaches_no_parameter_are_one_round(job):
+def test_passes_inside_one_that_reaches_no_parameter_are_one_gradient_sync(job):
     model = job.replicate(net(), **TINY_BUCKETS)
     optimizer = sgd(job.train(model))
     for step in range(4):
@@ -355,7 +357,7 @@ def test_big_gradients_beside_many_small_ones_of_one_shape(job):
 
 
 @pytest.mark.devices("cpu")
-def test_buckets_leave_during_backward(group_transport):
+def test_buckets_are_launched_during_backward(group_transport):
     def scenario(job):
         from instep._engine.runtime import runtime
 

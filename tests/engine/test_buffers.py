@@ -14,7 +14,7 @@ from instep._torch.layers import LayerKind, updated_buffers
 from support.ranks import assert_raised, assert_same_bits, data, error, launch, like_one_process, net, run, sgd
 
 
-def test_persistent_buffers_follow_rank_zero_and_caches_only_start_there(transport):
+def test_persistent_buffers_are_copied_from_rank_zero_and_caches_only_start_there(transport):
     def scenario(job):
         model = nn.Sequential(net(), nn.BatchNorm1d(3))
         model.register_buffer("cache", torch.full((2,), job.rank), persistent=False)

@@ -1,3 +1,5 @@
+"""A model may gain, lose, replace or freeze parameters during training."""
+
 import warnings
 import weakref
 

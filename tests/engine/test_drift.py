@@ -1,3 +1,5 @@
+"""Weights that drift apart between the ranks are found, and `verify` and `sync` name and fix them."""
+
 import logging
 import warnings
 
@@ -152,7 +154,7 @@ def test_heal_copies_weights_and_optimizer_state(transport):
     assert_same_bits(others, [first, first])
 
 
-def test_verify_names_everything_at_once_and_sync_mends_it(transport):
+def test_verify_names_everything_at_once_and_sync_fixes_it(transport):
     def scenario(job):
         model = job.replicate(nn.Sequential(net(), nn.BatchNorm1d(3)))
         instep.verify(model)

@@ -18,6 +18,7 @@ from instep._transport.c10d.gloo import GlooGroups
 from instep._transport.peers import waiting
 from instep._utils.user_code import frames_outward, main_thread_frame
 from support import scripts
+from support.failures import freeze_self, kill_self
 from support.ranks import (
     DIED,
     assert_matches_one_process,
@@ -92,8 +93,8 @@ def test_a_dead_rank_is_named_long_before_the_timeout(transport, size, victim, i
                 time.sleep(8)
                 os._exit(0)
             if not inside:
-                os.kill(os.getpid(), signal.SIGKILL)
-            model[0].bias.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+                kill_self()
+            model[0].bias.register_hook(kill_self)
         with pytest.raises(instep.PeerError) as caught:
             job.train(model)
         assert (caught.value.ranks, caught.value.recoverable) == ((victim,), False)
@@ -112,7 +113,7 @@ def test_a_rank_that_dies_while_it_sends_or_receives_its_own_state_is_named(vict
 
         def dying_once_connected(*arguments):
             if job.rank == victim and next(calls):
-                os.kill(os.getpid(), signal.SIGKILL)
+                kill_self()
             send(*arguments)
 
         GlooGroups.send = dying_once_connected
@@ -146,13 +147,13 @@ def in_another_collective(seconds):
     dist.recv(torch.zeros(1, device="cpu"), 0)
 
 
-def frozen(seconds):
-    os.kill(os.getpid(), signal.SIGSTOP)
-
-
 @pytest.mark.parametrize(
     ("stall", "phrase"),
-    [(saving_a_checkpoint, "saving_a_checkpoint"), (in_another_collective, "in_another"), (frozen, "gives no answer")],
+    [
+        (saving_a_checkpoint, "saving_a_checkpoint"),
+        (in_another_collective, "in_another"),
+        (freeze_self, "gives no answer"),
+    ],
 )
 @pytest.mark.quick(3)
 def test_a_stuck_rank_is_named_with_its_stack(transport, stall, phrase):

@@ -1,3 +1,5 @@
+"""Ranks whose models or calls differ get a `MismatchError` that says how."""
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -126,7 +128,7 @@ def test_a_model_that_one_rank_has_released(transport):
     assert_raised(launch(scenario), instep.MismatchError, "rank 1", "released or dropped 0.bias")
 
 
-def test_training_goes_on_once_a_mismatch_is_mended(transport):
+def test_training_goes_on_once_a_mismatch_is_fixed(transport):
     def scenario(job):
         model = job.train(job.replicate(net(), bucket_cap_mb=1e-5))
         extra = nn.Linear(3, 3)

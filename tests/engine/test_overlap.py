@@ -1,4 +1,4 @@
-"""Gradients leave during backward also through hooks, in a narrower dtype, and from a compiled graph."""
+"""Gradients are reduced during backward also through hooks, in a narrower dtype, and from a compiled graph."""
 
 import pytest
 import torch
@@ -9,11 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import instep
 from support import platforms
+from support.models import linear_layers
 from support.ranks import assert_matches_one_process, assert_same_bits, data, error, grads, net, run, sgd
-
-
-def layers(count=4):
-    return nn.Sequential(*(nn.Linear(3, 3) for _ in range(count)))
 
 
 def blocking(_, bucket):
@@ -24,7 +21,7 @@ def blocking(_, bucket):
 
 
 def hooked(job, model, seen, hook=default_hooks.allreduce_hook, state=None):
-    """With a bucket for each layer. `seen` gets their indices."""
+    """Wrap the model with a communication hook and a bucket for each layer. `seen` gets the buckets' indices."""
 
     def recording(state, bucket):
         seen.append(bucket.index())
@@ -40,7 +37,7 @@ def hooked(job, model, seen, hook=default_hooks.allreduce_hook, state=None):
 
 def test_a_hook_runs_during_backward(transport):
     def scenario(job):
-        model = hooked(job, layers(), seen := [], blocking)
+        model = hooked(job, linear_layers(4), seen := [], blocking)
         job.train(model, steps=3)
         x = data(job.rank, 0).requires_grad_() * 1
         x.register_hook(lambda _: seen.append("end"))
@@ -53,7 +50,7 @@ def test_a_hook_runs_during_backward(transport):
 @pytest.mark.parametrize("hook", [default_hooks.allreduce_hook, blocking])
 def test_a_hook_sees_each_bucket_once_whatever_the_ranks_do(transport, hook):
     def scenario(job):
-        model, other = hooked(job, layers(), seen := [], hook), job.replicate(net())
+        model, other = hooked(job, linear_layers(4), seen := [], hook), job.replicate(net())
         optimizer = sgd(model, other)
 
         def loss_of(rank, step):
@@ -61,7 +58,7 @@ def test_a_hook_sees_each_bucket_once_whatever_the_ranks_do(transport, hook):
             x.register_hook(platforms.synchronise)
             if step in (5, 12):
                 return error(other(x))
-            if step == 9:  # a gradient that comes again after its bucket has left
+            if step == 9:  # a gradient that comes again after its bucket was launched
                 return error(checkpoint(model, checkpoint(model, x, use_reentrant=True), use_reentrant=True))
             return error(model[: 2 if (rank, step) == (1, 4) else 4](x)) * ((rank, step) != (0, 6))
 
@@ -81,7 +78,7 @@ def test_a_hook_sees_each_bucket_once_whatever_the_ranks_do(transport, hook):
 
 def test_a_hook_gets_a_layer_that_is_unfrozen():
     def scenario(job):
-        model = layers()
+        model = linear_layers(4)
         model[0].requires_grad_(False)
         job.train(hooked(job, model, seen := []))
         job.train(model.requires_grad_(True))
@@ -95,7 +92,7 @@ def test_a_hook_gets_a_layer_that_is_unfrozen():
 def test_powersgd_in_several_buckets_gives_the_same_with_and_without_overlap(monkeypatch):
     def scenario(job):
         state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
-        model = job.train(hooked(job, layers(8), [], powerSGD_hook.powerSGD_hook, state), steps=12)
+        model = job.train(hooked(job, linear_layers(8), [], powerSGD_hook.powerSGD_hook, state), steps=12)
         return state.iter, dict(model.named_parameters())
 
     overlapped = run(scenario)
@@ -107,7 +104,7 @@ def test_powersgd_in_several_buckets_gives_the_same_with_and_without_overlap(mon
 @pytest.mark.devices("cpu")
 def test_hooks_keep_out_of_a_backward_that_has_collectives_of_the_users():
     def scenario(job):
-        model = hooked(job, layers(), seen := [])
+        model = hooked(job, linear_layers(4), seen := [])
 
         def loss_of(rank, step):
             hidden = model[0](data(rank, step))
@@ -121,7 +118,7 @@ def test_hooks_keep_out_of_a_backward_that_has_collectives_of_the_users():
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 3), (torch.float16, 2)])
-def test_gradients_travel_in_a_narrower_dtype(transport, dtype, size):
+def test_gradients_are_reduced_in_a_narrower_dtype(transport, dtype, size):
     def scenario(job):
         model = nn.Sequential(nn.Linear(3, 800), nn.Linear(800, 700), nn.Linear(700, 3), net())
         job.replicate(model, reduce_dtype=dtype, bucket_cap_mb=0.01)

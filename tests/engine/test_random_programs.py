@@ -62,10 +62,10 @@ class Program:
                 self.paths = self.new_paths()
 
     def walk(self, x, rank, path, synchronises):
-        """Also says whether the path had anything to train."""
+        """Run the layers of a path. Also return whether the path had anything to train."""
         trains = False
-        for share, reentrant in path:
-            layer = self.layers()[int(share * len(self.layers()))]
+        for fraction, reentrant in path:
+            layer = self.layers()[int(fraction * len(self.layers()))]
             trains |= any(parameter.requires_grad for parameter in layer.parameters())
             if isinstance(layer, nn.Embedding):
                 x = x + layer(words(rank, self.clock)).mean(0)
@@ -76,7 +76,7 @@ class Program:
         return x, trains
 
     def peek(self, _):
-        """At gradients that may be travelling."""
+        """Read gradients whose all-reduce may be in flight."""
         for parameter in self.dense():
             parameter.grad.sum().item()
 
@@ -105,7 +105,7 @@ class Program:
         return [p for p in self.parameters() if p.grad is not None and not p.grad.is_sparse]
 
     def accumulate(self):
-        """Under no_sync, each rank reaches models of its own. Says whether the gradients are averaged afterwards."""
+        """Under no_sync, each rank reaches models of its own. Return whether the gradients end up averaged."""
         if is_local := self.random.random() < 0.4:
             with self.job.no_sync():
                 self.backward()
@@ -114,7 +114,7 @@ class Program:
         return not is_local
 
     def clip(self):
-        """In parts, which every rank chooses alike: by its model, and not by its gradients."""
+        """Clip in groups, which every rank chooses alike: by its model, and not by its gradients."""
         linears = nn.ModuleList(layer for layer in self.layers() if isinstance(layer, nn.Linear))
         for _ in range(self.random.choice([0, 0, 1, 2])):
             part = self.some(linears.parameters()) or [self.norm.weight]
@@ -150,15 +150,15 @@ class Program:
         while self.random.random() < 0.25:
             self.change()
         first = set(self.some(self.parameters()))
-        shares = [[p for p in self.parameters() if (p in first) == is_first] for is_first in (True, False)]
-        optimizers = [torch.optim.SGD(share, 0.2) for share in shares if share]
+        groups = [[p for p in self.parameters() if (p in first) == is_first] for is_first in (True, False)]
+        optimizers = [torch.optim.SGD(group, 0.2) for group in groups if group]
         set_to_none = self.random.random() < 0.7
         for optimizer in optimizers:
             optimizer.zero_grad(set_to_none)
         named = grads(nn.ModuleList(self.models)) if self.accumulate() else {}
         seen = {name: gradient.to_dense().clone() for name, gradient in named.items() if gradient is not None}
-        for action, share in ((self.log, 0.5), (self.flatten, 0.2), (self.clip, 1), (self.edit_on_one_rank, 0.2)):
-            if self.random.random() < share:
+        for action, chance in ((self.log, 0.5), (self.flatten, 0.2), (self.clip, 1), (self.edit_on_one_rank, 0.2)):
+            if self.random.random() < chance:
                 action()
         for optimizer in optimizers:
             optimizer.step()

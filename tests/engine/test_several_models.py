@@ -1,3 +1,5 @@
+"""Several replicated models in one job, also on different process groups."""
+
 import gc
 import itertools
 import sys
@@ -112,17 +114,17 @@ def test_no_sync_for_one_model(job):
 
 
 def test_models_on_different_subgroups(transport):
-    members = [(0, 1), (1, 2), (0, 1, 2)]
+    group_ranks = [(0, 1), (1, 2), (0, 1, 2)]
 
     def scenario(job):
-        groups = [None if job.is_reference else dist.new_group(ranks) for ranks in members]
-        models = [net() for _ in members]
-        mine = [index for index, ranks in enumerate(members) if job.is_reference or job.rank in ranks]
+        groups = [None if job.is_reference else dist.new_group(ranks) for ranks in group_ranks]
+        models = [net() for _ in group_ranks]
+        mine = [index for index, ranks in enumerate(group_ranks) if job.is_reference or job.rank in ranks]
         for index in mine if not job.is_reference else ():
             instep.replicate(models[index], process_group=groups[index])
 
         def loss_of(index, step):
-            ranks = members[index] if job.is_reference else [job.rank]
+            ranks = group_ranks[index] if job.is_reference else [job.rank]
             return sum(error(models[index](data(rank, step))) for rank in ranks) / len(ranks)
 
         optimizer = sgd(*models)

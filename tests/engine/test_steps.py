@@ -67,7 +67,7 @@ def test_views_of_one_vector_and_two_optimizers(job):
 
 
 @like_one_process
-def test_a_new_gradient_is_not_taken_for_the_freed_one_whose_place_it_got(job):
+def test_a_new_gradient_is_not_taken_for_the_freed_one_whose_address_it_got(job):
     model = job.replicate(nn.ParameterList(torch.randn(3) for _ in range(20)))
     optimizer = sgd(model)
     for step in range(3):
@@ -132,7 +132,7 @@ def test_an_optimizer_that_edits_gradients_and_then_steps_another(job):
 
 @pytest.mark.parametrize("culprit", [0, 1])
 @pytest.mark.parametrize("with_closure", [False, True])
-def test_a_stray_backward_is_refused_before_any_weight_changes(transport, culprit, with_closure):
+def test_an_extra_backward_is_refused_before_any_weight_changes(transport, culprit, with_closure):
     def scenario(job):
         model = job.train(job.replicate(net(), bucket_cap_mb=1e-5))
 
@@ -161,9 +161,9 @@ def test_a_mismatch_in_one_group_stops_the_step_in_the_other():
     assert_raised([third], instep.PeerError, "optimizer.step failed on rank 1", "different points")
 
 
-@pytest.mark.parametrize("source", ["backward", "no_sync", "clipped shares"])
+@pytest.mark.parametrize("source", ["backward", "no_sync", "clipped shards"])
 @pytest.mark.quick(3)
-def test_ranks_step_their_own_shares_and_broadcast_them(transport, source):
+def test_ranks_step_their_own_shards_and_broadcast_them(transport, source):
     def scenario(job):
         model = job.replicate(net())
         layers = [model[0], model[2]]
@@ -173,7 +173,7 @@ def test_ranks_step_their_own_shares_and_broadcast_them(transport, source):
             with job.no_sync() if source == "no_sync" and step % 2 else contextlib.nullcontext():
                 backward(job, model, step)
             for owner in job.ranks:
-                if source == "clipped shares":
+                if source == "clipped shards":
                     nn.utils.clip_grad_norm_(layers[owner].parameters(), 0.01)
                 for optimizer in optimizers[owner]:
                     optimizer.step()

@@ -20,7 +20,7 @@ WRAPPERS = {
 
 
 def costs(job, wrap, width, depth, rows, kind):
-    """Of steady steps. A bucket holds two layers."""
+    """Measure the costs of steady steps. A bucket holds two layers."""
     torch.set_default_dtype(torch.float32)
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
     with torch.device("cpu"):  # stock DDP makes its own tensors on the default device
@@ -44,7 +44,7 @@ def measured(unit, *workload):
     return {name: run(lambda job: costs(job, wrap, *workload))[0][unit] for name, wrap in WRAPPERS.items()}
 
 
-def in_words(figures):
+def formatted(figures):
     return ", ".join(f"{name} {figure:.1f}" for name, figure in figures.items())
 
 
@@ -55,12 +55,12 @@ def in_words(figures):
 def test_peak_memory(record_property, most, rows_per_width, kind):
     width = 2048 if platforms.current.name == "cuda" else 384
     peaks = measured("MB", width, 8, int(rows_per_width * width), kind)
-    record_property(f"Peak MB, mostly {most}", in_words(peaks))
+    record_property(f"Peak MB, mostly {most}", formatted(peaks))
     bound = peaks["stock with bucket views" if most == "activations" else "stock"]
     assert peaks["instep"] <= bound + 0.1  # the drift check has a table of 72 KB
 
 
 def test_kernels(record_property):
     kernels = measured("kernels", 32, 24, 8, torch.optim.SGD)
-    record_property("Kernels in a step, 48 parameters", in_words(kernels))
+    record_property("Kernels in a step, 48 parameters", formatted(kernels))
     assert 0 < kernels["no sync"] < kernels["instep"] <= kernels["stock"]

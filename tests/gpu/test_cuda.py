@@ -10,7 +10,8 @@ from torch import nn
 
 import instep
 from support import platforms
-from support.in_parts import batches_of
+from support.in_parts import batches_of, first_batch_of, fit_loss
+from support.models import linear_and_norm
 from support.ranks import assert_matches_one_process, assert_raised, data, error, launch, net, run, sgd
 
 SMALL_BUCKETS = {"bucket_cap_mb": 1e-4}
@@ -60,7 +61,7 @@ def test_torch_compile():
     assert_matches_one_process(scenario, tolerance=1e-8)
 
 
-def test_cudnn_benchmark_meets_new_shapes_while_paths_differ():
+def test_cudnn_benchmark_sees_new_shapes_while_paths_differ():
     def scenario(job):
         torch.set_default_dtype(torch.float32)
         torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
@@ -121,11 +122,11 @@ def test_a_captured_model_trains():
 
 
 def with_norm():
-    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 3))
+    return linear_and_norm(nn.Tanh(), nn.Linear(3, 3))
 
 
 def captured(model, how):
-    """Capturing runs the model, which must not count."""
+    """Capture the model in a CUDA graph. That runs the model, which must not count."""
     if how == "reduce-overhead":
         torch._inductor.config.compile_threads = 1
         return torch.compile(model, mode=how)
@@ -156,7 +157,7 @@ def test_a_captured_model_trains_on_several_parts_and_batches_for_a_step(how):
 @pytest.mark.devices("cuda")
 def test_a_captured_model_is_refused_in_a_map_that_needs_gradients():
     def scenario(job):
-        next(iter(batches_of(job))).map(instep.replicate(captured(with_norm(), "make_graphed_callables")))
+        first_batch_of(job).map(instep.replicate(captured(with_norm(), "make_graphed_callables")))
 
     assert_raised(launch(scenario), instep.InstepError, "each replay overwrites")
 
@@ -167,11 +168,8 @@ def test_inductor_gives_the_same_dropout_masks_on_any_number_of_ranks_and_with_n
         torch._inductor.config.compile_threads = 1
         layers = [each for _ in range(2) for each in (nn.Linear(400, 400), nn.Dropout(0.3))]
         model = job.replicate(nn.Sequential(nn.Linear(3, 400), *layers), bucket_cap_mb=1)
-        optimizer, loss_of = sgd(model), torch.compile(lambda x: error(model(x)))
-        for batch in batches_of(job, rows=36, check_purity=check_purity):
-            optimizer.zero_grad()
-            batch.backward(loss_of)
-            optimizer.step()
+        loss_of = torch.compile(lambda x: error(model(x)))
+        fit_loss(model, batches_of(job, rows=36, check_purity=check_purity), loss_of)
         return model
 
     torch.testing.assert_close(run(lambda job: scenario(job, True))[0], run(lambda job: scenario(job, False), 1)[0])

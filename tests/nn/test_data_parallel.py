@@ -28,15 +28,15 @@ class Model(nn.Module):
         return self.head(self.features(x)["values"])
 
 
-@pytest.mark.parametrize(("devices", "rows", "shares"), [(1, 5, [5]), (2, 5, [2, 3]), (4, 8, [2] * 4), (4, 2, [1, 1])])
-def test_outputs_and_gradients_equal_one_batch(devices, rows, shares):
+@pytest.mark.parametrize(("devices", "rows", "chunks"), [(1, 5, [5]), (2, 5, [2, 3]), (4, 8, [2] * 4), (4, 2, [1, 1])])
+def test_outputs_and_gradients_equal_one_batch(devices, rows, chunks):
     model, x = Model(), data(0, 0, rows, 3)
     parallel = instep.DataParallel(copy.deepcopy(model), ["cpu"] * devices)
     for call in (lambda m: m(x), lambda m: m.features(x=x, scale=2)["values"]):
         expected = call(model)
         calls.clear()
         output = call(parallel)
-        assert sorted(size for size, _, _ in calls) == shares
+        assert sorted(size for size, _, _ in calls) == chunks
         assert all(thread != threading.get_ident() for _, thread, _ in calls)
         error(output).backward(), error(expected).backward()
         torch.testing.assert_close([output, grads(parallel.module)], [expected, grads(model)])
@@ -51,7 +51,7 @@ def test_modes_attributes_and_keys():
     assert copy.deepcopy(parallel).features(data(0, 0))["kind"] == "plain"
 
 
-def test_buffers_follow_the_first_share():
+def test_buffers_follow_the_first_chunk():
     parallel, first = instep.DataParallel(nn.BatchNorm1d(3), ["cpu", "cpu"]), nn.BatchNorm1d(3)
     parallel(data(0, 0, 8, 3)), first(data(0, 0, 8, 3)[:4])
     torch.testing.assert_close(parallel.module.state_dict(), first.state_dict())

@@ -59,7 +59,7 @@ def test_it_is_plain_pytorchs_gradients_added_up_by_halves(transport, size, part
         assert_same_bits(result, expected)
 
 
-def shares(index, count):
+def open_shard(index, count):
     return (Augmented(60)[number] for number in range(index, 30 + 4 * index, count))
 
 
@@ -81,7 +81,7 @@ class Script:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01, eps=1e-4)
         self.optimizer = instep.shard(self.optimizer) if draw.random() < 0.4 else self.optimizer
         self.scaler = torch.amp.GradScaler("cpu", 2.0**18, enabled=self.dtype == torch.float16 and device.type == "cpu")
-        source = draw.choice([{"dataset": Augmented(), "shuffle": True}, {"dataset": shares}])
+        source = draw.choice([{"dataset": Augmented(), "shuffle": True}, {"dataset": open_shard}])
         source["count"] = draw.choice([None, lambda part: part[0].abs().sum().item() / 7])
         options = {"batch_size": 19, "parts": draw.choice([2, 5, 6, 8]), "bitwise": True, "device": device} | options
         self.batches = instep.Batches(**source, **options)

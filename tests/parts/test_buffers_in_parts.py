@@ -9,17 +9,13 @@ from torch.ao import quantization
 from torch.optim.swa_utils import AveragedModel, update_bn
 
 import instep
-from support.in_parts import batches_of, like_plain_pytorch, on_both_transports
+from support.in_parts import batches_of, fit_loss, like_plain_pytorch, on_both_transports
+from support.models import linear_and_norm
 from support.ranks import alone, assert_matches_one_process, assert_raised, error, launch, net, run, sgd
 
 
-def fit(job, model, loss_of, **options):
-    optimizer = sgd(model)
-    for batch in batches_of(job, **options):
-        optimizer.zero_grad()
-        batch.backward(loss_of)
-        optimizer.step()
-    return model.state_dict()
+def state_after(job, model, loss_of, **options):
+    return fit_loss(model, batches_of(job, **options), loss_of)
 
 
 def norms():
@@ -42,7 +38,7 @@ def test_norm_layers_that_parts_call_never_once_or_twice(job):
         calls = int(100 * x[0, 0].abs()) % 3
         return sum(error(model[0](x + call)) for call in range(calls)) + error(model[1](x) + model[2](x))
 
-    return fit(job, model, loss_of, rows=61, parts=5)
+    return state_after(job, model, loss_of, rows=61, parts=5)
 
 
 @like_plain_pytorch
@@ -57,14 +53,14 @@ def test_a_momentum_that_changes_and_a_graph_that_outlives_the_parts(job):
 @like_plain_pytorch
 def test_a_lazy_norm_layer_that_some_ranks_do_not_run(job):
     model = job.replicate(nn.Sequential(nn.Linear(3, 3), nn.LazyBatchNorm1d(affine=False)))
-    return fit(job, model, lambda x: error(model(x)), rows=24, parts=2)
+    return state_after(job, model, lambda x: error(model(x)), rows=24, parts=2)
 
 
 @pytest.mark.parametrize("is_replicated", [True, False])
 def test_update_bn(is_replicated, transport):
     def scenario(job):
         model = job.replicate(norms())
-        fit(job, model, lambda x: error(model(x)))
+        state_after(job, model, lambda x: error(model(x)))
         model = model if is_replicated else AveragedModel(model)
 
         def run_the_batches():
@@ -82,15 +78,15 @@ def test_update_bn(is_replicated, transport):
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @like_plain_pytorch
 def test_a_scripted_norm_layer(job):
-    model = job.replicate(torch.jit.script(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, momentum=0.3))))
-    return fit(job, model, lambda x: error(model(x)), rows=24)
+    model = job.replicate(torch.jit.script(linear_and_norm(momentum=0.3)))
+    return state_after(job, model, lambda x: error(model(x)), rows=24)
 
 
 @like_plain_pytorch
 def test_the_drop_in(job):
     model = norms()
     wrapped = model if job.is_reference else instep.DistributedDataParallel(model)
-    return fit(job, model, lambda x: error(wrapped(x)))
+    return state_after(job, model, lambda x: error(wrapped(x)))
 
 
 class DataStatistics(nn.Module):
@@ -174,7 +170,7 @@ def test_a_moving_average_with_the_mean_rule_is_the_whole_batchs(count):
             model.centre = 0.5 * model.centre + 0.5 * x.mean(0)
             return error(model(x))
 
-        return fit(job, model, centred, rows=31, size=11, parts=1 if job.is_reference else 8, count=count)
+        return state_after(job, model, centred, rows=31, size=11, parts=1 if job.is_reference else 8, count=count)
 
     assert_matches_one_process(scenario, 3)
 
@@ -229,7 +225,7 @@ def test_buffers_that_a_part_changes_without_a_rule_are_all_named(how, size):
                 CHANGES[how](model, name)
             return error(model(x))
 
-        fit(job, instep.replicate(model, ignore="local"), loss_of, parts=2)
+        state_after(job, instep.replicate(model, ignore="local"), loss_of, parts=2)
 
     assert_raised(
         results := launch(scenario, size),
@@ -266,7 +262,7 @@ OBSERVERS = {
 def test_observers_end_as_in_one_process(kind):
     def scenario(job):
         model = job.replicate(nn.Sequential(OBSERVERS[kind](), net()))
-        return fit(job, model, lambda x: error(model(x) if x[0, 0] > 0.5 else model[1](x)), rows=49)
+        return state_after(job, model, lambda x: error(model(x) if x[0, 0] > 0.5 else model[1](x)), rows=49)
 
     assert_matches_one_process(scenario, 3, tolerance=1e-6)
 
@@ -290,7 +286,7 @@ def test_a_histogram_counts_every_value_once():
 def test_a_spectral_norm_iterates_once_for_each_batch(normalise):
     def scenario(job):
         model = job.replicate(normalise(nn.Linear(3, 3)))
-        return fit(job, model, lambda x: error(model(x)), parts=1 if job.is_reference else 4)
+        return state_after(job, model, lambda x: error(model(x)), parts=1 if job.is_reference else 4)
 
     assert_matches_one_process(scenario, 3)
 
@@ -304,6 +300,6 @@ def test_quantisation_aware_training_is_the_same_on_any_number_of_ranks(version)
         model.qconfig = quantization.get_default_qat_qconfig(version=version)
         torch.set_default_dtype(torch.float32)
         model = instep.replicate(quantization.prepare_qat(model))
-        return fit(type(job)(0, 1), model, lambda x: error(model(x)), rows=49)
+        return state_after(type(job)(0, 1), model, lambda x: error(model(x)), rows=49)
 
     torch.testing.assert_close(run(scenario, 3)[2], alone(scenario))

@@ -7,17 +7,16 @@ import torch
 from torch import nn
 
 import instep
-from support.in_parts import batches_of, like_plain_pytorch
+from support.in_parts import batches_of, first_batch_of, fit, fit_loss, like_plain_pytorch
+from support.models import linear_and_norm
 from support.ranks import assert_matches_one_process, assert_raised, error, launch, net, run, sgd
 
 
 def training(job, body, **options):
     model = job.replicate(net())
     optimizer = sgd(model)
-    for batch in batches_of(job, **options):
-        optimizer.zero_grad()
-        batch.backward(functools.partial(body, model, optimizer))
-        optimizer.step()
+    loss_of = functools.partial(body, model, optimizer)
+    fit(model, batches_of(job, **options), lambda batch: batch.backward(loss_of), optimizer)
     return model
 
 
@@ -92,7 +91,7 @@ def test_without_parts_a_rank_that_has_no_sample_answers_with_nothing(transport)
             seen.extend([instep.gather_objects([job.rank]), whole.any(job.rank == 1), whole.any(job.rank == 2)])
             seen.extend([instep.global_sum(torch.ones(50_000)).mean().item(), len(instep.gather(x[: job.rank]))])
 
-        next(iter(batches_of(job, rows=2, parts=None))).map(ask)
+        first_batch_of(job, rows=2, parts=None).map(ask)
         return seen
 
     assert run(scenario, 3) == [[2, 2, 2, 1, 1, [0, 1], True, False, 2, 1]] * 2 + [[]]
@@ -122,12 +121,8 @@ def test_without_parts_a_global_mean_trains_though_parts_are_unequal_or_missing(
 def test_without_parts_sync_batch_norm_and_gather_live_through_a_short_last_batch(job):
     norm = (nn.BatchNorm1d if job.is_reference else instep.SyncBatchNorm)(1, momentum=None)
     model = job.replicate(nn.Sequential(nn.Linear(3, 3), nn.Unflatten(1, (1, 3)), norm), bucket_cap_mb=1e-5)
-    optimizer = sgd(model)
-    for batch in batches_of(job, rows=49, parts=None):
-        optimizer.zero_grad()
-        batch.backward(lambda x: error((torch.clone if job.is_reference else instep.gather)(model(x)).cumsum(0)))
-        optimizer.step()
-    return model.state_dict()
+    gather = torch.clone if job.is_reference else instep.gather
+    return fit_loss(model, batches_of(job, rows=49, parts=None), lambda x: error(gather(model(x)).cumsum(0)))
 
 
 @pytest.mark.devices("cpu")
@@ -146,7 +141,7 @@ def test_a_pass_that_only_one_rank_makes_is_a_mismatch(others, by_map):
             for batch in batches_of(job, rows=12):
                 batch.map(len) if by_map else batch.backward(lambda x: error(model(x)))
         if others == "training":
-            next(iter(batches_of(job))).backward(lambda x: error(model(x)))
+            first_batch_of(job).backward(lambda x: error(model(x)))
         whole.barrier() if others == "barrier" else job.train(model)
 
     assert_raised(launch(scenario), instep.MismatchError, "batch")
@@ -155,24 +150,24 @@ def test_a_pass_that_only_one_rank_makes_is_a_mismatch(others, by_map):
 @pytest.mark.devices("cpu")
 def test_one_rank_that_maps_while_another_trains_is_a_mismatch():
     def scenario(job):
-        model, batch = job.replicate(net()), next(iter(batches_of(job)))
+        model, batch = job.replicate(net()), first_batch_of(job)
         (batch.map if job.rank else batch.backward)(lambda x: error(model(x)))
 
     assert_raised(launch(scenario), instep.MismatchError, "batch.map of batch 0", "batch.backward of batch 0")
 
 
-def test_a_share_that_has_ended_leaves_its_head_alone(transport):
+def test_a_shard_that_has_ended_leaves_its_head_alone(transport):
     def scenario(job):
-        heads = job.replicate(nn.ModuleList(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)) for _ in range(2)))
+        heads = job.replicate(nn.ModuleList(linear_and_norm() for _ in range(2)))
         optimizer, rows = sgd(heads), batches_of(type(job)(None, 1), rows=12)[0].whole
-        shares = [rows[:2], rows[2:]]
+        shards = [rows[:2], rows[2:]]
         if job.is_reference:
             batches = [
-                [(task, share[at : at + 2]) for task, share in enumerate(shares) if at < len(share)]
+                [(task, shard[at : at + 2]) for task, shard in enumerate(shards) if at < len(shard)]
                 for at in range(0, 10, 2)
             ]
         else:
-            batches = instep.Batches(lambda task, _: ((task, row) for row in shares[task]), 4, parts=2)
+            batches = instep.Batches(lambda task, _: ((task, row) for row in shards[task]), 4, parts=2)
         for batch in batches:
             optimizer.zero_grad()
             if job.is_reference:

@@ -1,4 +1,4 @@
-"""A loss that is seen to be no mean over samples is refused, with the line that mends it."""
+"""A loss that is seen to be no mean over samples is refused, with the line that fixes it."""
 
 import re
 
@@ -8,37 +8,30 @@ from torch import nn
 from torch.nn import functional as F
 
 import instep
-from support.ranks import assert_matches_one_process, data, run, sgd
+from support.failures import refusal
+from support.in_parts import fit
+from support.ranks import assert_matches_one_process, data, run
 
-WORDS = torch.randint(1, 8, (24, 6), generator=torch.Generator().manual_seed(0))
-LABELS = WORDS.where(torch.arange(6) < 2 + torch.arange(24)[:, None] % 5, -100)
-ROWS = [{"words": words, "labels": labels} for words, labels in zip(WORDS, LABELS, strict=True)]
+TOKENS = torch.randint(1, 8, (24, 6), generator=torch.Generator().manual_seed(0))
+LABELS = TOKENS.where(torch.arange(6) < 2 + torch.arange(24)[:, None] % 5, -100)
+ROWS = [{"tokens": tokens, "labels": labels} for tokens, labels in zip(TOKENS, LABELS, strict=True)]
 
 
-def fit(job, loss_of, reduction="mean", **options):
+def train(job, loss_of, reduction="mean", **options):
     torch.manual_seed(0)
     model, device = job.replicate(nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8))), torch.get_default_device()
-    optimizer = sgd(model)
 
     def of_part(part):
-        return loss_of(model(part["words"].to(device)), part["labels"].to(device))
+        return loss_of(model(part["tokens"].to(device)), part["labels"].to(device))
+
+    def step(batch):
+        of_part(batch).backward() if job.is_reference else batch.backward(of_part, reduction)
 
     with torch.device("cpu"):
         batches = torch.utils.data.DataLoader(ROWS, 12) if job.is_reference else instep.Batches(ROWS, 12, **options)
         batches = list(batches)
-    for batch in batches:
-        optimizer.zero_grad()
-        of_part(batch).backward() if job.is_reference else batch.backward(of_part, reduction)
-        optimizer.step()
+    fit(model, batches, step)
     return model
-
-
-def refusal(job, loss_of, **options):
-    try:
-        fit(job, loss_of, **options)
-    except instep.InstepError as refused:
-        return str(refused)
-    return ""
 
 
 def over_tokens(logits, labels, **options):
@@ -49,7 +42,7 @@ def class_weights():
     return torch.arange(1.0, 9.0)
 
 
-MENDED_BY_COUNT = {
+FIXED_BY_COUNT = {
     "padding": over_tokens,
     "shifted labels, scaled": lambda logits, labels: over_tokens(logits[:, :-1], labels[:, 1:]).mean() / 2,
     "label smoothing": lambda logits, labels: over_tokens(logits, labels, label_smoothing=0.1),
@@ -60,15 +53,15 @@ MENDED_BY_COUNT = {
 
 @pytest.mark.parametrize(("size", "parts"), [(1, 5), (2, None), (3, 12)])
 def test_the_line_in_the_error_gives_the_whole_batchs_mean(size, parts):
-    texts = run(lambda job: [refusal(job, loss_of, parts=parts) for loss_of in MENDED_BY_COUNT.values()], size)
+    texts = run(lambda job: [refusal(train, job, loss_of, parts=parts) for loss_of in FIXED_BY_COUNT.values()], size)
     assert texts == [texts[0]] * size
     lines = [re.search(r"count=(lambda part: .*)\)\.$", text)[1] for text in texts[0]]
     assert lines[1] == "lambda part: (part['labels'][..., 1:] != -100).sum()"
 
     def scenario(job):
         counts = [eval(line, {"class_weights": class_weights().cpu()}) for line in lines]
-        pairs = zip(MENDED_BY_COUNT.values(), counts, strict=True)
-        return [fit(job, loss_of, parts=parts, count=count).state_dict() for loss_of, count in pairs]
+        pairs = zip(FIXED_BY_COUNT.values(), counts, strict=True)
+        return [train(job, loss_of, parts=parts, count=count).state_dict() for loss_of, count in pairs]
 
     assert_matches_one_process(scenario, size)
 
@@ -78,7 +71,7 @@ def test_a_loss_with_two_denominators_is_told_that_count_serves_one():
     def two_tasks(logits, labels):
         return over_tokens(logits, labels) + F.cross_entropy(logits[:, 0], labels[:, 0])
 
-    assert all("count= serves one" in text for text in run(lambda job: refusal(job, two_tasks, parts=4)))
+    assert all("count= serves one" in text for text in run(lambda job: refusal(train, job, two_tasks, parts=4)))
 
 
 RIGHT = {
@@ -94,7 +87,7 @@ RIGHT = {
 
 @pytest.mark.devices("cpu")
 def test_means_over_samples_pass():
-    assert_matches_one_process(lambda job: [fit(job, each, parts=5).state_dict() for each in RIGHT.values()], 3)
+    assert_matches_one_process(lambda job: [train(job, each, parts=5).state_dict() for each in RIGHT.values()], 3)
 
 
 SUMS = {
@@ -108,6 +101,8 @@ SUMS = {
 @pytest.mark.devices("cpu", "cuda")  # the simulator has no summed mse_loss
 @pytest.mark.parametrize(("size", "parts"), [(1, None), (3, 4)])
 def test_a_sum_is_not_taken_for_a_mean(size, parts):
-    for texts in run(lambda job: [refusal(job, loss_of, parts=parts) for loss_of in SUMS.values()], size):
+    for texts in run(lambda job: [refusal(train, job, loss_of, parts=parts) for loss_of in SUMS.values()], size):
         assert all('batch.backward(function, reduction="sum")' in text and "test_means.py" in text for text in texts)
-    assert_matches_one_process(lambda job: [fit(job, f, "sum", parts=parts).state_dict() for f in SUMS.values()], size)
+    assert_matches_one_process(
+        lambda job: [train(job, f, "sum", parts=parts).state_dict() for f in SUMS.values()], size
+    )

@@ -8,11 +8,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import instep
+from support.models import linear_and_norm
 from support.ranks import assert_matches_one_process, assert_raised, data, error, launch, run, sgd
 
 
 def normed(momentum=0.3):
-    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, momentum=momentum), nn.Tanh())
+    return linear_and_norm(nn.Tanh(), momentum=momentum)
 
 
 def first_batch():

@@ -10,21 +10,17 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.utils import parametrizations, parametrize
 
 import instep
-from support.in_parts import batches_of, like_plain_pytorch, on_both_transports
+from support.in_parts import batches_of, fit, like_plain_pytorch, on_both_transports
 from support.ranks import assert_matches_one_process, assert_same_bits, data, error, grads, net, run, sgd
 
 
-def fit(job, model, step, **options):
-    optimizer = sgd(model)
-    for batch in batches_of(job, **{"rows": 49} | options):
-        optimizer.zero_grad()
-        step(batch)
-        optimizer.step()
+def state_after(job, model, step, **options):
+    fit(model, batches_of(job, **{"rows": 49} | options), step)
     return model.state_dict()
 
 
 class Injected(torch.autograd.Function):
-    """Gives an auxiliary loss a fixed gradient, as the routers of Megatron and DeepSeek do."""
+    """Sets an auxiliary loss's gradient to a fixed value, as the routers of Megatron and DeepSeek do."""
 
     @staticmethod
     def forward(context, x, auxiliary):
@@ -44,7 +40,7 @@ def test_hooks_that_clamp_and_a_function_that_injects_a_gradient(job):
         (hidden := model[0](x)).register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
         return error(model[1:](Injected.apply(hidden, hidden.square().mean())))
 
-    return fit(job, model, lambda batch: batch.backward(loss_of))
+    return state_after(job, model, lambda batch: batch.backward(loss_of))
 
 
 @pytest.mark.devices("cpu")
@@ -102,7 +98,7 @@ def test_a_hypernetworks_weights_are_made_once_outside_the_parts(job):
             batch.backward(lambda x: None)
             batch.backward(lambda x: error(model[1](x @ weight)))
 
-    return fit(job, model, step, rows=12 * 20 + 1, parts=6)
+    return state_after(job, model, step, rows=12 * 20 + 1, parts=6)
 
 
 @like_plain_pytorch
@@ -113,7 +109,7 @@ def test_cached_parametrizations(job):
         with parametrize.cached():
             error(model(batch.whole)).backward() if job.is_reference else batch.backward(lambda x: error(model(x)))
 
-    return fit(job, model, step, parts=6)
+    return state_after(job, model, step, parts=6)
 
 
 @pytest.mark.devices("cpu")
@@ -208,7 +204,7 @@ def test_a_compiled_graph_is_cut_alike_on_any_number_of_ranks(wrap, monkeypatch)
     def scenario(job):
         model, graphs = nn.Sequential(nn.Linear(3, 400), *(nn.Linear(400, 400) for _ in range(3))), []
         compiled = torch.compile(wrap(model, bucket_cap_mb=1), backend=lambda graph, _: graphs.append(0) or graph)
-        fit(job, model, lambda batch: batch.backward(lambda x: error(compiled(x))), rows=24)
+        state_after(job, model, lambda batch: batch.backward(lambda x: error(compiled(x))), rows=24)
         return len(graphs)
 
     (count,) = run(scenario, 1)

@@ -9,6 +9,7 @@ from torch import nn
 
 import instep
 from instep._parts.purity.schedule import is_check_due
+from support.failures import refusal
 from support.in_parts import batches_of
 from support.part_functions import IMPURE, PURE, Program
 from support.ranks import assert_raised, assert_same_bits, error, launch, net, run, sgd
@@ -32,16 +33,8 @@ def trained(job, make, wrap=lambda function: function, **options):
         instep.release(model)
 
 
-def refusal(job, make, **options):
-    try:
-        trained(job, make, **options)
-    except instep.InstepError as refused:
-        return str(refused)
-    return ""
-
-
 def assert_all_refused(names, size, **options):
-    for texts in run(lambda job: [refusal(job, IMPURE[name][0], **options) for name in names], size):
+    for texts in run(lambda job: [refusal(trained, job, IMPURE[name][0], **options) for name in names], size):
         for name, text in zip(names, texts, strict=True):
             assert text and all(phrase in text for phrase in IMPURE[name][1]), f"{name}: {text}"
 
@@ -67,7 +60,7 @@ def test_pure_functions_get_the_same_bits_as_with_no_check_and_the_run_of_one_ra
 def test_the_check_can_be_turned_off_and_needs_parts():
     def scenario(job):
         make = IMPURE["baseline_in_a_closure"][0]
-        return refusal(job, make, check_purity=False), refusal(job, make, parts=None)
+        return refusal(trained, job, make, check_purity=False), refusal(trained, job, make, parts=None)
 
     assert run(scenario) == [("", "")] * 2
 

@@ -1,4 +1,4 @@
-"""Seeded random jobs on `Batches`, with buffers, unused parameters, ended shares and resumes, against plain PyTorch."""
+"""Seeded random jobs on `Batches`, with buffers, unused parameters, ended shards and resumes, against plain PyTorch."""
 
 import gc
 import itertools
@@ -36,7 +36,7 @@ class Job:
         self.size = self.random.randint(self.parts, 12)
         self.rows = data(seed, 0, self.random.randint(1, 30), 3).cpu()
         cuts = sorted(self.random.randint(0, len(self.rows)) for _ in range(self.parts - 1))
-        self.shares = self.rows.tensor_split(cuts) if self.random.random() < 0.5 else None
+        self.shards = self.rows.tensor_split(cuts) if self.random.random() < 0.5 else None
         self.momentum = self.random.choice([0.1, 0.6, None])
         self.start()
 
@@ -45,15 +45,15 @@ class Job:
         self.optimizer = sgd(self.model)
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.7)
         if not self.job.is_reference:
-            source = self.rows if self.shares is None else lambda index, _: iter(self.shares[index])
+            source = self.rows if self.shards is None else lambda index, _: iter(self.shards[index])
             self.batches = instep.Batches(source, self.size, parts=self.parts, device=torch.get_default_device())
 
     def plain_batches(self):
-        if self.shares is None:
+        if self.shards is None:
             batches = [whole.tensor_split(self.parts) for whole in self.rows.split(self.size)]
         else:
             sizes = map(len, torch.empty(self.size).tensor_split(self.parts))
-            batches = itertools.zip_longest(*map(torch.split, self.shares, sizes), fillvalue=())
+            batches = itertools.zip_longest(*map(torch.split, self.shards, sizes), fillvalue=())
         return [[part.to(torch.get_default_device()) for part in parts if len(part)] for parts in batches]
 
     def loss_of(self, x):

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import instep
+from support.in_parts import fit, fit_loss
 from support.job import Augmented, descend, dropping_net, train
 from support.ranks import alone, assert_matches_one_process, data, error, like_one_process, net, run, sgd
 
@@ -19,16 +20,15 @@ def numbers(size=23, batch_size=10, **options):
 
 
 def assert_like_plain_batches(loss_of, step, size, make=net, **options):
-    """The reference does not use instep. It takes each batch whole."""
+    """Compare with a reference that does not use instep, and takes each batch whole."""
 
     def scenario(job):
         batches = numbers(**options)
         model = job.replicate(make())
-        optimizer = sgd(model)
-        for batch in data(0, 0, 23, 3).split(10) if job.is_reference else batches:
-            optimizer.zero_grad()
-            loss_of(model, batch).backward() if job.is_reference else step(model, batch)
-            optimizer.step()
+        if job.is_reference:
+            fit(model, data(0, 0, 23, 3).split(10), lambda x: loss_of(model, x).backward())
+        else:
+            fit(model, batches, lambda batch: step(model, batch))
         return dict(model.named_parameters())
 
     assert_matches_one_process(scenario, size)
@@ -51,7 +51,7 @@ def test_workers_change_nothing(persistent):
 @pytest.mark.parametrize(("first", "second", "stop"), [(2, 4, (1, 0)), (3, 1, (0, 2)), (1, 2, (2, 2))])
 def test_a_resume_on_another_number_of_ranks(first, second, stop, tmp_path):
     """Batch 2 is an epoch's last, so the scheduler's step is still to come."""
-    run(lambda job: train(tmp_path / "run.pt", after_step=lambda *place: place == stop), first)
+    run(lambda job: train(tmp_path / "run.pt", after_step=lambda *position: position == stop), first)
     assert_matches_one_process(lambda job: train(None if job.is_reference else tmp_path / "run.pt"), second)
 
 
@@ -99,10 +99,10 @@ def test_sync_batch_norm_with_a_part_for_each_rank_sees_the_whole_batch(size):
 
 
 @like_one_process
-def test_a_gan_goes_through_a_batch_twice(job):
+def test_a_gan_runs_a_batch_twice(job):
     batches = numbers(shuffle=True)
-    maker, critic = instep.replicate(net()), instep.replicate(dropping_net())
-    optimizers = sgd(maker), sgd(critic)
+    generator, critic = instep.replicate(net()), instep.replicate(dropping_net())
+    optimizers = sgd(generator), sgd(critic)
     for batch in batches:
         seen = []
         for optimizer, sign in zip(optimizers, (1, -1), strict=True):
@@ -110,29 +110,26 @@ def test_a_gan_goes_through_a_batch_twice(job):
 
             def judged(real):
                 seen.append((real, noise := torch.randn_like(real)))
-                return sign * (error(critic(real)) - error(critic(maker(noise))))
+                return sign * (error(critic(real)) - error(critic(generator(noise))))
 
             batch.backward(judged)
             optimizer.step()
         for (real, noise), (again, fresh) in zip(seen[: len(seen) // 2], seen[len(seen) // 2 :], strict=True):
             assert torch.equal(real, again) and not torch.equal(noise, fresh)
-    return nn.ModuleList([maker, critic])
+    return nn.ModuleList([generator, critic])
 
 
 @like_one_process
 def test_a_buffer_with_a_rule_counts_each_sample_once(job):
     model = net()
     model.register_buffer("seen", torch.tensor(0))
-    optimizer = sgd(instep.replicate(model, buffers={"seen": "sum"}))
+    instep.replicate(model, buffers={"seen": "sum"})
 
     def counting(x):
         model.seen += len(x)
         return error(model(x))
 
-    for batch in numbers(size=21):
-        optimizer.zero_grad()
-        batch.backward(counting)
-        optimizer.step()
+    fit_loss(model, numbers(size=21), counting)
     assert model.seen == 21
     return model
 
@@ -216,7 +213,7 @@ def test_the_drop_in(job):
 
 
 @like_one_process
-def test_an_evaluation_and_a_look_on_one_rank_change_nothing(job):
+def test_an_evaluation_and_a_peek_on_one_rank_change_nothing(job):
     def disturb(epoch, index):
         if not job.is_reference:
             for batch in instep.Batches(Augmented(7), 3, parts=2):
@@ -234,7 +231,7 @@ def test_random_sizes_with_a_restart(seed, tmp_path):
     options = {"batch_size": batch_size, "parts": draw.randint(1, min(9, batch_size)), "epochs": 2}
     options |= {"shuffle": draw.random() < 0.7, "drop_last": draw.random() < 0.3}
     stop, path = (draw.randrange(2), draw.randrange(43 // batch_size)), tmp_path / "run.pt"
-    run(lambda job: train(path, after_step=lambda *place: place == stop, **options), draw.randint(1, 3))
+    run(lambda job: train(path, after_step=lambda *position: position == stop, **options), draw.randint(1, 3))
     assert_matches_one_process(lambda job: train(None if job.is_reference else path, **options), draw.randint(2, 4))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import instep
-from support.in_parts import batches_of, like_plain_pytorch
+from support.in_parts import batches_of, first_batch_of, like_plain_pytorch
 from support.ranks import assert_raised, error, launch, net, run, sgd
 
 
@@ -50,5 +50,5 @@ def test_it_uses_all_its_batches_and_each_knows_its_part():
     ],
 )
 def test_parts_that_have_no_partner_are_refused(other, phrase, size):
-    results = launch(lambda job: next(iter(batches_of(job))).zip(next(iter(other()))).map(lambda *_: 0), size)
+    results = launch(lambda job: first_batch_of(job).zip(next(iter(other()))).map(lambda *_: 0), size)
     assert_raised(results, instep.InstepError, "batch.zip cannot pair", phrase)

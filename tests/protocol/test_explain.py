@@ -1,4 +1,4 @@
-"""The wording of disputes."""
+"""The wording of mismatch errors."""
 
 from instep._protocol import explain
 from instep._utils.errors import format_ranks, rank_table

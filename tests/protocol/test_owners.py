@@ -1,3 +1,5 @@
+"""Which rank owns each parameter's state in a sharded optimizer."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as some
@@ -29,9 +31,9 @@ masks = some.integers(0, 2**12 - 1).map(ModelMask)
 
 
 @given(some.lists(some.tuples(masks, masks, some.lists(masks, min_size=3, max_size=3)), min_size=1, max_size=4))
-def test_an_owner_has_the_state_if_any_rank_has_and_stays_while_that_holds(rounds):
+def test_an_owner_has_the_state_if_any_rank_has_and_stays_while_that_holds(steps):
     agreed = first_state([12])
-    for held, moving, kept in rounds:
+    for held, moving, kept in steps:
         before = agreed.models[0].state_owners or [None] * 12
         agreed = sharding.assign(agreed, [held], [moving], [[mask] for mask in kept])
         for position, owner in enumerate(agreed.models[0].state_owners):

@@ -12,7 +12,7 @@ SLOTS = st.tuples(st.sampled_from(["float32", "float16"]), st.integers(0, 9), st
 
 
 @given(st.lists(SLOTS, max_size=30), st.sampled_from(["cpu", "cuda"]), st.randoms(use_true_random=True))
-def test_buckets_hold_each_predicted_gradient_once_and_leave_in_order(drawn, place, random):
+def test_buckets_hold_each_predicted_gradient_once_and_are_launched_in_order(drawn, place, random):
     specs = [
         ParameterSpec(str(i), (size,), dtype, MB // 2, dtype, place, None) for i, (dtype, size, _) in enumerate(drawn)
     ]
@@ -23,19 +23,19 @@ def test_buckets_hold_each_predicted_gradient_once_and_leave_in_order(drawn, pla
     buckets = plan.cut_buckets(order, predicted, [model])
     alone = {index for index, spec in enumerate(specs) if place == "cpu" and spec.nbytes >= 4 * MB}
     at_close = alone.intersection([index for index in order if index in predicted][-2:])
-    members = [bucket.mask.positions() for bucket in buckets]
-    assert sorted(index for each in (*members, at_close) for index in each) == predicted.positions()
-    assert not any(alone.intersection(each) for each in members if each[1:])
-    assert all(len({specs[index].dtype for index in each}) == 1 for each in members)
+    contents = [bucket.mask.positions() for bucket in buckets]
+    assert sorted(index for each in (*contents, at_close) for index in each) == predicted.positions()
+    assert not any(alone.intersection(each) for each in contents if each[1:])
+    assert all(len({specs[index].dtype for index in each}) == 1 for each in contents)
     before_last = [bucket.nbytes - specs[bucket.last].nbytes for bucket in buckets]
     assert all(size < 16 * MB for size in before_last)
     assert place == "cpu" or not buckets or min(before_last) < MB
-    ready = [max(map(order.index, each)) for each in members]
+    ready = [max(map(order.index, each)) for each in contents]
     assert ready == sorted(ready) == [order.index(bucket.last) for bucket in buckets]
 
 
 @given(st.lists(st.integers(0, 12), unique=True), st.lists(st.integers(0, 12)))
-def test_a_merged_order_follows_the_last_sighting_and_loses_nothing(known, seen):
+def test_a_merged_order_follows_the_order_last_seen_and_loses_nothing(known, seen):
     merged = plan.merge_order(known, seen)
     assert sorted(merged) == sorted({*known, *seen})
     assert [index for index in merged if index in seen] == list(dict.fromkeys(seen[::-1]))[::-1]
@@ -46,7 +46,7 @@ def test_a_head_that_was_not_seen_stays_ahead_of_its_trunk():
 
 
 @given(st.lists(st.builds(GroupMask, st.integers(1, 2**20)), min_size=1, max_size=5, unique=True))
-def test_any_cycle_of_rounds_is_predicted(cycle):
+def test_any_cycle_of_syncs_is_predicted(cycle):
     history = BucketPlan()
     for reached in cycle * 2:
         history = plan.remember(history, reached)

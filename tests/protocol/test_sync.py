@@ -28,16 +28,16 @@ class Script:
         for _ in range(steps):
             self.iteration()
 
-    def some(self, share=0.5):
-        return {parameter for parameter in self.parameters if self.random.random() < share}
+    def some(self, fraction=0.5):
+        return {parameter for parameter in self.parameters if self.random.random() < fraction}
 
     def everywhere(self, *call):
         for program in self.programs:
             program.append(call)
 
-    def bring(self, method, share, ranks):
+    def bring(self, method, fraction, ranks):
         for rank in ranks:
-            values = {parameter: self.random.random() for parameter in self.some(share)}
+            values = {parameter: self.random.random() for parameter in self.some(fraction)}
             self.programs[rank].append((method, values, *[self.random.random()] * (method == "backward")))
             for parameter, value in values.items():
                 self.mean[parameter] = self.mean.get(parameter, 0) + value / self.size
@@ -112,8 +112,8 @@ def test_a_clip_that_came_before_a_peers_edit_was_known_is_refused(size):
 
 @pytest.mark.parametrize("size", [2, 1024])
 def test_ranks_at_an_optional_barrier_back_off_and_change_nothing(size):
-    program, look = [("backward", {(0, 0): 1}), ("step", {(0, 0)})], ("sync", Header(optional_point=MustMatch.of(1)))
-    ranks, mismatches, _ = play([1], [[look] * (rank % 2) + program for rank in range(size)])
+    program, check = [("backward", {(0, 0): 1}), ("step", {(0, 0)})], ("sync", Header(optional_point=MustMatch.of(1)))
+    ranks, mismatches, _ = play([1], [[check] * (rank % 2) + program for rank in range(size)])
     assert not mismatches and ranks[0].stepped_on == [{(0, 0): 1}]
     assert_in_step(ranks)
 

@@ -1,13 +1,16 @@
 """The checker's real command, probe and ranks. Only the launch differs: a fork saves seconds of imports."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -16,6 +19,8 @@ from instep._cli import check as command
 from instep._cli import ranks
 from instep._cli.prepare import install_probe
 from instep._cli.start import for_a_check
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it takes another user's id, and mounts")
 
 
 def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=False):
@@ -29,6 +34,7 @@ def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=Fal
             dist.destroy_process_group()
 
     def script(settings, enter, size):
+        faulthandler.disable()  # pytest's would print a fatal error for each faulty script that Gloo aborts
         enter() if enter else None
         os.environ[SETTINGS] = settings
         for_a_check()
@@ -47,3 +53,16 @@ def check(case, timeout=60, steps=50, size=2, keep_files=False, whole_epochs=Fal
         status = command.check(request, path := Path(folder, "findings.json"))
         assert set(multiprocessing.active_children()) <= others
         return status, json.loads(path.read_text())
+
+
+def inside(box, action):
+    """Run `action` in a forked process that has entered the sandbox, and assert that it succeeds."""
+    if not (child := os.fork()):
+        try:
+            box.enter()
+            action()
+            os._exit(0)
+        finally:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+    assert not os.waitpid(child, 0)[1]

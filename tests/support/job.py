@@ -1,4 +1,4 @@
-"""A whole job with every source of randomness, for tests that hold its runs against each other."""
+"""A whole job with every source of randomness, for tests that compare its runs with each other."""
 
 import random
 
@@ -35,7 +35,7 @@ def descend(model, optimizer, batch):
 
 
 def train(path=None, epochs=3, after_step=lambda epoch, index: False, **options):
-    """With a path, it resumes from there and saves at every step. It ends early once `after_step` says so."""
+    """Train until `after_step` returns true, or to the end. With a path, resume from it and save at every step."""
     instep.init(seed=0)
     model = instep.replicate(dropping_net())
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)

@@ -25,7 +25,7 @@ class Program:
 
 
 def impure(*phrases):
-    """The error must hold these phrases."""
+    """Register an impure function, whose error must contain these phrases."""
     return lambda make: IMPURE.setdefault(make.__name__, (make, phrases))
 
 

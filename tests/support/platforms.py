@@ -15,14 +15,14 @@ class Cpu:
     entered = False  # whether this process uses an accelerator
 
     def enter(self, rank, size):
-        """In a new process, which is the reference if it has no rank. Returns its device."""
+        """Set up a new process, which is the reference if it has no rank. Return its device."""
         return torch.device("cpu")
 
     def time_for(self, seconds):
         return seconds
 
     def launches(self):
-        """The collectives that this process has launched on its accelerator, where they are recorded."""
+        """List the collectives that this process has launched on its accelerator, where they are recorded."""
 
     def dawdle(self, ms):
         """Hold up the current stream, and not the host."""
@@ -96,14 +96,14 @@ class Cuda(Cpu):
     @contextlib.contextmanager
     def counting_host_waits(self):
         waits = []
-        with warnings.catch_warnings(record=True) as heard:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 yield waits
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        waits += [f"{w.filename}:{w.lineno}" for w in heard if "called a synchronizing" in str(w.message)]
+        waits += [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
 
 
 ALL = {platform.name: platform for platform in (Cpu, Simulator, Cuda)}
@@ -111,7 +111,7 @@ current = Cpu()
 
 
 def synchronise(*_):
-    """As cudaFree, cudnn.benchmark and Triton's autotuner do, also in the middle of backward."""
+    """Wait for the device, as cudaFree, cudnn.benchmark and Triton's autotuner do even during backward."""
     if current.entered:
         torch.accelerator.synchronize()
 

@@ -1,4 +1,4 @@
-"""Runs a function on real, forked ranks, and holds it against one process."""
+"""Runs a function on real, forked ranks, and compares the results with those of one process."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ DIED = "died"
 
 @dataclasses.dataclass
 class Job:
-    """What a scenario sees. The reference has no rank, and takes all ranks' data."""
+    """A scenario's rank and world size. The one-process reference has no rank, and takes all ranks' data."""
 
     rank: int | None
     size: int
@@ -43,7 +43,7 @@ class Job:
         return range(self.size) if self.is_reference else [self.rank]
 
     def scramble(self, model):
-        """Start the ranks apart, so that only a working first copy brings them together."""
+        """Give each rank other weights, so that only a working first broadcast makes them equal."""
         for parameter in model.parameters():
             if self.rank and not nn.parameter.is_lazy(parameter) and parameter.layout == torch.strided:
                 parameter.data.add_(self.rank)
@@ -70,6 +70,8 @@ class Job:
 
 @dataclasses.dataclass
 class Raised:
+    """An exception that ended a rank's scenario."""
+
     kind: type
     text: str
     trace: str
@@ -137,7 +139,7 @@ def _rank_main(scenario, job, folder, timeout, pipe):
 
 
 def _launch(scenario, size, timeout=20, reference=False, absent=(), limit=90):
-    """Each rank's result, and the collectives that it launched on its accelerator."""
+    """Return each rank's result, and the collectives that it launched on its accelerator."""
     gc.freeze()  # or each rank that walks the heap would copy all that earlier tests have imported
     context = multiprocessing.get_context("fork")
     jobs = [Job(rank, size) for rank in (*range(size), *([None] if reference else []))]
@@ -165,7 +167,7 @@ def _launch(scenario, size, timeout=20, reference=False, absent=(), limit=90):
 
 
 def launch(scenario, size=2, **options):
-    """Each rank's result: what it returned, a `Raised`, or DIED. Ranks in `absent` are not waited for."""
+    """Return each rank's result: its return value, a `Raised`, or DIED. Ranks in `absent` are not waited for."""
     return _launch(scenario, size, **options)[0]
 
 
@@ -206,7 +208,7 @@ def assert_raised(results, kind, *phrases):
 
 
 def like_one_process(scenario=None, *, tolerance=1e-10):
-    """Turn a scenario into a test on both transports, with 2 ranks on one and 3 on the other, by turns."""
+    """Turn a scenario into a test on both transports, with 2 ranks on one and 3 on the other."""
 
     def decorate(scenario):
         sizes = (2, 3) if len(scenario.__name__) % 2 else (3, 2)

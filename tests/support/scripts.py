@@ -44,14 +44,14 @@ def started(command, cwd=None, stdout=subprocess.PIPE, **variables):
         yield process
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
-            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+                    each.kill()
         process.wait()
 
 
 def finish(command, status=0, limit=110, **options):
-    """The output of a command that must end with `status`."""
+    """Run a command and return its output. It must end with `status`."""
     with started(command, **options) as process:
         output, _ = process.communicate(timeout=platforms.current.time_for(limit))
     assert process.returncode == status, output
@@ -60,13 +60,13 @@ def finish(command, status=0, limit=110, **options):
 
 
 def assert_no_ignored_errors(output):
-    """Python prints an error in a finaliser or an exit handler, and still ends with status 0."""
+    """Fail on an error in one of instep's finalisers or exit handlers, which Python prints and then ignores."""
     for report in re.findall(r"Exception ignored.*\n(?:.*(?:Traceback|  ).*\n)*", output):
         assert not re.search(r'File ".*/instep/(_\w+/.*|\w+)\.py"', report), output
 
 
 def without_name_warnings(output):
-    """The tests have no name server, and torch's store says so for each connection."""
+    """Drop the warning that torch's store prints for each connection, since the tests have no name server."""
     return re.sub(r".*The hostname of the client socket cannot be retrieved.*\n", "", output)
 
 
@@ -87,6 +87,6 @@ def eventually(condition, limit=30):
 
 
 def listening(process):
-    """The addresses at which TCP ports are open in a process's network namespace."""
+    """List the addresses at which TCP ports are open in a process's network namespace."""
     lines = subprocess.check_output(["nsenter", "--net", f"--target={process}", "ss", "-Hltn"], text=True).splitlines()
     return [line.split()[3].rpartition(":")[0].strip("[]").replace("*", "::") for line in lines]

@@ -53,7 +53,7 @@ class Rank:
         self.pending, self.had_no_sync = self.pending | values.keys(), True
 
     def backward(self, values, eagerness=0.0, fails=False):
-        """`eagerness` is the share of the plan that this rank launches before the header."""
+        """`eagerness` is the fraction of the plan that this rank launches before the header."""
         yield from self.local_backward(values)
         launched = int(eagerness * len(self.agreed.plan.buckets))
         yield from self.sync(
@@ -61,7 +61,7 @@ class Rank:
         )
 
     def clip(self, parameters, limit):
-        """By value, which keeps the reference simple. With no limit, it only measures."""
+        """Clip by value, which keeps the reference simple. With no limit, it only measures."""
         still_local = {(m, p) for m, model in enumerate(self.agreed.models) for p in model.still_local.positions()}
         if self.had_no_sync or parameters & (still_local | self.gradients.keys() - self.equal):
             yield from self.sync(

@@ -97,7 +97,7 @@ class Cluster(contextlib.ExitStack):
         return self.run("sbatch", "--parsable", "--output=log", *options, batch_script, cwd=folder).strip()
 
     def wait_for(self, job, folder):
-        """Give the log of a job that must end well."""
+        """Return the log of a job that must end well."""
         scripts.eventually(lambda: not self.run("squeue", "-h", "-j", job).strip(), 200)
         log = (folder / "log").read_text()
         assert "JobState=COMPLETED" in self.run("scontrol", "show", "job", job), log

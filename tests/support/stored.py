@@ -14,7 +14,7 @@ import instep
 
 
 class Counted:
-    """A share with a state."""
+    """A shard with a state."""
 
     def __init__(self, index, count):
         self.next, self.count = index, count
@@ -53,7 +53,7 @@ def all_batches():
 
 
 def drawn(batches, count=None):
-    """Each part's samples, and a random number."""
+    """List each part's samples, with a random number."""
     parts = [batch.map(lambda x: [(x.tolist(), random.random())]) for batch in itertools.islice(batches, count)]
     return json.loads(json.dumps(parts))
 

@@ -63,7 +63,7 @@ class Cluster(contextlib.ExitStack):
             (self.folder / f"leave-{epoch}").touch()
 
     def reach(self, epoch):
-        """With all present agents. Gives the one that has rank 0."""
+        """Let all present agents train up to a point, and return the one that has rank 0."""
         self.let_train(epoch)
         sign, agents = self.folder / f"waits-{epoch}-{len(self.agents)}", []
         scripts.eventually(lambda: agents.append(sign.exists() and sign.read_text()) or agents[-1] in self.agents, 100)

@@ -1,4 +1,4 @@
-"""A right script ends with no word from instep, whatever it still holds. On Windows it is told why it cannot start."""
+"""A correct script exits silently, whatever objects it still holds. On Windows it is told why it cannot start."""
 
 import sys
 

@@ -58,7 +58,7 @@ def test_mpirun_without_an_address_says_what_to_set(tmp_path):
     assert "-x MASTER_ADDR=" in output and not list(tmp_path.glob("*.pt"))
 
 
-def test_the_tasks_of_srun_meet_on_the_first_node(tmp_path):
+def test_the_tasks_of_srun_rendezvous_on_the_first_node(tmp_path):
     command = [sys.executable, scripts.write(tmp_path, SCRIPT)]
     step = {**ALLOCATION, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
     with contextlib.ExitStack() as stack:

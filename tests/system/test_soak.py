@@ -1,3 +1,5 @@
+"""A long run leaks no memory, threads or file descriptors."""
+
 import gc
 import random
 
@@ -14,7 +16,7 @@ from support.ranks import data, error, net, run
 @pytest.mark.timeout(900)
 def test_20000_steps_leave_memory_threads_and_descriptors_flat(transport):
     def scenario(job):
-        choices, process, readings = random.Random(0), psutil.Process(), []
+        choices, process, snapshots = random.Random(0), psutil.Process(), []
         backbone = job.replicate(net(64))
         for step in range(20_000):
             if step % 50 == 0:
@@ -29,9 +31,9 @@ def test_20000_steps_leave_memory_threads_and_descriptors_flat(transport):
             optimizer.step()
             if step % 4000 == 3999:
                 gc.collect()
-                readings.append((process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()))
+                snapshots.append((process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()))
         instep.verify(model)
-        return readings
+        return snapshots
 
     for (first_mb, *first_counts), *_, (last_mb, *last_counts) in run(scenario, limit=850):
         print(f"{transport}: {first_mb:.1f} MB to {last_mb:.1f} MB; threads and descriptors {last_counts}")

@@ -41,8 +41,8 @@ def test_forkserver_workers_outlive_a_signal_to_all(loader, number, tmp_path):
     ) as job:
         scripts.read_until(job, "running")
         family = psutil.Process(job.pid).children(recursive=True)
-        for member in [*(each for each in family if "resource_tracker" not in str(each.cmdline())), job]:
-            member.send_signal(number)
+        for process in [*(each for each in family if "resource_tracker" not in str(each.cmdline())), job]:
+            process.send_signal(number)
         assert job.wait(60) == 0, job.stdout.read()
     assert torch.load(tmp_path / "run.pt")["number"] >= 100
 
@@ -63,9 +63,9 @@ def test_nothing_outlives_a_parent_that_is_killed(source, tmp_path):
         try:
             scripts.eventually(lambda: all(map(is_gone, family)))
         finally:
-            for member in family:
+            for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+                    process.kill()
 
 
 @pytest.mark.slow
@@ -94,8 +94,8 @@ def test_the_other_host_goes_on_after_sigterm_to_one(tmp_path):
         print("went on from", step)
     """
     port = scripts.reserve_port()
-    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
-    command = [*scripts.TORCHRUN, "--nnodes=1:2", "--max-restarts=3", *meeting]
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+    command = [*scripts.TORCHRUN, "--nnodes=1:2", "--max-restarts=3", *rendezvous]
     variables = {**os.environ, "PYTHONPATH": scripts.IMPORT_PATH, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
     def host(options):

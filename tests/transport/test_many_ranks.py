@@ -3,9 +3,7 @@
 import functools
 import json
 import operator
-import os
 import random
-import signal
 import time
 
 import pytest
@@ -18,23 +16,24 @@ from instep._engine.runtime import runtime
 from instep._transport.c10d import gloo
 from instep._transport.connect import topology_by_rank
 from instep._transport.peers import ring
+from support.failures import kill_self
 from support.ranks import assert_matches_one_process, assert_raised, launch, net, run
 
 
 @given(st.integers(1, 700))
 @example(1024)
-def test_every_rank_hears_every_other_in_few_hops(size):
+def test_every_rank_reaches_every_other_in_few_hops(size):
     routes = [gloo.header_route(rank, size) for rank in range(size)]
-    heard, hops = [1 << rank for rank in range(size)], [0] * size
+    reached, hops = [1 << rank for rank in range(size)], [0] * size
     while any(routes):
         ready = {route[0] for route in routes if route and all(routes[rank][:1] == route[:1] for rank in route[0])}
         assert ready, "the ranks wait for each other"
         for subgroup in ready:
-            reduced = functools.reduce(operator.or_, (heard[rank] for rank in subgroup))
+            reduced = functools.reduce(operator.or_, (reached[rank] for rank in subgroup))
             end = max(hops[rank] for rank in subgroup) + 2 * (len(subgroup) - 1)
             for rank in subgroup:
-                heard[rank], hops[rank], routes[rank] = reduced, end, routes[rank][1:]
-    assert set(heard) == {(1 << size) - 1} and max(hops) <= 86
+                reached[rank], hops[rank], routes[rank] = reduced, end, routes[rank][1:]
+    assert set(reached) == {(1 << size) - 1} and max(hops) <= 86
 
 
 @pytest.fixture
@@ -55,7 +54,7 @@ def test_five_ranks_in_three_levels_train_as_one_process(pairs):
 @pytest.mark.parametrize(
     ("fate", "kind", "phrase"),
     [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), instep.PeerError, "left"),
+        (kill_self, instep.PeerError, "left"),
         (lambda: time.sleep(60), instep.StallError, "did not arrive"),
     ],
     ids=["dead", "stuck"],

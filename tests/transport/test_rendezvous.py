@@ -15,11 +15,8 @@ import instep
 from instep._transport import connect
 from instep._transport.c10d import gloo
 from support import scripts
+from support.failures import kill_self
 from support.ranks import Raised, assert_raised, launch, net
-
-
-def die(*_, **__):
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.parametrize(("stage", "victim"), [("waiting", 1), ("shm", 0), ("tree", 2), ("data", 1)])
@@ -33,17 +30,17 @@ def test_a_killed_rank_is_named_long_before_the_timeout(stage, victim, monkeypat
         def segment_and_death(session, *arguments):
             real_segment(session, *arguments)
             (tmp_path / "session").write_text(session)
-            die()
+            kill_self()
 
         if job.rank != victim:
             time.sleep(1.5 * (stage == "waiting"))
         elif stage == "waiting":
-            threading.Timer(0.7, die).start()
+            threading.Timer(0.7, kill_self).start()
         elif stage == "shm":
             connect.Segment = segment_and_death
         else:
             gloo.GlooGroups._connect = lambda self, name, *a, **k: (
-                die if (name == "data") == (stage == "data") else real_connect
+                kill_self if (name == "data") == (stage == "data") else real_connect
             )(self, name, *a, **k)
         job.train(instep.replicate(net(), timeout=600))
 

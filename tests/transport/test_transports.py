@@ -15,8 +15,8 @@ from support.ranks import assert_same_bits, run
 CPU = torch.device("cpu")
 
 
-def values(rank, turn, lengths, dtype):
-    generator = torch.Generator().manual_seed(97 * turn + rank)
+def values(rank, iteration, lengths, dtype):
+    generator = torch.Generator().manual_seed(97 * iteration + rank)
     return [torch.randn(length, dtype=dtype, generator=generator) for length in lengths]
 
 
@@ -24,13 +24,13 @@ def values(rank, turn, lengths, dtype):
 def test_means_of_any_length_between_other_exchanges(transport, size):
     def scenario(job):
         connected, draw, means = connect(dist.group.WORLD, 30), random.Random(size), []
-        for turn, dtype in enumerate([torch.float32, torch.float64, torch.bfloat16, torch.complex64] * 2):
+        for iteration, dtype in enumerate([torch.float32, torch.float64, torch.bfloat16, torch.complex64] * 2):
             box = box_bytes(size) // dtype.itemsize
             edges = [0, 1, 2, 3, box // 8 - 1, box // 8, box, box + 1, 2 * box, 2 * box + 1]
-            lengths = edges[turn // 4 :: 2] + [draw.randrange(box // 8)] * 20
-            tensors = values(job.rank, turn, lengths, dtype)
+            lengths = edges[iteration // 4 :: 2] + [draw.randrange(box // 8)] * 20
+            tensors = values(job.rank, iteration, lengths, dtype)
             connected.data.prepare_all_reduce([tensor.shape for tensor in tensors], dtype, CPU)(tensors, job.size)
-            everyone = [values(rank, turn, lengths, dtype) for rank in range(size)]
+            everyone = [values(rank, iteration, lengths, dtype) for rank in range(size)]
             expected = [torch.stack(column).mean(0) for column in zip(*everyone, strict=True)]
             tolerance = 8 * torch.finfo(dtype).eps
             torch.testing.assert_close(tensors, expected, rtol=tolerance, atol=tolerance)

@@ -84,7 +84,7 @@ def test_a_loader_with_workers_counts_epochs_and_resumes_by_what_was_consumed():
     assert torch.equal(torch.cat([*seen, *second, *second]), torch.cat(expected))
 
 
-def test_a_place_in_another_order_is_refused():
+def test_a_position_in_another_order_is_refused():
     sampler = DistributedSampler(range(9), 2, 0)
     next(iter(sampler))
     with pytest.raises(instep.InstepError, match="num_replicas=2"):
@@ -102,24 +102,24 @@ def samples(batches):
 
 
 @pytest.mark.parametrize(("length", "workers"), [(96, 0), (96, 2), (24, 2)])
-def test_a_look_changes_nothing_before_an_epoch_in_its_midst_or_after_a_resume(length, workers):
-    plain, looked_at, resumed = (loader_of(length, num_workers=workers) for _ in range(3))
+def test_a_peek_changes_nothing_before_an_epoch_in_its_midst_or_after_a_resume(length, workers):
+    plain, peeked_at, resumed = (loader_of(length, num_workers=workers) for _ in range(3))
     expected, seen = [samples(plain) for _ in range(2)], []
 
-    def look(loader):
+    def peek(loader):
         before = loader.sampler.state_dict()
         next(iter(loader))
         assert loader.sampler.state_dict() == before
 
-    look(looked_at)
-    for index, batch in enumerate(looked_at):
+    peek(peeked_at)
+    for index, batch in enumerate(peeked_at):
         seen.append(batch)
         if index == 0:
-            look(looked_at)
-            resumed.sampler.load_state_dict(looked_at.sampler.state_dict())
-    look(looked_at)
-    assert [samples(seen), samples(looked_at)] == expected
-    look(resumed)
+            peek(peeked_at)
+            resumed.sampler.load_state_dict(peeked_at.sampler.state_dict())
+    peek(peeked_at)
+    assert [samples(seen), samples(peeked_at)] == expected
+    peek(resumed)
     assert [samples(resumed), samples(resumed)] == [expected[0][4:], expected[1]]
 
 
