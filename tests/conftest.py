@@ -71,7 +71,12 @@ def _make_warnings_errors(config):
     for line in WARNING_FILTERS:
         config.addinivalue_line("filterwarnings", line)
     pytest_pid = os.getpid()
-    os.register_at_fork(after_in_child=lambda: os.getppid() == pytest_pid and warnings.simplefilter("default"))
+
+    def drop_the_error_filter():
+        if os.getppid() == pytest_pid:
+            warnings.filters[:] = [each for each in warnings.filters if each[:3] != ("error", None, Warning)]
+
+    os.register_at_fork(after_in_child=drop_the_error_filter)
 
 
 def pytest_ignore_collect(collection_path, config):
