@@ -2,6 +2,9 @@
 
 Each device gets a pytest run of its own, since a process that has run a backward or touched a GPU
 cannot fork ranks that use an accelerator.
+
+The quick run leaves repeats to `-m slow`: all but n cases of a test marked `quick(n)`, all but one case
+on the simulator, and most repeats of a case on the second transport.
 """
 
 import os
@@ -15,6 +18,7 @@ os.environ.pop("INSTEP_OVERLAP", None)
 
 import contextlib
 import gc
+import importlib
 import random
 import warnings
 
@@ -64,6 +68,15 @@ def pytest_configure(config):
         _make_warnings_errors(config)  # not on a GPU host, whose libraries we do not choose
     if device == "sim":
         sim.build()
+    if device == "cpu":
+        _import_the_compiler()
+
+
+def _import_the_compiler():
+    """Import what `torch.compile` needs, which would otherwise take a second in each rank that compiles."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`torch.jit.script_method` is deprecated")  # torch's own use of it
+        importlib.import_module("torch._inductor.compile_fx")
 
 
 def _make_warnings_errors(config):
@@ -103,15 +116,41 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _leave_to_the_slow_run(cases, path, name, device):
-    """Of a test that is marked `quick(n)`, the quick run takes n cases. On the simulator it takes one."""
+    """Mark as slow those cases of one test that the quick run leaves out. On a GPU, it leaves out none."""
     cases = [case for case in cases if not case.get_closest_marker("slow")]
-    if cases and device != "cuda":
-        marker = cases[0].get_closest_marker("quick")
-        most = (
-            1 if device == "sim" and path.parent.name in ON_EVERY_DEVICE else marker.args[0] if marker else len(cases)
-        )
-        for case in random.Random(name).sample(cases, len(cases))[most:]:
-            case.add_marker(pytest.mark.slow)
+    if not cases or device == "cuda":
+        return
+    shuffled = random.Random(name).sample(cases, len(cases))
+    if device == "sim" and path.parent.name in ON_EVERY_DEVICE:
+        left_out = shuffled if cases[0].get_closest_marker("slow_on_sim") else shuffled[1:]
+    elif marker := cases[0].get_closest_marker("quick"):
+        left_out = shuffled[marker.args[0] :]
+    elif device == "cpu" and not {"transport", "survive"} & {path.parent.name, path.parent.parent.name}:
+        left_out = _repeats_on_the_other_transport(cases, keeps_a_pair=path.parent.name == "engine", seed=name)
+    else:
+        left_out = []
+    for case in left_out:
+        case.add_marker(pytest.mark.slow)
+
+
+def _repeats_on_the_other_transport(cases, keeps_a_pair, seed):
+    """Of each two cases that differ only in their transport, return one. The transport that stays alternates.
+
+    With `keeps_a_pair`, a test that has only one such pair keeps both.
+    """
+    by_arguments = {}
+    for case in cases:
+        arguments = dict(case.callspec.params) if hasattr(case, "callspec") else {}
+        if transport := arguments.pop("transport", None):
+            if len(cases) == 2:
+                arguments.pop("size", None)  # as from `like_one_process`, which gives each transport its own size
+            by_arguments.setdefault(tuple(map(id, arguments.values())), {})[transport] = case
+    pairs = [pair for pair in by_arguments.values() if len(pair) == 2]
+    if keeps_a_pair and len(pairs) == 1:
+        return []
+    # By the parity of the index's bits, so that the transport does not vary in step with an argument of two values.
+    transports = random.Random(seed).sample(["shm", "group"], 2)
+    return [pair[transports[index.bit_count() % 2]] for index, pair in enumerate(pairs)]
 
 
 def _thinned(cases, path, name, device):

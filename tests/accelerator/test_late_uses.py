@@ -55,6 +55,7 @@ def test_a_hook_reads_this_ranks_own_gradient_as_a_plain_tensor(read):
     torch.testing.assert_close(final, (seen + other) / 2)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("size", [2, 3])
 def test_gradients_come_again_on_one_rank_while_another_has_none(size):
     def scenario(job):

@@ -31,6 +31,7 @@ def until_rank_1_leaves_after_the_header(job, leave, delay_ms=20_000, **options)
     return model, optimizer, leave if job.rank == 1 else lambda: None
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_peer_that_dies_after_the_header_ends_the_wait_for_a_value(size):
     def scenario(job):

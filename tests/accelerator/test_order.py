@@ -31,6 +31,7 @@ def heads(model, x, rank, step):
     return loss if rank == 1 and step >= 4 else loss + error(model.extra(x))
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("synchronises", [False, True])
 @pytest.mark.parametrize("own_group", [False, True])
 def test_sync_batch_norm_while_paths_differ(synchronises, own_group):
@@ -75,6 +76,7 @@ def test_a_global_mean_inside_backward_before_gradients_that_a_peer_has_sent():
     assert_matches_one_process(scenario)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_device_is_synchronised_while_a_peer_leaves_out_a_head_skips_or_fails(transport, size):
     def scenario(job):

@@ -131,6 +131,7 @@ def test_rank_zero_evaluates_copies_and_explains_alone(job):
     return job.train(model, first=4)
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.quick(1)
 @like_one_process
 def test_compiled_model_and_compiled_step(job):
@@ -150,6 +151,7 @@ def test_compiled_model_and_compiled_step(job):
     return model
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.quick(1)
 @like_one_process
 def test_compiled_or_scripted_before_replicate(job):

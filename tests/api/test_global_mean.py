@@ -9,6 +9,7 @@ from support.control_traffic import traffic_of
 from support.ranks import assert_matches_one_process, data, net, run, sgd
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("counts", [(3,), (1, 6), (0, 2, 5), (4, 0, 0, 1)])
 @pytest.mark.parametrize("empty_rank_runs_the_model", [True, False])
 def test_global_mean_has_the_value_and_gradient_of_one_batch(transport, counts, empty_rank_runs_the_model):

@@ -54,7 +54,6 @@ def in_two_calls(model):
 
 @pytest.mark.parametrize("clip", [in_one_call, in_two_calls])
 @pytest.mark.parametrize("bring", [synced, under_no_sync, by_hand, edited])
-@pytest.mark.quick(8)
 def test_each_rank_reaches_its_own_head(transport, bring, clip):
     def scenario(job):
         norms = []

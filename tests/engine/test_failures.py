@@ -168,6 +168,7 @@ def test_a_stuck_rank_is_named_with_its_stack(transport, stall, phrase):
     assert_raised(results[:2], instep.StallError, "rank 2 did not arrive", phrase, "after 1 s")
 
 
+@pytest.mark.quick(1)
 def test_a_slow_rank_is_logged_once_and_waited_for(transport):
     def scenario(job):
         records, handler = [], logging.Handler()
@@ -228,6 +229,7 @@ def test_a_script_exits_after_a_stall_with_buckets_in_flight(group_transport, tm
     assert "instep.StallError" in output and "SIGABRT" not in output
 
 
+@pytest.mark.slow_on_sim
 def test_the_store_is_left_alone_while_all_is_well(transport):
     def scenario(job):
         model = job.train(job.replicate(net()))

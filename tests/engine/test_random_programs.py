@@ -177,7 +177,7 @@ def outcome(job, seeds):
 
 @pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 24), marks=pytest.mark.slow)], ids=["few", "many"])
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 def test_random_programs_match_one_process(transport, size, seeds):
     first = 100 * size + 50 * (transport == "shm")
     assert_matches_one_process(lambda job: outcome(job, [first + seed for seed in seeds]), size)

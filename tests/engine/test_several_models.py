@@ -169,6 +169,7 @@ def test_replicating_again(job):
     return job.train(job.replicate(model))
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.parametrize("skips", [False, True])
 @pytest.mark.quick(1)
 def test_a_dropped_model_may_be_collected_at_any_call_within_a_step(transport, skips):

@@ -159,6 +159,7 @@ def test_a_mean_of_buffers_that_are_equal_changes_no_bit(tmp_path):
     run(scenario, 3)
 
 
+@pytest.mark.slow_on_sim
 def test_without_it_the_bits_differ():
     def scenario(_):
         return Script(0, bitwise=False).run(6).model.state_dict()

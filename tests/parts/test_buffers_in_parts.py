@@ -30,6 +30,7 @@ def norms():
     )
 
 
+@pytest.mark.slow_on_sim
 @like_plain_pytorch
 def test_norm_layers_that_parts_call_never_once_or_twice(job):
     model = job.replicate(nn.ModuleList([norms(), norms(), norms().eval()]))

@@ -103,6 +103,7 @@ class Job:
         return outputs, self.model.state_dict()
 
 
+@pytest.mark.slow_on_sim
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.slow) for start in (6, 12, 18))])
 @pytest.mark.parametrize("size", [2, 3, 4])

@@ -30,6 +30,7 @@ def scored(x):
     return x, x.roll(1, 1).abs().argmax(1)
 
 
+@pytest.mark.slow_on_sim
 def test_values_of_the_whole_batch_count_once(torchmetrics):
     def scenario(_):
         made_before = confusion()
