@@ -2,6 +2,9 @@
 
 Each device gets a pytest run of its own, since a process that has run a backward or touched a GPU
 cannot fork ranks that use an accelerator.
+
+The quick run leaves repeats to `-m slow`: all but n cases of a test marked `quick(n)`, all but one case
+on the simulator, and most repeats of a case on the second transport.
 """
 
 import os
@@ -15,7 +18,9 @@ os.environ.pop("INSTEP_OVERLAP", None)
 
 import contextlib
 import gc
+import importlib
 import random
+import warnings
 
 import pytest
 import torch._dynamo  # noqa: F401 - optimizers import it; once here is quicker than once in each rank
@@ -36,6 +41,18 @@ NEED_AN_ACCELERATOR = ["gpu", "accelerator"]
 # In the order in which they run, so that a GPU suite that is cut short has done the rarest tests.
 ON_AN_ACCELERATOR = NEED_AN_ACCELERATOR + ON_EVERY_DEVICE
 
+# For pytest's own process. A later line overrides an earlier one.
+WARNING_FILTERS = [
+    "error",
+    # Python hides these two by default.
+    "ignore::ResourceWarning",
+    "ignore::ImportWarning",
+    # Torch warns of its own use of TorchScript when `torch.distributed.optim` is imported.
+    r"ignore:`torch\.jit\.(script|interface)` is deprecated:DeprecationWarning:torch\.jit\._script",
+    # Python 3.12 warns of each fork, since pytest-xdist runs a thread.
+    r"ignore:This process .* is multi-threaded, use of fork\(\):DeprecationWarning",
+]
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=list(platforms.ALL), default="cpu", help="where the ranks' tensors live")
@@ -48,8 +65,31 @@ def pytest_configure(config):
         config.pluginmanager.register(GpuReport())
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        _make_warnings_errors(config)  # not on a GPU host, whose libraries we do not choose
     if device == "sim":
         sim.build()
+    if device == "cpu":
+        _import_the_compiler()
+
+
+def _import_the_compiler():
+    """Import what `torch.compile` needs, which would otherwise take a second in each rank that compiles."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`torch.jit.script_method` is deprecated")  # torch's own use of it
+        importlib.import_module("torch._inductor.compile_fx")
+
+
+def _make_warnings_errors(config):
+    """Make a warning fail the test, unless it comes from a forked process. Ranks have filters of their own."""
+    for line in WARNING_FILTERS:
+        config.addinivalue_line("filterwarnings", line)
+    pytest_pid = os.getpid()
+
+    def drop_the_error_filter():
+        if os.getppid() == pytest_pid:
+            warnings.filters[:] = [each for each in warnings.filters if each[:3] != ("error", None, Warning)]
+
+    os.register_at_fork(after_in_child=drop_the_error_filter)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -76,19 +116,45 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _leave_to_the_slow_run(cases, path, name, device):
-    """Of a test that is marked `quick(n)`, the quick run takes n cases. On the simulator it takes one."""
+    """Mark as slow those cases of one test that the quick run leaves out. On a GPU, it leaves out none."""
     cases = [case for case in cases if not case.get_closest_marker("slow")]
-    if cases and device != "cuda":
-        marker = cases[0].get_closest_marker("quick")
-        most = (
-            1 if device == "sim" and path.parent.name in ON_EVERY_DEVICE else marker.args[0] if marker else len(cases)
-        )
-        for case in random.Random(name).sample(cases, len(cases))[most:]:
-            case.add_marker(pytest.mark.slow)
+    if not cases or device == "cuda":
+        return
+    shuffled = random.Random(name).sample(cases, len(cases))
+    if device == "sim" and path.parent.name in ON_EVERY_DEVICE:
+        left_out = shuffled if cases[0].get_closest_marker("slow_on_sim") else shuffled[1:]
+    elif marker := cases[0].get_closest_marker("quick"):
+        left_out = shuffled[marker.args[0] :]
+    elif device == "cpu" and not {"transport", "survive"} & {path.parent.name, path.parent.parent.name}:
+        left_out = _repeats_on_the_other_transport(cases, keeps_a_pair=path.parent.name == "engine", seed=name)
+    else:
+        left_out = []
+    for case in left_out:
+        case.add_marker(pytest.mark.slow)
+
+
+def _repeats_on_the_other_transport(cases, keeps_a_pair, seed):
+    """Of each two cases that differ only in their transport, return one. The transport that stays alternates.
+
+    With `keeps_a_pair`, a test that has only one such pair keeps both.
+    """
+    by_arguments = {}
+    for case in cases:
+        arguments = dict(case.callspec.params) if hasattr(case, "callspec") else {}
+        if transport := arguments.pop("transport", None):
+            if len(cases) == 2:
+                arguments.pop("size", None)  # as from `like_one_process`, which gives each transport its own size
+            by_arguments.setdefault(tuple(map(id, arguments.values())), {})[transport] = case
+    pairs = [pair for pair in by_arguments.values() if len(pair) == 2]
+    if keeps_a_pair and len(pairs) == 1:
+        return []
+    # By the parity of the index's bits, so that the transport does not vary in step with an argument of two values.
+    transports = random.Random(seed).sample(["shm", "group"], 2)
+    return [pair[transports[index.bit_count() % 2]] for index, pair in enumerate(pairs)]
 
 
 def _thinned(cases, path, name, device):
-    """Accelerators are slow to start. A test for every device takes a few cases on the simulator, and one on a GPU."""
+    """Keep a few cases of a test on the simulator and one on a GPU, since accelerators are slow to start."""
     if device == "cpu" or path.parent.name not in ON_EVERY_DEVICE or len(cases) == 1:
         return cases
     if device == "cuda":
@@ -125,3 +191,9 @@ def each_transport_in_the_slow_run(request, monkeypatch):
 @pytest.fixture
 def group_transport(monkeypatch):
     monkeypatch.setenv("INSTEP_TRANSPORT", "group")
+
+
+@pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    """Make a temporary folder the working directory."""
+    monkeypatch.chdir(tmp_path)

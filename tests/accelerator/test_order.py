@@ -31,6 +31,7 @@ def heads(model, x, rank, step):
     return loss if rank == 1 and step >= 4 else loss + error(model.extra(x))
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("synchronises", [False, True])
 @pytest.mark.parametrize("own_group", [False, True])
 def test_sync_batch_norm_while_paths_differ(synchronises, own_group):
@@ -42,8 +43,8 @@ def test_sync_batch_norm_while_paths_differ(synchronises, own_group):
         for step in range(7):
             optimizer.zero_grad()
             x = model.norm(model.body(torch.cat([data(rank, step) for rank in job.ranks])))
-            shares = dict(zip(job.ranks, (synchronised(x) if synchronises else x).chunk(len(job.ranks)), strict=True))
-            job.mean(lambda r: heads(model, shares[r], r, step)).backward()
+            chunks = dict(zip(job.ranks, (synchronised(x) if synchronises else x).chunk(len(job.ranks)), strict=True))
+            job.mean(lambda r: heads(model, chunks[r], r, step)).backward()
             optimizer.step()
         return model
 
@@ -51,7 +52,7 @@ def test_sync_batch_norm_while_paths_differ(synchronises, own_group):
 
 
 def test_a_global_mean_inside_backward_before_gradients_that_a_peer_has_sent():
-    """The ranks go through two models in opposite orders, so a bucket leaves before rank 1 has written it."""
+    """The ranks run two models in opposite orders, so a bucket is launched before rank 1 has written it."""
 
     def scenario(job):
         models = job.replicate(nn.ModuleList([net(), net()]), **TINY_BUCKETS)
@@ -75,6 +76,7 @@ def test_a_global_mean_inside_backward_before_gradients_that_a_peer_has_sent():
     assert_matches_one_process(scenario)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_device_is_synchronised_while_a_peer_leaves_out_a_head_skips_or_fails(transport, size):
     def scenario(job):
