@@ -22,7 +22,7 @@ import instep
 from support.ranks import assert_same_bits, data, error, grads, run
 
 GRADIENTS = "__instep_gradients__"
-pytestmark = [pytest.mark.timeout(120), pytest.mark.devices("cpu", "cuda")]
+pytestmark = [pytest.mark.timeout(120), pytest.mark.devices("cpu", "cuda", "sim")]
 slow = pytest.mark.slow
 
 
