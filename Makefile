@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-parts bench-checkpoints bench-survive
+.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-parts bench-checkpoints bench-survive bench-large
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -85,6 +85,14 @@ bench-batches: $(VENV)/has-examples
 bench-parts: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise balance loop purity
 	INSTEP_TRANSPORT=group $(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise loop
+
+# It downloads a small encoder.
+bench-large: $(VENV)/has-dev
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/large_jobs.py recompute auto
+	MALLOC_MMAP_THRESHOLD_=65536 $(TORCHRUN) --nproc-per-node 2 benchmarks/large_jobs.py recompute --peaks
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/large_jobs.py fsdp
+	MALLOC_MMAP_THRESHOLD_=65536 $(TORCHRUN) --nproc-per-node 4 benchmarks/large_jobs.py fsdp map --peaks
+	MALLOC_MMAP_THRESHOLD_=65536 $(TORCHRUN) --nproc-per-node 2 benchmarks/load_memory.py
 
 bench-check: $(VENV)/has-examples
 	$(BIN)/python benchmarks/checker.py

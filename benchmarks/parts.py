@@ -64,7 +64,8 @@ class Ways:
 
     def instep(self, after_backward=None, compiles=False, **options):
         model, optimizer, rows = self._fresh()
-        batches = iter(instep.Batches(Rows(rows), len(rows) * self.parts, parts=self.parts, shuffle=True, **options))
+        options = {"parts": self.parts, "shuffle": True} | options
+        batches = iter(instep.Batches(Rows(rows), len(rows) * self.parts, **options))
         instep.replicate(model)
         model.compile() if compiles else None
         if after_backward:

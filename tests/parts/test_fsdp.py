@@ -1,13 +1,16 @@
 """A model under FSDP2 gets the run of one process, at any number of ranks and parts."""
 
+import types
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import instep
 from support.failures import refusal
@@ -186,3 +189,35 @@ def test_what_fsdp2_cannot_do_is_refused_by_name():
         return refused()
 
     assert run(scenario) == ["", ""]
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("way", ["checkpointed", "kept gathered", "held back", "scaled", "own method", "compiled"])
+def test_with_the_options_of_fsdp2(way):
+    def scenario(job):
+        model = Checkpointed(*net()) if way == "checkpointed" else net()
+        model.encode = types.MethodType(lambda self, x: self[2](self[0](x)), model)
+        if way == "compiled":
+            model[0].compile(backend="aot_eager")
+        sharded(job, model, reshard_after_forward=way != "kept gathered")
+        call, optimizer, scale = model.encode if way == "own method" else model, sgd(model), 1
+        if way == "own method" and not job.is_reference:
+            register_fsdp_forward_method(model, "encode")
+            call = model.encode
+        options = {"scaler": types.SimpleNamespace(scale=lambda loss: 8 * loss)} if way == "scaled" else {}
+        if job.is_reference and options:
+            options, scale = {}, 8
+        for index, batch in enumerate(batches_of(job, rows=37, parts=5)):
+            if way == "held back" and not job.is_reference:
+                model.set_requires_gradient_sync(index % 2 == 1)
+            batch.backward(lambda x: scale * error(call(x)), **options)
+            if index % 2:
+                optimizer.step(), optimizer.zero_grad()
+        return whole(model.state_dict())
+
+    assert_matches_one_process(scenario, 3)

@@ -23,6 +23,7 @@ from instep._protocol.header import Header
 from instep._protocol.must_match import MustMatch, digest
 from instep._protocol.parts import PartsFields
 from instep._protocol.sync_points import SyncReason, sync_point
+from instep._torch.autograd import PlainTensorMode
 from instep._torch.cuda_graphs import refuse_capture
 from instep._torch.optim import parameters_of
 from instep._torch.timings import Activity, Clock
@@ -196,10 +197,10 @@ class ReplicaGroup:
         """
         while True:
             own = build()
-            if own.reason not in _OF_THE_LOOP:
+            if (reason := own.reason) not in _OF_THE_LOOP:
                 self.check_collective(doing)
             reduced, payloads = self._all_reduce(
-                own, payload, self.state.batch if own.reason == SyncReason.BACKWARD else batch
+                own, payload, self.state.batch if reason == SyncReason.BACKWARD else batch
             )
             decision = decide.decide(reduced, self.agreed.models)
             if _voids_buckets(decision):
@@ -285,7 +286,7 @@ class ReplicaGroup:
         if self.join is not None:
             self.join.begin_operation()
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with PlainTensorMode():
                 yield
         except InstepError:
             raise  # all ranks raise these together

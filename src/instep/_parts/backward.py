@@ -77,7 +77,8 @@ class BackwardCollector:
             if loss is not None:
                 self._add_loss(_checked(loss), weight, part, data, loop)
         finally:
-            self._inputs.collect(earlier, keeps_terms=loop.settings.summation.is_exact)
+            if self._inputs:
+                self._inputs.collect(earlier, keeps_terms=loop.settings.summation.is_exact)
             outside_graphs.end_part()
 
     def add_padding(self, result: Any, loop: LoopContext) -> None:
@@ -119,11 +120,14 @@ class BackwardCollector:
         if self._inputs:
             self._inputs.add_up(end)
         loss = self._whole_loss(end)
-        with torch.no_grad():
-            self._result = (loss, self._outputs.joined(end)) if end.fields.has_outputs else loss
+        self._result = loss
+        if end.fields.has_outputs:
+            with torch.no_grad():
+                self._result = loss, self._outputs.joined(end)
 
     def finish(self) -> Any:
-        self._inputs.finish()
+        if self._inputs:
+            self._inputs.finish()
         return self._result
 
     def _whole_loss(self, end: LoopEnd) -> Tensor:

@@ -19,6 +19,7 @@ from instep._engine.model.replica import Replica
 from instep._engine.runtime import runtime
 from instep._protocol.masks import NOTHING, ModelMask
 from instep._tensors.kinds import is_plain_dense
+from instep._torch.autograd import PlainTensorMode
 from instep._torch.tensors import foreach_div_, foreach_mul_, may_share_memory, set_gradients
 from instep._utils.errors import RefusalError, format_list
 
@@ -51,7 +52,7 @@ class PartGradients:
     def _rescale(
         self, replica: Replica, now: GradientSnapshot, mask: ModelMask, borrowed: ModelMask, by: Callable[..., None]
     ) -> None:
-        with torch.inference_mode(False), torch.no_grad():
+        with PlainTensorMode():
             _own_memory(now, mask & borrowed)
             if self._ranks > 1 and mask & replica.owned:
                 by(now.select(mask & replica.owned), self._ranks)

@@ -60,8 +60,9 @@ def end_loop(loop: LoopContext, report: LoopReport) -> LoopEnd:
     exchange_once = _exchange_and_sum if loop.settings.trains else _exchange
     exchange = _wait_for_all_ranks(loop, functools.partial(exchange_once, loop, _header(loop, report), payload))
     reduced = exchange.decision.reduced
-    with group.collective_scope():
-        losses = exchange.payloads or group.control.gather_bytes(payload)
+    if not (losses := exchange.payloads):
+        with group.collective_scope():
+            losses = group.control.gather_bytes(payload)
     summation.close(is_done=True)
     loop.close()
 

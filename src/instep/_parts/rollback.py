@@ -11,7 +11,7 @@ from torch import Tensor
 from instep._engine.model.replica import Replica
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy, is_plain_dense
-from instep._torch.autograd import graph_leaves
+from instep._torch.autograd import PlainTensorMode, graph_leaves
 from instep._torch.tensors import versions
 
 Undo = Callable[[], None]
@@ -47,7 +47,7 @@ class Rollback:
 
     def restore(self) -> None:
         """Put everything back. This may be called several times."""
-        with torch.inference_mode(False), torch.no_grad():
+        with PlainTensorMode():
             for undo in self._undos:
                 undo()
 

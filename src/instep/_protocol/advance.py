@@ -28,7 +28,7 @@ def after_sync(
 ) -> AgreedState:
     """Return the state after a gradient sync. `ready_orders` has each rank's, if the plan has asked for them."""
     reason, buckets = decision.reason, agreed.plan
-    models = _models_after(decision, agreed.models, checked_drift and agreed.drift.covers_written_weights)
+    models = _models_after(decision, agreed.models, checked_drift and agreed.drift.starts_checksum)
     if reason == SyncReason.BACKWARD:
         buckets = plan.learn(buckets, models, decision.reduced.models, ready_orders)
     after = agreed._replace(

@@ -12,7 +12,7 @@ from instep._protocol.sync_points import SyncReason
 # After so many backward passes with no optimizer step, the script is taken to update its weights by hand. The second
 # limit serves a hook that uses up each gradient, so that none is ever seen to be cleared.
 _MOST_CLEARED_PASSES, _MOST_PASSES = 12, 64
-_WRITTEN_EVERY_CHECKS = 4
+_CHECKS_PER_CHECKSUM = 4
 
 
 class DriftFields(NamedTuple):
@@ -43,9 +43,9 @@ class DriftSchedule(NamedTuple):
         return reason == SyncReason.STEP and (not self.just_stepped or averages)
 
     @property
-    def covers_written_weights(self) -> bool:
-        """Whether the next check sums all weights that were written outside a step. Some scripts write at each step."""
-        return self.checks % _WRITTEN_EVERY_CHECKS == 0
+    def starts_checksum(self) -> bool:
+        """Whether the next check starts a checksum, which also covers all weights that were written outside a step."""
+        return self.checks % _CHECKS_PER_CHECKSUM == 0
 
     def after_sync(
         self, reason: SyncReason, averages: bool, models: Sequence[DriftFields], has_checked: bool

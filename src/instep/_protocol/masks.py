@@ -11,6 +11,7 @@ Item = TypeVar("Item")
 Same = TypeVar("Same", bound="Mask")
 _TO_DIGITS = bytes.maketrans(b"\0\1", b"01")
 _TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
+_and, _or = int.__and__, int.__or__
 
 
 class Mask(int):
@@ -34,21 +35,24 @@ class Mask(int):
     def present(cls: type[Same], items: Iterable[object]) -> Same:
         """Return the mask of the items that are not None."""
         flags = bytes(map(is_not, items, repeat(None)))
-        return cls.of(flags) if 0 in flags else cls.full(len(flags))
+        return cls((1 << len(flags)) - 1) if 0 not in flags else cls.of(flags) if 1 in flags else cls()
 
-    def _result(self: Same, other: Same, bits: int) -> Same:
-        if type(other) is not type(self):
-            raise TypeError(f"a {type(self).__name__} does not combine with a {type(other).__name__}")
-        return self if bits == self else type(self)(bits)
+    # A steady step makes about a hundred of these calls, so each is written out, and mostly returns an operand.
 
     def __and__(self: Same, other: Same) -> Same:  # type: ignore[override]
-        return self._result(other, int.__and__(self, other))
+        if type(other) is not type(self):
+            raise _mixed(self, other)
+        return self if (bits := _and(self, other)) == self else other if bits == other else type(self)(bits)
 
     def __or__(self: Same, other: Same) -> Same:  # type: ignore[override]
-        return self._result(other, int.__or__(self, other))
+        if type(other) is not type(self):
+            raise _mixed(self, other)
+        return self if (bits := _or(self, other)) == self else other if bits == other else type(self)(bits)
 
     def __sub__(self: Same, other: Same) -> Same:  # type: ignore[override]
-        return self._result(other, int.__and__(self, ~other))
+        if type(other) is not type(self):
+            raise _mixed(self, other)
+        return type(self)(_and(self, ~other)) if _and(self, other) else self
 
     def __contains__(self, position: int) -> bool:
         return bool(self >> position & 1)
@@ -67,6 +71,10 @@ class Mask(int):
         if 0 not in chosen:
             return self
         return self.at(compress(self.positions(), chosen) if 1 in chosen else ())
+
+
+def _mixed(mask: Mask, other: object) -> TypeError:
+    return TypeError(f"a {type(mask).__name__} does not combine with a {type(other).__name__}")
 
 
 class ModelMask(Mask):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 
 from instep._protocol.must_match import MustMatch, digest
 
@@ -25,11 +26,13 @@ class SyncReason(enum.IntEnum):
     FSDP = 12  # before one of FSDP2's own collectives
 
 
+@functools.lru_cache(64)
 def sync_point(reason: SyncReason, subject: str = "") -> MustMatch:
     """Encode where a rank is in the script. The subject tells calls of one kind apart, such as two layers."""
     return MustMatch.of(digest(subject) << _REASON_BITS | reason)
 
 
+@functools.lru_cache(64)
 def reason_of(point: MustMatch) -> SyncReason:
     return SyncReason(point.value & (1 << _REASON_BITS) - 1)
 

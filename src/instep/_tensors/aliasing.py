@@ -6,6 +6,7 @@ Autograd gives the same memory to both sides of a sum of views, and the gradient
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import add, gt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,11 +37,11 @@ def may_overlap_itself(tensor: Tensor) -> bool:
 
 def find_overlapping(tensors: Sequence[Tensor], spans: Int64Array) -> list[Tensor]:
     """Return the tensors whose span of memory overlaps another's. `spans` has the `span_bytes` of each."""
-    starts = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
-    ends = starts + spans
-    if not (np.sort(ends)[:-1] > np.sort(starts)[1:]).any():
+    pointers = list(map(Tensor.data_ptr, tensors))
+    if not any(map(gt, sorted(map(add, pointers, spans.tolist())), sorted(pointers)[1:])):  # the usual case
         return []
-    nonempty = spans > 0
+    starts = np.array(pointers, np.int64)
+    ends, nonempty = starts + spans, spans > 0
     # A span overlaps the spans that start before it ends, less those that end before it starts. That includes itself.
     started = np.searchsorted(np.sort(starts[nonempty]), ends)
     ended = np.searchsorted(np.sort(ends[nonempty]), starts, "right")

@@ -40,6 +40,8 @@ class DeviceEvent:
 
     def seconds_since(self, earlier: DeviceEvent) -> float:
         """Return the time between two events, which must both be timed and have passed."""
+        if torch.accelerator.current_device_index() == self._index:
+            return earlier.event.elapsed_time(self.event) / 1000
         with torch.accelerator.device_index(self._index):
             return earlier.event.elapsed_time(self.event) / 1000
 

@@ -6,10 +6,11 @@ Their names here are "torch", "numpy", "python" and that of the accelerator's mo
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import random
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,15 @@ def started_accelerator() -> Any:
 
     A forked worker cannot use the accelerator, and gets None.
     """
-    device = torch.accelerator.current_accelerator()
-    module = None if device is None else torch.get_device_module(device)
-    has_started = hasattr(module, "get_rng_state") and getattr(module, "is_initialized", bool)()
+    module = _module_with_rngs(torch.accelerator.current_accelerator())
+    has_started = module is not None and getattr(module, "is_initialized", bool)()
     return module if has_started and accelerator_count() else None
+
+
+@functools.cache
+def _module_with_rngs(accelerator: torch.device | None) -> Any:
+    module = None if accelerator is None else torch.get_device_module(accelerator)
+    return module if hasattr(module, "get_rng_state") else None
 
 
 def seed_all(seed: int) -> None:
@@ -63,11 +69,18 @@ class RngSnapshot:
         self._of_numpy: Any = np.random.get_state()
         devices = range(accelerator.device_count() if accelerator else 0)
         self._of_devices = [accelerator.get_rng_state(index) for index in devices]
+        self._current_device = accelerator.current_device() if accelerator else 0
+
+    @functools.cached_property
+    def _states(self) -> dict[str, _PlainState]:
         tensors = {"torch": self._of_torch}
-        if accelerator:
-            tensors[accelerator.__name__] = self._of_devices[accelerator.current_device()]
-        self._states = _plain_states(tensors, self._of_numpy, self._of_python)
-        self.names = self._states.keys()
+        if self._accelerator:
+            tensors[self._accelerator.__name__] = self._of_devices[self._current_device]
+        return _plain_states(tensors, self._of_numpy, self._of_python)
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._states.keys()
 
     def restore(self) -> None:
         torch.set_rng_state(self._of_torch)

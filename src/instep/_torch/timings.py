@@ -18,6 +18,7 @@ import torch
 from instep._torch.device_events import DeviceEvent, is_capturing_a_graph
 
 MAX_TIME_ROWS = 128  # rows of times. Beyond that, neighbouring rows are added together
+_READ_AT_ONCE = 48  # timestamps. Reading those of several steps together takes half the time
 _NO_RANGE = contextlib.nullcontext()
 
 
@@ -29,6 +30,9 @@ class Activity(enum.IntEnum):
     WAITING = 2  # for the other ranks
     TRANSFER = 3  # of gradients or weights
     OPTIMIZER = 4
+
+
+_WITH_OTHER_RANKS = (Activity.WAITING, Activity.TRANSFER)
 
 
 def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
@@ -66,6 +70,7 @@ class Clock:
     def __init__(self) -> None:
         self._device: torch.device | None = None
         self._activity = Activity.FORWARD
+        self._has_just_waited = False  # the last timestamp ends a wait or a transfer
         self._timestamps: deque[_Timestamp] = deque()
         self._compute_s = 0.0  # in forward and backward passes, ever
         self._assigned_parts = 0
@@ -97,11 +102,18 @@ class Clock:
     ) -> Activity:
         """Begin an activity, and return the one that ends."""
         with self._lock:
-            before, self._activity = self._activity, activity
+            before, self._activity, timestamps = self._activity, activity, self._timestamps
+            had_just_waited, self._has_just_waited = self._has_just_waited, before in _WITH_OTHER_RANKS
+            if had_just_waited and timestamps and not on_measured:
+                # Only instep's own code has run since then, so that timestamp serves again, which saves an event.
+                last = timestamps[-1]
+                if activity >= Activity.TRANSFER or (last.ends_iteration and before == Activity.BACKWARD):
+                    timestamps[-1] = _Timestamp(activity, *last[1:])
+                    return before
             is_capturing = self._device is not None and is_capturing_a_graph(self._device)
             event = None if self._device is None or is_capturing else DeviceEvent(self._device, timed=True)
-            self._timestamps.append(_Timestamp(activity, time.perf_counter(), event, ends_iteration, on_measured))
-            if (ends_iteration or on_measured or len(self._timestamps) > MAX_TIME_ROWS) and not is_capturing:
+            timestamps.append(_Timestamp(activity, time.perf_counter(), event, ends_iteration, on_measured))
+            if (on_measured or len(timestamps) > _READ_AT_ONCE) and not is_capturing:
                 self._add_up()
         return before
 
@@ -125,6 +137,7 @@ class Clock:
 
     def take(self) -> TimeRecord:
         """Return all that was recorded since the last call. Only this method waits for the device."""
+        self._has_just_waited = False
         self.switch(self._activity)
         with self._lock:
             for timestamp in self._timestamps:

@@ -31,9 +31,9 @@ Differing = Mapping[str, Sequence[Any]]  # for each tensor that differs between 
 
 
 def check(group: ReplicaGroup, transport: Transport, decision: Decision) -> None:
-    """Act on the checksums that the headers have just compared, and start each model's next one."""
+    """Act on the checksums that the headers have just compared, and start each model's next one if it is due."""
     rows = zip(group.models, group.agreed.models, decision.reduced.models, decision.models, strict=True)
-    covers_written_weights = group.agreed.drift.covers_written_weights
+    starts_checksum = group.agreed.drift.starts_checksum
     for model, agreed_model, header, work in rows:
         checksums = model.checksums
         if not work.is_watched:
@@ -45,9 +45,10 @@ def check(group: ReplicaGroup, transport: Transport, decision: Decision) -> None
             _compare_in_full(group, transport, model, checked.select(model.replica.names))
         elif not header.drift.checksum_is_late:
             checksums.after_match(written)
-        whole_weights = written if covers_written_weights else NOTHING
-        stepped = header.present & checked & (header.stepping or header.produced)
-        checksums.start_check(model.replica.scan.parameters(), agreed_model.specs, checked, whole_weights, stepped)
+        if checksums.count_check(starts_checksum):
+            parameters, whole_weights = model.replica.scan.parameters(), written if starts_checksum else NOTHING
+            stepped = header.present & checked & (header.stepping or header.produced)
+            checksums.start_checksum(parameters, agreed_model.specs, checked, whole_weights, stepped)
 
 
 def compare_written(group: ReplicaGroup, transport: Transport, decision: Decision) -> None:

@@ -1,11 +1,12 @@
 """Checksums of a model's weights, taken a slice at a time, by which the ranks notice that their copies differ.
 
 A checksum of all weights at every step would cost too much. So the weights are cut into slices, which are spread over
-`PERIOD` *checks*, and there is usually one check at each optimizer step. Three additions find the usual faults sooner:
+`PERIOD` checksums. There is usually a *check* at each optimizer step, and every fourth starts a checksum, since that
+costs the host about as much whatever its size. Three additions find the usual faults sooner:
 
-- Every check covers the first bytes of one weight that is being stepped, the *sentinel*. A fault that affects all
+- Every checksum covers the first bytes of one weight that is being stepped, the *sentinel*. A fault that affects all
   weights, such as another learning rate, shows there at once.
-- A few early checks cover all weights.
+- Each of the first checks starts a checksum, and a few of those cover all weights.
 - The caller can add whole weights, such as those that were written outside an optimizer step.
 
 The host never waits for a checksum. The device computes it in the background, and it goes into the header of the first
@@ -33,7 +34,7 @@ from instep._tensors.tolerance import has_rounding_tolerance, rounding_tolerance
 from instep._torch.device_events import DeviceEvent
 from instep._torch.tensors import dense_components
 
-PERIOD = 80  # in so many checks, every byte is covered once
+PERIOD = 20  # in so many checksums, every byte is covered once
 _SLICE_BYTES, _SENTINEL_BYTES = 256 << 10, 4 << 10
 _FULL_CHECKS = (1, 2, 4, 8)  # these cover all weights. At check 0 the ranks compare all weights directly
 
@@ -42,9 +43,9 @@ Slice = tuple[int, int, int]
 
 
 def schedule(specs: Sequence[ParameterSpec]) -> list[list[Slice]]:
-    """Return the slices for each check of a period.
+    """Return the slices for each checksum of a period.
 
-    A slice's check follows from its parameter's name, so a change elsewhere in the model does not move it.
+    A slice's turn follows from its parameter's name, so a change elsewhere in the model does not move it.
     """
     checks: list[list[Slice]] = [[] for _ in range(PERIOD)]
     for position, spec in enumerate(specs):
@@ -74,6 +75,8 @@ class RollingChecksums:
 
     def __init__(self) -> None:
         self.checks = 0  # so far
+        self._checksums = 0  # that they have started
+        self._is_watching = False  # the last check has found no difference, and expects none
         self.silenced = False  # the user has been warned, which is enough until the weights are broadcast
         self.rounding_repairs = 0  # how often the weights differed by rounding alone
         # Possible causes of a difference. Each weight is cleared once a checksum of all of it has been found equal.
@@ -84,7 +87,12 @@ class RollingChecksums:
         self._specs: Sequence[ParameterSpec] = ()
         self._schedule, self._block_bytes = schedule(()), _SLICE_BYTES
 
-    def start_check(
+    def count_check(self, is_fourth: bool) -> bool:
+        """Count a check that has found no difference, and say whether it must start a checksum."""
+        self.checks, self._is_watching = self.checks + 1, True
+        return is_fourth or self.checks - 1 <= _FULL_CHECKS[-1]
+
+    def start_checksum(
         self,
         parameters: Sequence[Tensor | None],
         specs: Sequence[ParameterSpec],
@@ -101,14 +109,14 @@ class RollingChecksums:
             self._specs, self._schedule = specs, schedule(specs)
             # A device needs three times a block's memory to sum it, which must not raise a step's peak.
             self._block_bytes = max(_SLICE_BYTES, sum(spec.nbytes for spec in specs) // 16)
-        if self.checks in _FULL_CHECKS:
+        if self.checks - 1 in _FULL_CHECKS:
             whole_weights = checked
-        slices = self._schedule[self.checks % PERIOD] + [(position, 0, 1) for position in whole_weights.positions()]
+        slices = self._schedule[self._checksums % PERIOD] + [(position, 0, 1) for position in whole_weights.positions()]
         if stepped:
             last = stepped.bit_length() - 1
             slices.append((last, 0, specs[last].nbytes // _SENTINEL_BYTES))
             self._sentinel = specs[last].name
-        self.checks += 1
+        self._checksums += 1
 
         bytes_by_device: dict[str, list[Tensor]] = {}
         for position, index, count in slices:
@@ -149,6 +157,7 @@ class RollingChecksums:
 
     def drop_pending(self) -> None:
         self._pending.clear()
+        self._is_watching = False
 
     def after_broadcast(self) -> None:
         """Forget all that concerns the old weights, now that all ranks have the same ones."""
@@ -158,9 +167,9 @@ class RollingChecksums:
     def final_report(self, replica: Replica) -> FinalReport | None:
         """Describe the weights that have not been written since the last step. This waits for the device.
 
-        Return None if the weights may differ on purpose. The last check has then taken no checksum.
+        Return None if the weights may differ on purpose.
         """
-        if replica.released or replica.trains_locally or self.silenced or not self._pending:
+        if replica.released or replica.trains_locally or self.silenced or not self._is_watching:
             return None
         replica.weight_writes.observe(replica.scan.parameters())
         parameters = replica.named_parameters()

@@ -13,6 +13,8 @@ moments, so that never changes the specs: a collected parameter keeps its positi
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -25,6 +27,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from instep._protocol.agreed import ParameterSpec
 from instep._tensors.kinds import LayoutSnapshot, describe_format, dtype_name, is_lazy, is_plain_dense
 from instep._torch.tensors import in_functional_call, module_dicts, non_persistent_buffer_names
+
+_values, _keys = operator.methodcaller("values"), operator.methodcaller("keys")  # a scripted module has no real dicts
 
 
 class _ParameterReference:
@@ -269,15 +273,9 @@ class ModuleScan:
 
 def _structure_of(modules: list[nn.Module]) -> tuple[list[int], list[str]]:
     """Return a value that changes when a module gains, loses or exchanges a parameter or a child, or gains a buffer."""
-    contents: list[object] = []
-    buffer_names: list[str] = []
-    for parameters, buffers, children in map(module_dicts, modules):
-        contents += parameters.values()
-        if children:
-            contents += children.values()
-        if buffers:
-            buffer_names += buffers.keys()
-    return list(map(id, contents)), buffer_names
+    tables = list(itertools.chain.from_iterable(map(module_dicts, modules)))  # three for each module
+    contents = itertools.chain.from_iterable(map(_values, filter(None, tables[::3] + tables[2::3])))
+    return list(map(id, contents)), list(itertools.chain.from_iterable(map(_keys, filter(None, tables[1::3]))))
 
 
 def _spec_of(names: list[str], parameter: Tensor, device_name: str) -> ParameterSpec:

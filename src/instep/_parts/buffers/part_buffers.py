@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from instep._engine.group import Exchange, ReplicaGroup
@@ -18,6 +16,7 @@ from instep._parts.buffers.recomputed import RecomputedNorms
 from instep._parts.summation import Summation
 from instep._protocol.buffers import BufferFields
 from instep._protocol.header import ModelHeader
+from instep._torch.autograd import PlainTensorMode
 from instep._torch.layers import layers_under_update_bn
 from instep._utils.errors import RefusalError
 
@@ -30,20 +29,13 @@ class BufferId(NamedTuple):
     name: str
 
 
-@contextlib.contextmanager
-def _no_grad() -> Iterator[None]:
-    """Turn off autograd, and also inference mode, whose tensors could not be used in later training."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
 class PartBuffers:
     """Undoes each part's updates to the buffers, and applies all ranks' updates when the loop ends."""
 
     def __init__(self, models: Sequence[ManagedModel], summation: Summation) -> None:
         self._summation = summation
         claimed: set[nn.Module] = set()
-        with _no_grad():
+        with PlainTensorMode():
             self._models = {
                 model: ModelUpdates(model.buffers, claimed, summation.is_exact)
                 for model in models
@@ -56,7 +48,7 @@ class PartBuffers:
     def end_part(self, weight: float) -> None:
         """Set aside what a part has changed, and restore what the batch found. `weight` is its samples or tokens."""
         if self._models or self._unreplicated:
-            with _no_grad():
+            with PlainTensorMode():
                 for updates in self._models.values():
                     updates.end_part(weight)
                 for norms in self._unreplicated:
