@@ -83,8 +83,8 @@ bench-batches: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/batches.py
 
 bench-parts: $(VENV)/has-examples
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise balance loop purity
-	INSTEP_TRANSPORT=group $(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise loop
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise balance loop purity map
+	INSTEP_TRANSPORT=group $(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise loop map
 
 # It downloads a small encoder.
 bench-large: $(VENV)/has-dev

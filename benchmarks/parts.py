@@ -12,6 +12,7 @@ import time
 
 import psutil
 import torch
+import torch.distributed as dist
 from engines import TUNED
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
@@ -138,9 +139,31 @@ def purity_table(job, long_run=10_000):
         job.print(f"| {name}{', compiled' * compiles} | {plain * 1e3:.1f} | {checked * 1e3:.1f} | {cost:.2%} |")
 
 
+def evaluations(job, name, batches=20):
+    """Make the ways to get the predictions for so many batches onto every rank."""
+    workload = WORKLOADS[name](torch.randn)
+    model, rows = workload.models[0].eval(), Rows(workload.batch)
+    ours = iter(instep.Batches(rows, len(workload.batch) * job.size))
+    loader = iter(DataLoader(rows, len(workload.batch), sampler=DistributedSampler(rows, shuffle=False)))
+
+    def predict(x):
+        return model(x).argmax(1)
+
+    def gathered(own):
+        dist.all_gather(pieces := [torch.empty_like(own) for _ in range(job.size)], own)
+        return torch.cat(pieces)
+
+    ways = {
+        "batch.map": lambda: [batch.map(predict) for batch in itertools.islice(ours, batches)],
+        "all_gather for each": lambda: [gathered(predict(x)) for x in itertools.islice(loader, batches)],
+        "One all_gather": lambda: gathered(torch.cat(list(map(predict, itertools.islice(loader, batches))))),
+    }
+    return {title: torch.no_grad()(way) for title, way in ways.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=["bitwise", "balance", "loop", "purity"])
+    parser.add_argument("tables", nargs="+", choices=["bitwise", "balance", "loop", "purity", "map"])
     parser.add_argument("--turns", type=int, default=41)
     args, job = parser.parse_args(), instep.init(seed=0)
 
@@ -165,6 +188,8 @@ def main():
         ways = Ways(job, name, parts=each * job.size)
         steps = {"instep": ways.instep(), "Stock": ways.stock(), "Stock tuned": ways.stock(**TUNED)}
         table(f"{name}, {ways.parts} parts", steps, warm_up=19)  # past the passes that are mostly checked
+    for name in ("small-mlp", "mlp") if "map" in args.tables else ():
+        table(f"{name}, 20 batches to evaluate", evaluations(job, name), warm_up=2, turns=11)
     if "purity" in args.tables:
         purity_table(job)
 

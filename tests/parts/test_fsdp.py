@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import instep
 from support.failures import refusal
 from support.in_parts import batches_of, first_batch_of, fit, like_plain_pytorch
-from support.ranks import assert_matches_one_process, data, error, grads, net, run, sgd
+from support.ranks import alone, assert_matches_one_process, data, error, grads, net, run, sgd
 from support.streams import ROWS
 
 can_go_on = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 cannot forget a pass that has failed")
@@ -189,6 +189,18 @@ def test_what_fsdp2_cannot_do_is_refused_by_name():
         return refused()
 
     assert run(scenario) == ["", ""]
+
+
+@pytest.mark.devices("cpu")
+def test_the_script_also_runs_with_no_launcher(in_a_folder):
+    def fitted(wrap):
+        instep.init(seed=0)
+        batches, model = instep.Batches(ROWS, 16, parts=3), wrap(net())
+        fit(model, batches, lambda batch: batch.backward(lambda x: error(model(x))))
+        instep.save("run.pt", model=model, batches=batches)
+        return torch.load("run.pt")["model"]
+
+    torch.testing.assert_close(alone(lambda _: fitted(fully_shard)), alone(lambda _: fitted(instep.replicate)))
 
 
 class Checkpointed(nn.Sequential):

@@ -41,4 +41,4 @@ def test_fsdp2_is_refused(tmp_path):
             return fully_shard(dropping_net(), mesh=init_device_mesh("cpu", (2,)))
 
     outcome = survive(lambda: Sharded().run(), tmp_path, ranks=2, max_restarts=0)
-    assert not outcome.results and "under FSDP2, a batch cannot run with --survive" in outcome.log
+    assert not outcome.results and "cannot run under --survive: model is sharded" in outcome.log, outcome.log

@@ -17,6 +17,7 @@ from instep._torch import rng
 from instep._torch.autograd import disable_compile
 from instep._torch.distributed import backends_of
 from instep._torch.requirements import require_supported_torch
+from instep._torch.stores import allow_a_group_of_one
 from instep._transport.devices import choose_devices, device_at, device_info
 from instep._utils.argument_checks import check_whole_number
 from instep._utils.errors import ArgumentError, MismatchError, rank_table
@@ -87,6 +88,8 @@ def init(seed: int | None = None) -> Job:
     with runtime.outside_backward("init"):
         watch_steps()
         group = group_of(None)
+        if not dist.is_initialized():  # no launcher has started this process
+            runtime.hook_once("a group of one", allow_a_group_of_one)
         control = group.control
         with group.collective_scope():
             group.barrier(SyncReason.JOB, "instep.init", "init")

@@ -112,7 +112,7 @@ class BackwardCollector:
 
     def report(self) -> LoopReport:
         cpu_loss = sum(loss.item() for loss in self._weighted_losses if loss is not None and loss.is_cpu)
-        return LoopReport(cpu_loss, self._loss_type, bool(self._outputs), bool(self._denominators))
+        return LoopReport(cpu_loss, self._loss_type, self._outputs.digest(), bool(self._denominators))
 
     def join(self, end: LoopEnd) -> None:
         if end.fields.has_denominators:

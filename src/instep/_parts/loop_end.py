@@ -38,7 +38,7 @@ class LoopReport(NamedTuple):
 
     cpu_loss: float = 0.0  # its parts' weighted losses, if they are on the CPU
     loss_type: int = 0  # on which the ranks that have a loss must agree
-    has_outputs: bool = False
+    outputs: int = 0  # a digest of their structure and shapes, or 0 if there are none
     has_denominators: bool = False
 
 
@@ -85,7 +85,8 @@ def _header(loop: LoopContext, report: LoopReport) -> Header:
         trained=loop.has_trained,
         under_no_sync=running.under_no_sync,
         reached_other_groups=bool(running.to_sync & running.reached - in_this_group),
-        has_outputs=report.has_outputs,
+        has_outputs=bool(report.outputs),
+        outputs=MustMatch.of(report.outputs),
         has_denominators=report.has_denominators,
         loss_type=MustMatch.of(report.loss_type) if report.loss_type else MustMatch(),
         rng=runtime.run.shared_rng.digest_of_draws(loop.rng_before),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from instep._engine.collectives.gather_trees import gather_encoded
+from instep._engine.collectives.gather_trees import Description, describe, gather_encoded
 from instep._parts import joining, map_autograd
 from instep._parts.context import LoopContext
 from instep._parts.loop_end import LoopEnd, LoopReport
@@ -44,11 +46,25 @@ class PartResults:
     def devices_with_graphs(self) -> set[torch.device]:
         return {tensor.device for tensor in self._tensors if tensor.requires_grad}
 
+    @functools.cached_property
+    def _description(self) -> Description:
+        return describe([self._encoded, map_autograd.describe_graphs(self._tensors), self._positions], self._tensors)
+
+    def digest(self) -> int:
+        """Hash the values' description, after the last part. Ranks whose shapes are equal need not send them."""
+        if not self:
+            return 0
+        return int.from_bytes(hashlib.blake2b(repr(self._description).encode(), digest_size=8).digest(), "little")
+
     def joined(self, ended: LoopEnd) -> Any:
         """Gather all ranks' values, and return the whole batch's result. Collective."""
-        group, message = ended.group, [self._encoded, map_autograd.describe_graphs(self._tensors), self._positions]
+        group, control, transport = ended.group, ended.group.control, ended.exchange.transport
         with group.collective_scope():
-            gathered = gather_encoded(ended.exchange.transport, message, self._tensors, group.device_of, may_share=True)
+            described = self._description
+            descriptions = (
+                control.gather(described) if ended.fields.outputs.differs else [described] * control.world_size
+            )
+            gathered = gather_encoded(transport, descriptions, self._tensors, group.device_of, may_share=True)
         results, origins = [], {}
         for rank, ((encoded, their_graphs, positions), tensors) in enumerate(gathered):
             results += [JsonSerializer(tensors).decode(*each) for each in encoded]
@@ -84,7 +100,7 @@ class MapCollector:
         self._results.add_padding(result)
 
     def report(self) -> LoopReport:
-        return LoopReport(has_outputs=bool(self._results))
+        return LoopReport(outputs=self._results.digest())
 
     def join(self, ended: LoopEnd) -> None:
         self._joined = self._results.joined(ended) if ended.fields.has_outputs else None

@@ -17,6 +17,7 @@ class PartsFields(NamedTuple):
     under_no_sync: bool = False
     reached_other_groups: bool = False  # models on another process group have gradients to average
     has_outputs: bool = False  # to be joined
+    outputs: MustMatch = MustMatchDigest()  # their structure and shapes
     has_denominators: bool = False  # of its parts' losses, which the ranks then compare
     loss_type: MustMatch = MustMatch()  # its dtype and device type
     rng: MustMatch = MustMatchDigest()  # what the script has drawn from the global RNGs since the last batch

@@ -44,7 +44,8 @@ def check_load(things: dict[str, Any]) -> None:
         if not stateful.has_state(thing) and not stateful.is_bare_parameter(thing):
             refuse(f"{name} is a plain value, which no rank could send to a joining rank", _KEEP_IN_AN_OBJECT)
         if stateful.is_sharded(thing):
-            refuse(f"{name} is sharded, so some of its state would die with each rank", "Do not shard it.")
+            problem = f"{name} is sharded, so some of its state would die with each rank"
+            refuse(problem, "Use instep.replicate in place of FSDP2's fully_shard, and leave out instep.shard.")
 
 
 class NoPlainValues(dict[str, Any]):

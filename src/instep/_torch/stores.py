@@ -7,7 +7,7 @@ import ipaddress
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -92,3 +92,18 @@ def keep_the_scripts_store_on_loopback(is_one_host: bool) -> None:
         # This reference keeps the server alive until torch's own store shares it.
         _server = host_if_port_is_free(host, port) if rank == 0 else None
         return original(host, port, rank, *others)
+
+
+def allow_a_group_of_one() -> None:
+    """Let a bare `init_process_group()`, as `fully_shard` calls it, succeed in a process that has no launcher."""
+    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+    original = handlers["env"]
+
+    def handler(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+        if url != "env://" or "RANK" in os.environ:
+            yield from original(url, **options)
+        else:
+            confine_to_loopback()
+            yield dist.HashStore(), 0, 1
+
+    handlers["env"] = handler

@@ -37,13 +37,13 @@ class ControlPlane:
         """Put this rank's bytes at `offset` among `length` zeros, and return the OR of that over the ranks."""
         return self.all_reduce_or(int.from_bytes(own, "little") << 8 * offset, 8 * length).to_bytes(length, "little")
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Any, is_known_to_differ: bool = False) -> list[Any]:
         """Return all ranks' values, sent as JSON. Equal values are sent once, so big ones are cheap to compare."""
         text = json.dumps(value).encode()
         own_key = hashlib.blake2b(text, digest_size=8).digest() + len(text).to_bytes(8, "little")
         # An OR leaves a key and its complement unchanged only if all ranks have the same key.
         with_complement = own_key + bytes(255 - byte for byte in own_key)
-        if self._overlay(with_complement, 0, len(with_complement)) == with_complement:
+        if not is_known_to_differ and self._overlay(with_complement, 0, len(with_complement)) == with_complement:
             return [json.loads(text)] * self.world_size
         joined = self.gather_bytes(own_key)
         keys = [joined[start : start + len(own_key)] for start in range(0, len(joined), len(own_key))]

@@ -16,6 +16,7 @@ from instep._tensors.serialization import JsonSerializer
 from instep._transport.connect import Transport
 
 DeviceOf = Callable[[str], torch.device]  # returns this rank's device of a type
+Description = tuple[str, list[Any]]
 _ALIGNMENT = 16  # bytes, so that a slice of the gathered bytes can be viewed as any dtype
 # An all-gather pads each rank's bytes to the longest. Above this total, each rank broadcasts its own, in less memory.
 _MOST_PADDED_BYTES = 32 * 2**20
@@ -25,17 +26,26 @@ def gather_pytrees(transport: Transport, tree: Any, sender: str, device_of: Devi
     """Return every rank's tree. `sender` names the caller in an error."""
     tensors: list[Tensor] = []
     encoded = JsonSerializer(tensors).encode(tree, sender)
-    gathered = gather_encoded(transport, encoded, tensors, device_of)
+    descriptions = transport.control.gather(describe(encoded, tensors))
+    gathered = gather_encoded(transport, descriptions, tensors, device_of)
     return [JsonSerializer(their_tensors).decode(*theirs) for theirs, their_tensors in gathered]
 
 
+def describe(encoded: Any, tensors: Sequence[Tensor]) -> Description:
+    """Return all that the other ranks must know of a JSON value and its tensors, before those can be sent."""
+    # As text, since `gather` returns one object for all ranks whose values are equal, and the script may modify these.
+    return json.dumps(encoded), [[each.shape, dtype_name(each.dtype), each.device.type] for each in tensors]
+
+
 def gather_encoded(
-    transport: Transport, encoded: Any, tensors: Sequence[Tensor], device_of: DeviceOf, may_share: bool = False
+    transport: Transport,
+    descriptions: Sequence[Description],
+    tensors: Sequence[Tensor],
+    device_of: DeviceOf,
+    may_share: bool = False,
 ) -> list[tuple[Any, list[Tensor]]]:
     """Return every rank's JSON value, with copies of its tensors. If it `may_share`, this rank's need not be copies."""
-    own_specs = [[tensor.shape, dtype_name(tensor.dtype), tensor.device.type] for tensor in tensors]
-    # As text, since `gather` returns one object for all ranks whose values are equal, and the script may modify these.
-    texts, specs_by_rank = zip(*transport.control.gather([json.dumps(encoded), own_specs]), strict=True)
+    texts, specs_by_rank = zip(*descriptions, strict=True)
     received: list[dict[int, Tensor]] = [{} for _ in texts]
     for device_type in sorted({device_type for specs in specs_by_rank for *_, device_type in specs}):
         slices_by_rank = [_byte_slices(specs, device_type) for specs in specs_by_rank]
