@@ -41,10 +41,33 @@ class _RankFailure(NamedTuple):
 
 
 def launch(function: Callable[..., Result], n: int, *args: Any, **kwargs: Any) -> list[Result]:
-    """Call `function(*args, **kwargs)` in `n` new processes, as torchrun would start them. Not collective.
+    """Run a function on `n` new ranks of this host, from a notebook or a plain script. Not collective.
 
-    Return the ranks' results in rank order. If ranks fail, the first exception is raised here, with that rank's
-    traceback as its cause.
+    The ranks are new interpreters, as under torchrun, so this works after CUDA has started, and needs no `if __name__`
+    guard. They get the function and whatever it uses by cloudpickle. Call `instep.init()` inside it.
+
+    Args:
+        function: What each rank runs.
+        n: The number of ranks.
+        *args: Positional arguments for the function.
+        **kwargs: Keyword arguments for the function.
+
+    Returns:
+        What the function has returned on each rank, in rank order.
+
+    Raises:
+        Exception: The first exception that a rank has raised, with that rank's traceback as its cause.
+        PeerError: A rank has died without an exception.
+
+    Examples:
+        ```python
+        import instep
+
+        def work(offset):
+            return instep.init().rank + offset
+
+        print(instep.launch(work, 2, 10))  # prints: [10, 11]
+        ```
     """
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

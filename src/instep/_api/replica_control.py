@@ -23,11 +23,29 @@ from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError
 
 @contextlib.contextmanager
 def no_sync(*modules: nn.Module) -> Iterator[None]:
-    """Return a context in which the gradients of these models, or of all if none is named, stay local. Not collective.
+    """Return a context in which gradients stay local, as for gradient accumulation. Not collective.
 
     What counts is where `backward()` runs, and not the forward pass. The next backward pass or optimizer step outside
-    the context averages the gradients. A step inside it is local training, and suspends the model's drift check until
-    `sync`.
+    the context averages the gradients. An optimizer step inside it is local training, as in local SGD, and suspends the
+    model's drift check until `instep.sync`.
+
+    Args:
+        *modules: The replicated models whose gradients stay local. If you name none, those of all models do.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(1, 1).to(job.device))
+        x = torch.tensor([job.rank + 1.0], device=job.device)
+        with instep.no_sync():
+            model(x).backward()
+        job.print(model.weight.grad.item())  # prints: 1.0
+        model(x).backward()  # this averages the sum of both passes
+        job.print(model.weight.grad.item())  # prints: 3.0
+        ```
     """
     with runtime.no_sync([_find_replica(module, "no_sync")[1] for module in modules]):
         yield
@@ -37,8 +55,27 @@ def no_sync(*modules: nn.Module) -> Iterator[None]:
 def sync(module: Any, *others: Any) -> None:
     """Copy rank 0's state of each argument to all ranks now. Collective.
 
-    An argument is a replicated model, its optimizer, or anything else that has `state_dict` and `load_state_dict`,
-    such as a scheduler or a loss scaler.
+    Call it after rank 0 alone has changed something, such as by loading weights. Only numbers, strings, tensors, and
+    containers of them are sent.
+
+    Args:
+        module: A replicated model, whose parameters and persistent buffers are copied. Or an optimizer, whose settings
+            are copied, and also its state for replicated parameters, unless it is sharded. Or anything else that has
+            `state_dict` and `load_state_dict`, such as a scheduler, a loss scaler or a sampler.
+        *others: More things of those kinds.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(1, 1).to(job.device))
+        if job.rank == 0:
+            torch.nn.init.constant_(model.bias, 7)
+        instep.sync(model)
+        job.print(instep.gather_objects([model.bias.item()]))  # prints: [7.0, 7.0]
+        ```
     """
     with runtime.outside_backward("sync"):
         with_groups = [_with_group(stateful) for stateful in (module, *others)]
@@ -70,23 +107,76 @@ def _with_group(stateful: Any) -> tuple[ReplicaGroup | None, Any]:
 
 @disable_compile
 def verify(module: nn.Module) -> None:
-    """Compare the ranks' parameters and persistent buffers now, and raise `DriftError` if any differ. Collective."""
+    """Compare all of the ranks' parameters and persistent buffers now, bit for bit. Collective.
+
+    Training checks a slice of the weights at each step by itself. Call this when you want the whole answer at once.
+
+    Args:
+        module: A replicated model.
+
+    Raises:
+        DriftError: Some of them differ. NaNs in the same places count as equal.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(4, 1).to(job.device))
+        instep.verify(model)
+        job.print("the ranks agree")  # prints: the ranks agree
+        ```
+    """
     with runtime.outside_backward("verify"):
         whole_models.verify(*_find_connected_replica(module, "verify"))
 
 
 @disable_compile
 def skip() -> None:
-    """Take the place of `backward()` on a rank that leaves out a batch. Collective.
+    """Take the place of `loss.backward()` on a rank that leaves out its batch. Collective.
 
-    This rank adds nothing to the gradients, and receives their mean as the others do. Inside `no_sync` it does nothing.
+    This rank adds zero to the gradients, and receives the mean over all ranks as the others do, so it must still call
+    `optimizer.step()`. Inside `instep.no_sync` it does nothing.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(1, 1).to(job.device))
+        if job.rank == 1:  # say, its batch was corrupt
+            instep.skip()
+        else:
+            model(torch.ones(1, device=job.device)).backward()
+        job.print(model.weight.grad.item())  # prints: 0.5
+        ```
     """
     with runtime.outside_backward("skip"):
         backward.skip()
 
 
 def release(module: nn.Module) -> None:
-    """Stop replicating a model on this rank, which makes it an ordinary local model again. Not collective."""
+    """Stop replicating a model on this rank, which makes it an ordinary local model again. Not collective.
+
+    Dropping the last reference to the model does the same.
+
+    Args:
+        module: A replicated model.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(1, 1).to(job.device))
+        instep.release(model)
+        model(torch.tensor([job.rank + 1.0], device=job.device)).backward()
+        job.print(instep.gather_objects([model.weight.grad.item()]))  # prints: [1.0, 2.0]
+        ```
+    """
     inner = unwrapped(module, "release")
     with runtime.outside_backward("release"):
         if not runtime.was_released(inner):

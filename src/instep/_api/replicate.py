@@ -40,25 +40,52 @@ def replicate(
     buffers: Mapping[str, BufferRule] | None = None,
     reduce_dtype: torch.dtype | None = None,
 ) -> Module:
-    """Copy rank 0's parameters and buffers to all ranks, and average the module's gradients from now on. Collective.
+    """Copy rank 0's parameters and buffers to all ranks, and all-reduce the model's gradients from now on. Collective.
+
+    This takes the place of wrapping the model in DDP. After a plain `loss.backward()`, each `.grad` holds the mean over
+    the ranks, whichever of the model's methods computed the loss. See [how gradients are
+    synchronised](../concepts/gradient-sync.md).
 
     Args:
-        module: The model.
-        process_group: The ranks that share the model. By default it is the default group, which is started
-            from torchrun's variables if need be. Under plain `python` there is one rank.
-        ignore: Names or glob patterns of parameters and buffers that stay local.
-        on_drift: What to do about weights that differ between ranks: "raise", "warn", "ignore", or
-            "heal", which copies rank 0's weights and optimizer state and warns.
-        timeout: Seconds to wait for another rank, for all models on the group. By default, the group's timeout.
-        bucket_cap_mb: The size of the buckets in which gradients are all-reduced over a process group.
-        overlap: Whether buckets are launched while the backward pass still runs. Turn it off if your own code calls
-            collectives during backward.
-        buffers: For names or glob patterns of buffers, how the ranks' values are combined: "sum", "mean", "min"
-            or "max". "sum" adds up each rank's change. "rank0" keeps rank 0's value.
-        reduce_dtype: A narrower dtype in which gradients are sent, such as torch.bfloat16. `.grad` keeps its dtype.
+        module: The model, already on its device.
+        process_group: The ranks that share the model. By default it is the default group, which is started from [the
+            launcher's variables](environment.md) if there is none. Under plain `python` there is one rank.
+        ignore: Names or glob patterns of parameters and buffers that stay local to each rank. Each of them must match
+            something.
+        on_drift: What to do if [the ranks' weights come to differ](errors.md#drifterror). `"raise"` raises
+            `DriftError`. `"warn"` warns once, and checks no more until `instep.sync`. `"heal"` gives all ranks rank 0's
+            weights and optimizer state, and warns. `"ignore"` turns the check off.
+        timeout: How long to wait for another rank, in seconds or as a `timedelta`. It holds for all models on the
+            process group. By default it is the group's own timeout.
+        bucket_cap_mb: The size, in megabytes, of the buckets in which gradients are all-reduced during backward, over a
+            process group. By default it is 4 on the CPU and 25 on an accelerator. On an accelerator, the first bucket
+            holds 1 MB at most, and the last ones less than the cap.
+        overlap: Whether buckets are sent while the backward pass still runs. Pass `False` if [your own code calls
+            collectives during backward](../accelerators.md#your-own-collectives-inside-backward). `INSTEP_OVERLAP=0`
+            does that for all models.
+        buffers: A dict from names or glob patterns of buffers to the rule that combines the ranks' values. `"sum"` adds
+            up each rank's change, `"mean"`, `"min"` and `"max"` combine the values, and `"rank0"` keeps rank 0's. The
+            first pattern that matches counts. Torch's own layers need no rule.
+        reduce_dtype: A floating dtype, such as `torch.bfloat16`, in which wider gradients are sent. `.grad` keeps its
+            dtype. The result then depends on the number of ranks: see [making a job faster](../how-to/speed.md).
 
     Returns:
-        The module itself, with no wrapper: the same object, class and `state_dict` keys.
+        The module itself, with no wrapper. Its class and its `state_dict` keys stay as they were.
+
+    Raises:
+        MismatchError: The ranks' models differ in names, shapes, dtypes or tied weights, or their settings differ.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(1, 1).to(job.device))
+        x = torch.tensor([job.rank + 1.0], device=job.device)  # 1 on rank 0, and 2 on rank 1
+        model(x).backward()
+        job.print(model.weight.grad.item())  # prints: 1.5
+        ```
     """
     inner = unwrapped(module, "replicate")
     on_drift = arguments.checked_on_drift("on_drift", on_drift)

@@ -23,10 +23,33 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 @disable_compile
 def shard(optimizer: AnyOptimizer) -> AnyOptimizer:
-    """Split an optimizer's state among the ranks, as ZeRO stage 1 does, and return the optimizer, changed in place.
+    """Split an optimizer's state among the ranks to save memory, as ZeRO stage 1 does.
 
     Each rank keeps the state of some parameters, steps those, and sends the others the new weights. This call sends
-    nothing, but every rank must make it, after `replicate`.
+    nothing, but every rank must make it, after `instep.replicate`. Save the optimizer with `instep.save`, since its own
+    `state_dict()` raises once the state is split. See [when it does not fit in memory](../how-to/memory.md).
+
+    Args:
+        optimizer: Any optimizer that updates each parameter on its own. All of torch's do, except LBFGS.
+
+    Returns:
+        The same optimizer, changed in place.
+
+    Raises:
+        ValueError: The optimizer couples its parameters, wraps another, or holds no replicated parameter.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(4, 4).to(job.device))
+        optimizer = instep.shard(torch.optim.AdamW(model.parameters()))
+        model(torch.ones(4, device=job.device)).sum().backward()
+        optimizer.step()
+        job.print(f"{len(optimizer.state)} of 2 parameters")  # prints: 1 of 2 parameters
+        ```
     """
     if not isinstance(optimizer, Optimizer):
         raise ArgumentTypeError(

@@ -44,9 +44,37 @@ class _LoadPlan(TypedDict):
 
 @disable_compile
 def load(path: str | os.PathLike[str], *, missing_ok: bool = False, **things: Any) -> dict[str, Any]:
-    """Load each thing's saved state into it, restore the RNG state, and return the file's plain values. Collective.
+    """Load a checkpoint that `instep.save` has written, on any number of ranks. Collective.
 
-    A plain value among the things is the default that comes back if there is no file. A failed check changes nothing.
+    Each thing that has a `state_dict` gets its saved state. The global generators and any saved gradients are restored
+    too. The file is checked first, and after a failed check nothing has changed. An error is raised on every rank. See
+    [checkpoints](../how-to/checkpoints.md).
+
+    Args:
+        path: A local path, or [a URL](../how-to/object-storage.md).
+        missing_ok: Whether to go on if there is no file, as at the first start of a job.
+        **things: What to load into, by the names that `save` got. Every name must be in the file. A plain value here is
+            the default that comes back if there is no file.
+
+    Returns:
+        A dict of the file's plain values. With `missing_ok` and no file, it has the plain values among `things`.
+
+    Raises:
+        OSError: The file cannot be read. A URL's missing driver or bucket, or a refused login, raises even with
+            `missing_ok`.
+        ValueError: The file is damaged, lacks a name, or does not fit one of the things.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(4, 1).to(job.device))
+        job.print(instep.load("new.pt", missing_ok=True, model=model, best=9.0))  # prints: {'best': 9.0}
+        instep.save("new.pt", model=model, best=0.25)
+        job.print(instep.load("new.pt", missing_ok=True, model=model, best=9.0))  # prints: {'best': 0.25}
+        ```
     """
     path = checkpoint_file.check_arguments(path, things)
     return runtime.fault_tolerance.load(path, things, functools.partial(_load, path, missing_ok, things))

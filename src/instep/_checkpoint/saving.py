@@ -21,10 +21,33 @@ from instep._utils.errors import ArgumentTypeError, RefusalError
 
 @disable_compile
 def save(path: str | os.PathLike[str], *, wait: bool = True, **things: Any) -> None:
-    """Write a checkpoint with each thing's `state_dict`, or the value itself, and the RNG state. Collective.
+    """Write a checkpoint that loads on any number of ranks. Collective.
 
-    Any former file stays whole until the new one is. With `wait=False` this returns once the state has been copied, and
-    the file is written in the background.
+    The file has the things that you pass, the state of the global generators, and any gradients of those models that
+    still wait for an optimizer step. Only rank 0 writes it, and any former file stays whole until the new one is
+    complete. An error is raised on every rank. See [checkpoints](../how-to/checkpoints.md).
+
+    Args:
+        path: A local path, or [a URL](../how-to/object-storage.md) such as `"s3://bucket/run.pt"`. It must not end in
+            `.safetensors`, since the file is in torch's format.
+        wait: With `False`, this returns once the state has been copied, and the file is written in the background.
+        **things: What to save, by name. Each is something with a `state_dict`, a generator, a parameter, or a plain
+            value such as a number, a tensor or a dict of them.
+
+    Raises:
+        OSError: The file could not be written.
+        DriftError: The replicated weights differ between the ranks. Nothing is written.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(4, 1).to(job.device))
+        instep.save("run.pt", model=model, best=0.25)
+        job.print(list(torch.load("run.pt")["model"]))  # prints: ['weight', 'bias']
+        ```
     """
     if not isinstance(wait, bool):
         raise ArgumentTypeError(

@@ -33,28 +33,57 @@ from instep._utils.errors import ArgumentError, ArgumentTypeError
 
 
 class Batches:
-    """Iterates over global batches. Each is cut into parts (microbatches), which are shared out among the ranks.
+    """Takes the place of the DataLoader and its sampler, and iterates over batches that all ranks share.
 
-    With `parts`, the samples and the random numbers of each part do not depend on the number of ranks.
+    Each batch is cut into [parts](../concepts/parts.md), which are microbatches, and each rank runs some of them. If
+    you pass `parts`, the samples and the random numbers of each part do not depend on the number of ranks.
+
+    A `for` loop over it gives the rest of the present epoch, one `instep.Batch` at a time. After a `break` or a resume,
+    the next loop goes on at the next batch. Every rank must run each batch. Of the attributes, only `epoch`, `step`,
+    `batch_size` and `parts` can be set, and setting another raises `AttributeError`.
 
     Args:
-        dataset: A map-style dataset; or a function `(index, count)` that opens one of `parts` shards of a stream; or an
-            `IterableDataset`, which every rank reads whole.
-        batch_size: The samples of a batch, on all ranks together.
-        parts: Into how many a batch is cut. By default there is one for each rank, and the run depends on their number.
-            "auto" starts with that, and doubles the parts whenever one runs out of memory.
-        shuffle: Whether each epoch has an order of its own.
-        seed: By default each `Batches` has its own, which follows from `instep.init`'s.
-        drop_last: Whether to leave out a short last batch.
-        process_group: The ranks that share the batches, which are those that share the models.
-        sampler: Gives the order of the samples, for all ranks together.
-        batch_sampler: Gives the samples of one part after another, in place of `batch_size`.
-        count: Counts the tokens in a part's data. The parts' losses are then weighted by tokens, and not by samples.
-        device: To which each part is moved, without blocking, when its turn comes.
-        bitwise: Whether `batch.backward` gives the same bits on any number of ranks. It needs `parts`.
-        balance: Whether faster ranks take more of the parts. It needs `parts`.
-        check_purity: Whether to watch some passes of each function, and refuse one that is impure or returns no mean.
-        options: The DataLoader's, for workers, collating and pinning.
+        dataset: A map-style dataset. Or [a stream](../how-to/streams.md), which is a function `(index, count)` that
+            opens one of `parts` shards, or an `IterableDataset`, which every rank reads whole.
+        batch_size: The global batch size, which counts the samples of all ranks together.
+        parts: Into how many microbatches a batch is cut. By default there is one for each rank, and dropout,
+            augmentation and BatchNorm then depend on the number of ranks. `"auto"` starts with one for each rank, and
+            doubles them whenever one [runs out of memory](../how-to/memory.md).
+        shuffle: Whether each epoch has a random order of its own.
+        seed: The seed of that order, and of the parts' random numbers. By default each `Batches` has its own, which
+            follows from that of `instep.init`.
+        drop_last: Whether to leave out a last batch that is short.
+        process_group: The ranks that share the batches, which must be those that share the models. By default it is the
+            default group.
+        sampler: Gives the order of the samples for all ranks together, as it would in one process.
+        batch_sampler: Gives the samples of one part after another. Leave out `batch_size` if you pass it.
+        count: A function that gets a part's data and counts its tokens, or whatever else the loss is a mean over. The
+            parts' losses are then weighted by that count, and not by their samples.
+        device: The device to which each part is moved, without blocking, when its turn comes. This moves tensors,
+            anything with a `to` method, and what is inside mappings, sequences, dataclasses and objects with a
+            `pin_memory` method. Each keeps its class.
+        bitwise: Whether `batch.backward` gives [the same bits](../concepts/reproducibility.md) on any number of ranks.
+            It needs `parts`.
+        balance: Whether faster ranks take more of the parts, so that [a slow rank](../how-to/speed.md) delays the
+            others less. It needs `parts`.
+        check_purity: Whether to watch some calls of each function, and refuse one whose result depends on another part,
+            or whose loss is no mean over the samples.
+        **options: The DataLoader's `num_workers`, `collate_fn`, `pin_memory`, `pin_memory_device`, `timeout`,
+            `worker_init_fn`, `multiprocessing_context`, `prefetch_factor` and `persistent_workers`. A worker loads one
+            part at a time.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        batches = instep.Batches(torch.arange(10), batch_size=4, parts=2, device=job.device)
+        job.print(len(batches.dataset), len(batches))  # prints: 10 3
+        while batches.epoch < 2:
+            sizes = [len(batch.map(lambda x: x)) for batch in batches]
+        job.print(sizes, batches.step)  # prints: [4, 4, 2] 6
+        ```
     """
 
     def __init__(
@@ -142,7 +171,7 @@ class Batches:
             )
 
     def __len__(self) -> int:
-        """Count the batches of the present epoch."""
+        """Return the number of batches in the whole present epoch. A stream has no length, and raises `TypeError`."""
         layout = self._layout(self.epoch)
         if self._source.kind == "stream":
             raise ArgumentTypeError("the batches of a stream have no length.\nCount your steps instead.")
@@ -153,11 +182,15 @@ class Batches:
 
     @property
     def dataset(self) -> Any:
+        """The dataset or the stream that was passed."""
         return self._source.dataset
 
     @property
     def step(self) -> int:
-        """The batches that have been used or passed over, in all epochs."""
+        """The number of batches that have been used or passed over, in all epochs.
+
+        A checkpoint keeps it. Setting it changes the count, and not the position in the data.
+        """
         return known_step(self._cursor.step)
 
     @step.setter
@@ -167,7 +200,7 @@ class Batches:
 
     @property
     def epoch(self) -> int:
-        """The epochs that have ended. Set it to go to the start of one."""
+        """The number of epochs that have ended. Set it on every rank to go to the start of that epoch."""
         return self._cursor.epoch
 
     @epoch.setter
@@ -181,7 +214,23 @@ class Batches:
 
     @property
     def batch_size(self) -> int | None:
-        """The samples of a batch. Set it on every rank, and the next batch has the new size."""
+        """The global batch size, or `None` with a `batch_sampler`.
+
+        Set it on every rank, and the next batch has the new size. A checkpoint keeps the change.
+
+        Examples:
+            ```python
+            import instep
+            import torch
+
+            job = instep.init(seed=0)
+            batches, sizes = instep.Batches(torch.arange(14), batch_size=2), []
+            for batch in batches:
+                sizes.append(len(batch.map(lambda x: x)))
+                batches.batch_size *= 2
+            job.print(sizes)  # prints: [2, 4, 8]
+            ```
+        """
         return self._batch_size or None
 
     @batch_size.setter
@@ -196,7 +245,23 @@ class Batches:
 
     @property
     def parts(self) -> int:
-        """Into how many a batch is cut. Set it on every rank, and each batch that has not yet been run has so many."""
+        """Into how many parts a batch is cut. Under `parts="auto"` it is the number that has been reached.
+
+        Set it on every rank, and each batch that has not been run yet has so many. A checkpoint keeps the change. It
+        cannot be changed with `bitwise=True`, a `batch_sampler` or a stream of shards.
+
+        Examples:
+            ```python
+            import instep
+            import torch
+
+            job = instep.init(seed=0)
+            batches = instep.Batches(torch.arange(8), batch_size=8, parts=2)
+            batches.parts = 4
+            for batch in batches:
+                job.print(batch.map(len))  # prints: [2, 2, 2, 2]
+            ```
+        """
         return self._parts.for_ranks(own_rank(self._process_group)[1])
 
     @parts.setter
@@ -377,7 +442,30 @@ class Batches:
         return settings
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position, which loads on any number of ranks. Of a stream's shards, it has only this rank's."""
+        """Return the position in the data, which loads on any number of ranks. Not collective.
+
+        Usually you pass the batches to `instep.save`, which calls this. For a stream of shards you must, since this has
+        only the positions of this rank's shards.
+
+        Returns:
+            A dict with `version`, which is 2, and `epoch`, `batch`, `step`, `dataset_size`, `batch_size`, `shuffle`,
+            `drop_last` and `seed`. It may also have `source`, `parts`, `set_parts`, `auto_parts`, `places`, `digest`,
+            `sizes` or `threads`. Version 1 has none of those, and no `step`.
+
+        Examples:
+            ```python
+            import instep
+            import torch
+
+            job = instep.init(seed=0)
+            batches = instep.Batches(torch.arange(8), batch_size=4)
+            next(iter(batches)).map(len)  # run one batch
+            resumed = instep.Batches(torch.arange(8), batch_size=4)
+            resumed.load_state_dict(batches.state_dict())
+            for batch in resumed:
+                job.print(batch.map(lambda x: x))  # prints: tensor([4, 5, 6, 7])
+            ```
+        """
         state = {"version": 2, "epoch": self.epoch, "batch": self._cursor.batch, **self._settings()}
         if self._cursor.step is not None:
             state["step"] = self._cursor.step
@@ -388,7 +476,15 @@ class Batches:
         return state | self._parts.state() | self._source.state_at(self.epoch, self._cursor.batch)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position. In mid-epoch, the settings must be those with which it was saved."""
+        """Go to a saved position, so that the next loop goes on from there. Call it on every rank.
+
+        Args:
+            state: What `state_dict` has returned, on any number of ranks.
+
+        Raises:
+            ValueError: The state is from mid-epoch, and was saved with another length of the dataset, or another
+                `batch_size`, `shuffle`, `drop_last` or `seed`.
+        """
         saved_state.check_format(state)
         if self._is_bitwise and (threads := state.get("threads")) not in (None, torch.get_num_threads()):
             conditions.refuse(f"the run began with {threads} CPU threads", f"Set OMP_NUM_THREADS={threads}.")

@@ -28,11 +28,35 @@ class _StartingPoint(NamedTuple):
 
 
 class DistributedSampler(data.DistributedSampler[Sample]):
-    """Torch's sampler, with the same arguments and order, but each iteration is a new epoch without `set_epoch`.
+    """Torch's `DistributedSampler` with the same order, but it needs no `set_epoch`, and resumes in mid-epoch.
 
-    An iteration that is broken off before any training, such as `next(iter(loader))`, changes nothing.
-    With `pad=False`, no sample is repeated to even out the ranks, so each is seen exactly once.
-    None of its methods is collective.
+    Use it with a DataLoader of your own. `instep.Batches` needs no sampler. None of its methods is collective.
+
+    Each pass over it is a new epoch. A pass counts once it is complete, or once all ranks have trained while it was
+    their latest. Any other pass, such as `next(iter(loader))` on one rank, changes nothing. Ranks that begin to train
+    on different epochs get a `MismatchError`. Under stock DDP there is no such check, and any new autograd graph counts
+    as training.
+
+    Args:
+        dataset: A map-style dataset.
+        num_replicas: The number of ranks. By default it is the world size.
+        rank: This process's rank among them. By default it is its rank in the job.
+        shuffle: Whether each epoch has a random order of its own.
+        seed: The seed of that order, which must be the same on all ranks.
+        drop_last: Whether to leave out the last samples, so that all ranks get equally many.
+        pad: Whether to repeat samples, as torch's does, so that all ranks get equally many. With `False` each sample is
+            seen exactly once, and the ranks may get different numbers of batches.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        sampler = instep.DistributedSampler(range(5), shuffle=False, pad=False)
+        loader = torch.utils.data.DataLoader(range(5), batch_size=4, sampler=sampler)
+        job.print(instep.gather(list(loader)).tolist())  # prints: [0, 2, 4, 1, 3]
+        ```
     """
 
     def __init__(
@@ -113,9 +137,16 @@ class DistributedSampler(data.DistributedSampler[Sample]):
         self.epoch = epoch
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
-        """Return the epoch and the position in it, without the samples that a DataLoader's workers have read ahead.
+        """Return the epoch and the position in it. One rank's state serves all ranks.
 
-        If other code reads ahead, pass the number of this epoch's samples that this rank has `consumed`.
+        Samples that a DataLoader's workers have read ahead are not counted.
+
+        Args:
+            consumed: The number of this epoch's samples that this rank has used. Pass it if your own code reads ahead.
+                A DataLoader with workers needs it too, if it has `in_order=False` or a batch sampler of your own.
+
+        Raises:
+            ValueError: The DataLoader needs `consumed`, and you have not passed it.
         """
         current, start = self._current_iteration(), self._starting_point
         fix = "Pass consumed=, with the number of this epoch's samples that this rank has used."
@@ -135,9 +166,14 @@ class DistributedSampler(data.DistributedSampler[Sample]):
         return state | self._order_settings()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next iteration go on from a saved position. Any rank's state serves all ranks.
+        """Make the next pass go on from a saved position.
 
-        The number of ranks, the seed, `shuffle` and the dataset's size may have changed only between two epochs.
+        Args:
+            state: What `state_dict` has returned on any rank.
+
+        Raises:
+            ValueError: The state is from mid-epoch, and the number of ranks, the seed, `shuffle` or the dataset's size
+                has changed. They may change between two epochs, which includes after the last batch.
         """
         if missing := {"epoch", "position", "finished", *self._order_settings()} - state.keys():
             raise ArgumentError(f"the sampler's state lacks {sorted(missing)}.\nPass what state_dict() returned.")

@@ -41,12 +41,28 @@ _STOCK_ONLY = ("_module_parameters", "modules_buffers", "named_module_buffers", 
 
 
 class DistributedDataParallel(StockShims, InstepWrapper, StockDDP):  # type: ignore[misc]
-    """Replaces `torch.nn.parallel.DistributedDataParallel`, with the same arguments. Constructing it is collective.
+    """A drop-in for `torch.nn.parallel.DistributedDataParallel`. Constructing it is collective.
 
-    Gradients are averaged whether the script calls the wrapper or the module inside, as with `instep.replicate`.
-    The one new argument, `on_drift`, is that of `replicate`. It defaults to INSTEP_ON_DRIFT, or else to "raise".
+    It takes all of torch's arguments, and keeps `.module` and the `module.` prefix of its keys. It is a subclass of
+    torch's, so `isinstance` holds, but it never runs torch's constructor. Gradients are averaged whether the script
+    calls the wrapper or the module inside, as with `instep.replicate`. [Moving from DDP](../how-to/migration.md) lists
+    the differences. As torch's does, it needs a process group, so start the example with torchrun.
 
-    The class inherits from torch's for `isinstance` and for its plain helpers, but never runs torch's constructor.
+    Args:
+        on_drift: The one new argument, which is that of `instep.replicate`. By default it is the value of
+            `INSTEP_ON_DRIFT`, or else `"raise"`.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        ddp = instep.DistributedDataParallel(torch.nn.Linear(1, 1).to(job.device))
+        x = torch.tensor([job.rank + 1.0], device=job.device)
+        ddp.module(x).backward()  # stock DDP would not average this
+        job.print(ddp.module.weight.grad.item())  # prints: 1.5
+        ```
     """
 
     _last_pass_was_local = False  # the last forward pass with gradients was under `no_sync`

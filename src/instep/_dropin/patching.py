@@ -95,12 +95,23 @@ class Patch:
 
 
 def patch() -> Patch:
-    """Put instep's `DistributedDataParallel` in the place of torch's, also where that is already imported.
+    """Put instep's `DistributedDataParallel` in the place of torch's. Not collective.
 
-    Subclasses of torch's then derive from instep's, and torch's `SyncBatchNorm` works on the CPU too. Not collective.
+    This also reaches modules that have already imported torch's class, and its subclasses, but not a local variable
+    that holds it. Torch's `SyncBatchNorm` then works on the CPU too. `instep run` calls this in every rank.
 
     Returns:
-        An object that takes the patch back, with `undo()` or as a context manager.
+        An object that takes the patch back, when you call its `undo()` or leave it as a context manager.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init()
+        with instep.patch():  # or call it once, and keep the patch
+            job.print(torch.nn.parallel.DistributedDataParallel is instep.DistributedDataParallel)  # prints: True
+        ```
     """
     return Patch()
 

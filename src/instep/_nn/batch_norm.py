@@ -22,10 +22,22 @@ _TINY = 1e-12  # keeps the fused kernel's inverse finite for a constant channel
 
 
 class SyncBatchNorm(BatchNormBase):
-    """Like `torch.nn.SyncBatchNorm`, with the same arguments and `state_dict` keys, but on any device.
+    """BatchNorm over all ranks' batches, with the arguments and `state_dict` keys of torch's, but on any device.
 
-    In training, its forward and backward passes are collective, so every rank must run it, if only on an empty batch.
-    The ranks' batches may differ in size. In `eval()` it is local.
+    In training, its forward pass and its backward pass each make one collective call, so every rank must run it. The
+    ranks' batches may differ in size, and may be empty. In `eval()` it makes no collective call. It works under stock
+    DDP too. Inside a `Batches` that has `parts` it is refused: see [BatchNorm](../how-to/batch-norm.md).
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init()
+        norm = instep.SyncBatchNorm(1, momentum=1.0).to(job.device)
+        norm(torch.full((2, 1), job.rank + 1.0, device=job.device))
+        job.print(norm.running_mean.item())  # prints: 1.5
+        ```
     """
 
     def __init__(
@@ -55,9 +67,25 @@ class SyncBatchNorm(BatchNormBase):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: dist.ProcessGroup | None = None) -> nn.Module:
-        """Replace every batch norm in `module`, and return the result. Not collective.
+        """Replace every batch norm in a module with this class. Not collective.
 
-        The new layers hold the same parameter and buffer objects as the old ones.
+        Args:
+            module: The model, or a single layer.
+            process_group: The ranks whose batches are normalised together. By default it is the default group.
+
+        Returns:
+            The converted module. The new layers hold the same parameter and buffer objects as the old ones.
+
+        Examples:
+            ```python
+            import instep
+            import torch
+
+            job = instep.init()
+            model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+            model = instep.SyncBatchNorm.convert_sync_batchnorm(model)
+            job.print(type(model[1]).__name__)  # prints: SyncBatchNorm
+            ```
         """
         converted: dict[int, tuple[nn.Module, nn.Module]] = {}  # by id: the old module, which keeps its id, and the new
 

@@ -26,10 +26,29 @@ def _canonical_device(name: Device) -> torch.device:
 
 
 class DataParallel(nn.Module):
-    """Like `torch.nn.DataParallel`, but the module's own methods are split across the devices too.
+    """Like `torch.nn.DataParallel`, but the module's own methods are split across the devices, as `forward` is.
 
     It runs in one process, and calls no collective. Only the first device's chunk of the batch updates buffers. A call
     with no tensor to split runs once, on the module itself.
+
+    Args:
+        module: The model, which must be on the first of the devices.
+        device_ids: Any list of devices, even `["cpu", "cpu"]`. By default it is all accelerators, or else the CPU.
+        output_device: Where the results are joined. By default it is the first device.
+        dim: The dimension along which the inputs are split.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        class Net(torch.nn.Module):
+            def chunk_size(self, x):
+                return torch.tensor(len(x))
+
+        model = instep.DataParallel(Net(), ["cpu", "cpu"])
+        instep.init().print(model.chunk_size(torch.ones(6)).tolist())  # prints: [3, 3]
+        ```
     """
 
     def __init__(

@@ -36,23 +36,84 @@ def describe_error(error: BaseException) -> ErrorDescription:
 
 
 class InstepError(RuntimeError):
-    """The base of every error that instep raises."""
+    """The base class of instep's errors. One for a wrong argument is also a `ValueError` or a `TypeError`.
+
+    Each message gives the cause, and then the fix. [Errors and warnings](errors.md) lists them all.
+
+    Examples:
+        ```python
+        import instep
+
+        job = instep.init()
+        try:
+            instep.Batches(range(8), batch_size=2, parts=4)
+        except instep.InstepError as error:
+            job.print(str(error).splitlines()[0])  # prints: parts is 4, but a batch has 2 samples.
+        ```
+    """
 
 
 class MismatchError(InstepError):
-    """The ranks disagree on the model, or on the point that training has reached."""
+    """The ranks disagree on the model, or on the point that training has reached. It is raised on every rank.
+
+    No optimizer has stepped on a wrong gradient. See [its usual causes](errors.md#mismatcherror).
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init()
+        try:
+            instep.replicate(torch.nn.Linear(4, 1 + job.rank).to(job.device))
+        except instep.MismatchError:
+            job.print("the models differ")  # prints: the models differ
+        ```
+    """
 
 
 class DriftError(InstepError):
-    """The ranks' weights differ."""
+    """The ranks' weights differ. It is raised on every rank.
+
+    Training can go on after `instep.sync`. See [its usual causes](errors.md#drifterror).
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init()
+        model = instep.replicate(torch.nn.Linear(4, 1).to(job.device))
+        torch.nn.init.constant_(model.bias, job.rank)
+        try:
+            instep.verify(model)
+        except instep.DriftError:
+            instep.sync(model)
+            job.print("all have rank 0's weights")  # prints: all have rank 0's weights
+        ```
+    """
 
 
 class PeerError(InstepError):
-    """Another rank failed or is gone.
+    """Another rank has failed or is gone. See [what to do then](errors.md#peererror).
 
     Attributes:
-        ranks: The ranks that are known to have failed or left, numbered as in the whole job.
-        recoverable: Whether training can go on, if all ranks call `zero_grad()` and leave out the step.
+        ranks (tuple[int, ...]): The ranks that are known to have failed or left, numbered as in the whole job.
+        recoverable (bool): Whether training can go on, if all ranks call `zero_grad()` and leave out the step.
+
+    Examples:
+        ```python
+        import instep
+
+        job = instep.init()
+        for batch in instep.Batches([1, 0], batch_size=2, parts=2):
+            try:
+                batch.map(lambda x: 1 / x.item())  # the second part divides by zero
+            except instep.PeerError as error:
+                job.print(error.ranks, error.recoverable)  # prints: (1,) True
+            except ZeroDivisionError:  # the rank that has failed gets its own exception
+                pass
+        ```
     """
 
     def __init__(
@@ -68,7 +129,24 @@ class PeerError(InstepError):
 
 
 class StallError(InstepError):
-    """Another rank did not arrive within the timeout."""
+    """Another rank did not arrive within the timeout. Restart the job from a checkpoint.
+
+    The message says where the absent ranks are. See [its usual causes](errors.md#stallerror).
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init()
+        model = instep.replicate(torch.nn.Linear(4, 1).to(job.device), timeout=600)
+        try:
+            job.barrier()  # this waits for ten minutes at most
+        except instep.StallError as error:
+            raise SystemExit(f"restart the job: {error}") from error
+        job.print("all have arrived")  # prints: all have arrived
+        ```
+    """
 
 
 class RefusalError(InstepError):
@@ -76,7 +154,18 @@ class RefusalError(InstepError):
 
 
 class InstepWarning(UserWarning):
-    """Training goes on, but something needs attention."""
+    """Training goes on, but something needs attention. The message names its fix.
+
+    Examples:
+        ```python
+        import warnings
+        import instep
+
+        job = instep.init()
+        warnings.simplefilter("error", instep.InstepWarning)  # as you might in a test
+        job.print("a warning now raises")  # prints: a warning now raises
+        ```
+    """
 
 
 class ArgumentError(InstepError, ValueError):

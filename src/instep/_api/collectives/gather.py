@@ -50,10 +50,31 @@ class _ConcatenateRanks(torch.autograd.Function):
 
 @disable_compile
 def gather(tensor: Tensor | Sequence[Tensor], *, process_group: dist.ProcessGroup | None = None) -> Tensor:
-    """Return all ranks' tensors, concatenated in rank order. Collective, and so is its backward pass.
+    """Concatenate all ranks' tensors, with gradients. Collective, and so is its backward pass.
 
-    The first dimension may differ between the ranks, and be zero. A list counts as its concatenation, and may be
-    empty. The gradients are those of one process, if the mean of the ranks' losses is that process's loss.
+    This is a differentiable all-gather, for loops with a DataLoader of your own. With `instep.Batches`, use
+    `batch.map`. The gradients are those of one process, if the mean of the ranks' losses is that process's loss.
+
+    Args:
+        tensor: This rank's rows. The first dimension may differ between the ranks, and may be zero. A list of tensors
+            counts as its concatenation, and may be empty.
+        process_group: The ranks that take part. By default it is the default group.
+
+    Returns:
+        All ranks' rows, in rank order.
+
+    Raises:
+        MismatchError: The tensors differ in another dimension, in dtype, or in their kind of device.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init()
+        rows = torch.full((job.rank + 1,), job.rank, device=job.device)
+        job.print(instep.gather(rows).tolist())  # prints: [0, 1, 1]
+        ```
     """
     own = _concatenated(tensor)
     group = group_of(process_group)
@@ -109,10 +130,25 @@ def _agree_on_spec(group: ReplicaGroup, own: _RowSpec, lengths: list[int], have_
 
 @disable_compile
 def gather_objects(items: Sequence[Any], *, process_group: dist.ProcessGroup | None = None) -> list[Any]:
-    """Return all ranks' lists, concatenated in rank order. Collective.
+    """Concatenate all ranks' lists of Python values. Collective.
 
-    An item is a number, a string, a tensor of any shape, or a list, tuple or dict of them. Tensors arrive on the CPU,
-    without gradients. Nothing is sent as a pickle.
+    The items are sent as JSON and never as a pickle, so this suits predictions, and is too slow for weights.
+
+    Args:
+        items: This rank's list. An item is a number, a string, bytes, a tensor or an array of any shape, or a list,
+            tuple, set, dict or dataclass of them.
+        process_group: The ranks that take part. By default it is the default group.
+
+    Returns:
+        All ranks' items, in rank order. Tensors arrive on the CPU, without gradients.
+
+    Examples:
+        ```python
+        import instep
+
+        job = instep.init()
+        job.print(instep.gather_objects([{"id": job.rank}]))  # prints: [{'id': 0}, {'id': 1}]
+        ```
     """
     if not isinstance(items, list | tuple):
         raise ArgumentTypeError(f"instep.gather_objects got a {type(items).__name__}.\nPass a list, such as [value].")

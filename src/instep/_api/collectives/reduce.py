@@ -32,9 +32,26 @@ class _SummandSpec(NamedTuple):
 
 @disable_compile
 def global_sum(value: Tensor | float, *, process_group: dist.ProcessGroup | None = None) -> Tensor:
-    """Return the sum of all ranks' tensors or numbers, as a tensor. Collective, and so is its backward pass.
+    """Add up all ranks' tensors or numbers, with gradients. Collective, and so is its backward pass.
 
-    The sum of integers is exact. The gradients are as for `gather`.
+    This is a differentiable all-reduce. The gradients are those of one process, if the mean of the ranks' losses is
+    that process's loss.
+
+    Args:
+        value: This rank's tensor or number.
+        process_group: The ranks that take part. By default it is the default group.
+
+    Returns:
+        The sum, as a tensor. A sum of integers is exact.
+
+    Examples:
+        ```python
+        import instep
+
+        job = instep.init()
+        correct = 10 + job.rank
+        job.print(instep.global_sum(correct).item())  # prints: 21
+        ```
     """
     value = _tensor_or_number("value", value)
     if isinstance(value, Tensor):
@@ -88,10 +105,29 @@ class _GlobalMean(torch.autograd.Function):
 def global_mean(
     total: Tensor | float, count: Tensor | float, *, process_group: dist.ProcessGroup | None = None
 ) -> Tensor:
-    """Return the sum of all ranks' totals, divided by the sum of their counts. Collective, and so is its backward pass.
+    """Take the mean over the items of all ranks, where they have unequally many. Collective, also in backward.
 
-    If all counts are zero, the result is zero. Call `backward()` on it, and the averaged gradient is that of the mean
-    over all ranks' items.
+    Call `backward()` on the result, and the averaged gradient is that of the mean over all ranks' items, such as
+    tokens. With `instep.Batches`, use its `count=` instead.
+
+    Args:
+        total: The sum over this rank's items. It must have the same shape and kind of device on all ranks. A number,
+            also one of numpy's, counts as being on the CPU.
+        count: How many items this rank has, which may be zero.
+        process_group: The ranks that take part. By default it is the default group.
+
+    Returns:
+        The sum of all ranks' totals, divided by the sum of their counts. It is zero if all counts are zero.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init()
+        losses = torch.tensor([1.0] if job.rank == 0 else [2.0, 6.0], device=job.device)
+        job.print(instep.global_mean(losses.sum(), len(losses)).item())  # prints: 3.0
+        ```
     """
     total, count = _tensor_or_number("total", total), _checked_count(count)
     total = total if isinstance(total, Tensor) else torch.tensor(total, dtype=torch.float64)
@@ -115,9 +151,28 @@ def global_mean(
 def average_metrics(
     metrics: Mapping[str, Tensor | float], count: Tensor | float = 1, *, process_group: dist.ProcessGroup | None = None
 ) -> dict[str, float]:
-    """Return a dict with the mean of each entry over the ranks, as a float. Collective.
+    """Average each entry of a dict over the ranks, for logging. Collective.
 
-    Each rank's values are weighted by its `count`. With a count of zero they are left out, and may be missing.
+    Args:
+        metrics: This rank's values, as numbers or as tensors with one element. The keys are strings.
+        count: The weight of this rank's values, such as its number of samples. If it is zero, the values are left out,
+            and the dict may be empty.
+        process_group: The ranks that take part. By default it is the default group.
+
+    Returns:
+        A dict with the weighted mean of each entry, as a float.
+
+    Raises:
+        MismatchError: Ranks whose count is not zero have different keys.
+
+    Examples:
+        ```python
+        import instep
+
+        job = instep.init()
+        accuracy, samples = (1.0, 30) if job.rank == 0 else (0.0, 10)
+        job.print(instep.average_metrics({"accuracy": accuracy}, samples))  # prints: {'accuracy': 0.75}
+        ```
     """
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise ArgumentTypeError("metrics is no dict with strings for keys.\nPass one such as {'loss': loss}.")

@@ -21,17 +21,39 @@ _HEADINGS = ("data+forward", "backward", "waiting", "transfer", "optimizer")  # 
 
 @dataclasses.dataclass(frozen=True)
 class RankStats:
-    """One rank's seconds in each activity, and the bytes that it sent, as totals since the last call of `stats`."""
+    """One rank's entry in `Stats.ranks`. Times are in seconds, and they and the bytes are totals over all the steps.
+
+    Attributes:
+        rank: The rank's number.
+        forward: The time in the forward pass, and in all else that the script does, such as loading data.
+        backward: The time in the backward pass.
+        waiting: The time spent waiting for another rank to arrive.
+        transfer: The time spent sending gradients and sharded weights, as far as backward did not hide it.
+        optimizer: The time in the optimizer's step.
+        bytes_sent: The bytes of gradients and weights that this rank has put in.
+        overlapped: The fraction of those bytes that were sent during backward, from 0 to 1.
+        parts: How many parts of each batch `Batches(balance=True)` has given this rank, or else `None`.
+
+    Examples:
+        ```python
+        import instep
+
+        job = instep.init()
+        ranks: tuple[instep.RankStats, ...] = instep.stats().ranks
+        seconds_waited = {each.rank: each.waiting for each in ranks}
+        job.print(list(seconds_waited))  # prints: [0, 1]
+        ```
+    """
 
     rank: int
-    forward: float  # and all else that the script does, such as loading data
+    forward: float
     backward: float
     waiting: float
     transfer: float
     optimizer: float
     bytes_sent: int
-    overlapped: float  # the fraction of those bytes that were sent during backward
-    parts: int | None = None  # of each batch, as `Batches(balance=True)` has assigned them
+    overlapped: float
+    parts: int | None = None
 
     def _table_row(self, steps: int) -> tuple[str, ...]:
         seconds = self.forward, self.backward, self.waiting, self.transfer, self.optimizer
@@ -42,14 +64,34 @@ class RankStats:
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """What `stats` returns. It prints as a table."""
+    """Where the ranks' time has gone. `instep.stats` returns this frozen dataclass, which prints as a table.
+
+    Attributes:
+        steps: The optimizer steps that it covers.
+        transport: How gradients were sent. It is `"shared memory"`, a backend's name, or `"none"` on one rank.
+        ranks: Each rank's own figures.
+        straggler: The rank that the others wait for, or `None` if no rank is late.
+        late_in: Where that rank is late. It is `"forward"`, `"backward"`, `"optimizer"` or `None`.
+        late_by: The seconds that it has lost there, over all the steps.
+
+    Examples:
+        ```python
+        import instep
+
+        job = instep.init()
+        report: instep.Stats = instep.stats()
+        if report.straggler is not None:
+            job.print(f"rank {report.straggler} has lost {report.late_by:.1f} s in {report.late_in}")
+        job.print(len(report.ranks))  # prints: 2
+        ```
+    """
 
     steps: int
     transport: str
     ranks: tuple[RankStats, ...]
-    straggler: int | None  # the rank that the others wait for, if there is one
-    late_in: str | None  # "forward", "backward" or "optimizer"
-    late_by: float  # seconds, in all
+    straggler: int | None
+    late_in: str | None
+    late_by: float
 
     def __str__(self) -> str:
         steps = max(1, self.steps)
@@ -75,9 +117,31 @@ class Stats:
 
 @disable_compile
 def stats(*, process_group: dist.ProcessGroup | None = None) -> Stats:
-    """Return where each rank's time has gone since the last call, and which rank is late. Collective.
+    """Return where each rank's time has gone, and which rank the others wait for. Collective.
 
-    All ranks get the same result, a frozen dataclass that prints as a table.
+    It covers the time since its last call, or since training began. See [making a job faster](../how-to/speed.md).
+
+    Args:
+        process_group: The ranks to report on. By default it is the default group.
+
+    Returns:
+        The same figures on all ranks. They print as a table.
+
+    Examples:
+        ```python
+        import instep
+        import torch
+
+        job = instep.init(seed=0)
+        model = instep.replicate(torch.nn.Linear(4, 1).to(job.device))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        instep.stats()  # start counting here
+        for batch in instep.Batches(torch.randn(24, 4), batch_size=8, device=job.device):
+            optimizer.zero_grad()
+            batch.backward(lambda x: model(x).square().mean())
+            optimizer.step()
+        job.print(instep.stats().steps)  # prints: 3
+        ```
     """
     with runtime.outside_backward("stats"):
         group = group_of(process_group)
