@@ -16,7 +16,7 @@ import instep
 from support.ranks import Raised, data, error, launch, net, sgd
 from support.scripts import ROOT
 
-TABLE = (ROOT / "docs/checker.md").read_text().partition("## What is safe")[2]
+TABLE = (ROOT / "docs/how-to/checker.md").read_text().partition("## What is safe")[2]
 ROWS = {row: cells for row, *cells in re.findall(r"^\| (.+) \| (Safe|Error|Silently wrong) \| (.+) \|$", TABLE, re.M)}
 CASES = {}
 

@@ -1,6 +1,5 @@
 """The manual's batch scripts, and other ways to start ranks, on a real SLURM."""
 
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 from support import scripts, slurm
+from support.page_blocks import blocks
 from support.ranks import alone
 from support.surviving import Training, assert_close
 
@@ -46,7 +46,8 @@ def cluster():
 
 
 def script_in(page):
-    return re.search(r"```sh\n(#!/bin/bash.*?)```", (scripts.ROOT / "docs" / page).read_text(), re.S)[1]
+    (script,) = (block for block in blocks(page, "sh") if block.startswith("#!/bin/bash"))
+    return script
 
 
 def assert_ended_like_one_process(folder, processes):
@@ -59,7 +60,7 @@ def assert_ended_like_one_process(folder, processes):
 def test_the_manuals_job_saves_on_the_signal_and_is_requeued(cluster, tmp_path):
     scripts.write(tmp_path, TRAIN)
     (tmp_path / "wait").touch()
-    job = cluster.submit(tmp_path, script_in("jobs.md"), *SMALLER)
+    job = cluster.submit(tmp_path, script_in("how-to/launching"), *SMALLER)
     scripts.eventually((tmp_path / "waiting").exists, 100)
     cluster.run("scancel", "--batch", "--signal=USR1", job)  # as --signal does before the time is up
     cluster.wait_for(job, tmp_path)
@@ -71,7 +72,7 @@ def test_the_manuals_job_saves_on_the_signal_and_is_requeued(cluster, tmp_path):
 def test_the_manuals_job_that_survives(cluster, tmp_path):
     scripts.write(tmp_path, TRAIN)
     log = cluster.wait_for(
-        cluster.submit(tmp_path, script_in("surviving.md").replace("-n 8", "-n 1"), *SMALLER), tmp_path
+        cluster.submit(tmp_path, script_in("how-to/surviving").replace("-n 8", "-n 1"), *SMALLER), tmp_path
     )
     assert "lost rank 0 of 2" in log and "no rank has survived" not in log, log
     assert_ended_like_one_process(tmp_path, 2)

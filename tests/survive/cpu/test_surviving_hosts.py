@@ -1,7 +1,6 @@
 """`instep run --survive` itself: the manual's script, its exit status, and hosts that leave and come."""
 
 import contextlib
-import re
 import signal
 import sys
 import time
@@ -12,6 +11,8 @@ import pytest
 import torch
 
 from support import scripts
+from support.manual import PROGRAMS
+from support.page_blocks import blocks, patched, replaced
 from support.ranks import alone
 from support.surviving import Training, assert_close
 
@@ -62,29 +63,29 @@ def assert_all_end_like_one_process(folder, hosts, ranks):
     return logs
 
 
-def manuals_job():
-    pages = [(scripts.ROOT / "docs" / f"{name}.md").read_text() for name in ("recipes", "jobs")]
-    set_up, job = (re.search(r"```python\n(.*?)```", page, re.S)[1] for page in pages)
-    return f"import torch\ntorch.set_default_dtype(torch.float64)\ntorch.manual_seed(0)\n{set_up}", job
-
-
-def test_the_manuals_job_loses_rank_0(tmp_path, monkeypatch):
-    set_up, job = manuals_job()
-    fault = """
+IN_FLOAT64 = "import torch\ntorch.set_default_dtype(torch.float64)\n"
+KILL_AT_THE_FIRST_STEP = """
 import os, signal
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 if os.environ["RANK"] == os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     register_optimizer_step_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 """
+
+
+@pytest.mark.parametrize("when", ["as the page does", pytest.param("at the first step", marks=pytest.mark.slow)])
+def test_the_manuals_job_loses_rank_0(when, tmp_path, monkeypatch):
+    (job,), (kill,) = blocks("how-to/surviving", "python"), blocks("how-to/surviving", "diff")
+    job = replaced(job, "shuffle=True", "shuffle=True, num_workers=2")
+    dying = patched(job, kill) if when == "as the page does" else KILL_AT_THE_FIRST_STEP + job
     log = scripts.finish(
-        [*SURVIVE, "-n", 2, "--virtual-local-rank", scripts.write(tmp_path, set_up + fault + job)],
+        [*SURVIVE, "-n", 2, "--virtual-local-rank", scripts.write(tmp_path, IN_FLOAT64 + dying)],
         cwd=tmp_path,
         CUDA_VISIBLE_DEVICES="0,1",
     )
     assert "instep: lost rank 0 of 2, and went on with 1 after" in log and log.count("starts again") == 1
     (tmp_path / "alone").mkdir()
     monkeypatch.chdir(tmp_path / "alone")
-    alone(lambda _: exec(set_up + job, {}))
+    alone(lambda _: exec(job, {}))
     assert_close(*(torch.load(folder / "run.pt")["model"] for folder in (tmp_path, tmp_path / "alone")))
 
 
@@ -103,14 +104,12 @@ register_optimizer_step_pre_hook(die_once)
 @pytest.mark.slow
 @pytest.mark.parametrize("program", ["recipe", "example"])
 def test_the_checkpoint_recipe_and_the_pretraining_example_survive(program, tmp_path):
-    recipes = (scripts.ROOT / "docs/recipes.md").read_text()
-    source = manuals_job()[0] + re.search(r"## Keep the last few.*?```python\n(.*?)```", recipes, re.S)[1]
+    source = PROGRAMS["how-to/checkpoints#keep-the-last-few-checkpoints-and-save-asynchronously"].code
     arguments, result = [], "checkpoints/epoch-00005.pt"
     if program == "example":
-        source = "import torch\ntorch.set_default_dtype(torch.float64)\n"
-        source += (scripts.ROOT / "examples/pretrain.py").read_text()
+        source = (scripts.ROOT / "examples/pretrain.py").read_text()
         arguments, result = ["--steps", 25], "pretrain.pt"
-    script = scripts.write(tmp_path, KILL + source)
+    script = scripts.write(tmp_path, KILL + IN_FLOAT64 + source)
     log = scripts.finish([*SURVIVE, "-n", 2, script, *arguments], cwd=tmp_path)
     assert "lost rank 0 of 2" in log and "added 1 joining rank" in log and "no rank has survived" not in log, log
     (tmp_path / "alone").mkdir()
