@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-parts bench-checkpoints bench-survive
+.PHONY: demo docs test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-parts bench-checkpoints bench-survive
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -15,6 +15,18 @@ $(VENV)/has-%: pyproject.toml
 
 demo: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 examples/convnet.py
+
+# In a venv of its own, which needs no torch, and which pip can fill while it also fills the other.
+site/venv/has-docs: pyproject.toml
+	test -x site/venv/bin/python || $(PYTHON) -m venv site/venv
+	site/venv/bin/pip install --quiet $$(site/venv/bin/python -c \
+		"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['docs'])")
+	touch $@
+
+docs: site/venv/has-docs
+	site/venv/bin/python tools/stage_docs.py
+	site/venv/bin/zensical build --clean --strict
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory site/html"
 
 test: test-cpu test-sim
 

@@ -88,3 +88,21 @@ def assert_same_text(actual, expected):
     assert ours[::2] == theirs[::2], f"{actual}\nis not\n{expected}"
     for our, their in zip(ours[1::2], theirs[1::2], strict=True):
         assert float(our) == pytest.approx(float(their), abs=1.5 * 0.1 ** len(their.partition(".")[2])), actual
+
+
+def blocks_of(text):
+    """List the fenced blocks of a page, as (language, content)."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S)
+
+
+def sides_of(diff):
+    """Return the lines of a ```diff block before and after its change."""
+    lines = diff.splitlines()
+    return ["".join(f"{line[1:]}\n" for line in lines if not line.startswith(sign)) for sign in "+-"]
+
+
+def patched(code, diff):
+    """Apply a ```diff block, whose old lines must stand in the code exactly once."""
+    before, after = sides_of(diff)
+    assert f"\n{code}".count(f"\n{before}") == 1, f"{before}\nis not once in\n{code}"
+    return f"\n{code}".replace(f"\n{before}", f"\n{after}")[1:]
