@@ -23,13 +23,15 @@ theme:
       scheme: slate
       toggle: {icon: lucide/moon, name: Switch to light mode}
 
+extra_css: [site.css]
+
 markdown_extensions:
   - tables
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true  # for site.css
   - pymdownx.superfences
   - toc:
       permalink: true
-      toc_depth: 3
       # As on GitHub, so that a link to a heading works in both places.
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 
@@ -42,12 +44,14 @@ plugins:
           options:
             allow_inspection: false  # read the source, and never import torch
             docstring_style: google
+            docstring_section_style: list
             show_root_heading: true
             show_root_full_path: false
             show_source: false
             separate_signature: true
             merge_init_into_class: true
             members_order: source
+            filters: ["!^_"]
             heading_level: 3
 
 nav:

@@ -10,6 +10,7 @@ from support.scripts import ROOT, finish, torchrun
 
 BLOCKS = blocks_of((ROOT / "README.md").read_text())
 BEFORE, AFTER = sides_of(next(content for language, content in BLOCKS if language == "diff"))
+AFTER = AFTER.removeprefix("import instep\n")  # which the example has further up
 PRINTED = next(content for language, content in BLOCKS if language == "text")
 EXAMPLE = ROOT / "examples/train.py"
 
