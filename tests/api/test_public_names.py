@@ -53,6 +53,7 @@ SIGNATURES = {
     "DistributedSampler.state_dict": "(self, consumed=None)",
     "DistributedSampler.load_state_dict": "(self, state)",
 }
+TYPES = ("Batch", "Job", "Stats", "RankStats")  # for annotations, so their constructors are not public
 BASES = {
     "InstepError": RuntimeError,
     "InstepWarning": UserWarning,
@@ -61,7 +62,7 @@ BASES = {
 
 
 def test_nothing_else_is_public():
-    public = sorted(name for name in (*SIGNATURES, *BASES) if "." not in name)
+    public = sorted(name for name in (*SIGNATURES, *TYPES, *BASES) if "." not in name)
     assert sorted(instep.__all__) == public == [name for name in dir(instep) if not name.startswith("_")]
     assert all(module.name.startswith("_") for module in pkgutil.iter_modules(instep.__path__))
 

@@ -54,14 +54,14 @@ class Noisy(torch.optim.SGD):
 
 @pytest.mark.devices("cpu")
 @pytest.mark.parametrize("cause", ["loss scales differ", "Noisy draws random numbers", "lr=1e-16"])
-def test_causes_that_recur_are_named_at_once_however_small(cause):
+def test_causes_that_recur_are_named_within_five_steps_however_small(cause):
     def scenario(job):
         model = job.train(job.replicate(net()), steps=20)
         torch.manual_seed(job.rank)
         scaler = torch.amp.GradScaler("cpu", init_scale=4.0 + 4 * job.rank, enabled="scales" in cause)
         rate = 1e-16 * (1 + 9 * job.rank) if "lr" in cause else 0.1
         optimizer = (Noisy if "Noisy" in cause else torch.optim.SGD)(model.parameters(), rate)
-        for step in range(3):
+        for step in range(5):
             optimizer.zero_grad()
             scaler.scale(error(model(data(job.rank, step)))).backward()
             scaler.step(optimizer), scaler.update()

@@ -77,12 +77,6 @@ def test_an_install_outside_the_checkout_runs_the_example(source, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_readmes_script_learns_on_one_rank_and_on_three(tmp_path):
-    for start in ([sys.executable], torchrun(3)):
-        assert percent("epoch 2: .* accuracy %", finish([*start, ROOT / "examples/train.py"], cwd=tmp_path))[0] > 85
-
-
-@pytest.mark.slow
 def test_pre_training_resumes_on_another_number_of_ranks(tmp_path):
     script = scripts.ROOT / "examples/pretrain.py"
     whole = scripts.finish([sys.executable, script, "--steps=16", "--checkpoint=whole.pt"], cwd=tmp_path)

@@ -124,6 +124,7 @@ class Batch:
         self.index, self.size = rank_batch.index, rank_batch.size
         self._passes = 0  # that have ended without an error
         self._running: LoadedPart | None = None
+        self._is_cut_again = False
         self._set_parts(rank_batch, data, context)
 
     def _set_parts(self, rank_batch: RankBatch, data: list[Collated], context: BatchContext) -> None:
@@ -317,6 +318,7 @@ class Batch:
         for each in self._batches_in_a_pass():
             each._context.choose_parts(parts)
             if each._context.parts != parts:
+                each._is_cut_again = True
                 each._set_parts(*each._context.read_again(each.index))
 
     def _why_no_more_parts(self, parts: int) -> str:
@@ -367,7 +369,7 @@ class Batch:
             most_parts=max(parts_by_rank(rank_batch.assignment)),
             has_auto_parts=has_auto_parts,
             recomputes=call.recomputes,
-            rehearses=has_auto_parts and call.is_checked,
+            rehearses=has_auto_parts and (call.is_checked or self._is_cut_again),
             options_that_fsdp_lacks=tuple(name for each in batches for name in each._context.options_that_fsdp_lacks),
         )
 

@@ -61,9 +61,9 @@ class PartResults:
         group, control, transport = ended.group, ended.group.control, ended.exchange.transport
         with group.collective_scope():
             described = self._description
-            descriptions = (
-                control.gather(described) if ended.fields.outputs.differs else [described] * control.world_size
-            )
+            descriptions = [described] * control.world_size
+            if ended.fields.outputs.differs:
+                descriptions = control.gather(described, is_known_to_differ=True)
             gathered = gather_encoded(transport, descriptions, self._tensors, group.device_of, may_share=True)
         results, origins = [], {}
         for rank, ((encoded, their_graphs, positions), tensors) in enumerate(gathered):

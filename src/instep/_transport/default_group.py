@@ -102,7 +102,7 @@ def _open_store(launch: LaunchInfo, seconds: float) -> dist.Store:
         store = opening.result()
     except dist.DistNetworkError as error:
         raise InstepError(
-            f"rank {launch.rank} cannot use {host}:{port} to meet the others ({first_line(error)}).\n"
+            f"rank {launch.rank} cannot use {host}:{port} to reach the others ({first_line(error)}).\n"
             "Set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port there."
         ) from error
     store.set_timeout(dist.default_pg_timeout)
