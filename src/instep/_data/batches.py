@@ -8,7 +8,7 @@ import math
 import weakref
 import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,7 @@ from instep._parts.balance import Balancer
 from instep._parts.batch import Batch, BatchContext
 from instep._parts.bitwise import conditions
 from instep._parts.metrics import patch_torchmetrics
+from instep._parts.misuse import NO_DATASET
 from instep._parts.part import RankBatch
 from instep._parts.purity.compiled import watch_compiled_graphs
 from instep._utils.argument_checks import check_whole_number
@@ -150,6 +151,9 @@ class Batches:
             samples = len(self._source.dataset if self._source.sampler is None else self._source.sampler)
             return layout.sizes.batches_for(samples, self._drop_last)
         return BatchSizes(((0, layout.parts),)).batches_for(len(self._source.sampler), self._drop_last)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise ArgumentTypeError(NO_DATASET)
 
     @property
     def dataset(self) -> Any:

@@ -205,6 +205,7 @@ class DistributedDataParallel(StockShims, InstepWrapper, StockDDP):  # type: ign
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         policy = self._replica.sync_policy
         policy.begin_forward()
+        began_local = policy.backward_is_local
         if self._join_config.enable:
             self._notify_join()
         if self.require_forward_param_sync and self._replica.options.syncs_buffers and self._replica.scan.has_buffers:
@@ -223,7 +224,8 @@ class DistributedDataParallel(StockShims, InstepWrapper, StockDDP):  # type: ign
         if torch.is_grad_enabled():
             policy.expect_backward(syncs=policy.enabled)
             self.require_forward_param_sync = policy.enabled
-            self._last_pass_was_local = policy.backward_is_local
+            # Lightning's manual optimization turns syncing off at the end of a pass that has synced already.
+            self._last_pass_was_local = began_local and policy.backward_is_local
         return output
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:

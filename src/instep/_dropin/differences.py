@@ -33,6 +33,8 @@ def _watch_steps() -> None:
 
 
 def _log_unannounced_backward() -> None:
+    if runtime.state.loop is not None:  # a script that calls `batch.backward` expects the whole batch's gradient
+        return
     _log.warning(
         "instep: the backward pass at %s follows no forward pass through the DistributedDataParallel wrapper. Stock "
         "DDP would have left its gradients local, and instep averages them. If they are meant to stay local, as for "

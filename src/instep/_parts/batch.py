@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,9 @@ from instep._parts.backward import BackwardCollector, BackwardOptions, checked_o
 from instep._parts.balance import Balancer
 from instep._parts.bitwise.summation import BitwiseSummation
 from instep._parts.context import LoopSettings
+from instep._parts.lightning import check_lightning_step
 from instep._parts.loop import Collector, PassPlan, run_parts
+from instep._parts.misuse import OpaqueBatch
 from instep._parts.outputs import MapCollector
 from instep._parts.part import Collated, LoadedPart, LocalPart, PartInputs, RankBatch, parts_by_rank
 from instep._parts.purity.check import PurityCheck
@@ -34,14 +36,6 @@ from instep._parts.summation import Summation
 from instep._parts.to_device import move_to_device
 from instep._torch.autograd import disable_compile, in_backward
 from instep._utils.errors import ArgumentError, ArgumentTypeError, InstepError, RefusalError
-
-_NO_LOOP = """a batch cannot be iterated over or unpacked, since each rank has only some of its parts.
-Give it a function of one part. In place of
-    for (x, y), weight in batch:
-        (weight * F.cross_entropy(model(x), y)).backward()
-write
-    loss = batch.backward(lambda x, y: F.cross_entropy(model(x), y))
-To evaluate, use batch.map(function). For the parts of two batches side by side, use a.zip(b)."""
 
 _ONE_SAMPLE_IS_TOO_MUCH = """batch {batch} ran out of memory with one sample in each part, so more parts cannot help.
 Use shorter samples, mixed precision, activation checkpointing or a sharded model. If this is batch.map with gradients,
@@ -91,7 +85,7 @@ class BatchContext(NamedTuple):
     can_move: Callable[[], bool]  # whether a part can cheaply go to another rank
 
 
-class Batch:
+class Batch(OpaqueBatch):
     """One batch of `instep.Batches`. Give it a function of one part, through `backward` or `map`.
 
     Attributes:
@@ -135,7 +129,9 @@ class Batch:
             inputs: The only tensors that are to get a gradient, as in `Tensor.backward`. They need not be replicated.
             scaler: A `GradScaler`, which scales each part's loss. The loss that is returned is not scaled.
         """
-        return self._run("batch.backward", function, checked_options(reduction, inputs, scaler))
+        options = checked_options(reduction, inputs, scaler)
+        check_lightning_step(options)
+        return self._run("batch.backward", function, options)
 
     @disable_compile
     def map(self, function: Callable[..., Any], *, recompute: bool = False) -> Any:
@@ -159,9 +155,6 @@ class Batch:
         The batches need equally many parts. The losses are weighted as this batch's are, and a pass uses them all.
         """
         return _Zipped([self, *others])
-
-    def __iter__(self) -> NoReturn:
-        raise ArgumentTypeError(_NO_LOOP)
 
     def _batches_in_a_pass(self) -> list[Batch]:
         """List the batches whose parts a pass runs. The first decides the weights and the random numbers."""
