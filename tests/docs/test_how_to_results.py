@@ -3,7 +3,6 @@
 A reference runs the program's first lines, which make its data and models, and then a loop that is written here.
 """
 
-import importlib
 import itertools
 import random
 import re
@@ -16,8 +15,9 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 from torch.utils.data import DistributedSampler
 
+import instep
 from support.manual import PROGRAMS
-from support.ranks import alone, run
+from support.ranks import alone, assert_raised, launch, run
 
 CASES = []
 PAGES = "batch-norm contrastive custom-loops finetune metrics mixup other-losses several-models state-in-a-loss"
@@ -38,6 +38,8 @@ def reference_for(start, tolerance=1e-9):
 def without_noise_in_parts():
     """Make what a part would draw a function of its data, since plain PyTorch cannot draw the same numbers."""
     F.dropout = lambda x, p=0.5, *_: x + p * (7 * x).sin()
+    attend = F.scaled_dot_product_attention
+    F.scaled_dot_product_attention = lambda *args, **options: attend(*args, **options | {"dropout_p": 0.0})
     torch.randn_like = lambda x: (7 * x).sin()
     torch.distributions.Categorical.sample = lambda policy: (70 * policy.logits).sin().argmax(1)
     random.choice = lambda options: options[0]
@@ -290,8 +292,7 @@ def test_each_program_of_these_pages_has_a_reference():
 def test_a_program_ends_as_plain_pytorch_does(name, reference, tolerance, transport, in_a_folder):
     code = PROGRAMS[name].code.replace(" shuffle=True,", "")
     set_up = re.split(r"^(?:batches = |job.seed_each_rank)", code, flags=re.M)[0].replace("import instep\n", "")
-    for module in re.findall(r"^from (\w+) import", code, re.M):
-        importlib.import_module(module)  # once, and not in each rank
+    exec("\n".join(re.findall(r"^from .*", code, re.M)), {})  # once, and not in each rank
 
     def in_one_process(_):
         without_noise_in_parts()
@@ -307,3 +308,38 @@ def test_a_program_ends_as_plain_pytorch_does(name, reference, tolerance, transp
     expected = alone(in_one_process)
     for result in run(on_ranks, 3):
         torch.testing.assert_close(result, expected, rtol=tolerance, atol=tolerance)
+
+
+def code_of(start):
+    (code,) = (program.code for name, program in PROGRAMS.items() if name.startswith(f"how-to/{start}"))
+    return code
+
+
+@pytest.mark.parametrize(("start", "function"), [("contrastive", "model"), ("other-losses#dice", "sums")])
+def test_recomputing_changes_no_result(start, function):
+    def weights(code):
+        return run(lambda _: exec(code, names := {}) or names["model"])[0]
+
+    recomputing = code_of(start).replace(f"batch.map({function})", f"batch.map({function}, recompute=True)")
+    assert recomputing != code_of(start)
+    torch.testing.assert_close(weights(recomputing), weights(code_of(start)))
+
+
+@pytest.mark.parametrize(
+    ("start", "old", "new", "message"),
+    [
+        (
+            "state-in-a-loss#a-running",
+            "    return -",
+            "    baseline.add_(rewards.mean())\n    return -",
+            "another part",
+        ),
+        ("other-losses#padding", "count=lambda part: weights[part[1]].sum(), ", "", "class_weights[part[1]"),
+        pytest.param(
+            "finetune#padding", "count=count_labels, ", "", "part['labels'][..., 1:] != -100", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_the_mistakes_that_the_pages_warn_of_are_refused(start, old, new, message):
+    code = code_of(start).replace(old, new)
+    assert_raised(launch(lambda _: exec(code, {}), 1), instep.InstepError, message)

@@ -37,6 +37,7 @@ def tiny(example, in_a_folder):
     def save(_):
         import tokenizers
 
+        torch.set_default_dtype(torch.float32)
         transformers, splitter = example["transformers"], tokenizers.pre_tokenizers.Whitespace()
         words = {word for pair in example["load_pairs"]() for word, _ in splitter.pre_tokenize_str("".join(pair))}
         vocabulary = {word: index for index, word in enumerate(["<end>", *sorted(words)])}
