@@ -139,11 +139,12 @@ def test_after_a_kill_each_step_is_logged_once_also_in_bfloat16_and_over_an_epoc
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_distilgpt2_learns_and_resumes_on_two_ranks(tmp_path):
-    def printed(launcher, *words):
-        output = finish([*launcher, SCRIPT, *words], cwd=tmp_path, limit=280)
+    def printed(launcher, *words, downloads=False):
+        network = {"RES_OPTIONS": ""} if downloads else {"HF_HUB_OFFLINE": "1"}  # conftest.py turns name lookups off
+        output = finish([*launcher, SCRIPT, *words], cwd=tmp_path, limit=280, **network)
         return re.search(r"held-out loss after \d+ steps: (\S+)\n(Python's .*)", output).groups()
 
-    early, _ = printed([sys.executable], "--steps=2")
+    early, _ = printed([sys.executable], "--steps=2", downloads=True)
     resumed = printed(torchrun(2), "--steps=5")
     whole = printed([sys.executable], "--steps=5", "--output=whole")
     assert float(resumed[0]) == pytest.approx(float(whole[0]), abs=0.0015) and resumed[1] == whole[1]
