@@ -106,3 +106,14 @@ def test_the_first_part_that_fails_decides_the_class_on_all_ranks():
 )
 def test_bad_functions_and_arguments(call, phrase):
     assert_raised(launch(lambda job: call(first_batch_of(job))), instep.InstepError, phrase)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize(("parts", "calls_the_wrapper"), [(None, True), (2, True), (2, False)])
+def test_a_model_in_stock_ddp_is_refused(parts, calls_the_wrapper):
+    def scenario(job):
+        wrapper = torch.nn.parallel.DistributedDataParallel(net())
+        call = wrapper if calls_the_wrapper else wrapper.module
+        next(iter(instep.Batches(data(0, 0), 4, parts=parts))).backward(lambda x: error(call(x)))
+
+    assert_raised(launch(scenario), instep.InstepError, "in torch's own DistributedDataParallel", "instep.replicate")

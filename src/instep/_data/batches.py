@@ -16,6 +16,7 @@ import torch.distributed as dist
 from instep._data import arguments, saved_state
 from instep._data.cursor import Cursor, EpochIteration, known_step
 from instep._data.layout import BatchSizes, EpochLayout
+from instep._data.lightning_epochs import follow_lightnings_epochs
 from instep._data.part_count import PartCount
 from instep._data.seeds import default_seed
 from instep._data.source import BatchSource
@@ -23,12 +24,13 @@ from instep._engine.fault_tolerance import RanksChangedError
 from instep._engine.hooks.install import watch_batches
 from instep._engine.runtime import check_group, group_of, own_rank, runtime
 from instep._parts.balance import Balancer
-from instep._parts.batch import Batch, BatchContext
+from instep._parts.batch import Batch
 from instep._parts.bitwise import conditions
 from instep._parts.metrics import patch_torchmetrics
 from instep._parts.misuse import NO_DATASET
 from instep._parts.part import RankBatch
 from instep._parts.purity.compiled import watch_compiled_graphs
+from instep._parts.rank_parts import BatchContext, RankParts
 from instep._utils.argument_checks import check_whole_number
 from instep._utils.errors import ArgumentError, ArgumentTypeError
 
@@ -134,6 +136,7 @@ class Batches:
 
         watch_batches()
         patch_torchmetrics()
+        follow_lightnings_epochs(Batches)
         runtime.fault_tolerance.add_batches(self)
         if check_purity:
             watch_compiled_graphs()
@@ -328,7 +331,7 @@ class Batches:
                 for rank_batch, data in loaded if context.balance is None else context.balance.timed(loaded):
                     following = rank_batch.index + 1
                     self._source.keep_digest(iteration.epoch, rank_batch, (self.epoch, self._cursor.batch - 1))
-                    yield from self._hand_out(Batch(rank_batch, data, context), iteration)
+                    yield from self._hand_out(Batch(RankParts(rank_batch, data, context)), iteration)
                     if iteration.is_outdated:
                         return
                     runtime.fault_tolerance.between_batches(self, may_be_alone=not iteration.has_used(rank_batch.index))

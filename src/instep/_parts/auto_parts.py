@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import logging
 import re
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from instep._engine import shared_errors
-from instep._engine.runtime import runtime
+from instep._engine.collectives.checked import gather_numbers
+from instep._engine.runtime import group_of, runtime
+from instep._parts.rank_parts import RankParts
 from instep._parts.rollback import Rollback
 from instep._utils.errors import InstepError, first_line
 
 # Only the caching allocators raise `torch.OutOfMemoryError`. The CPU's, cuBLAS and cuDNN say it in their own words.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|STATUS_ALLOC_FAILED")
+_ONE_SAMPLE_IS_TOO_MUCH = """batch {batch} ran out of memory with one sample in each part, so more parts cannot help.
+Use shorter samples, mixed precision, activation checkpointing or a sharded model. If this is batch.map with gradients,
+pass recompute=True, since it otherwise keeps the activations of all parts."""
+_OTHER_DATA = """batch {batch} ran out of memory in a second pass, and cannot be cut again: its loading
+draws random numbers, so other parts would have other data than the first pass saw.
+Set batches.parts = {parts} before the loop."""
 
 
 class _PartOutOfMemoryError(Exception):
@@ -27,14 +35,6 @@ class _PartOutOfMemoryError(Exception):
 
 class DoesNotFitError(InstepError, torch.OutOfMemoryError):
     """A batch has run out of memory, and cannot be cut any further."""
-
-
-class CuttableBatch(Protocol):
-    def _cut_into(self, parts: int) -> None:
-        """Read the batch again in so many parts, and have later batches cut alike."""
-
-    def _why_no_more_parts(self, parts: int) -> str:
-        """Return an error's text if the batch cannot have more parts than these. Collective."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -56,11 +56,18 @@ def catching_out_of_memory() -> Iterator[None]:
         raise _PartOutOfMemoryError(first_line(error)) from error
 
 
-def run_until_it_fits(run_pass: Callable[[], None], batch: CuttableBatch, parts: int, most: int, rank: int) -> None:
-    """Run a pass in `parts` parts, and then in twice as many, up to `most`, until no rank runs out of memory."""
-    first, rollback = parts, Rollback(runtime.replicas())
+def retrying(run_pass: Callable[[], None], batches: Sequence[RankParts]) -> Callable[[], None]:
+    """Return a function that runs the pass, and again in twice as many parts until no rank runs out of memory."""
+    # This is read now, since after the loss of a rank the others may have got to different numbers.
+    parts = max(each.context.present_parts() for each in batches)
+    return functools.partial(_run_until_it_fits, run_pass, batches, parts)
+
+
+def _run_until_it_fits(run_pass: Callable[[], None], batches: Sequence[RankParts], first: int) -> None:
+    parts, rollback = first, Rollback(runtime.replicas())
     while True:
-        batch._cut_into(parts)
+        for each in batches:
+            each.cut_into(parts)
         try:
             with shared_errors.with_original_class(), rollback.recording():
                 run_pass()
@@ -69,13 +76,25 @@ def run_until_it_fits(run_pass: Callable[[], None], batch: CuttableBatch, parts:
             traceback.clear_frames(error.__traceback__)  # which hold the graphs of the parts that went well
             gc.collect()
             rollback.restore()
-            if reason := batch._why_no_more_parts(parts):
-                batch._cut_into(first)  # the script may leave this batch out, and go on
+            if reason := _why_no_more_parts(batches, parts):
+                for each in batches:
+                    each.cut_into(first)  # the script may leave this batch out, and go on
                 raise DoesNotFitError(f"{reason}\nThe error was: {error}") from error
-        parts = min(2 * parts, most)
-    if parts != first and rank == 0:
+        parts = min(2 * parts, *(each.context.batch_size(each.index) for each in batches))
+    if parts != first and batches[0].context.rank == 0:
         logging.getLogger("instep").warning(
             "instep: a part ran out of memory, so each batch now has %d parts, in place of %d. To repeat this run "
             "from here, pass parts=%d.",
             *(parts, first, parts),
         )
+
+
+def _why_no_more_parts(batches: Sequence[RankParts], parts: int) -> str:
+    """Return an error's text if the batches cannot have more parts than these. Collective."""
+    index, group = batches[0].index, group_of(batches[0].context.process_group)
+    if parts >= min(each.size for each in batches):
+        return _ONE_SAMPLE_IS_TOO_MUCH.format(batch=index)
+    is_random = any(data.is_random for each in batches if each.passes for data in each.data)
+    if any(each for (each,) in gather_numbers(group, [is_random], "more parts")):
+        return _OTHER_DATA.format(batch=index, parts=2 * parts)
+    return ""

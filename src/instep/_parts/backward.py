@@ -16,6 +16,7 @@ from instep._parts.outside_graphs import outside_graphs
 from instep._parts.part import LocalPart
 from instep._parts.purity.denominators import DenominatorCheck
 from instep._parts.rollback import save_gradients_of
+from instep._parts.stock_wrappers import refuse_stock_ddp
 from instep._parts.unreplicated_inputs import UnreplicatedInputs
 from instep._utils.errors import ArgumentError, ArgumentTypeError, MismatchError
 
@@ -89,6 +90,8 @@ class BackwardCollector:
 
     def _add_loss(self, loss: Tensor, weight: float, part: LocalPart, data: Any, loop: LoopContext) -> None:
         self._loss_type = 1 + _LOSS_TYPES.index((loss.dtype, loss.is_cpu))
+        if loop.settings.is_check_due and len(loop.settings.ranks) > 1:
+            refuse_stock_ddp(loss, loop.settings.input_ids)
         if self._compares_denominators:
             self._denominators.add_part(loss, part.fraction, part.sizes, data)
         # A part with no tokens has no weight, and its mean may be NaN. The ranks may still need its backward pass.

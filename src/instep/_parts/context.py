@@ -29,6 +29,7 @@ class LoopSettings(NamedTuple):
     input_ids: frozenset[int] | None  # of the only tensors that may get a gradient
     summation: Summation
     most_parts: int  # that any rank has
+    is_check_due: bool  # this is one of the few passes that get the costly checks
     has_auto_parts: bool
     recomputes: bool  # `batch.map(recompute=True)`
     rehearses: bool  # the backward pass of that, while the batch can still be cut into more parts

@@ -13,6 +13,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 # Taken before `instep.patch` can replace the class under torch's name for it.
+from instep._utils.classes import all_instances
+
 StockDDP = DistributedDataParallel
 
 # The base of all of torch's batch norms. Stock DDP refuses a subclass of SyncBatchNorm on the CPU.
@@ -73,3 +75,9 @@ def shallow_replica(
             _compiled_call_impl=None,  # it is bound to the original
         )
     return copies[id(module)]
+
+
+def wrapped_parameter_ids() -> set[int]:
+    """Return the ids of the parameters in any stock DDP wrapper. This is slow, since it asks the garbage collector."""
+    wrappers = (each for each in all_instances(StockDDP) if "reducer" in vars(each))
+    return {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}

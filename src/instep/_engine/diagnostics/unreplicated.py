@@ -20,9 +20,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from instep._tensors import checksum
-from instep._torch.stock_ddp import StockDDP
+from instep._torch.stock_ddp import wrapped_parameter_ids
 from instep._transport.control import ControlPlane
-from instep._utils.classes import all_instances
 from instep._utils.errors import DriftError, format_list, pluralise
 from instep._utils.user_code import user_line
 
@@ -141,9 +140,8 @@ def _diverged_keys(reports: list[Any]) -> set[str]:
 
 
 def _outside_stock_ddp(tracked: _TrackedOptimizer) -> list[int]:
-    """Return the indices of the parameters that no stock DDP wrapper syncs. Only the garbage collector lists those."""
-    wrappers = (each for each in all_instances(StockDDP) if "reducer" in vars(each))
-    wrapped = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
+    """Return the indices of the parameters that no stock DDP wrapper syncs."""
+    wrapped = wrapped_parameter_ids()
     return [index for index, parameter in enumerate(tracked.parameters) if id(parameter) not in wrapped]
 
 
