@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
-from collections.abc import Callable
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from instep._checker.frameworks import PRETENDED_GPUS
 from instep._cli import ranks, self_spawning, start
-from instep._cli.prepare import patch, patch_on_cpu
 from instep._cli.torchrun import launch, launch_alone
 from instep._survive.host import run_host
 from instep._torch.distributed import accelerator_count
@@ -52,13 +51,15 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         gpus = torchrun.determine_local_world_size(args.nproc_per_node)
         os.environ.update({PRETENDED_GPUS: str(gpus), "CUDA_VISIBLE_DEVICES": ""})
     args.nproc_per_node = args.nproc_per_node or str(accelerator_count() or 2)
-    return record(_launch)(args, patch_on_cpu if args.cpu else patch) or 0
+    return record(_launch)(args) or 0
 
 
-def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
-    """Start the ranks as torchrun would, each with a hook that calls `prepare`. With --no-launch, exec the script."""
+def _launch(args: argparse.Namespace) -> int:
+    """Start the ranks as torchrun would, each with a hook that applies the patch. With --no-launch, exec the script."""
+    # By name, since that module imports the whole engine, which only the ranks need.
+    module, prepare = "instep._cli.prepare", "patch_on_cpu" if args.cpu else "patch"
     at_start = "instep._cli.start:for_the_cpu" if args.cpu else ""
-    os.environ.update(boot.environment_variables(at_start, f"{prepare.__module__}:{prepare.__name__}"))
+    os.environ.update(boot.environment_variables(at_start, f"{module}:{prepare}"))
     python = [] if args.no_python else [sys.executable, *["-m"] * args.module]
     command, variables = [*python, args.training_script, *args.training_script_args], dict(os.environ)
     if args.no_launch:
@@ -83,7 +84,7 @@ def _launch(args: argparse.Namespace, prepare: Callable[[], object]) -> int:
         self_spawning.restart_on_signal(rerun_without_launcher)
     if args.start_method == "fork":  # forked ranks start no interpreter, so the hook would never run
         start.for_the_cpu()
-        prepare()
+        getattr(importlib.import_module(module), prepare)()
     if args.survive:
         return run_host(args, launch_alone)
     args.max_restarts = args.max_restarts or 0

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import psutil
 
-from instep._checker.probe.script import spawning
 from instep._cli.ranks import kill_together
 
 _COMMAND, _SIGNAL = "INSTEP_RUN", signal.SIGURG  # the variable has its process id. Nothing else sends that signal
@@ -17,6 +16,8 @@ _COMMAND, _SIGNAL = "INSTEP_RUN", signal.SIGURG  # the variable has its process 
 
 def signal_if_ranks_are_spawned() -> None:
     """Signal the command if this interpreter spawns ranks. Call this in each of the script's interpreters."""
+    from instep._checker.probe.script import spawning  # here, so that the command does not import the probe
+
     if command := os.environ.get(_COMMAND):
         spawning.install(lambda: os.kill(int(command), _SIGNAL), _COMMAND)
 

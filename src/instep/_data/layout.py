@@ -74,9 +74,13 @@ class EpochLayout(NamedTuple):
 
     def split_batch(self, index: int, batch: Any) -> RankBatch:
         """Split a batch's samples evenly into parts, and return this rank's portion."""
-        count = min(self.parts, len(batch))
-        spans = (even_split(len(batch), count, number) for number in range(count))
-        return self.rank_batch(index, [batch[span.start : span.stop] for span in spans])
+        size = len(batch)
+        count = min(self.parts, size)
+        own = self.own_part_numbers(count)  # only these are cut out, so the cost does not grow with the ranks
+        spans = {number: even_split(size, count, number) for number in own}
+        taken = [self.part(index, number, _as_list(batch[span.start : span.stop])) for number, span in spans.items()]
+        start = even_split(size, count, own.start).start
+        return RankBatch(index, size, taken, start, count < self.world_size, self.assignment_for(count))
 
     def split_dataset(self, length: int, shuffle: bool, first: int) -> Iterator[RankBatch]:
         samples: Any = range(length)

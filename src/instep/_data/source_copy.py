@@ -24,7 +24,8 @@ _MAX_DEPTH = 2  # a list of buckets, each a list of samples
 _RNG_TYPES = (random.Random, np.random.Generator, np.random.RandomState)
 _STATE_SETTERS = ("set_epoch", "load_state_dict")
 _MAX_SEARCHED, _MAX_SEARCHED_LENGTH = 10_000, 100  # objects in all, and in one container
-_SIMPLE = frozenset([int, float, str, bytes, bool, type(None), torch.Tensor])
+_IMMUTABLE = frozenset([int, float, str, bytes, bool, type(None)])
+_SIMPLE = _IMMUTABLE | {torch.Tensor}
 
 
 class SourceCopy:
@@ -44,6 +45,28 @@ class SourceCopy:
             for name, value in getattr(self._original, "__dict__", {}).items():
                 if self._seen_attributes.get(name, self) is not value:
                     self._seen_attributes[name], vars(self.copy)[name] = value, _Copier().copied(value)
+
+
+def copied_state(state: Any, memo: dict[int, Any] | None = None) -> Any:
+    """Deep-copy a stream's `state_dict`, which happens for each batch.
+
+    This is `copy.deepcopy`, except that a list or tuple of numbers or strings, such as a buffer of tokens or the state
+    of a `random.Random`, is copied at once and not item by item.
+    """
+    kind, memo = type(state), {} if memo is None else memo
+    if kind in _IMMUTABLE or (kind is tuple and _IMMUTABLE.issuperset(map(type, state))):
+        return state
+    if id(state) in memo:
+        return memo[id(state)]
+    if kind is tuple:
+        return tuple(copied_state(each, memo) for each in state)
+    if kind is not list and kind is not dict:
+        return copy.deepcopy(state, memo)
+    clone = memo[id(state)] = state.copy()
+    if kind is dict or not _IMMUTABLE.issuperset(map(type, state)):
+        for key, each in state.items() if kind is dict else enumerate(state):
+            clone[key] = copied_state(each, memo)
+    return clone
 
 
 class _Copier:

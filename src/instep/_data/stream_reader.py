@@ -6,20 +6,17 @@ single shard that every rank reads whole.
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.progress import track
 from torch.utils.data import IterableDataset, get_worker_info
 
 from instep._data import digests
 from instep._data.layout import EpochLayout
-from instep._data.source_copy import SourceCopy
+from instep._data.source_copy import SourceCopy, copied_state
 from instep._parts.part import Collated, Part, even_split
 from instep._torch import rng
 from instep._torch.loaders import worker_info_hidden
@@ -89,7 +86,7 @@ class _OpenShard:
 
     def _load_saved_state(self) -> None:
         if self._stateful is not None and "state" in self._saved:
-            self._stateful.load_state_dict(copy.deepcopy(self._saved["state"]))
+            self._stateful.load_state_dict(copied_state(self._saved["state"]))
 
     def _opened(self) -> Any:
         try:
@@ -109,6 +106,9 @@ class _OpenShard:
         for batch in rest:
             self._skip(batch)
             if shows_progress and time.monotonic() > deadline:
+                from rich.console import Console  # here, so that no other run waits for rich to load
+                from rich.progress import track
+
                 title, left = "instep: reading the stream up to its position", batches.stop - batch - 1
                 for later in track(rest, title, left, console=Console(stderr=True)):
                     self._skip(later)
@@ -147,7 +147,7 @@ class _OpenShard:
         items = self._take(batch)
         position: ShardPosition = {"batch": batch + 1, "digest": self._digest(items)}
         if self._has_ended or self._stateful is not None:
-            position["state"] = None if self._has_ended else copy.deepcopy(self._stateful.state_dict())
+            position["state"] = None if self._has_ended else copied_state(self._stateful.state_dict())
         return items, position
 
 
@@ -181,10 +181,13 @@ class ShardReader(IterableDataset[list[ShardBatch]]):
             with worker_info_hidden(), temporary_environment(_SINGLE_RANK_ENV):
                 shards = shards or {number: _OpenShard(self, number) for number in numbers}
                 taken = {number: each.read(batch) for number, each in shards.items()}
-            yield [
-                ShardBatch(number, len(items), self._collated(batch, number, items), position, shards[number].error)
-                for number, (items, position) in taken.items()
-            ]
+            # `pop` frees each shard's samples once they are collated.
+            yield [self._shard_batch(batch, number, *taken.pop(number), shards[number].error) for number in numbers]
+
+    def _shard_batch(
+        self, batch: int, number: int, items: list[Any], position: ShardPosition, error: str
+    ) -> ShardBatch:
+        return ShardBatch(number, len(items), self._collated(batch, number, items), position, error)
 
     def _collated(self, batch: int, number: int, items: list[Any]) -> dict[int, Any]:
         """Collate this rank's parts among a shard's samples, and return them by their numbers."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -19,6 +21,7 @@ from instep._tensors.serialization import weights_only
 from instep._utils.errors import RefusalError
 
 Loaded = tuple[RankBatch, list[Any]]
+_batch_of = operator.itemgetter("batch")
 
 
 class StreamBatches:
@@ -27,7 +30,8 @@ class StreamBatches:
     def __init__(self, dataset: Any, loaders: LoaderPool, group: Callable[[], ReplicaGroup]) -> None:
         self._dataset, self._loaders, self._group = dataset, loaders, group
         self._epoch = 0
-        self._positions: dict[int, list[ShardPosition]] = {}  # by shard: the last before the cursor, and those after it
+        # By shard, in order: the last before the cursor, and those after it, which are many if the script skips batches.
+        self._positions: dict[int, list[ShardPosition]] = {}
         # The iteration that the script left last, with its latest batch. A new one would read from the stream's start.
         self._paused: tuple[EpochLayout, Loaded, Generator[Loaded, None, None]] | None = None
 
@@ -36,9 +40,9 @@ class StreamBatches:
         found = {}
         if epoch == self._epoch:
             for number, positions in self._positions.items():
-                if earlier := [position for position in positions if position["batch"] <= batch]:
-                    found[number] = max(earlier, key=lambda position: position["batch"])
-                    positions[:] = [position for position in positions if position["batch"] >= found[number]["batch"]]
+                if earlier := bisect.bisect_right(positions, batch, key=_batch_of):
+                    del positions[: earlier - 1]
+                    found[number] = positions[0]
         return found
 
     def add_positions(self, epoch: int, positions: dict[int, ShardPosition]) -> None:
@@ -46,8 +50,8 @@ class StreamBatches:
             self._epoch, self._positions = epoch, {}
         for number, position in positions.items():
             # A batch that is read again, perhaps with another size, outdates the positions after it.
-            earlier = [each for each in self._positions.get(number, ()) if each["batch"] < position["batch"]]
-            self._positions[number] = [*earlier, position]
+            known = self._positions.setdefault(number, [])
+            known[bisect.bisect_left(known, position["batch"], key=_batch_of) :] = [position]
 
     def _add_later_positions(self, epoch: int, batch: int, positions: dict[int, ShardPosition]) -> None:
         """Take another rank's positions, where they are further on than this rank's own."""
