@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-parts bench-checkpoints bench-survive
+.PHONY: demo test test-cpu test-sim test-gpu test-slow test-newest lint bench bench-host bench-gpu bench-shard bench-stats bench-memory bench-growth bench-link bench-check bench-batches bench-startup bench-parts bench-checkpoints bench-survive
 
 # One stamp for each extra, so that the demo does not install the frameworks that the tests use.
 .PRECIOUS: $(VENV)/has-%
@@ -79,8 +79,11 @@ bench-link: $(VENV)/has-examples
 	$(BIN)/python benchmarks/link.py --rate 1gbit --suite bf16 mlp transformer --blocks 7 --steps 2
 	$(BIN)/python benchmarks/link.py --rate 1gbit --suite compiled transformer --blocks 7 --steps 2
 
-bench-batches: $(VENV)/has-examples
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/batches.py
+bench-batches: $(VENV)/has-dev
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/batches.py $(ARGS)
+
+bench-startup: $(VENV)/has-examples
+	$(BIN)/python benchmarks/startup.py $(ARGS)
 
 bench-parts: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/parts.py bitwise balance loop purity

@@ -1,4 +1,4 @@
-"""What `instep.Batches` costs beside the MLP's step, and how fast it reads beside a DataLoader. Run it under torchrun."""
+"""What `instep.Batches` costs beside a step, and how fast it reads beside a DataLoader. Run it under torchrun."""
 
 import argparse
 import itertools
@@ -101,7 +101,7 @@ def batches_a_second(loader, use, count):
 
 
 def speed_over_loader(job, source, samples, workers, turns):
-    """Return the median ratio of the speed of `Batches` to a loader's. Each rank takes two equal microbatches a step."""
+    """Return the median speed of `Batches` over a loader's. Each rank takes two equal microbatches a step."""
     size, parts, count, ratios = samples * job.size, 2 * job.size, 40 if samples <= 64 else 15, []
     for _ in range(turns):
         batches = instep.Batches(source, size, parts=parts, num_workers=workers)

@@ -6,6 +6,7 @@ single shard that every rank reads whole.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
@@ -176,18 +177,16 @@ class ShardReader(IterableDataset[list[ShardBatch]]):
     def __iter__(self) -> Iterator[list[ShardBatch]]:
         worker = get_worker_info()
         numbers = self.numbers if worker is None else self.numbers[worker.id :: worker.num_workers]
-        shards: dict[int, _OpenShard] = {}
+        with _as_the_only_reader():
+            shards = {number: _OpenShard(self, number) for number in numbers}
         for batch in itertools.count(self.first):
-            with worker_info_hidden(), temporary_environment(_SINGLE_RANK_ENV):
-                shards = shards or {number: _OpenShard(self, number) for number in numbers}
-                taken = {number: each.read(batch) for number, each in shards.items()}
-            # `pop` frees each shard's samples once they are collated.
-            yield [self._shard_batch(batch, number, *taken.pop(number), shards[number].error) for number in numbers]
+            yield [self._read(batch, number, shard) for number, shard in shards.items()]
 
-    def _shard_batch(
-        self, batch: int, number: int, items: list[Any], position: ShardPosition, error: str
-    ) -> ShardBatch:
-        return ShardBatch(number, len(items), self._collated(batch, number, items), position, error)
+    def _read(self, batch: int, number: int, shard: _OpenShard) -> ShardBatch:
+        """Read and collate one shard's samples, so that they are freed before the next shard's are read."""
+        with _as_the_only_reader():
+            items, position = shard.read(batch)
+        return ShardBatch(number, len(items), self._collated(batch, number, items), position, shard.error)
 
     def _collated(self, batch: int, number: int, items: list[Any]) -> dict[int, Any]:
         """Collate this rank's parts among a shard's samples, and return them by their numbers."""
@@ -197,6 +196,13 @@ class ShardReader(IterableDataset[list[ShardBatch]]):
             self.layout.split_batch(batch, items).parts if self.is_whole else [self.layout.part(batch, number, items)]
         )
         return {part.key[-1]: self._load_part(part, functools.partial(list, part.samples)) for part in parts}
+
+
+@contextlib.contextmanager
+def _as_the_only_reader() -> Iterator[None]:
+    """Hide the other workers and ranks from a stream, which would otherwise split its shard among them."""
+    with worker_info_hidden(), temporary_environment(_SINGLE_RANK_ENV):
+        yield
 
 
 def is_read_whole(dataset: Any) -> bool:

@@ -30,7 +30,7 @@ class StreamBatches:
     def __init__(self, dataset: Any, loaders: LoaderPool, group: Callable[[], ReplicaGroup]) -> None:
         self._dataset, self._loaders, self._group = dataset, loaders, group
         self._epoch = 0
-        # By shard, in order: the last before the cursor, and those after it, which are many if the script skips batches.
+        # By shard, in order: the last before the cursor, and those after it. Skipped batches make those many.
         self._positions: dict[int, list[ShardPosition]] = {}
         # The iteration that the script left last, with its latest batch. A new one would read from the stream's start.
         self._paused: tuple[EpochLayout, Loaded, Generator[Loaded, None, None]] | None = None
