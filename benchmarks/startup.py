@@ -13,7 +13,7 @@ from pathlib import Path
 import instep
 
 STOCK_SCRIPT = """
-import time, torch, torch.distributed as dist
+import os, time, torch, torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 dist.init_process_group("gloo")
@@ -23,8 +23,9 @@ for x, y in DataLoader(dataset, 32, sampler=DistributedSampler(dataset)):
     torch.nn.functional.mse_loss(model(x), y).backward()
     optimizer.step()
 if dist.get_rank() == 0:
-    print(time.time())
-dist.destroy_process_group()
+    print(time.time(), flush=True)
+dist.barrier()
+os._exit(0)  # a Gloo thread that is still at work when Python ends would abort the process
 """
 INSTEP_SCRIPT = """
 import time, torch, instep
