@@ -6,20 +6,18 @@ single shard that every rank reads whole.
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.progress import track
 from torch.utils.data import IterableDataset, get_worker_info
 
 from instep._data import digests
 from instep._data.layout import EpochLayout
-from instep._data.source_copy import SourceCopy
+from instep._data.source_copy import SourceCopy, copied_state
 from instep._parts.part import Collated, Part, even_split
 from instep._torch import rng
 from instep._torch.loaders import worker_info_hidden
@@ -89,7 +87,7 @@ class _OpenShard:
 
     def _load_saved_state(self) -> None:
         if self._stateful is not None and "state" in self._saved:
-            self._stateful.load_state_dict(copy.deepcopy(self._saved["state"]))
+            self._stateful.load_state_dict(copied_state(self._saved["state"]))
 
     def _opened(self) -> Any:
         try:
@@ -109,6 +107,9 @@ class _OpenShard:
         for batch in rest:
             self._skip(batch)
             if shows_progress and time.monotonic() > deadline:
+                from rich.console import Console  # here, so that no other run waits for rich to load
+                from rich.progress import track
+
                 title, left = "instep: reading the stream up to its position", batches.stop - batch - 1
                 for later in track(rest, title, left, console=Console(stderr=True)):
                     self._skip(later)
@@ -147,7 +148,7 @@ class _OpenShard:
         items = self._take(batch)
         position: ShardPosition = {"batch": batch + 1, "digest": self._digest(items)}
         if self._has_ended or self._stateful is not None:
-            position["state"] = None if self._has_ended else copy.deepcopy(self._stateful.state_dict())
+            position["state"] = None if self._has_ended else copied_state(self._stateful.state_dict())
         return items, position
 
 
@@ -176,15 +177,16 @@ class ShardReader(IterableDataset[list[ShardBatch]]):
     def __iter__(self) -> Iterator[list[ShardBatch]]:
         worker = get_worker_info()
         numbers = self.numbers if worker is None else self.numbers[worker.id :: worker.num_workers]
-        shards: dict[int, _OpenShard] = {}
+        with _as_the_only_reader():
+            shards = {number: _OpenShard(self, number) for number in numbers}
         for batch in itertools.count(self.first):
-            with worker_info_hidden(), temporary_environment(_SINGLE_RANK_ENV):
-                shards = shards or {number: _OpenShard(self, number) for number in numbers}
-                taken = {number: each.read(batch) for number, each in shards.items()}
-            yield [
-                ShardBatch(number, len(items), self._collated(batch, number, items), position, shards[number].error)
-                for number, (items, position) in taken.items()
-            ]
+            yield [self._read(batch, number, shard) for number, shard in shards.items()]
+
+    def _read(self, batch: int, number: int, shard: _OpenShard) -> ShardBatch:
+        """Read and collate one shard's samples, so that they are freed before the next shard's are read."""
+        with _as_the_only_reader():
+            items, position = shard.read(batch)
+        return ShardBatch(number, len(items), self._collated(batch, number, items), position, shard.error)
 
     def _collated(self, batch: int, number: int, items: list[Any]) -> dict[int, Any]:
         """Collate this rank's parts among a shard's samples, and return them by their numbers."""
@@ -194,6 +196,13 @@ class ShardReader(IterableDataset[list[ShardBatch]]):
             self.layout.split_batch(batch, items).parts if self.is_whole else [self.layout.part(batch, number, items)]
         )
         return {part.key[-1]: self._load_part(part, functools.partial(list, part.samples)) for part in parts}
+
+
+@contextlib.contextmanager
+def _as_the_only_reader() -> Iterator[None]:
+    """Hide the other workers and ranks from a stream, which would otherwise split its shard among them."""
+    with worker_info_hidden(), temporary_environment(_SINGLE_RANK_ENV):
+        yield
 
 
 def is_read_whole(dataset: Any) -> bool:

@@ -37,6 +37,7 @@ class BatchContext(NamedTuple):
     batch_size: Callable[[int], int]  # of a batch with this index, unless it is a short last one
     options_that_fsdp_lacks: tuple[str, ...]
     device: torch.device | None
+    pins_memory: bool  # on a part's way to that device
     mark_used: Callable[[int], None]
     mark_trained: Callable[[], None]
     step_of: Callable[[int], int]
@@ -101,8 +102,8 @@ class RankParts:
         return self.running
 
     def running_data(self) -> Collated:
-        collated = self.running_part("part").collated
-        return Collated(move_to_device(collated.data, self.context.device), collated.is_arguments)
+        collated, context = self.running_part("part").collated, self.context
+        return Collated(move_to_device(collated.data, context.device, context.pins_memory), collated.is_arguments)
 
     def count(self) -> float:
         """Return the sum of all ranks' weights. Under `count=`, the first call is collective."""
