@@ -80,9 +80,10 @@ def test_parts_are_sent_from_pinned_memory(rows):
 
 
 @on_accelerators
-def test_without_pinned_memory_parts_are_sent_from_pageable_memory():
+@pytest.mark.parametrize("why", [{"has_room": False}, {"pin_memory": False}])
+def test_without_pinned_memory_parts_are_sent_from_pageable_memory(why):
     def scenario(_):
-        moved, copies = parts_as_moved(grid(4, 3), has_room=False)
+        moved, copies = parts_as_moved(grid(4, 3), **why)
         assert copies.sent == [False, False] and torch.cat(moved).tolist() == grid(4, 3).tolist()
 
     run(scenario, 1)

@@ -115,6 +115,7 @@ class Batches:
         self._is_balanced = arguments.checked_flag_needing_parts("balance", balance, parts)
         self._checks_purity = arguments.checked_flag("check_purity", check_purity)
         self._device, self._drop_last = arguments.checked_device(device), bool(drop_last)
+        self._pins_memory = bool(options.get("pin_memory", True))
         if bitwise:
             conditions.check_threads()
         self._process_group = check_group(process_group)
@@ -417,6 +418,7 @@ class Batches:
             batch_size=layout.sizes.of,
             options_that_fsdp_lacks=tuple(name for name, is_on in special_options.items() if is_on),
             device=self._device,
+            pins_memory=self._pins_memory,
             mark_used=iteration.mark_used,
             mark_trained=self._mark_trained,
             step_of=iteration.step_of,
