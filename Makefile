@@ -26,8 +26,7 @@ test-sim: $(VENV)/has-dev
 
 # With the Python that is there, since a GPU host has its own torch and may have no network.
 test-gpu:
-	$(PYTHON) -m pytest -q --device cuda
-	$(PYTHON) -m pytest -q --device cuda -m slow tests/gpu
+	$(PYTHON) tests/run_gpu_suite.py $(ARGS)
 
 # The newest torch brings gigabytes of CUDA's libraries, so CI stays on the one above.
 test-newest:
@@ -55,7 +54,7 @@ bench-host: $(VENV)/has-examples
 
 # With the Python that is there. It needs torchvision, transformers and peft.
 bench-gpu:
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(ARGS)
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 bench-shard: $(VENV)/has-examples
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/compare.py --suite adamw mlp transformer tiny --blocks 15

@@ -21,6 +21,13 @@ def policy():
     return Workload(model, lambda call: call(x).float().square().mean(), steps_in_a_block=100)
 
 
+def table():
+    """A recommender: a dense embedding table of which a step reads at most 1% of the rows, before a small MLP."""
+    layers = nn.Embedding(200_000, 64), nn.Flatten(), nn.Linear(8 * 64, 256), nn.ReLU(), nn.Linear(256, 1)
+    ids = torch.randint(200_000, (256, 8))
+    return Workload(nn.Sequential(*layers), lambda call: call(ids).float().square().mean(), steps_in_a_block=30)
+
+
 def vision(name, size, uses_adam):
     import torchvision
 
@@ -64,6 +71,7 @@ def next_token(model, x):
 
 WORKLOADS = {
     "policy": policy,
+    "table": table,
     "resnet50-64": lambda: vision("resnet50", 64, uses_adam=False),
     "resnet50-256": lambda: vision("resnet50", 256, uses_adam=False),
     "vit-b-64": lambda: vision("vit_b_16", 64, uses_adam=True),

@@ -2,6 +2,7 @@
 
 Each device gets a pytest run of its own, since a process that has run a backward or touched a GPU
 cannot fork ranks that use an accelerator.
+`run_gpu_suite.py` runs those of `--device cuda` within a time limit.
 
 The quick run leaves repeats to `-m slow`: all but n cases of a test marked `quick(n)`, all but one case
 on the simulator, and most repeats of a case on the second transport.
@@ -27,7 +28,7 @@ import torch._dynamo  # noqa: F401 - optimizers import it; once here is quicker 
 
 import instep._public  # noqa: F401 - likewise
 from support import platforms, sim
-from support.gpu_report import GpuReport
+from support.gpu_suite import host
 
 with contextlib.suppress(ImportError):  # the GPU suite runs without it
     import hypothesis
@@ -38,7 +39,6 @@ with contextlib.suppress(ImportError):  # the GPU suite runs without it
 # The tests of these packages run on every device, except for those in a subfolder named `cpu`.
 ON_EVERY_DEVICE = ["parts", "engine", "data", "checkpoint", "api", "nn", "survive"]
 NEED_AN_ACCELERATOR = ["gpu", "accelerator"]
-# In the order in which they run, so that a GPU suite that is cut short has done the rarest tests.
 ON_AN_ACCELERATOR = NEED_AN_ACCELERATOR + ON_EVERY_DEVICE
 
 # For pytest's own process. A later line overrides an earlier one.
@@ -61,11 +61,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     device = config.getoption("device")
     platforms.current = platforms.ALL[device]()
-    if device == "cuda":
-        config.pluginmanager.register(GpuReport())
-    else:
+    if device != "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         _make_warnings_errors(config)  # not on a GPU host, whose libraries we do not choose
+    elif "BACKEND_FOR_TESTS" not in os.environ:  # or run_gpu_suite.py has examined the host
+        try:
+            host.examine()
+        except host.NoGpuError as error:
+            pytest.exit(str(error), returncode=2)
     if device == "sim":
         sim.build()
     if device == "cpu":
@@ -109,8 +112,6 @@ def pytest_collection_modifyitems(config, items):
     kept = set(chosen)
     for (path, name), alike in cases.items():
         _leave_to_the_slow_run([item for item in alike if item in kept], path, name, device)
-    if device != "cpu":
-        chosen.sort(key=lambda item: ON_AN_ACCELERATOR.index(item.path.parent.name))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = chosen
 

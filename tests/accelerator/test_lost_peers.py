@@ -12,7 +12,9 @@ import torch.distributed as dist
 import instep
 from support import platforms, scripts, sim
 from support.failures import freeze_self
-from support.ranks import assert_raised, data, error, launch, net, sgd
+from support.in_parts import batches_of, fit_loss
+from support.models import linear_and_norm
+from support.ranks import assert_raised, assert_same_bits, data, error, launch, net, sgd
 
 
 def die():
@@ -72,6 +74,33 @@ def test_weights_that_took_an_aborted_gradient_cannot_be_saved():
         return list(model.state_dict())
 
     assert launch(scenario, absent=[1], limit=15)[0] == list(net().state_dict())
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("case", ["plain", "bitwise", "norm layer"])
+def test_after_a_peer_dies_in_batch_backward_the_weights_can_be_saved_unless_buffers_came_from_it(case):
+    def scenario(job):
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(case == "bitwise")
+        model = job.replicate(linear_and_norm() if case == "norm layer" else net())
+        *earlier, last = batches_of(job, rows=48, bitwise=case == "bitwise")
+        before = copy.deepcopy(fit_loss(model, earlier, lambda x: error(model(x))))
+        model.zero_grad()
+        platforms.synchronise()
+        platforms.dawdle(20_000 * job.rank)  # rank 1's host ends the batch, and its device never begins it
+        loss = last.backward(lambda x: error(model(x)))
+        die() if job.rank == 1 else None
+        with pytest.raises(instep.PeerError, match="rank 1 left"):
+            loss.item()
+        torch.save(model.state_dict(), io.BytesIO())
+        return model.state_dict(), before
+
+    result, _ = launch(scenario, timeout=600, absent=[1], limit=40)
+    if case == "norm layer":
+        assert_raised([result], instep.PeerError, "cannot be saved")
+    else:
+        assert isinstance(result, tuple), result.trace
+        assert_same_bits(*result)
 
 
 @pytest.mark.parametrize(("leave", "kind"), [(die, instep.PeerError), (lambda: time.sleep(60), instep.StallError)])

@@ -19,10 +19,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils._pytree import tree_map_only
 
 import instep
+from support import platforms
 from support.ranks import assert_same_bits, data, error, grads, run
 
 GRADIENTS = "__instep_gradients__"
-pytestmark = [pytest.mark.timeout(120), pytest.mark.devices("cpu", "cuda", "sim")]
+pytestmark = pytest.mark.timeout(120)
 slow = pytest.mark.slow
 
 
@@ -322,7 +323,7 @@ def test_what_cannot_be_carried_is_refused_on_all_ranks():
 
 
 @slow
-def test_only_rank_0_holds_more_than_a_few_full_tensors(monkeypatch):
+def test_only_rank_0_holds_more_than_a_few_full_tensors():
     def scenario(job):
         model = fully_shard(nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(12))), mesh=mesh_of(job.size))
         storages, counts = [], []
@@ -331,6 +332,7 @@ def test_only_rank_0_holds_more_than_a_few_full_tensors(monkeypatch):
             def __torch_function__(self, function, _, args=(), kwargs=None):
                 result = function(*args, **kwargs or {})
                 if type(result) is torch.Tensor and result.shape == (8, 8) and not result.is_meta:
+                    platforms.synchronise()  # the simulator holds on to a tensor until its collective has ended
                     storages.append(weakref.ref(result.untyped_storage()))
                     counts.append(len({id(each()) for each in storages if each() is not None}))
                 return result

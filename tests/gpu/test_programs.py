@@ -1,6 +1,7 @@
 """Whole programs on a GPU. Without one they run on the CPU, which keeps the programs themselves right."""
 
 import contextlib
+import importlib.util
 import os
 import sys
 import time
@@ -31,7 +32,8 @@ def assert_all_succeed(commands, folder):
 
 @pytest.mark.parametrize(("name", "needs"), [("trainer", "peft"), ("lightning", "lightning"), ("hooks", "torch")])
 def test_a_framework_gets_the_weights_that_stock_gives(name, needs, tmp_path):
-    pytest.importorskip(needs)
+    if not importlib.util.find_spec(needs):  # importing it might start CUDA, after which this process cannot fork ranks
+        pytest.skip(f"it needs {needs}")
     for launcher, file in [(scripts.TORCHRUN, "stock.pt"), ([*scripts.INSTEP, "run"], "instep.pt")]:
         hosts = [*launcher, "--nnodes=2", "--nproc-per-node=1", *scripts.on_loopback()]
         program = [PROGRAMS / "frameworks.py", name, file]
@@ -78,3 +80,9 @@ def test_the_benchmark_prints_its_table():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     command = [sys.executable, scripts.ROOT / "benchmarks/gpu.py", "policy", "--turns=1", f"--device={device}"]
     assert "| policy | 8 |" in scripts.finish(command)
+
+
+@pytest.mark.devices("sim")
+def test_the_benchmark_lists_what_the_time_limit_has_left_out():
+    command = [sys.executable, scripts.ROOT / "benchmarks/gpu.py", "policy", "table", "--device=cpu", "--seconds=0.1"]
+    assert "Did not run: policy (out of time), table (out of time)" in scripts.finish(command, status=3)

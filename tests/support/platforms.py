@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 import warnings
 
 import torch
@@ -48,6 +47,10 @@ class Simulator(Cpu):
     def reset_peak(self):
         sim.native.reset_peak()
 
+    def limit_memory(self, more_bytes):
+        """Make this process's allocator run out of memory once it needs so many bytes more than now."""
+        sim.native.limit_memory(more_bytes)
+
     def kernels_launched_by(self, work):
         before = sim.native.kernels_launched()
         work()
@@ -62,10 +65,6 @@ class Simulator(Cpu):
 
 class Cuda(Cpu):
     name, backend = "cuda", os.environ.get("BACKEND_FOR_TESTS", "cpu:gloo,cuda:nccl")  # a script learns it so
-    SUITE_S = 450
-
-    def __init__(self):
-        self.deadline = time.monotonic() + self.SUITE_S
 
     def enter(self, rank, size):
         # NCCL refuses two ranks on one GPU of one host. So each rank poses as a host, and they talk through sockets.
@@ -76,7 +75,7 @@ class Cuda(Cpu):
         return device
 
     def time_for(self, seconds):
-        return max(1, min(seconds, 60, self.deadline - time.monotonic()))
+        return min(seconds, 60)  # a test that hangs must not use up the suite's 8 minutes
 
     def dawdle(self, ms):
         torch.cuda._sleep(int(ms * 2e6))  # in cycles, of which no GPU has much more than 2 GHz
@@ -86,6 +85,11 @@ class Cuda(Cpu):
 
     def reset_peak(self):
         torch.cuda.reset_peak_memory_stats()
+
+    def limit_memory(self, more_bytes):
+        torch.cuda.empty_cache()  # the limit counts cached blocks too
+        _, total = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + more_bytes) / total)
 
     def kernels_launched_by(self, work):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

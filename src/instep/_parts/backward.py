@@ -141,7 +141,7 @@ class BackwardCollector:
         device = end.group.device_of("cpu" if accelerator is None else accelerator.type)
         device = next((loss.device for loss in self._weighted_losses if loss is not None), device)
         zero = torch.zeros((), dtype=torch.promote_types(dtype, torch.float32), device=device)
-        with end.group.collective_scope():
+        with end.group.collective_scope(), end.exchange.transport.bringing_no_model_state():
             return end.summation.add_up(end.exchange.transport, self._weighted_losses, zero).to(dtype)
 
 

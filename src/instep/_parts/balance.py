@@ -19,7 +19,8 @@ from typing import TypeVar
 from instep._engine.group import ReplicaGroup
 from instep._engine.runtime import runtime
 from instep._parts.part import Assignment, assignment_of, even_assignment, parts_by_rank
-from instep._utils.errors import format_ranks
+from instep._torch.rng import started_accelerator
+from instep._utils.errors import format_list, format_ranks
 
 Item = TypeVar("Item")
 _LOOPS_PER_MEASUREMENT = 8
@@ -110,9 +111,24 @@ class Balancer:
             self._former, self._latest = self.assignment_in(epoch), assignment
             self._frozen_epoch = None if all(can_all_move) else epoch
             self._measurements.clear()
-            if group.control.rank == 0:
-                when = "batch" if self._frozen_epoch is None else "epoch"
-                logging.getLogger("instep").warning("instep: from the next %s, %s.", when, _describe(assignment, group))
+            _log_change(assignment, group, "batch" if self._frozen_epoch is None else "epoch")
+
+
+def _log_change(assignment: Assignment, group: ReplicaGroup, when: str) -> None:
+    """Log a new assignment on rank 0, and say if it changes the parts' random numbers. Collective.
+
+    CUDA spreads a large tensor's random numbers over the GPU's multiprocessors, so they depend on its model.
+    """
+    with group.collective_scope():
+        models = sorted(set(group.control.gather(getattr(started_accelerator(), "get_device_name", str)())))
+    text = f"instep: from the next {when}, {_describe(assignment, group)}."
+    if len(models) > 1:
+        text += (
+            f" The ranks' devices differ ({format_list([name or 'CPU' for name in models])}), and so may their random "
+            "numbers. A part that moves may get other dropout masks, so this run cannot be repeated exactly."
+        )
+    if group.control.rank == 0:
+        logging.getLogger("instep").warning("%s", text)
 
 
 def _describe(assignment: Assignment, group: ReplicaGroup) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy
+from instep._tensors.upload import upload
 from instep._torch.tensors import dense_components
 
 _ROW_WORDS = 1024
@@ -33,7 +34,7 @@ def _constants(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     count = _ROW_WORDS + _BLOCK_BYTES // _ROW_BYTES
     generator = torch.Generator().manual_seed(0)
     weights = torch.randint(1 << 62, (count,), generator=generator, device="cpu") * 4 + 1
-    weights = weights.to(device, non_blocking=True)
+    weights = upload(weights, device)
     return weights[:_ROW_WORDS], weights[_ROW_WORDS:], torch.zeros(_ROW_BYTES, dtype=torch.uint8, device=device)
 
 

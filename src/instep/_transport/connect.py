@@ -40,6 +40,10 @@ class Transport(NamedTuple):
         """Say whether gradients on this kind of device can be reduced while the backward pass goes on."""
         return self.link is not None and (device_type != "cpu" or isinstance(self.data, C10dDataPlane))
 
+    def bringing_no_model_state(self) -> contextlib.AbstractContextManager[None]:
+        """Surround collectives whose results go into no weight or buffer before the next optimizer step."""
+        return contextlib.nullcontext() if self.link is None else self.link.bringing_no_model_state()
+
     def name(self, device_type: str) -> str:
         """Return the name of what carries tensors on this kind of device, such as "nccl" or "shared memory"."""
         if self.link is None:

@@ -24,6 +24,10 @@ from instep._utils.long_waits import logged_if_long
 from instep._utils.user_code import user_line
 
 _started_for_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+# A collective that fails in any NCCL group sets a flag for the process, and a key in the store that no prefix hides.
+# Unless this is off, the monitor thread of the first NCCL group polls both. It then dumps the flight recorder, sleeps
+# for 8 minutes, and kills the process. Destroying the group waits for that sleep, and the key outlives a restart.
+_NO_FLIGHT_RECORDER_DUMP = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
 
 
 class RendezvousInfo(NamedTuple):
@@ -130,7 +134,8 @@ def _start_for_device(rendezvous: Rendezvous, info: RendezvousInfo, device: torc
 def _init_group(
     rendezvous: Rendezvous, backend: str, interface: str | None, variables: dict[str, str], **options: Any
 ) -> None:
-    wanted = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME") or interface, **variables}
+    defaults = {"GLOO_SOCKET_IFNAME": interface, **_NO_FLIGHT_RECORDER_DUMP}
+    wanted = {name: os.environ.get(name) or value for name, value in defaults.items()} | variables
     # Torchrun may keep its store across a restart, and Gloo would then connect to the dead ranks' addresses.
     store = rendezvous.store_for("default")
     with temporary_environment({name: value for name, value in wanted.items() if value}):

@@ -75,6 +75,7 @@ def _device_module():
         Event=torch.Event,
         stream=_on_stream,
         synchronize=lambda *device: torch.accelerator.synchronize(),
+        empty_cache=torch.accelerator.synchronize,  # it caches nothing, but cudaFree would wait
     )
     return module
 

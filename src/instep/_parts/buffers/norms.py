@@ -22,6 +22,7 @@ from instep._engine.model.gradient_state import TensorVersions
 from instep._parts.summation import Summation
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy
+from instep._tensors.upload import upload
 from instep._torch import cuda_graphs
 from instep._torch.layers import InstanceNormBase, is_synced
 from instep._torch.tensors import flatten_dense, module_dicts
@@ -203,4 +204,4 @@ def _settings_on_device(
             counts_calls=torch.tensor(count_calls),
             layer_index=torch.repeat_interleave(2 * torch.tensor(widths)),
         )
-    return NormSettings(*(each.to(device, non_blocking=device.type != "cpu") for each in on_cpu))
+    return NormSettings(*(upload(each, device) for each in on_cpu))

@@ -83,6 +83,8 @@ class Communicator:
         # The number of the last collective that the weights depend on. Until an optimizer has stepped, they may
         # depend on any, since the script may update them by hand.
         self._last_in_weights: float = math.inf
+        self.may_bring_model_state = True  # whether a result other than an all-reduce's may go into weights or buffers
+        self._has_run_all_to_all = False
         self._thread_to_interrupt: int | None = threading.get_ident()  # the user's, until it knows of the failure
         waiter.call_before_raising(self.abort)
         threading.Thread(target=self._run_watchdog, name="instep-device", daemon=True).start()
@@ -92,8 +94,10 @@ class Communicator:
 
         Return a call that makes the stream which is then current wait for the result.
         """
+        if method == "alltoall_base" and not self._has_run_all_to_all:
+            self._make_room_for_connections()
         collective = self._add_pending()
-        if method != "allreduce":  # the others bring weights, buffers and batch statistics
+        if method != "allreduce" and self.may_bring_model_state:
             self._last_in_weights = max(self._last_in_weights, collective.number)
         work = self._waiter.call_backend("collectives", getattr(self._backend, method), *tensors, options)
         device = (tensors[0][0] if isinstance(tensors[0], list) else tensors[0]).device
@@ -107,6 +111,16 @@ class Communicator:
     def mark_weight_update(self) -> None:
         """Record that the weights now depend on every collective so far."""
         self._last_in_weights = self._monitor.started["collectives"]
+
+    def _make_room_for_connections(self) -> None:
+        """Give the memory that torch has cached back to the device, before the first all-to-all.
+
+        NCCL connects each pair of ranks only then, with buffers from outside torch's allocator. That is after a
+        backward pass, whose activations may have left all free memory in torch's cache.
+        """
+        self._has_run_all_to_all = True
+        if empty_cache := getattr(torch.get_device_module(self._device), "empty_cache", None):
+            empty_cache()
 
     def _add_pending(self) -> _Collective:
         """Record a collective that is about to be launched, and forget those that have ended."""

@@ -6,13 +6,14 @@ user calls inside backward, and both would be wrong with no error.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -153,6 +154,17 @@ class Link:
         """Record that the weights now depend on every collective so far."""
         if self._communicator is not None:
             self._communicator.mark_weight_update()
+
+    @contextlib.contextmanager
+    def bringing_no_model_state(self) -> Iterator[None]:
+        """Surround collectives that bring gradients or a loss. Until a step, their abort leaves the weights good."""
+        if (communicator := self._communicator) is not None:
+            communicator.may_bring_model_state = False
+        try:
+            yield
+        finally:
+            if communicator is not None:
+                communicator.may_bring_model_state = True
 
     def on_corrupted_weights(self, callback: Callable[[InstepError], None]) -> None:
         """Have `callback` called, on any thread, when weights depend on a collective that was aborted."""
