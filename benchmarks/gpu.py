@@ -3,7 +3,7 @@
 Under plain `python`, one rank has the GPU to itself, and instep is made to take its whole path, as stock does.
 Nothing travels then, so this is the least that each engine costs. Under torchrun, each rank takes its own GPU.
 
-It ends within 8 minutes. The exit status is 1 if a workload failed, and 3 if one lacked a library or time.
+It ends within 8 minutes. The exit status is 1 if a workload failed, and 3 if one lacked a library, memory or time.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def start_group(kind):
 
 
 def batch_iterator(device):
-    """Iterate over batches with one part for each rank. They hold only a number, so that all engines take the same data.
+    """Iterate over batches with one part for each rank. A part is only a number, so all engines take the same data.
 
     The purity check is off, since it runs on the first batches and then ever more rarely.
     """
@@ -164,8 +164,10 @@ def run_workload(name, device, turns, progress):
     except Exception as error:
         if dist.get_world_size() > 1:  # the ranks may no longer be at the same point
             raise
-        traceback.print_exc()
-        progress.missing[name], progress.has_failed = f"it failed with {type(error).__name__}", True
+        progress.missing[name] = f"it raised {type(error).__name__}"
+        if not isinstance(error, torch.OutOfMemoryError):
+            progress.has_failed = True
+            traceback.print_exc()
     gc.collect()
 
 

@@ -21,11 +21,11 @@ def policy():
     return Workload(model, lambda call: call(x).float().square().mean(), steps_in_a_block=100)
 
 
-def table():
-    """A recommender: a dense embedding table of which a step reads at most 1% of the rows, before a small MLP."""
-    layers = nn.Embedding(200_000, 64), nn.Flatten(), nn.Linear(8 * 64, 256), nn.ReLU(), nn.Linear(256, 1)
-    ids = torch.randint(200_000, (256, 8))
-    return Workload(nn.Sequential(*layers), lambda call: call(ids).float().square().mean(), steps_in_a_block=30)
+def table(rows, **options):
+    """A recommender: a dense embedding table of which a step reads 2,048 rows, before a small MLP."""
+    layers = nn.Embedding(rows, 64), nn.Flatten(), nn.Linear(8 * 64, 256), nn.ReLU(), nn.Linear(256, 1)
+    ids = torch.randint(rows, (256, 8))
+    return Workload(nn.Sequential(*layers), lambda call: call(ids).float().square().mean(), **options)
 
 
 def vision(name, size, uses_adam):
@@ -71,11 +71,12 @@ def next_token(model, x):
 
 WORKLOADS = {
     "policy": policy,
-    "table": table,
+    "table": lambda: table(200_000, steps_in_a_block=30),
     "resnet50-64": lambda: vision("resnet50", 64, uses_adam=False),
     "resnet50-256": lambda: vision("resnet50", 256, uses_adam=False),
     "vit-b-64": lambda: vision("vit_b_16", 64, uses_adam=True),
     "bert-32x128": lambda: bert(32, 128),
     "gpt2-8x1024": lambda: gpt2(8, 1024),
     "lora-4x512": lambda: lora(4, 512),
+    "table-4gb": lambda: table(2**24, uses_adam=False),  # on one host, NCCL is sent a smaller table whole
 }

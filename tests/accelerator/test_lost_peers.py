@@ -83,7 +83,7 @@ def test_after_a_peer_dies_in_batch_backward_the_weights_can_be_saved_unless_buf
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(case == "bitwise")
         model = job.replicate(linear_and_norm() if case == "norm layer" else net())
-        *earlier, last = batches_of(job, rows=48, bitwise=case == "bitwise")
+        *earlier, last = batches_of(job, rows=48, parts=2, bitwise=case == "bitwise")
         before = copy.deepcopy(fit_loss(model, earlier, lambda x: error(model(x))))
         model.zero_grad()
         platforms.synchronise()

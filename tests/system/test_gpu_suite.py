@@ -98,9 +98,9 @@ def test_a_run_without_tests_without_a_feature_or_without_nccl_is_incomplete(run
 
 def test_the_features_come_first_and_then_the_files_take_turns():
     graphs = f"tests/{order.FEATURES['CUDA graphs']}"
-    rows = [f"tests/engine/test_zero_rows.py::test_{name}" for name in "abc"]
+    parts = [f"tests/{order.FEATURES['bitwise']}[{size}]" for size in (2, 3, 4)]
     own = [f"tests/gpu/test_costs.py::test_{name}" for name in "ab"]
-    assert order.ordered([*rows, *own, graphs]) == [rows[0], graphs, own[0], rows[1], own[1], rows[2]]
+    assert order.ordered([graphs, *parts, *own]) == [parts[0], graphs, own[0], parts[1], own[1], parts[2]]
 
 
 def test_the_features_tests_exist():

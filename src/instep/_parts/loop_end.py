@@ -119,7 +119,7 @@ def _exchange_and_sum(loop: LoopContext, header: Header, payload: bytes) -> Exch
         batch=loop.settings.batch,
         payload=payload,
         buffer_fields=functools.partial(loop.buffers.header_fields, loop.running.reached),
-        reduce=summation.add_gradients if summation.is_exact else None,
+        reduce=summation.replace_all_reduce if summation.is_exact else None,
     )
     with runtime.lock:
         runtime.refuse_if_made_too_early(group)

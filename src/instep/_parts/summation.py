@@ -29,6 +29,13 @@ class Summation:
     def end_parts(self) -> None:
         """Called after this rank's last part, before the header exchange."""
 
+    def replace_all_reduce(
+        self, transport: Transport, model: ManagedModel, now: GradientSnapshot, wanted: ModelMask
+    ) -> None:
+        """Call `add_gradients`. If one of its collectives is aborted, the weights stay good, as after an all-reduce."""
+        with transport.bringing_no_model_state():
+            self.add_gradients(transport, model, now, wanted)
+
     def add_gradients(
         self, transport: Transport, model: ManagedModel, now: GradientSnapshot, wanted: ModelMask
     ) -> None:

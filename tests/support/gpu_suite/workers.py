@@ -42,12 +42,11 @@ def run(arguments, folder, count, is_time_up, cwd=TESTS.parent):
 
 def _kill(worker):
     """Kill a worker with all that it has started. Torchrun's ranks are not in its process group."""
-    descendants = []
-    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-        if worker.poll() is None:
-            worker.send_signal(signal.SIGSTOP)  # or it would record a failure when its ranks die
-            descendants = psutil.Process(worker.pid).children(recursive=True)
-        os.killpg(worker.pid, signal.SIGKILL)
+    if worker.poll() is not None:  # its id may be another process's by now
+        return
+    os.kill(worker.pid, signal.SIGSTOP)  # so that it starts no more
+    descendants = psutil.Process(worker.pid).children(recursive=True)
+    os.killpg(worker.pid, signal.SIGKILL)
     for descendant in descendants:
         with contextlib.suppress(psutil.NoSuchProcess):
             descendant.kill()

@@ -115,9 +115,7 @@ class BitwiseSummation(Summation):
         for mask in reducer.by_device_and_dtype(wanted) if transport.link is not None else ():
             keys = list(map(id, mask.select(now.parameters)))
             rows = [reducer.in_memory_order(list(map((sums or {}).get, keys)), mask) for sums in self._sums.values]
-            targets = reducer.in_memory_order(now.select(mask), mask)
-            with transport.bringing_no_model_state():
-                across_ranks.add_up(transport.data, self._assignment, rows, targets)
+            across_ranks.add_up(transport.data, self._assignment, rows, reducer.in_memory_order(now.select(mask), mask))
 
     @torch.no_grad()
     def close(self, is_done: bool) -> None:
