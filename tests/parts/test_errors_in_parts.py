@@ -10,7 +10,7 @@ from torch import nn
 
 import instep
 from support.in_parts import batches_of, first_batch_of
-from support.ranks import assert_matches_one_process, assert_raised, error, launch, run, sgd
+from support.ranks import assert_matches_one_process, assert_raised, data, error, launch, net, run, sgd
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])

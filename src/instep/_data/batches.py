@@ -64,7 +64,9 @@ class Batches:
             parts' losses are then weighted by that count, and not by their samples.
         device: The device to which each part is moved, without blocking, when its turn comes. This moves tensors,
             anything with a `to` method, and what is inside mappings, sequences, dataclasses and objects with a
-            `pin_memory` method. Each keeps its class.
+            `pin_memory` method. Each keeps its class. For an accelerator, plain tensors of up to 1 GiB go through
+            pinned memory, unless you pass `pin_memory=False`. With `pin_memory=True` the DataLoader pins too, in the
+            background if it has workers. On MPS the copy blocks.
         bitwise: Whether `batch.backward` gives [the same bits](../concepts/reproducibility.md) on any number of ranks.
             It needs `parts`.
         balance: Whether faster ranks take more of the parts, so that [a slow rank](../how-to/speed.md) delays the

@@ -85,7 +85,9 @@ class Segment:
         while self._missing_posts:
             if self._try_wait() == 0:
                 self._missing_posts -= 1
-            elif time.perf_counter() >= spin_until:
+            elif time.perf_counter() < spin_until:
+                os.sched_yield()  # to a DataLoader's worker, for which the late rank may be waiting
+            else:
                 whole, fraction = divmod(time.time() + seconds, 1)
                 if self._timed_wait(self._own, ctypes.byref(_Timespec(int(whole), int(fraction * 1e9)))):
                     return False
