@@ -76,6 +76,7 @@ bench-growth: $(VENV)/has-examples
 
 bench-link: $(VENV)/has-examples
 	$(BIN)/python benchmarks/link.py --rate 1gbit mlp transformer supernet --blocks 7 --steps 2 --bucket-mb 1 25
+	$(BIN)/python benchmarks/link.py --rate 1gbit recommender encoder --blocks 7 --steps 2
 	$(BIN)/python benchmarks/link.py --rate 1gbit --suite bf16 mlp transformer --blocks 7 --steps 2
 	$(BIN)/python benchmarks/link.py --rate 1gbit --suite compiled transformer --blocks 7 --steps 2
 

@@ -6,6 +6,7 @@ heap. They take turns at short blocks of steps, and the table gives the median b
 
 import argparse
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import os
@@ -20,7 +21,7 @@ import torch
 import torch.distributed as dist
 from engines import SUITES, Instep, NoSync
 from torch.distributed.tensor import DTensor
-from workloads import TABLE, WORKLOADS
+from workloads import TABLE, WITH_EMBEDDINGS, WORKLOADS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.control_traffic import traffic_of
@@ -88,6 +89,8 @@ def serve(label, engine, suite, name, device_type, pipe):
 def measure(name, suite, args):
     context = multiprocessing.get_context("fork" if args.device == "cpu" else "spawn")
     engines = {NO_SYNC: NoSync(), **suite.rivals, **suite.others, **suite.ours}
+    if name in WITH_EMBEDDINGS and args.device == "cpu":  # NCCL has no sparse all-reduce
+        engines |= suite.for_embeddings
     labels, pipes, processes = list(engines), {}, []
     for label, engine in engines.items():
         pipes[label], theirs = context.Pipe()
@@ -139,7 +142,7 @@ def report(rows, suite):
     table("ms per step", labels, rows, lambda row: [f"{row[label]['seconds'] * 1e3:.1f}" for label in labels])
     table(
         f"the faster of {' and '.join(suite.rivals)} ÷",
-        compared := [*ours, *suite.others, NO_SYNC],
+        compared := [*ours, *suite.others, *(each for each in suite.for_embeddings if each in labels), NO_SYNC],
         rows,
         lambda row: [f"{speedup(row, suite, label):.2f}" for label in compared],
     )
@@ -204,7 +207,8 @@ def main():
     suite.ours |= {f"{cap:g} MB": Instep("group", options={"bucket_cap_mb": cap}) for cap in args.bucket_mb}
     rows = dict(measure(name, suite, args) for name in args.workloads or TABLE)
     if os.environ["RANK"] == "0":
-        report(rows, suite)
+        for _, same_engines in itertools.groupby(rows.items(), key=lambda item: list(item[1])):
+            report(dict(same_engines), suite)
         if args.json:
             args.json.write_text(json.dumps(rows, indent=1))
         if args.plot:

@@ -32,8 +32,12 @@ class Stock(NoSync):
     tuned: bool = False
     zero: bool = False
     bf16_hook: bool = False
+    sparse: bool = False
 
     def wrap(self, model, workload):
+        for module in model.modules():
+            if isinstance(module, torch.nn.Embedding):
+                module.sparse = self.sparse
         accepted = inspect.signature(DistributedDataParallel).parameters
         tuning = {key: value for key, value in TUNED.items() if key in accepted and self.tuned}
         wrapper = DistributedDataParallel(model, find_unused_parameters=workload.has_unused_parameters, **tuning)
@@ -92,6 +96,7 @@ class Suite:
     optimizer: type = torch.optim.SGD
     compiles: bool = False
     tolerance: float = 1e-3  # of the weights' whole change
+    for_embeddings: dict = dataclasses.field(default_factory=dict)  # further `others`, for workloads that have one
 
     def optimizers(self, engine, model):
         """Muon takes only matrices, and leaves the rest to AdamW."""
@@ -110,7 +115,11 @@ def _sharding(optimizer):
 
 _STOCK = {"stock": Stock(), "stock tuned": Stock(tuned=True)}
 SUITES = {
-    "sgd": Suite(_STOCK, {"instep": Instep(), "instep, group": Instep("group")}),
+    "sgd": Suite(
+        _STOCK,
+        {"instep": Instep(), "instep, group": Instep("group")},
+        for_embeddings={"stock sparse": Stock(tuned=True, sparse=True)},
+    ),
     "adamw": _sharding(torch.optim.AdamW),
     "muon": _sharding(torch.optim.Muon),
     "bf16": Suite(

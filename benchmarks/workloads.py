@@ -1,5 +1,6 @@
 """The models and training steps that the benchmarks time."""
 
+import itertools
 import random
 
 import torch
@@ -61,6 +62,27 @@ class Search(Workload):
     has_unused_parameters = True
 
 
+class Lookup(Workload):
+    """A model that begins with an embedding table. Each step reads other rows, which are drawn uniformly."""
+
+    def __init__(self, title, model, normal):
+        rows = model[0].num_embeddings
+        ids = (torch.special.ndtr(normal) * rows).long().clamp(max=rows - 1)
+        super().__init__(title, [model], itertools.cycle(ids))
+
+    def output(self, model):
+        return model(next(self.batch))
+
+
+def recommender():
+    return nn.Sequential(nn.Embedding(200_000, 64), nn.Flatten(), nn.Linear(8 * 64, 256), nn.ReLU(), nn.Linear(256, 1))
+
+
+def encoder():
+    layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(6))
+    return nn.Sequential(nn.Embedding(75_000, 256), *layers)
+
+
 def convnet():
     layers, channels = [], 3
     for width, stride in ((64, 1), (128, 2), (256, 2), (256, 1), (512, 2), (512, 1), (512, 2)):
@@ -82,6 +104,10 @@ def tiny(depth):
     return nn.Sequential(*layers)
 
 
+WITH_EMBEDDINGS = {
+    "recommender": lambda data: Lookup("Recommender, 200,000 x 64", recommender(), data(64, 256, 8)),
+    "encoder": lambda data: Lookup("Encoder, 75,000 x 256 and 6 layers", encoder(), data(64, 4, 64)),
+}
 TABLE = {
     "mlp": lambda data: Workload("MLP, 6 x 1024", [stack(6, 1024)], data(64, 1024)),
     "gan": lambda data: Gan("GAN, two MLPs of 3 x 1024", [stack(3, 1024), stack(3, 1024)], data(2, 64, 1024)),
@@ -89,6 +115,7 @@ TABLE = {
     "transformer": lambda data: Workload("Transformer, 6 x 384", [transformer()], data(4, 64, 384)),
     "tiny": lambda data: Workload("500 tiny tensors", [tiny(250)], data(32, 32)),
     "supernet": lambda data: Search("Supernet, 8 x 8 choices of 512", [Supernet()], data(64, 512)),
+    **WITH_EMBEDDINGS,
 }
 WORKLOADS = TABLE | {
     "small-mlp": lambda data: Workload("MLP, 6 x 256", [stack(6, 256)], data(64, 256)),

@@ -1,4 +1,4 @@
-"""A replica, together with the objects that sync it: its reducer, its buffer sync and its drift checksums."""
+"""A replica, together with the objects that sync it: its reducers, its buffer sync and its drift checksums."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from instep._engine.buffers.buffer_sync import BufferSync
 from instep._engine.drift.rolling import FinalReport, RollingChecksums
 from instep._engine.gradients.dense import DenseReducer
+from instep._engine.gradients.tables import TableReducer
 from instep._engine.model.replica import Replica
 from instep._engine.save_blocker import SaveBlocker
 from instep._protocol.agreed import ParameterSpec
@@ -36,9 +37,10 @@ class ManagedModel:
         self.buffers = BufferSync(replica, transport)
         self.checksums = RollingChecksums()
         self.dense_reducer = DenseReducer(transport.data, (), {}, "")
+        self.table_reducer = TableReducer(transport, self.dense_reducer)
         self.comm_hook: CommHook | None = None
         self.save_blocker: SaveBlocker | None = None  # once the weights depend on an aborted collective
-        self._data = transport.data
+        self._transport = transport
         self._warned_of: set[str] = set()
         self._early_report: tuple[int, FinalReport | None] | None = None  # after so many drift checks
         if transport.link is not None and (root := replica.scan.root()) is not None:
@@ -56,7 +58,8 @@ class ManagedModel:
         devices, reduce_dtype = self.replica.scan.devices, self.replica.options.reduce_dtype
         has_changed = (specs, devices) != (self.dense_reducer.specs, self.dense_reducer.devices)
         if has_changed:
-            self.dense_reducer = DenseReducer(self._data, specs, devices, reduce_dtype)
+            self.dense_reducer = DenseReducer(self._transport.data, specs, devices, reduce_dtype)
+            self.table_reducer = TableReducer(self._transport, self.dense_reducer)
         return has_changed
 
     def final_report(self) -> FinalReport | None:

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from instep._protocol import tables
 from instep._protocol.agreed import AgreedModel
 from instep._protocol.caching import cache_by_equality
 from instep._protocol.drift import DriftFields
@@ -37,6 +38,7 @@ class ModelWork(NamedTuple):
     wanted: ModelMask  # the gradients that are to be equal afterwards
     may_be_equal: bool  # they were only edited, so checksums say whether they must be sent
     final: ModelMask  # the wanted gradients that have not changed since their bucket was launched
+    tables: ModelMask  # gradients that are sent without their zeros, unless a bucket has taken them already
     lacking: ModelMask  # parameters that some ranks train, and others no longer have
     copies_buffers: bool
     owes_buffers: bool  # afterwards
@@ -143,6 +145,7 @@ def _work_for_all(models: Sequence[AgreedModel], reduced: Header) -> tuple[Model
                 wanted=mask,
                 may_be_equal=reduced.reason != SyncReason.BACKWARD and not mask & header.pending,
                 final=mask - header.irregular - header.rewritten,
+                tables=tables.of_model(model, header),
                 lacking=(header.produced | mask) & header.absent if header.reached or mask else NOTHING,
                 copies_buffers=copies_buffers,
                 owes_buffers=owes_buffers,

@@ -35,6 +35,7 @@ class ModelHeader(NamedTuple):
     unsynced: ModelMask = NOTHING  # not known to be equal on all ranks
     stepping: ModelMask = NOTHING  # held by the optimizer that is about to step
     not_stepping: ModelMask = NOTHING  # after the OR, a parameter in both masks is stepped by only some ranks
+    tables: ModelMask = NOTHING  # whose gradients have lately been mostly zero
 
     clipping: ModelClippingFields = ModelClippingFields()
     buffers: BufferFields = BufferFields()

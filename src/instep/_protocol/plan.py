@@ -11,6 +11,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from instep._protocol import tables
 from instep._protocol.agreed import AgreedModel, Bucket, BucketPlan, ParameterSpec
 from instep._protocol.caching import cache_by_equality
 from instep._protocol.header import ModelHeader
@@ -51,7 +52,7 @@ def learn(
     with_hooks = _joined(models, (model.plannable if model.comm_hook_buckets else NOTHING for model in models))
     unsteady |= plan.unsteady if unsteady_passes else plan.unsteady & with_hooks
     plan = remember(_with_ready_orders(plan, ready_orders, reached) if ready_orders else plan, reached)
-    predicted = (predict(plan) & plannable) - unsteady
+    predicted = (predict(plan) & plannable) - unsteady - _joined(models, map(tables.of_model, models, headers))
     records_order, cuts = bool(predicted - plan.ordered), dict(plan.cuts)
     if not records_order:
         cuts[predicted] = cuts.pop(predicted) if predicted in cuts else cut_buckets(plan.order, predicted, models)

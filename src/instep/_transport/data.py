@@ -31,6 +31,8 @@ class OrderedSum(NamedTuple):
 class DataPlane(ABC):
     """Collectives on tensors. Every rank gets bit for bit the same result."""
 
+    spans_hosts = False  # whether the ranks are on more than one
+
     @abstractmethod
     def prepare_all_reduce(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> AllReduceFn:
         """Return a function that all-reduces tensors of these shapes, any number of times. This call is local.

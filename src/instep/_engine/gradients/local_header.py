@@ -96,6 +96,7 @@ class HeaderBuilder:
             unsynced=unsynced,
             stepping=stepping,
             not_stepping=NOTHING if own.idle or not own.sync_point else ModelMask.full(len(replica.names)) - stepping,
+            tables=model.table_reducer.tables,
             clipping=ModelClippingFields(history, gradient_state.clipped - clipping, clipping, measured),
             buffers=buffers,
             drift=drift,

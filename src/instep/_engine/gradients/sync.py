@@ -134,9 +134,12 @@ class GradientSync:
         model, now, work = self._group.models[index], self._builder.snapshots[index], decision.models[index]
         buckets, reducer, clock = self._group.buckets, model.dense_reducer, self._group.clock
         irregular = work.wanted & decision.reduced.models[index].irregular
+        table_reducer = model.table_reducer
+        table_reducer.begin_sync(work.tables)
         if self._request.reduce is not None:
             self._request.reduce(self._transport, model, now, work.wanted)
-            clock.count_bytes(reducer.sent_bytes(work.wanted))
+            clock.count_bytes(reducer.sent_bytes(work.wanted) - table_reducer.skipped_bytes)
+            table_reducer.find_tables(now.gradients, work.wanted)
             return
         regular = work.wanted - irregular
         if model.comm_hook is not None and decision.reason == SyncReason.BACKWARD:
@@ -144,9 +147,13 @@ class GradientSync:
         # What is in no bucket is sent first, so that it travels while the buckets are still on their way.
         launched = buckets.launched_mask(index) & work.final
         if rest := regular - launched:
-            reducer.average(now.gradients, rest, buckets.divisor)
-            clock.count_bytes(reducer.sent_bytes(rest))
+            if work.tables:
+                table_reducer.average(now.gradients, rest & work.tables, buckets.divisor)
+            reducer.average(now.gradients, rest - work.tables, buckets.divisor)
+            clock.count_bytes(reducer.sent_bytes(rest) - table_reducer.skipped_bytes)
         buckets.write_results(index, now.gradients, launched)
+        if model.comm_hook is None:
+            table_reducer.find_tables(now.gradients, regular)
         if irregular:
             own = now.select(irregular & now.present)
             clock.count_bytes(sum(piece.nbytes for gradient in own for piece in dense_components(gradient)))

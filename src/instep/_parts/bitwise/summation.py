@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Sequence
 from itertools import compress, repeat
 from operator import is_not
@@ -111,11 +112,21 @@ class BitwiseSummation(Summation):
     def add_gradients(
         self, transport: Transport, model: ManagedModel, now: GradientSnapshot, wanted: ModelMask
     ) -> None:
-        reducer = model.dense_reducer
-        for mask in reducer.by_device_and_dtype(wanted) if transport.link is not None else ():
+        if transport.link is None:
+            return
+        reducer, tables = model.dense_reducer, wanted & model.table_reducer.tables
+        add_up = functools.partial(across_ranks.add_up, transport.data, self._assignment)
+
+        def rows_and_targets(mask: ModelMask) -> tuple[list[across_ranks.Row], Sequence[Tensor]]:
             keys = list(map(id, mask.select(now.parameters)))
             rows = [reducer.in_memory_order(list(map((sums or {}).get, keys)), mask) for sums in self._sums.values]
-            across_ranks.add_up(transport.data, self._assignment, rows, reducer.in_memory_order(now.select(mask), mask))
+            return rows, reducer.in_memory_order(now.select(mask), mask)
+
+        # A table's blocks are left out only if they are +0.0 in every term, and so in the sum too: no bit changes.
+        for mask in reducer.by_device_and_dtype(tables):
+            model.table_reducer.reduce(mask, *rows_and_targets(mask), add_up)
+        for mask in reducer.by_device_and_dtype(wanted - tables):
+            add_up(*rows_and_targets(mask))
 
     @torch.no_grad()
     def close(self, is_done: bool) -> None:

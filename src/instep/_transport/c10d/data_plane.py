@@ -46,8 +46,8 @@ def _run_pipelined(starts: Iterable[Callable[[], None]], max_in_flight: int) -> 
 class C10dDataPlane(DataPlane):
     """Sends small tensors in packs and large ones in place, with several collectives in flight."""
 
-    def __init__(self, link: Link, control: ControlPlane) -> None:
-        self._link, self._control = link, control
+    def __init__(self, link: Link, control: ControlPlane, spans_hosts: bool = False) -> None:
+        self._link, self._control, self.spans_hosts = link, control, spans_hosts
 
     def prepare_all_reduce(self, shapes: Sequence[torch.Size], dtype: torch.dtype, device: torch.device) -> AllReduceFn:
         sizes = [shape.numel() * dtype.itemsize for shape in shapes]
