@@ -121,6 +121,13 @@ SUITES = {
         for_embeddings={"stock sparse": Stock(tuned=True, sparse=True)},
     ),
     "adamw": _sharding(torch.optim.AdamW),
+    # Few engines, so that a large model fits the memory.
+    "adamw-unsharded": Suite(
+        {"stock tuned": Stock(tuned=True)},
+        {"instep, group": Instep("group")},
+        optimizer=torch.optim.AdamW,
+        tolerance=0.1,
+    ),
     "muon": _sharding(torch.optim.Muon),
     "bf16": Suite(
         {"stock": Stock(bf16_hook=True), "stock tuned": Stock(tuned=True, bf16_hook=True)},

@@ -66,7 +66,7 @@ class Lookup(Workload):
     """A model that begins with an embedding table. Each step reads other rows, which are drawn uniformly."""
 
     def __init__(self, title, model, normal):
-        rows = model[0].num_embeddings
+        rows = next(module for module in model.modules() if isinstance(module, nn.Embedding)).num_embeddings
         ids = (torch.special.ndtr(normal) * rows).long().clamp(max=rows - 1)
         super().__init__(title, [model], itertools.cycle(ids))
 
@@ -81,6 +81,20 @@ def recommender():
 def encoder():
     layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(6))
     return nn.Sequential(nn.Embedding(75_000, 256), *layers)
+
+
+class MiniLm(nn.Module):
+    """A pretrained multilingual encoder, which is downloaded. Its vocabulary has 96 of its 118 million weights."""
+
+    def __init__(self):
+        from transformers import AutoModel
+
+        super().__init__()
+        name = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+        self.encoder = AutoModel.from_pretrained(name, add_pooling_layer=False).train()
+
+    def forward(self, tokens):
+        return self.encoder(tokens).last_hidden_state
 
 
 def convnet():
@@ -118,6 +132,7 @@ TABLE = {
     **WITH_EMBEDDINGS,
 }
 WORKLOADS = TABLE | {
+    "minilm": lambda data: Lookup("Multilingual MiniLM", MiniLm(), data(64, 4, 64)),
     "small-mlp": lambda data: Workload("MLP, 6 x 256", [stack(6, 256)], data(64, 256)),
     "mlp-x10": lambda data: Workload("MLP, 6 x 3238", [stack(6, 3238)], data(64, 3238)),
     "tiny-x10": lambda data: Workload("5,000 tiny tensors", [tiny(2500)], data(32, 32)),

@@ -20,7 +20,7 @@ def test_buckets_hold_each_predicted_gradient_once_and_are_launched_in_order(dra
         0, tuple(specs), ReplicaOptions(bucket_cap_mb=16), ModelMask.full(len(specs)), ModelMask.full(len(specs))
     )
     predicted, order = GroupMask.of(wanted for *_, wanted in drawn), random.sample(range(len(drawn)), len(drawn))
-    buckets = plan.cut_buckets(order, predicted, [model])
+    buckets = plan.cut_buckets(order, predicted, [model], GroupMask())
     alone = {index for index, spec in enumerate(specs) if place == "cpu" and spec.nbytes >= 4 * MB}
     at_close = alone.intersection([index for index in order if index in predicted][-2:])
     contents = [bucket.mask.positions() for bucket in buckets]

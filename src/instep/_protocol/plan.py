@@ -52,10 +52,12 @@ def learn(
     with_hooks = _joined(models, (model.plannable if model.comm_hook_buckets else NOTHING for model in models))
     unsteady |= plan.unsteady if unsteady_passes else plan.unsteady & with_hooks
     plan = remember(_with_ready_orders(plan, ready_orders, reached) if ready_orders else plan, reached)
-    predicted = (predict(plan) & plannable) - unsteady - _joined(models, map(tables.of_model, models, headers))
+    all_tables = _joined(models, map(tables.of_model, models, headers))  # each is sent after the header, by its values
+    predicted = (predict(plan) & plannable) - unsteady - all_tables
     records_order, cuts = bool(predicted - plan.ordered), dict(plan.cuts)
     if not records_order:
-        cuts[predicted] = cuts.pop(predicted) if predicted in cuts else cut_buckets(plan.order, predicted, models)
+        known = cuts.pop(predicted, None)
+        cuts[predicted] = cut_buckets(plan.order, predicted, models, all_tables) if known is None else known
     return plan._replace(
         buckets=() if records_order else cuts[predicted],
         records_order=records_order,
@@ -144,13 +146,16 @@ def _comm_hook_buckets(
             yield ready_at, comm_hook_bucket(models, number, index)._replace(last=last)
 
 
-def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[AgreedModel]) -> tuple[Bucket, ...]:
+def cut_buckets(
+    order: Sequence[int], predicted: GroupMask, models: Sequence[AgreedModel], all_tables: GroupMask
+) -> tuple[Bucket, ...]:
     """Arrange the predicted gradients as buckets, in the order in which they fill."""
     places = [(number, position) for number, model in enumerate(models) for position in range(len(model.specs))]
     wanted = set(predicted.positions())
     coming = [places[index] for index in order if index in wanted]
-    # After a weight and its bias, backward has nothing left for a bucket to hide behind.
-    last_layer = [places[index] for index in order[-2:]]
+    # After a weight and its bias, backward has nothing left for a bucket to hide behind. A table is slow to write.
+    ends_in_table = any(index in all_tables for index in order[-1:])
+    last_layer = [] if ends_in_table else [places[index] for index in order[-2:]]
     filling: dict[tuple[int, str, str], tuple[list[int], int, int]] = {}
     groups: list[tuple[int, list[int]]] = []
     for number, position in coming:
@@ -161,7 +166,7 @@ def cut_buckets(order: Sequence[int], predicted: GroupMask, models: Sequence[Agr
         cap = cap_bytes(options.bucket_cap_mb, on_cpu)
         if on_cpu and spec.nbytes >= max(cap // 4, _ALONE_FROM_BYTES):
             # One that comes last is averaged in place after the pass, with no second copy in memory.
-            groups += [] if (number, position) in coming[-2:] else [(number, [position])]
+            groups += [] if (number, position) in coming[-2:] and not ends_in_table else [(number, [position])]
             continue
         if not on_cpu and not groups:  # a small first bucket puts the link to work early
             cap = min(cap, _FIRST_CAP_MB << 20)

@@ -44,8 +44,12 @@ def _split(contiguous: Tensor, block_bytes: int) -> tuple[Tensor, Tensor]:
 def gather(tensor: Tensor, block_bytes: int, indices: Tensor) -> Tensor:
     """Copy the blocks with these indices, and then the tail, into a new flat tensor."""
     blocks, tail = _split(packing.materialised(tensor), block_bytes)
-    chosen = blocks.index_select(0, indices).view(-1)
-    return torch.cat([chosen, tail]) if len(tail) else chosen
+    gathered = tensor.new_empty(len(indices) * blocks.size(1) + len(tail))
+    new_blocks, new_tail = _split(gathered, block_bytes)
+    torch.index_select(blocks, 0, indices, out=new_blocks)
+    if len(tail):
+        new_tail.copy_(tail)
+    return gathered
 
 
 def scatter(tensor: Tensor, block_bytes: int, indices: Tensor, gathered: Tensor) -> None:
