@@ -30,14 +30,14 @@ from support.ranks import (
 )
 
 ROWS = 3001
-LIMITS = ("SHARED_MEMORY", "GLOO", "ACCELERATOR_BETWEEN_HOSTS", "ACCELERATOR_ON_ONE_HOST")
+OWN_LIMITS = {name: value for name, value in vars(tables).items() if isinstance(value, tables.Limits)}
 
 
 @pytest.fixture(autouse=True)
 def small_tables(monkeypatch):
-    """Let gradients of 16 KB be tables, and sample them often."""
-    for name in LIMITS:
-        monkeypatch.setattr(tables, name, getattr(tables, name)._replace(min_bytes=16 << 10))
+    """Let gradients of 16 KB be tables, as under Gloo on any transport, and sample them often."""
+    for name, limits in OWN_LIMITS.items():
+        monkeypatch.setattr(tables, name, limits._replace(min_bytes=16 << 10, max_fraction=0.5))
     monkeypatch.setattr(tables, "SAMPLE_EVERY_SYNCS", 3)
 
 
@@ -295,6 +295,20 @@ def test_ranks_that_differ_in_what_they_take_for_a_table(job):
         tables.looks_like_a_table = lambda *_: True
     model = job.replicate(Lookup())
     return job.train(model, lambda rank, step: looking_up(model)(rank, step) + error(model.table.weight), steps=12)
+
+
+@pytest.mark.devices("cpu")
+def test_a_large_table_needs_no_setting(transport, monkeypatch):
+    for name, limits in OWN_LIMITS.items():
+        monkeypatch.setattr(tables, name, limits)
+
+    def scenario(job):
+        model = warmed_up(job, job.replicate(Lookup(384)))
+        job.train(model, looking_up(model), steps=1)
+        assert_sends_little(job, model.table)
+        return model
+
+    assert_matches_one_process(scenario)
 
 
 @pytest.mark.slow

@@ -32,8 +32,12 @@ def test_a_block_fits_a_row_in_memory(shape, order, expected):
 
 @given(st.integers(0, 256), LIMITS)
 def test_what_looks_like_a_table_stays_one_if_twice_as_many_rows_are_read(nonzero, limits):
-    assert tables.looks_like_a_table(nonzero, 256, limits) <= tables.skips_zeros(2 * nonzero, 256, limits)
-    assert tables.looks_like_a_table(0, 256, limits) and not tables.skips_zeros(256, 256, limits)
+    assert tables.looks_like_a_table(nonzero, 256, 64, limits) <= tables.skips_zeros(2 * nonzero, 256, 64, limits)
+    assert tables.looks_like_a_table(0, 256, 64, limits) and not tables.skips_zeros(256, 256, 64, limits)
+
+
+def test_small_blocks_must_be_fewer_to_be_worth_picking_out():
+    assert tables.skips_zeros(30, 100, 256, tables.GLOO) and not tables.skips_zeros(30, 100, 8, tables.GLOO)
 
 
 def test_a_table_leaves_the_buckets_and_comes_back():

@@ -13,9 +13,10 @@ from instep._protocol.agreed import AgreedModel, ParameterSpec
 from instep._protocol.header import ModelHeader
 from instep._protocol.masks import NOTHING, ModelMask
 
-SAMPLE_EVERY_SYNCS = 31  # a prime, so that it does not keep falling on the steps that have a penalty
+SAMPLE_EVERY_SYNCS = 101  # a prime, so that it does not keep falling on the steps that have a penalty
 DENSE_SYNCS_TO_DROP = 3  # in a row. A penalty that comes now and then leaves a table a table
 _MAX_BLOCK_BYTES = 256
+_INDEXING_BYTES = 24  # to find a block and put it back takes as long as to send so many bytes
 
 
 class Limits(NamedTuple):
@@ -23,11 +24,11 @@ class Limits(NamedTuple):
 
     min_bytes: int  # of the gradient
     min_block_bytes: int  # a power of two. Each block needs a flag and an index
-    max_fraction: float  # of the blocks that are not zero
+    max_fraction: float  # of the gradient that is not zero
 
 
-# Sending a byte costs about four times as much as looking at it.
-SHARED_MEMORY = Limits(8 << 20, 256, 1 / 4)
+# At these limits, leaving out the zeros takes about as long as sending them does on one host.
+SHARED_MEMORY = Limits(8 << 20, 256, 1 / 16)
 GLOO = Limits(1 << 20, 8, 1 / 2)
 # On an accelerator, the host must wait to learn how many blocks travel, and so loses its lead on the device. We allow
 # 5 ms for that. In this time 400 Gbit/s of InfiniBand carry 250 MB, and NVLink's 900 GB/s carry 4.5 GB.
@@ -51,14 +52,14 @@ def block_bytes(spec: ParameterSpec, limits: Limits) -> int:
     return max(limits.min_block_bytes, min(fits_a_row, _MAX_BLOCK_BYTES))
 
 
-def skips_zeros(nonzero: int, blocks: int, limits: Limits) -> bool:
+def skips_zeros(nonzero: int, blocks: int, bytes_each: int, limits: Limits) -> bool:
     """Say whether a table with so many blocks that are not zero is sent without the others, or whole."""
-    return nonzero <= limits.max_fraction * blocks
+    return nonzero * (bytes_each + _INDEXING_BYTES) <= limits.max_fraction * blocks * bytes_each
 
 
-def looks_like_a_table(nonzero: int, sampled: int, limits: Limits) -> bool:
+def looks_like_a_table(nonzero: int, sampled: int, bytes_each: int, limits: Limits) -> bool:
     """Judge a sample of a reduced gradient's blocks. The margin keeps a gradient from changing back and forth."""
-    return skips_zeros(2 * nonzero, sampled, limits)
+    return skips_zeros(2 * nonzero, sampled, bytes_each, limits)
 
 
 def of_model(model: AgreedModel, reduced: ModelHeader) -> ModelMask:

@@ -25,7 +25,7 @@ from instep._tensors import blocks
 from instep._torch.device_events import DeviceEvent
 from instep._transport.connect import Transport
 
-_SAMPLED_BLOCKS = 256
+_SAMPLED_BLOCKS = 512
 Terms = Sequence[Sequence[Tensor | None]]  # what this rank adds to a sum. Each term has an item for each gradient
 # Takes terms and targets, and writes the sum of all ranks' terms to the targets.
 ReduceFn = Callable[[Terms, Sequence[Tensor]], None]
@@ -61,7 +61,8 @@ class TableReducer:
             own = self._dense.in_memory_order(alike.select(gradients), alike)
             self.reduce(alike, [own], own, functools.partial(self._all_reduce, alike, divisor))
 
-    def _all_reduce(self, mask: ModelMask, divisor: int, _: Terms, targets: Sequence[Tensor]) -> None:
+    def _all_reduce(self, mask: ModelMask, divisor: int, terms: Terms, targets: Sequence[Tensor]) -> None:
+        """All-reduce the targets in place. They are this rank's only term."""
         _, dtype, device = self._dense.wire_format(mask)
         self._transport.data.prepare_all_reduce([each.shape for each in targets], dtype, device)(targets, divisor)
 
@@ -111,7 +112,7 @@ class TableReducer:
 
     def _skips_zeros(self, position: int, nonzero: int, total: int) -> bool:
         """Say whether a table's zeros are left out in this sync. Drop a table that has stayed dense."""
-        skips = rules.skips_zeros(nonzero, total, self._limits(position))
+        skips = rules.skips_zeros(nonzero, total, self._block_bytes(position), self._limits(position))
         self._dense_syncs[position] = 0 if skips else self._dense_syncs[position] + 1
         if self._dense_syncs[position] >= rules.DENSE_SYNCS_TO_DROP:
             self.tables -= ModelMask.at([position])
@@ -145,10 +146,11 @@ class TableReducer:
         # is ready would let timing choose the step at which a sum's order, and so its rounding, changes.
         if sample.copied is not None and not sample.copied.event.query():
             sample.copied.event.synchronize()
-        flags = sample.flags_on_host
-        if rules.looks_like_a_table(int(flags.count_nonzero()), len(flags), self._limits(sample.position)):
-            self.tables |= ModelMask.at([sample.position])
-            self._dense_syncs[sample.position] = 0
+        position, flags = sample.position, sample.flags_on_host
+        nonzero = int(flags.count_nonzero())
+        if rules.looks_like_a_table(nonzero, len(flags), self._block_bytes(position), self._limits(position)):
+            self.tables |= ModelMask.at([position])
+            self._dense_syncs[position] = 0
 
     @functools.cached_property
     def _large_enough(self) -> ModelMask:
