@@ -27,8 +27,9 @@ class Limits(NamedTuple):
     max_fraction: float  # of the gradient that is not zero
 
 
-# At these limits, leaving out the zeros takes about as long as sending them does on one host.
+# At these limits, leaving out the zeros takes about as long as sending them.
 SHARED_MEMORY = Limits(8 << 20, 256, 1 / 16)
+# These are meant for a network. Over loopback, a gradient near them is sent faster whole.
 GLOO = Limits(1 << 20, 8, 1 / 2)
 # On an accelerator, the host must wait to learn how many blocks travel, and so loses its lead on the device. We allow
 # 5 ms for that. In this time 400 Gbit/s of InfiniBand carry 250 MB, and NVLink's 900 GB/s carry 4.5 GB.
