@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -84,14 +85,19 @@ def encoder():
 
 
 class MiniLm(nn.Module):
-    """A pretrained multilingual encoder, which is downloaded. Its vocabulary has 96 of its 118 million weights."""
+    """A pretrained multilingual encoder. Its vocabulary has 96 of its 118 million weights.
+
+    Fetch it first with `hf download`, since link.py's namespaces reach no network.
+    """
 
     def __init__(self):
+        from huggingface_hub import hf_hub_download
         from transformers import AutoModel
 
         super().__init__()
         name = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-        self.encoder = AutoModel.from_pretrained(name, add_pooling_layer=False).train()
+        folder = Path(hf_hub_download(name, "config.json", local_files_only=True)).parent
+        self.encoder = AutoModel.from_pretrained(folder, add_pooling_layer=False).train()
 
     def forward(self, tokens):
         return self.encoder(tokens).last_hidden_state

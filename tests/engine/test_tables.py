@@ -137,6 +137,7 @@ def test_few_bytes_are_sent_until_a_table_becomes_dense_and_again_afterwards(job
     return model
 
 
+@pytest.mark.quick(1)
 @like_one_process
 def test_a_table_that_only_one_rank_reads(job):
     model = job.replicate(Lookup())
@@ -149,6 +150,7 @@ def test_a_table_that_only_one_rank_reads(job):
     return model
 
 
+@pytest.mark.slow
 @like_one_process
 def test_a_table_whose_gradient_is_all_zeros_or_sparse_or_has_another_shape(job):
     model = warmed_up(job, job.replicate(Lookup()))
@@ -161,7 +163,7 @@ def test_a_table_whose_gradient_is_all_zeros_or_sparse_or_has_another_shape(job)
     return model
 
 
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 @pytest.mark.slow_on_sim
 @pytest.mark.parametrize(
     ("dtype", "reduce_dtype"),
@@ -224,6 +226,7 @@ def test_in_batch_backward(job):
     return state
 
 
+@pytest.mark.quick(1)
 @pytest.mark.slow_on_sim
 def test_bitwise_gives_the_bits_of_one_rank(transport):
     def scenario(job):
@@ -253,6 +256,7 @@ def test_bitwise_gives_the_bits_of_one_rank(transport):
         assert_same_bits(result, expected)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.devices("cpu")
 def test_the_drop_in_under_join_is_like_stock_ddp(transport):
     def scenario(job):
@@ -269,6 +273,7 @@ def test_the_drop_in_under_join_is_like_stock_ddp(transport):
     run(scenario)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.devices("cpu")
 def test_a_communication_hook_sees_whole_buckets_of_what_was_a_table(transport):
     def scenario(job):
@@ -289,6 +294,7 @@ def test_a_communication_hook_sees_whole_buckets_of_what_was_a_table(transport):
     assert_matches_one_process(scenario)
 
 
+@pytest.mark.quick(1)
 @like_one_process
 def test_ranks_that_differ_in_what_they_take_for_a_table(job):
     if job.rank == 1:
