@@ -15,6 +15,7 @@ from torch.distributed.algorithms.join import Join
 import instep
 from instep._protocol import tables
 from instep._tensors import blocks
+from instep._transport import connect
 from support import platforms, surviving
 from support.in_parts import batches_of, fit_loss, like_plain_pytorch
 from support.ranks import (
@@ -369,3 +370,18 @@ def test_the_host_waits_once_a_step_and_only_for_a_large_table(is_large, is_dens
         return count
 
     assert run(scenario) == [expected] * 2
+
+
+@pytest.mark.devices("sim", "cuda")
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_an_accelerator_has_a_lower_limit_between_hosts(hosts, monkeypatch):
+    describe = connect._describe_host
+    monkeypatch.setattr(tables, "ACCELERATOR_ON_ONE_HOST", OWN_LIMITS["ACCELERATOR_ON_ONE_HOST"])
+
+    def scenario(job):
+        connect._describe_host = lambda: describe() | {"host": str(job.rank % hosts)}
+        model = warmed_up(job, job.replicate(Lookup()))
+        job.train(model, looking_up(model), steps=1)
+        return bytes_sent() < model.table.weight.nbytes
+
+    assert run(scenario) == [hosts == 2] * 2

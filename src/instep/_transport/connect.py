@@ -109,7 +109,8 @@ def _set_up(
             return Transport(control, SharedMemoryDataPlane(window, C10dDataPlane(link, control)), link), ""
         link.gloo.connect_tree()
         control = ControlPlane(rank, global_ranks, link.gloo.all_reduce_or)
-        return Transport(control, C10dDataPlane(link, control), link), why_no_shm
+        data = C10dDataPlane(link, control, spans_hosts=not topology["one_host"])
+        return Transport(control, data, link), why_no_shm
     except BaseException:
         monitor.close()
         raise

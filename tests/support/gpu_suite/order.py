@@ -13,7 +13,7 @@ FEATURES = {
     "recompute": "parts/test_recompute.py::test_a_loss_over_the_whole_batch",
     "FSDP2": "parts/test_fsdp.py::test_uneven_parts_a_short_batch_clipping_and_a_frozen_layer",
     "out of memory": "gpu/test_features.py::test_a_part_that_runs_out_of_memory_is_cut_again",
-    "zero rows": "*::test_few_bytes_are_sent_until_a_table_becomes_dense",
+    "zero rows": "engine/test_tables.py::test_few_bytes_are_sent_until_a_table_becomes_dense",
     "embedding tables": "gpu/test_features.py::test_an_embedding_table_of_which_few_rows_are_read",
     "balance": "gpu/test_features.py::test_balance_moves_parts_and_changes_no_result",
     "data streams": "gpu/test_features.py::test_a_stream_that_workers_read",
