@@ -109,7 +109,7 @@ def _with_group(stateful: Any) -> tuple[ReplicaGroup | None, Any]:
 def verify(module: nn.Module) -> None:
     """Compare all of the ranks' parameters and persistent buffers now, bit for bit. Collective.
 
-    Training checks a slice of the weights at each step by itself. Call this when you want the whole answer at once.
+    Training checks a slice of the weights every few steps by itself. Call this when you want the whole answer at once.
 
     Args:
         module: A replicated model.
