@@ -46,7 +46,9 @@ def error_classes(cls=instep.InstepError):
 
 
 def test_each_class_of_error_is_explained():
-    assert [cls.__name__ for cls in error_classes() if f"{cls.__name__}`" not in BY_HAND] == []
+    assert [
+        cls.__name__ for cls in error_classes() if f"{cls.__name__}`" not in BY_HAND and cls.__name__[0] != "_"
+    ] == []
 
 
 def test_the_script_finds_a_message_however_it_is_put_together(tmp_path):

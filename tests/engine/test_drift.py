@@ -237,3 +237,17 @@ def test_weights_that_a_gradient_hook_updates_unseen_are_checked(clears):
             error(model(data(job.rank, step))).backward()
 
     assert_raised(launch(scenario), instep.DriftError)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("faulty", [0, 1])
+def test_each_of_two_optimizers_that_take_turns_is_watched(faulty):
+    def scenario(job):
+        models = [job.replicate(net()), job.replicate(net())]
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+        for step in range(38):
+            optimizers[faulty].param_groups[0]["lr"] *= 1 + (step == 35) * job.rank
+            for model, optimizer in zip(models, optimizers, strict=True):
+                job.train(model, steps=1, optimizer=optimizer)
+
+    assert_raised(launch(scenario), instep.DriftError)

@@ -247,3 +247,31 @@ def test_what_cannot_work_is_refused_at_once():
         return batches.parts
 
     assert alone(scenario) == 1
+
+
+@like_plain_pytorch
+def test_with_a_graph_from_outside_the_parts_and_a_wrapped_error(job):
+    def step(model, batch):
+        scale = model[0].bias.exp()
+        limited = hungry(job, lambda x: error(model(x * scale)))
+
+        def loss_of(x):
+            try:
+                return limited(x)
+            except torch.OutOfMemoryError as cause:
+                raise ValueError("the encoder has failed") from cause
+
+        return batch.backward(loss_of)
+
+    return trained(job, step, parts=1 if job.is_reference else "auto")
+
+
+def test_a_batch_that_has_been_run_keeps_its_parts():
+    def scenario(job):
+        batches, finer = (instep.Batches(Augmented(), 8, parts="auto") for _ in range(2))
+        first = (batch := next(iter(batches))).map(lambda x, y: x)
+        batches.parts = finer.parts = 4
+        assert torch.equal(batch.map(lambda x, y: x), first) and batches.parts == 4
+        return refusal(batch.zip(next(iter(finer))).map, lambda *_: 0)
+
+    assert all("Set batches.parts = 4" in text for text in run(scenario))

@@ -233,3 +233,41 @@ def test_with_the_options_of_fsdp2(way):
         return whole(model.state_dict())
 
     assert_matches_one_process(scenario, 3)
+
+
+@pytest.mark.parametrize("holds_back", [False, True])
+def test_a_part_with_no_tokens_and_a_graph_from_outside_the_parts(holds_back):
+    def scenario(job):
+        encoder, head, marked = sharded(job, net()), job.replicate(net()), data(0, 0, 25, 3)[12:15, 0] + 1
+
+        def tokens(x):
+            return ~torch.isin(x[:, 0].cpu(), marked.cpu())
+
+        def loss_of(x):
+            mask = tokens(x).to(x.device)
+            return (head(encoder(x * scale)).square().sum(1) * mask).sum() / mask.sum()  # NaN in one part
+
+        for index, batch in enumerate(batches_of(job, rows=24, parts=4, count=lambda x: tokens(x).sum())):
+            scale = head[0].bias.exp()
+            if job.is_reference:
+                loss_of(batch.whole).backward()
+            else:
+                encoder.set_requires_gradient_sync(index == 1 or not holds_back)
+                batch.backward(loss_of)
+        return whole([grads(encoder), grads(head)])
+
+    assert_matches_one_process(scenario, 3)
+
+
+@can_go_on
+def test_ways_in_which_fsdp2_would_lose_gradients_are_refused():
+    def scenario(job):
+        model, batch = sharded(job, Reentrant(*net())), first_batch_of(job)
+        assert "in inputs=" in refusal(batch.backward, lambda x: error(model(x)), inputs=model.parameters())
+        return refusal(error(batch.map(model)).backward)
+
+    class Reentrant(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[2], self[0](x), use_reentrant=True)
+
+    assert all("Pass use_reentrant=False" in text for text in run(scenario))

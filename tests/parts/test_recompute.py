@@ -147,3 +147,16 @@ def test_norm_layers_of_no_replicated_model_are_refused_since_they_would_be_upda
     statistics, flag = alone(scenario)
     assert "in no replicated model" in statistics
     assert "recompute is a int" in flag
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_a_step_before_the_backward_pass_does_not_pass_for_rounding():
+    def scenario(job):
+        model, batch = job.replicate(net().float()), first_batch_of(job)
+        with torch.autocast(data(0, 0).device.type, torch.bfloat16):
+            features = batch.map(lambda x: model(x.float()), recompute=True)
+        batch.backward(lambda x: error(model(x.float())))
+        torch.optim.Adam(model.parameters(), 3e-3).step()
+        return refusal(error(features).backward)
+
+    assert all("gave another result" in text for text in run(scenario))

@@ -37,11 +37,22 @@ class DoesNotFitError(InstepError, torch.OutOfMemoryError):
     """A batch has run out of memory, and cannot be cut any further."""
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    is_a_library_error = isinstance(error, RuntimeError) and not isinstance(error, InstepError)
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        is_a_library_error and _OUT_OF_MEMORY.search(str(error)) is not None
-    )
+def is_out_of_memory(error: BaseException) -> bool:
+    """Say whether memory has run out, also if other code has wrapped that error by `raise ... from`."""
+    return any(map(_says_out_of_memory, _with_causes(error)))
+
+
+def _with_causes(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and not isinstance(error, InstepError) and error not in chain:
+        chain.append(error)
+        error = error.__cause__
+    return chain
+
+
+def _says_out_of_memory(error: BaseException) -> bool:
+    is_in_its_text = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    return is_in_its_text or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @contextlib.contextmanager
@@ -52,22 +63,27 @@ def catching_out_of_memory() -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        traceback.clear_frames(error.__traceback__)
+        for each in _with_causes(error):
+            traceback.clear_frames(each.__traceback__)
         raise _PartOutOfMemoryError(first_line(error)) from error
 
 
 def retrying(run_pass: Callable[[], None], batches: Sequence[RankParts]) -> Callable[[], None]:
     """Return a function that runs the pass, and again in twice as many parts until no rank runs out of memory."""
-    # This is read now, since after the loss of a rank the others may have got to different numbers.
-    parts = max(each.context.present_parts() for each in batches)
-    return functools.partial(_run_until_it_fits, run_pass, batches, parts)
+    # These are read now, since after the loss of a rank the others may have got to different numbers.
+    later = max(each.context.present_parts() for each in batches)
+    first = max(each.context.parts if each.passes else each.context.present_parts() for each in batches)
+    return functools.partial(_run_until_it_fits, run_pass, batches, first, later)
 
 
-def _run_until_it_fits(run_pass: Callable[[], None], batches: Sequence[RankParts], first: int) -> None:
+def _run_until_it_fits(run_pass: Callable[[], None], batches: Sequence[RankParts], first: int, later: int) -> None:
+    has_been_cut_otherwise = [each for each in batches if each.passes and each.context.parts != first]
+    if has_been_cut_otherwise and _would_load_other_data(has_been_cut_otherwise):  # it is zipped with a finer one
+        raise DoesNotFitError(_OTHER_DATA.format(batch=batches[0].index, parts=first))
     parts, rollback = first, Rollback(runtime.replicas())
     while True:
         for each in batches:
-            each.cut_into(parts)
+            each.cut_into(parts, later)
         try:
             with shared_errors.with_original_class(), rollback.recording():
                 run_pass()
@@ -78,7 +94,7 @@ def _run_until_it_fits(run_pass: Callable[[], None], batches: Sequence[RankParts
             rollback.restore()
             if reason := _why_no_more_parts(batches, parts):
                 for each in batches:
-                    each.cut_into(first)  # the script may leave this batch out, and go on
+                    each.cut_into(first, later)  # the script may leave this batch out, and go on
                 raise DoesNotFitError(f"{reason}\nThe error was: {error}") from error
         parts = min(2 * parts, *(each.context.batch_size(each.index) for each in batches))
     if parts != first and batches[0].context.rank == 0:
@@ -91,10 +107,13 @@ def _run_until_it_fits(run_pass: Callable[[], None], batches: Sequence[RankParts
 
 def _why_no_more_parts(batches: Sequence[RankParts], parts: int) -> str:
     """Return an error's text if the batches cannot have more parts than these. Collective."""
-    index, group = batches[0].index, group_of(batches[0].context.process_group)
     if parts >= min(each.size for each in batches):
-        return _ONE_SAMPLE_IS_TOO_MUCH.format(batch=index)
+        return _ONE_SAMPLE_IS_TOO_MUCH.format(batch=batches[0].index)
+    return _OTHER_DATA.format(batch=batches[0].index, parts=2 * parts) if _would_load_other_data(batches) else ""
+
+
+def _would_load_other_data(batches: Sequence[RankParts]) -> bool:
+    """Say whether other parts would have other data than an earlier pass has seen. Collective."""
     is_random = any(data.is_random for each in batches if each.passes for data in each.data)
-    if any(each for (each,) in gather_numbers(group, [is_random], "more parts")):
-        return _OTHER_DATA.format(batch=index, parts=2 * parts)
-    return ""
+    group = group_of(batches[0].context.process_group)
+    return any(each for (each,) in gather_numbers(group, [is_random], "more parts"))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from instep._engine.runtime import runtime
+from instep._parts import fsdp
 from instep._parts.context import LoopContext
 from instep._parts.loop_end import LoopEnd, LoopReport
 from instep._parts.outputs import PartResults
@@ -18,6 +20,8 @@ from instep._parts.purity.denominators import DenominatorCheck
 from instep._parts.rollback import save_gradients_of
 from instep._parts.stock_wrappers import refuse_stock_ddp
 from instep._parts.unreplicated_inputs import UnreplicatedInputs
+from instep._tensors.kinds import is_lazy
+from instep._torch.autograd import graph_leaves
 from instep._utils.errors import ArgumentError, ArgumentTypeError, MismatchError
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -85,8 +89,8 @@ class BackwardCollector:
     def add_padding(self, result: Any, loop: LoopContext) -> None:
         loss = result[0] if isinstance(result, tuple) and len(result) == 2 else result
         if loss is not None:
-            with loop.backward():
-                self._differentiate(0 * _checked(loss), retains_graph=outside_graphs.are_reached_by(loss))
+            with _giving_zeros(_checked(loss)), loop.backward():
+                self._differentiate(0 * loss, retains_graph=outside_graphs.are_reached_by(loss))
 
     def _add_loss(self, loss: Tensor, weight: float, part: LocalPart, data: Any, loop: LoopContext) -> None:
         self._loss_type = 1 + _LOSS_TYPES.index((loss.dtype, loss.is_cpu))
@@ -96,8 +100,9 @@ class BackwardCollector:
             self._denominators.add_part(loss, part.fraction, part.sizes, data)
         # A part with no tokens has no weight, and its mean may be NaN. The ranks may still need its backward pass.
         if weight or loop.running.has_called_collectives:
-            with loop.backward():
-                self._differentiate(weight * loss, not part.is_last and outside_graphs.are_reached_by(loss))
+            is_final = part.is_last and not (loop.may_be_padded or loop.settings.has_auto_parts)
+            with contextlib.nullcontext() if weight else _giving_zeros(loss), loop.backward():
+                self._differentiate(weight * loss, not is_final and outside_graphs.are_reached_by(loss))
         if weight:
             self._weighted_losses[-1] = (
                 loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * weight
@@ -150,6 +155,23 @@ class BackwardCollector:
         zero = torch.zeros((), dtype=torch.promote_types(dtype, torch.float32), device=device)
         with end.group.collective_scope(), end.exchange.transport.bringing_no_model_state():
             return end.summation.add_up(end.exchange.transport, self._weighted_losses, zero).to(dtype)
+
+
+@contextlib.contextmanager
+def _giving_zeros(loss: Tensor) -> Iterator[None]:
+    """Make this loss's backward pass add exact zeros. A weight of zero is not enough, since zero times NaN is NaN."""
+    # A reentrant checkpoint hides its parameters from the graph.
+    of_models = [each for replica in runtime.replicas() for each in replica.scan.parameters()]
+    leaves = {id(each): each for each in (*graph_leaves([loss]), *of_models, *fsdp.gathered_parameters())}
+    with contextlib.ExitStack() as hooks:
+        for leaf in leaves.values():
+            if leaf is not None and leaf.requires_grad and not is_lazy(leaf):
+                hooks.enter_context(leaf.register_hook(_zeros_like))
+        yield
+
+
+def _zeros_like(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
 
 
 def _checked(loss: Any) -> Tensor:

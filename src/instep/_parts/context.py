@@ -50,7 +50,7 @@ class LoopContext:
             settings.batch, self.group.control, settings.ranks, settings.has_fixed_parts, settings.leaves_ranks_out
         )
         self.has_trained = False
-        self.parts_run, self.part_weight = 0, 0.0  # before the running part, and of that part
+        self.parts_run = 0  # before the running one
         self.uses_fsdp = self.may_be_padded = False  # see `fsdp.py`
         self._shared_errors = self.group.shared_errors
 
@@ -93,7 +93,6 @@ class LoopContext:
         """Surround one part, which has so many samples or tokens."""
         summation = self.settings.summation
         self.running.launches_buckets = is_last and not summation.is_exact and not self.may_be_padded
-        self.part_weight = weight
         try:
             yield
             if self.settings.trains and not self.running.launches_buckets:

@@ -32,6 +32,7 @@ from instep._protocol.agreed import ReplicaOptions
 from instep._protocol.sync_points import SyncReason
 from instep._tensors import packing
 from instep._torch import fsdp
+from instep._torch.autograd import call_after_backward
 from instep._torch.tensors import is_dtensor
 from instep._utils.errors import RefusalError
 
@@ -88,7 +89,6 @@ class ShardedPass:
         loop.may_be_padded = len(parts) < loop.settings.most_parts
         needs_a_spare = parts and (loop.may_be_padded or loop.settings.leaves_ranks_out)
         self._spare = copy_of(parts[0].inputs) if needs_a_spare else None
-        self._is_padding = False
         self._gradients: dict[int, TensorVersions] = {}  # by each group's first parameter, after its last reduce
         self._not_all_reduced: dict[int, list[str]] = {}  # likewise: the names of gradients that wait for the last part
 
@@ -113,7 +113,7 @@ class ShardedPass:
 
     def _pad(self, run_padding: Callable[[LocalPart], None]) -> None:
         if count := self.loop.settings.most_parts - self._own_parts:
-            models, self._is_padding = ModelsAsFound(self.loop), True
+            models = ModelsAsFound(self.loop)
             for _ in range(count):
                 assert self._spare is not None
                 with models.restored():
@@ -145,6 +145,10 @@ class ShardedPass:
                 "a mesh of other ranks than those that share the batch",
                 "Pass instep.Batches the process_group of the mesh that fully_shard got.",
             )
+        if not (settings.input_ids or frozenset()).isdisjoint(map(id, fsdp.sharded_parameters(group))):
+            _refuse(
+                "sharded parameters in inputs=", "Leave out inputs=, and freeze the rest with requires_grad_(False)."
+            )
         if group in _cannot_go_on:
             _refuse("a model whose last pass has failed, on this torch", "Use torch 2.13 or later, or build it again.")
         self.groups.add(group)
@@ -164,9 +168,6 @@ class ShardedPass:
             raise write_refusal("a sharded model")
         # The parts' losses are weighted already, so the gradients are summed.
         arguments.update(gradient_divide_factor=1.0, force_sum_reduction_for_comms=True)
-        if self._is_padding or not loop.part_weight:  # a mean over no tokens is NaN, and zero times that is too
-            for gradient in arguments["unsharded_grads"]:
-                gradient.nan_to_num_(0, 0, 0)
         if arguments["all_reduce_group"] is not None and arguments["all_reduce_grads"]:  # hybrid sharding
             if self._not_all_reduced.pop(key, names) != names:
                 _refuse("parameters that some parts train, and others not", _PATHS_DIFFER)
@@ -193,6 +194,27 @@ def _watching_pass() -> ShardedPass | None:
     """Return the pass that is running, or else the `batch.map` whose results may be in a backward pass now."""
     is_watching = _latest is not None and _latest.groups and _latest.loop.running.batch == runtime.state.batch
     return _latest if is_watching else None
+
+
+def gathered_parameters() -> list[torch.Tensor]:
+    """List the tensors that stand for sharded parameters in the graphs of the running pass."""
+    groups = [] if (current := _running_pass()) is None else list(current.groups)
+    return [parameter for group in groups for parameter in fsdp.unsharded_parameters(group)]
+
+
+def check_end_of_backward() -> None:
+    """Have the running backward pass, through a result of `batch.map`, refuse to end with unreduced gradients."""
+    if (current := _watching_pass()) is None:
+        return
+    groups = list(current.groups)
+
+    def check() -> None:
+        left = (each.grad for group in groups if group.reduce_grads for each in fsdp.unsharded_parameters(group))
+        if any(gradient is not None for gradient in left):
+            fsdp.reset_after_error(fsdp.sharded_modules(), groups)
+            _refuse("a reentrant checkpoint round a sharded module, in batch.map", "Pass use_reentrant=False.")
+
+    call_after_backward(lambda: call_after_backward(check))  # twice, so that it comes after FSDP's own callback
 
 
 def _before_use(group: Any) -> None:

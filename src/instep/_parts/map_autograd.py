@@ -14,6 +14,7 @@ from torch import Tensor
 
 from instep._engine.collectives.differentiable import sum_of_gradients
 from instep._engine.runtime import runtime
+from instep._parts import fsdp
 from instep._parts.loop_end import LoopEnd
 from instep._torch.autograd import apply_function, graph_nodes, is_graph_retained
 
@@ -66,6 +67,7 @@ class _JoinedResult(torch.autograd.Function):
         if not is_graph_retained():
             _awaiting_backward.pop(context.label, None)
         context.recomputed_norms.begin()
+        fsdp.check_end_of_backward()
         total = sum_of_gradients(gradient, context.group, f"batch.map ({context.label})").reshape(-1)
         own = [total[start : start + shape.numel()].view(shape) for start, shape in context.spans]
         return None, *own, *[None] * (len(context.needs_input_grad) - 1 - len(own))

@@ -23,8 +23,8 @@ To evaluate, use batch.map(function). For the parts of two batches side by side,
 batch.size counts the samples, and instep.Batches(..., device=) moves them. Lightning's self.log needs batch_size=.
 {_IN_A_TRAINER}"""
 
-_NO_DATA = f"""a batch cannot be iterated over or unpacked, indexed, or passed to a model,
-since each rank has only some of its parts.
+_NO_DATA = f"""a batch cannot be iterated over or unpacked, indexed, or passed to a model.
+Each rank has only some of its parts.
 {_HOW_TO_USE}"""
 
 

@@ -72,12 +72,13 @@ class RankParts:
         if is_cut_anew or context.generation != runtime.fault_tolerance.generation:
             self._set_parts(*context.read_again(self.index))
 
-    def cut_into(self, parts: int) -> None:
-        """Read the batch again in so many parts, and have later batches cut alike."""
-        self.context.choose_parts(parts)
+    def cut_into(self, parts: int, least_for_later: int) -> None:
+        """Read the batch again in so many parts, and give later batches at least as many."""
         if self.context.parts != parts:
+            self.context.choose_parts(parts)
             self.is_cut_again = True
             self._set_parts(*self.context.read_again(self.index))
+        self.context.choose_parts(max(parts, least_for_later))
 
     def loaded_parts(self) -> list[LoadedPart]:
         parts = self.rank_batch.parts

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from instep._engine.runtime import runtime
 from instep._parts.auto_parts import is_out_of_memory
 from instep._parts.context import LoopContext
 from instep._parts.part import LoadPart, LocalPart
@@ -35,6 +36,7 @@ class Recomputation:
     def __init__(self, function: Callable[..., Any], load: LoadPart, loop: LoopContext) -> None:
         self._function, self._load, self._rehearses = function, load, loop.settings.rehearses
         self._models = ModelsAsFound(loop)
+        self._steps = runtime.counters.optimizer_steps
         self._mismatches: list[Tensor] = []  # read when the backward pass ends, so that the host waits only once
         accelerator = torch.accelerator.current_accelerator()
         has_autocast = accelerator is not None and torch.is_autocast_enabled(accelerator.type)
@@ -81,10 +83,12 @@ class Recomputation:
         if [each.shape for each in first] != [each.shape for each in second]:
             raise RefusalError(_OTHER_RESULT)
         autograd.call_after_backward(self._refuse_mismatches)
+        has_stepped = runtime.counters.optimizer_steps != self._steps
         with torch.no_grad():
             for before, now in zip(first, second, strict=True):
-                # Some kernels add in any order.
-                precision = max(torch.finfo(dtype).eps for dtype in (before.dtype, *self._autocast_dtypes))
+                # Some kernels add in any order. But an optimizer's step must not pass for rounding in half precision.
+                dtypes = (torch.float32,) if has_stepped else (before.dtype, *self._autocast_dtypes)
+                precision = max(torch.finfo(dtype).eps for dtype in dtypes)
                 self._mismatches.append((now - before).norm() > precision**0.5 * before.norm())
 
     def _refuse_mismatches(self) -> None:

@@ -12,7 +12,7 @@ from instep._protocol.sync_points import SyncReason
 # After so many backward passes with no optimizer step, the script is taken to update its weights by hand. The second
 # limit serves a hook that uses up each gradient, so that none is ever seen to be cleared.
 _MOST_CLEARED_PASSES, _MOST_PASSES = 12, 64
-_CHECKS_PER_CHECKSUM = 4
+_CHECKS_PER_CHECKSUM = 3  # it is compared at the next check, so a fault in all weights is found within 5
 
 
 class DriftFields(NamedTuple):

@@ -63,6 +63,15 @@ def names_of(parameters: list[Any]) -> list[str]:
     return [parameter._param_fqn or "" for parameter in parameters]
 
 
+def sharded_parameters(group: ParameterGroup) -> list[nn.Parameter]:
+    return [parameter.sharded_param for parameter in group.fsdp_params]
+
+
+def unsharded_parameters(group: ParameterGroup) -> list[nn.Parameter]:
+    """List the whole parameters that a forward pass uses, if the group has ever been gathered."""
+    return [parameter._unsharded_param for parameter in group.fsdp_params if hasattr(parameter, "_unsharded_param")]
+
+
 def ranks_of(group: ParameterGroup) -> list[int]:
     """List the global ranks over which a group's parameters are sharded or replicated."""
     return sorted(group.mesh_info.mesh.mesh.flatten().tolist())
@@ -72,8 +81,8 @@ def reset_after_error(modules: list[nn.Module], groups: list[ParameterGroup]) ->
     """Forget a forward or backward pass that has not ended. Return False if this torch cannot, as before 2.13."""
     for parameter in (parameter for group in groups for parameter in group.fsdp_params):
         parameter.unsharded_accumulated_grad = None
-        if hasattr(parameter, "_unsharded_param"):  # `zero_grad()` would not reach this gradient
-            parameter._unsharded_param.grad = None
+    for whole in (whole for group in groups for whole in unsharded_parameters(group)):
+        whole.grad = None  # which `zero_grad()` would not reach
     roots: list[Any] = [module for module in modules if module._get_fsdp_state()._is_root]  # type: ignore[operator]
     for root in roots:
         if not hasattr(root, "reset_iter_state"):

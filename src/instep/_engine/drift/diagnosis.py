@@ -45,10 +45,9 @@ def check(group: ReplicaGroup, transport: Transport, decision: Decision) -> None
             _compare_in_full(group, transport, model, checked.select(model.replica.names))
         elif not header.drift.checksum_is_late:
             checksums.after_match(written)
-        if checksums.count_check(starts_checksum):
-            parameters, whole_weights = model.replica.scan.parameters(), written if starts_checksum else NOTHING
-            stepped = header.present & checked & (header.stepping or header.produced)
-            checksums.start_checksum(parameters, agreed_model.specs, checked, whole_weights, stepped)
+        stepped = header.present & checked & (header.stepping or header.produced)
+        if checksums.count_check(agreed_model.specs, stepped, starts_checksum):
+            checksums.start_checksum(model.replica.scan.parameters(), checked, written if starts_checksum else NOTHING)
 
 
 def compare_written(group: ReplicaGroup, transport: Transport, decision: Decision) -> None:

@@ -1,10 +1,10 @@
 """Checksums of a model's weights, taken a slice at a time, by which the ranks notice that their copies differ.
 
 A checksum of all weights at every step would cost too much. So the weights are cut into slices, which are spread over
-`PERIOD` checksums. There is usually a *check* at each optimizer step, and every fourth starts a checksum, since that
+`PERIOD` checksums. There is usually a *check* at each optimizer step, and every third starts a checksum, since that
 costs the host about as much whatever its size. Three additions find the usual faults sooner:
 
-- Every checksum covers the first bytes of one weight that is being stepped, the *sentinel*. A fault that affects all
+- Every checksum covers the first bytes of one weight of each optimizer, the *sentinel*. A fault that affects all
   weights, such as another learning rate, shows there at once.
 - Each of the first checks starts a checksum, and a few of those cover all weights.
 - The caller can add whole weights, such as those that were written outside an optimizer step.
@@ -34,7 +34,7 @@ from instep._tensors.tolerance import has_rounding_tolerance, rounding_tolerance
 from instep._torch.device_events import DeviceEvent
 from instep._torch.tensors import dense_components
 
-PERIOD = 20  # in so many checksums, every byte is covered once
+PERIOD = 27  # in so many checksums, every byte is covered once
 _SLICE_BYTES, _SENTINEL_BYTES = 256 << 10, 4 << 10
 _FULL_CHECKS = (1, 2, 4, 8)  # these cover all weights. At check 0 the ranks compare all weights directly
 
@@ -84,38 +84,34 @@ class RollingChecksums:
         self.stepped_by_some = NOTHING  # of the ranks, and not by all
         self._pending: deque[_PendingChecksum] = deque()
         self._sentinel = ""  # its name, at the last check
+        self._next_sentinels: set[int] = set()  # one for each optimizer that has stepped since the last checksum
         self._specs: Sequence[ParameterSpec] = ()
         self._schedule, self._block_bytes = schedule(()), _SLICE_BYTES
 
-    def count_check(self, is_fourth: bool) -> bool:
+    def count_check(self, specs: Sequence[ParameterSpec], stepped: ModelMask, is_due: bool) -> bool:
         """Count a check that has found no difference, and say whether it must start a checksum."""
-        self.checks, self._is_watching = self.checks + 1, True
-        return is_fourth or self.checks - 1 <= _FULL_CHECKS[-1]
-
-    def start_checksum(
-        self,
-        parameters: Sequence[Tensor | None],
-        specs: Sequence[ParameterSpec],
-        checked: ModelMask,
-        whole_weights: ModelMask,
-        stepped: ModelMask,
-    ) -> None:
-        """Start computing the next checksum.
-
-        It covers the scheduled slices, the `whole_weights`, and a sentinel from among the `stepped` weights. Parameters
-        that are not in `checked` are left out.
-        """
         if specs is not self._specs:
-            self._specs, self._schedule = specs, schedule(specs)
+            self._specs, self._schedule, self._next_sentinels = specs, schedule(specs), set()
             # A device needs three times a block's memory to sum it, which must not raise a step's peak.
             self._block_bytes = max(_SLICE_BYTES, sum(spec.nbytes for spec in specs) // 16)
+        if stepped:
+            self._next_sentinels.add(last := stepped.bit_length() - 1)
+            self._sentinel = specs[last].name
+        self.checks, self._is_watching = self.checks + 1, True
+        return is_due or self.checks - 1 <= _FULL_CHECKS[-1]
+
+    def start_checksum(self, parameters: Sequence[Tensor | None], checked: ModelMask, whole_weights: ModelMask) -> None:
+        """Start computing the next checksum.
+
+        It covers the scheduled slices, the `whole_weights`, and the sentinels. Parameters that are not in `checked` are
+        left out.
+        """
+        specs = self._specs
         if self.checks - 1 in _FULL_CHECKS:
             whole_weights = checked
         slices = self._schedule[self._checksums % PERIOD] + [(position, 0, 1) for position in whole_weights.positions()]
-        if stepped:
-            last = stepped.bit_length() - 1
-            slices.append((last, 0, specs[last].nbytes // _SENTINEL_BYTES))
-            self._sentinel = specs[last].name
+        slices += [(last, 0, specs[last].nbytes // _SENTINEL_BYTES) for last in sorted(self._next_sentinels)]
+        self._next_sentinels.clear()
         self._checksums += 1
 
         bytes_by_device: dict[str, list[Tensor]] = {}
