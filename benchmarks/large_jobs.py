@@ -92,7 +92,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=["recompute", "auto", "fsdp", "map"])
     parser.add_argument("--peaks", action="store_true")
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=16)
     args, job = parser.parse_args(), instep.init(seed=0)
 
     def table(title, makers, warm_up=8, turns=args.turns):
@@ -108,7 +108,9 @@ def main():
         table(ENCODER, makers, warm_up=2)
     if "fsdp" in args.tables:
         ways = "A plain FSDP2 loop", "FSDP2", "replicate", "shard"
-        table("Transformer", {way: functools.partial(transformer, job, way) for way in ways}, warm_up=4)
+        table(
+            "Transformer", {way: functools.partial(transformer, job, way) for way in ways}, warm_up=10
+        )  # past the checks
     for name in ("mlp", "tiny") if "auto" in args.tables else ():
         ways = Ways(job, name, job.size)
         table(name, {"Fixed parts": ways.instep, "auto": functools.partial(ways.instep, parts="auto")}, 19, turns=60)

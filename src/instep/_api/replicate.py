@@ -65,7 +65,8 @@ def replicate(
             does that for all models.
         buffers: A dict from names or glob patterns of buffers to the rule that combines the ranks' values. `"sum"` adds
             up each rank's change, `"mean"`, `"min"` and `"max"` combine the values, and `"rank0"` keeps rank 0's. The
-            first pattern that matches counts. Torch's own layers need no rule.
+            first pattern that matches counts. Torch's own layers need no rule. Under `Batches`, a rule combines the
+            parts, and not the ranks.
         reduce_dtype: A floating dtype, such as `torch.bfloat16`, in which wider gradients are sent. `.grad` keeps its
             dtype. The result then depends on the number of ranks: see [making a job faster](../how-to/speed.md).
 

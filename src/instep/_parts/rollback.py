@@ -12,7 +12,7 @@ from instep._engine.model.replica import Replica
 from instep._tensors import packing
 from instep._tensors.kinds import is_lazy, is_plain_dense
 from instep._torch.autograd import PlainTensorMode, graph_leaves
-from instep._torch.tensors import versions
+from instep._torch.tensors import module_dicts, versions
 
 Undo = Callable[[], None]
 _recording: list[Rollback] = []  # the innermost last
@@ -26,15 +26,15 @@ class Rollback:
         self._undos: list[Undo] = []
         for replica in replicas:
             replica.read_gradients()  # so that its gradient state has seen the script's own edits
-            modules = replica.scan.modules()
-            self._save_gradients(each for module in modules for each in module.parameters(recurse=False))
+            tables = (module_dicts(module)[0] for module in replica.scan.modules())
+            self._save_gradients(each for table in tables for each in table.values() if each is not None)
             self._save_gradients(replica.named_parameters().values())  # which may have outlived their modules
             self._undos.append(_buffer_restorer(replica))
 
     def _save_gradients(self, parameters: Iterable[Tensor]) -> None:
-        new = {id(each): each for each in parameters if id(each) not in self._saved}
-        self._saved |= new
-        self._undos.append(_gradient_restorer(list(new.values())))
+        if new := {id(each): each for each in parameters if id(each) not in self._saved}:
+            self._saved |= new
+            self._undos.append(_gradient_restorer(list(new.values())))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
