@@ -1,6 +1,7 @@
 """Times what a steady step costs the host, on the simulated accelerator, beside stock DDP. Run it under torchrun.
 
-A time is the processor time of the main thread and autograd's. The engines take turns at single steps.
+A time is the processor time of the main thread and autograd's. The engines take turns at blocks of steps, so
+that work which only some steps do is counted too.
 """
 
 import argparse
@@ -56,8 +57,8 @@ def clocks_of_the_host(device):
 def row_for(tensors, device, turns):
     clocks = clocks_of_the_host(device)
     steps = [stepper(wrap, tensors, device, clocks) for wrap in ENGINES.values()]
-    # The first of two steps fills the processor's caches, as the step before does in training.
-    times = [[[step(), step()][1] for step in steps] for _ in range(3 + turns)][3:]
+    # A block's first step fills the processor's caches, as the step before does in training.
+    times = [[statistics.fmean([step() for _ in range(7)][1:]) for step in steps] for _ in range(2 + turns)][2:]
     floor = statistics.median(turn[0] for turn in times)
     stock, views, ours = (statistics.median(turn[engine] - turn[0] for turn in times) for engine in (1, 2, 3))
     return f"| {tensors} | {floor:.2f} | +{stock:.2f} | +{views:.2f} | +{ours:.2f} | {ours / min(stock, views):.2f} |"
@@ -65,13 +66,14 @@ def row_for(tensors, device, turns):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=101)
-    turns = parser.parse_args().turns
+    parser.add_argument("--turns", type=int, default=21)
+    parser.add_argument("--tensors", type=int, nargs="+", default=[20, 400])
+    args = parser.parse_args()
     os.environ["INSTEP_TRANSPORT"] = "group"  # shared memory spins while it waits, which would count as work
     device = sim.load()
     dist.init_process_group(sim.BACKEND)
     lines = ["| Tensors | " + " | ".join(f"{name}, ms" for name in ENGINES) + " | instep ÷ the better stock |"]
-    lines += ["| --- " * 6 + "|", *(row_for(tensors, device, turns) for tensors in (20, 400))]
+    lines += ["| --- " * 6 + "|", *(row_for(tensors, device, args.turns) for tensors in args.tensors)]
     if dist.get_rank() == 0:
         print(*lines, sep="\n")
     dist.destroy_process_group()
