@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -14,6 +15,7 @@ def main():
     args, others = parser.parse_known_args()
     if not namespaces.available():
         parser.error("cannot make network namespaces: run as root, with iproute2 installed")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `kill` also removes the namespaces
     with namespaces.Hosts() as hosts:
         hosts.limit_rate(args.rate)
         commands = [hosts.torchrun(host, Path(__file__).with_name("compare.py"), *others) for host in range(2)]
