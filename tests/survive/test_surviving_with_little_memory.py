@@ -5,7 +5,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from support.job import dropping_net
+import instep
 from support.surviving import Training, assert_survives, is_rank, survive
 
 pytestmark = pytest.mark.devices("cpu", "sim")
@@ -36,9 +36,13 @@ def test_automatic_parts_outlive_a_rank_and_reach_its_replacement(tmp_path):
 @pytest.mark.slow
 @pytest.mark.devices("cpu")
 def test_fsdp2_is_refused(tmp_path):
-    class Sharded(Training):
-        def make_model(self):
-            return fully_shard(dropping_net(), mesh=init_device_mesh("cpu", (2,)))
+    def train():
+        instep.init(seed=0)
+        model = fully_shard(torch.nn.Linear(1, 1), mesh=init_device_mesh("cpu", (2,)))
+        batches = instep.Batches(torch.ones(4, 1), 2, parts=2)
+        instep.load("run.pt", missing_ok=True, model=model, batches=batches)
+        for batch in batches:
+            batch.backward(lambda x: model(x).mean())
 
-    outcome = survive(lambda: Sharded().run(), tmp_path, ranks=2, max_restarts=0)
-    assert not outcome.results and "cannot run under --survive: model is sharded" in outcome.log, outcome.log
+    outcome = survive(train, tmp_path, ranks=2, max_restarts=0)
+    assert not outcome.results and "under FSDP2, a batch cannot run with --survive" in outcome.log, outcome.log
