@@ -116,6 +116,22 @@ def test_mixed_precision():
     assert_matches_one_process(scenario, tolerance=1e-6)
 
 
+@can_go_on
+@pytest.mark.devices("cpu", "cuda")
+def test_map_is_refused_where_it_would_add_many_gradients_in_half_precision():
+    def scenario(job):
+        model = sharded(job, net().float(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        few, many = (first_batch_of(job, rows=40, size=40, parts=parts) for parts in (32, 33))
+        few.map(model).sum().backward()
+        assert whole(model[2].bias.grad).eq(40).all()
+        many.backward(lambda x: error(model(x).float()))
+        with torch.no_grad():
+            many.map(model)
+        return refusal(many.map, model)
+
+    assert all("a 16-bit param_dtype and over 16 parts on a rank" in text for text in run(scenario))
+
+
 @like_plain_pytorch
 def test_beside_a_replicated_model(job):
     encoder, head = sharded(job, net()), job.replicate(net(), **{} if job.is_reference else {"bucket_cap_mb": 1e-5})

@@ -100,8 +100,31 @@ def test_the_second_run_has_the_autocast_of_the_first():
     for expected, actual in run(scenario):
         assert actual[0].dtype == torch.bfloat16
         assert_same_bits(actual[0], expected[0])
-        # Without recomputing, autocast's cached weights add up the parts' gradients in bfloat16.
-        torch.testing.assert_close(actual[1], expected[1], rtol=0.02, atol=0.005)
+        torch.testing.assert_close(actual[1], expected[1])
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize(("size", "recompute"), [(1, False), (2, True)])
+def test_under_autocast_the_parts_gradients_are_added_in_full_precision(size, recompute):
+    def scenario(job):
+        model, batch = job.replicate(nn.Linear(3, 1).float()), first_batch_of(job, rows=600, size=600, parts=600)
+        with torch.autocast(data(0, 0).device.type, torch.bfloat16):
+            outputs = batch.map(lambda x: model(x.float()), recompute=recompute)
+        outputs.sum().backward()
+        return model.bias.grad.item()
+
+    assert run(scenario, size) == [600] * size  # in bfloat16, 256 + 1 is 256
+
+
+@like_plain_pytorch
+def test_a_layer_that_is_frozen_for_the_forward_pass_alone(job):
+    def step(model, batch):
+        model[2].requires_grad_(False)
+        features = batch.map(model, **recomputing(job))
+        model[2].requires_grad_(True)
+        return descend(contrast(features)), model[2].weight.requires_grad
+
+    return trained(job, step)
 
 
 def test_a_rank_holds_the_activations_of_one_part():

@@ -38,6 +38,7 @@ from instep._utils.errors import RefusalError
 
 _SENDING_A_PART = "the start of FSDP2's forward pass, for ranks that have no part"
 _PATHS_DIFFER = "Let every part run the same modules, and give the same parameters a gradient."
+_MOST_HALF_TERMS = 16  # a sum of so many bfloat16 numbers typically has twice the error of one rounding
 _known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _cannot_go_on: weakref.WeakSet[Any] = weakref.WeakSet()  # parameter groups that an error has left in mid-pass
 _latest: ShardedPass | None = None
@@ -49,7 +50,7 @@ def prepare(process_group: dist.ProcessGroup | None) -> None:
         return
     del modules
     gc.collect()  # so that all ranks see the same ones
-    runtime.hook_once("FSDP2", lambda: fsdp.intercept_collectives(_before_use, _before_gather, _around_reduce))
+    runtime.hook_once("FSDP2", _patch_fsdp)
     new = [module for module in fsdp.sharded_modules() if module not in _known]
     _known.update(new)
     inner = {child for module in new for child in module.modules() if child is not module}
@@ -58,6 +59,11 @@ def prepare(process_group: dist.ProcessGroup | None) -> None:
         module.reshard()
     for root in (module for module in new if module not in inner):
         _replicate_the_rest(root, process_group)
+
+
+def _patch_fsdp() -> None:
+    fsdp.intercept_collectives(_before_use, _before_gather, _around_reduce)
+    fsdp.defer_all_reduces(lambda: (current := _running_pass()) is not None and current.has_more_parts)
 
 
 def _replicate_the_rest(root: nn.Module, process_group: dist.ProcessGroup | None) -> None:
@@ -91,6 +97,11 @@ class ShardedPass:
         self._spare = copy_of(parts[0].inputs) if needs_a_spare else None
         self._gradients: dict[int, TensorVersions] = {}  # by each group's first parameter, after its last reduce
         self._not_all_reduced: dict[int, list[str]] = {}  # likewise: the names of gradients that wait for the last part
+
+    @property
+    def has_more_parts(self) -> bool:
+        """Whether another part, or padding, follows the one that is running."""
+        return self.loop.parts_run + 1 < self.loop.settings.most_parts
 
     @contextlib.contextmanager
     def running(self, run_padding: Callable[[LocalPart], None]) -> Iterator[None]:
@@ -149,6 +160,13 @@ class ShardedPass:
             _refuse(
                 "sharded parameters in inputs=", "Leave out inputs=, and freeze the rest with requires_grad_(False)."
             )
+        has_one_backward = not settings.trains and torch.is_grad_enabled()  # for all parts, as in `batch.map`
+        if has_one_backward and settings.most_parts > _MOST_HALF_TERMS and fsdp.trains_in_half_precision(group):
+            _refuse(
+                f"a 16-bit param_dtype and over {_MOST_HALF_TERMS} parts on a rank in batch.map, since autograd would "
+                "add the parts' gradients in that precision",
+                "Take fewer parts, or use torch.autocast in place of param_dtype. To evaluate, use torch.no_grad().",
+            )
         if group in _cannot_go_on:
             _refuse("a model whose last pass has failed, on this torch", "Use torch 2.13 or later, or build it again.")
         self.groups.add(group)
@@ -162,17 +180,17 @@ class ShardedPass:
 
     def reduce(self, run: Callable[[], Any], arguments: dict[str, Any], names: list[str]) -> Any:
         """Reduce one part's gradients of a parameter group."""
-        parameters, loop = [each.sharded_param for each in arguments["fsdp_params"]], self.loop
+        parameters = [each.sharded_param for each in arguments["fsdp_params"]]
         key = id(parameters[0])
         if key in self._gradients and not self._gradients[key].matches(_gradient_versions(parameters)):
             raise write_refusal("a sharded model")
         # The parts' losses are weighted already, so the gradients are summed.
         arguments.update(gradient_divide_factor=1.0, force_sum_reduction_for_comms=True)
-        if arguments["all_reduce_group"] is not None and arguments["all_reduce_grads"]:  # hybrid sharding
+        if arguments["all_reduce_group"] is not None:  # hybrid sharding
             if self._not_all_reduced.pop(key, names) != names:
                 _refuse("parameters that some parts train, and others not", _PATHS_DIFFER)
-            if loop.parts_run + 1 < loop.settings.most_parts:
-                arguments["all_reduce_grads"], self._not_all_reduced[key] = False, names
+            if self.has_more_parts:
+                self._not_all_reduced[key] = names
         result = run()
         self._gradients[key] = _gradient_versions(parameters)
         return result

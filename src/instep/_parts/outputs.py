@@ -86,6 +86,9 @@ class MapCollector:
     def add(self, result: Any, part: LocalPart, data: Any, loop: LoopContext) -> None:
         if result is not None:
             self._results.add(result)
+        if torch.is_grad_enabled():
+            # If the parts shared autocast's copy of a weight, their gradients would be added in half precision.
+            torch.clear_autocast_cache()
         if loop.settings.has_fixed_parts and cuda_graphs.replay_count() != self._replays:
             devices = self._results.devices_with_graphs()
             # The compiler's own graphs are safe, since it knows that a backward pass is still to come.

@@ -26,11 +26,13 @@ def copy_of(data: Data) -> Data:
 
 
 class ModelsAsFound:
-    """The buffers and the training modes of the replicated models, as a loop over parts has found them."""
+    """The buffers, training modes and frozen parameters of the replicated models, as a loop over parts found them."""
 
     def __init__(self, loop: LoopContext) -> None:
         modules = [module for replica in runtime.replicas() for module in replica.scan.modules()]
-        self._modes = [(module, module.training) for module in modules]
+        parameters = [each for replica in runtime.replicas() for each in replica.scan.parameters() if each is not None]
+        self._flags: list[tuple[object, str, bool]] = [(module, "training", module.training) for module in modules]
+        self._flags += [(each, "requires_grad", each.requires_grad) for each in parameters if not is_lazy(each)]
         # A part may not change these, or else they are caches. They can be large.
         others = (*loop.buffers.without_rule(persistent=True).values(), *loop.buffers.without_rule(False).values())
         left_alone = {id(None), *map(id, others)}
@@ -42,15 +44,15 @@ class ModelsAsFound:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Give the models these modes and copies of these buffers. Afterwards, undo updates to them and to metrics."""
-        modes = [(module, module.training, then) for module, then in self._modes if module.training != then]
+        """Give the models these flags and copies of these buffers. Afterwards, undo updates to them and to metrics."""
+        changed = [(owner, flag, then) for owner, flag, then in self._flags if getattr(owner, flag) != then]
         real = [table[key] for table, key, _ in self._locations]
         with torch.no_grad():
             copies = {number: value.clone() for number, value in self._values.items()}
         rollback = Rollback()
         try:
-            for module, _, then in modes:
-                module.training = then
+            for owner, flag, then in changed:
+                setattr(owner, flag, then)
             for table, key, number in self._locations:
                 table[key] = copies[number]
             with rollback.recording():
@@ -59,5 +61,5 @@ class ModelsAsFound:
             rollback.restore()
             for (table, key, _), buffer in zip(self._locations, real, strict=True):
                 table[key] = buffer
-            for module, now, _ in modes:
-                module.training = now
+            for owner, flag, then in changed:
+                setattr(owner, flag, not then)

@@ -59,6 +59,27 @@ def intercept_collectives(
         return around_reduce(lambda: original(**arguments), arguments)
 
 
+def defer_all_reduces(is_deferred: Callable[[], bool]) -> None:
+    """Under hybrid sharding, act as `set_requires_all_reduce(False)` in each backward pass for which this is true."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    # FSDP reads this flag in several places, so it is not enough to change the argument of its reduction.
+    @monkey_patch(FSDPParamGroup, "post_backward")
+    def _(original: Callable[..., None], group: ParameterGroup, *args: Any) -> None:
+        users_choice = group.all_reduce_grads
+        group.all_reduce_grads = users_choice and not is_deferred()
+        try:
+            original(group, *args)
+        finally:
+            group.all_reduce_grads = users_choice
+
+
+def trains_in_half_precision(group: ParameterGroup) -> bool:
+    """Say whether any of a group's trained parameters is cast to 16 bits or fewer when it is gathered."""
+    dtypes = (each.param_dtype for each in group.fsdp_params if each.sharded_param.requires_grad)
+    return any(dtype is not None and dtype.itemsize < 4 for dtype in dtypes)
+
+
 def names_of(parameters: list[Any]) -> list[str]:
     return [parameter._param_fqn or "" for parameter in parameters]
 
@@ -79,10 +100,11 @@ def ranks_of(group: ParameterGroup) -> list[int]:
 
 def reset_after_error(modules: list[nn.Module], groups: list[ParameterGroup]) -> bool:
     """Forget a forward or backward pass that has not ended. Return False if this torch cannot, as before 2.13."""
-    for parameter in (parameter for group in groups for parameter in group.fsdp_params):
-        parameter.unsharded_accumulated_grad = None
     for whole in (whole for group in groups for whole in unsharded_parameters(group)):
         whole.grad = None  # which `zero_grad()` would not reach
+    for parameter in (parameter for group in groups for parameter in group.fsdp_params):
+        if parameter.unsharded_accumulated_grad is not None:  # in torch 2.16 it is the above, and cannot be set
+            parameter.unsharded_accumulated_grad = None
     roots: list[Any] = [module for module in modules if module._get_fsdp_state()._is_root]  # type: ignore[operator]
     for root in roots:
         if not hasattr(root, "reset_iter_state"):
