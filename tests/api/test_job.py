@@ -81,6 +81,33 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(number):
 
 
 @pytest.mark.devices("cpu")
+@pytest.mark.parametrize("stops_at", [0, 1, "the end of the epoch"])
+def test_the_code_below_the_loop_runs_once_for_each_epoch_wherever_the_job_stops(stops_at, tmp_path):
+    def train(options, stops_at):
+        job, batches, events = instep.init(seed=0), instep.Batches(torch.arange(4), 2, **options), []
+        instep.load(tmp_path / f"{len(options)}.pt", missing_ok=True, batches=batches)
+        job.stop_requested()
+        while batches.epoch < 2:
+            for batch in batches:
+                events.append(batch.map(lambda x: x).tolist())
+                if job.rank == 1 and stops_at in (batch.step, "the end of the epoch"):
+                    signal.raise_signal(signal.SIGTERM)
+                if job.stop_requested() and stops_at == batch.step:
+                    break
+            if not job.stop_requested() or stops_at == "the end of the epoch":
+                events.append("scheduler")
+            if job.stop_requested():
+                instep.save(tmp_path / f"{len(options)}.pt", batches=batches)
+                break
+        return events
+
+    def scenario(_):
+        return [train(options, stops_at) + train(options, None) for options in ({}, {"sampler": range(4)})]
+
+    assert run(scenario) == [[[[0, 1], [2, 3], "scheduler"] * 2] * 2] * 2
+
+
+@pytest.mark.devices("cpu")
 def test_a_second_ctrl_c_interrupts_and_a_former_handler_is_kept():
     def scenario(_):
         received = []

@@ -82,7 +82,8 @@ def test_rounding_is_healed_with_a_line_in_the_log(dtype, then, transport, tmp_p
             return error(model(data(rank, step).to(dtype)))
 
         def train(steps):
-            job.train(model, loss_of, steps)
+            # Momentum would carry the rounding on, and `verify` could come before the next repair.
+            job.train(model, loss_of, steps, torch.optim.SGD(model.parameters(), 0.1))
 
         train(3)
         with torch.no_grad():  # as a schedule-free optimizer's eval() and train() do

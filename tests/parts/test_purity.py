@@ -57,6 +57,15 @@ def test_pure_functions_get_the_same_bits_as_with_no_check_and_the_run_of_one_ra
 
 
 @pytest.mark.devices("cpu")
+def test_an_embedding_that_renormalises_the_rows_it_reads_is_told_what_to_do():
+    def scenario(job):
+        table = job.replicate(nn.Embedding(2, 3, max_norm=0.1))
+        batch = next(iter(batches_of(job)))
+        return refusal(batch.backward, lambda x: error(table((x > 0).long())))
+
+    assert all("In place of max_norm=" in text for text in run(scenario))
+
+
 def test_the_check_can_be_turned_off_and_needs_parts():
     def scenario(job):
         make = IMPURE["baseline_in_a_closure"][0]

@@ -316,8 +316,11 @@ class Batches:
             cursor.end_epoch()
             return
         while True:  # again, if the script sets the position in mid-loop
-            with contextlib.closing(EpochIteration(cursor, self._known_length)) as iteration:
+            iteration, run = EpochIteration(cursor, self._known_length), runtime.run
+            try:
                 yield from self._iterate(iteration)
+            finally:
+                iteration.close(is_job_stopping=run.stopping is not None and run.stopping.is_stopping)
             if not iteration.is_outdated or cursor.must_end_epoch:
                 break
         if iteration.is_outdated:

@@ -144,6 +144,8 @@ def _refuse_leak(leak: WriteRecord) -> NoReturn:
     )
     if name.startswith(("running_mean", "running_var")):
         fix = "Call instep.replicate on the model that holds this norm layer, so that all parts' statistics count."
+    elif name.startswith("weight of Embedding"):
+        fix += " In place of max_norm=, renormalise all rows with weight.renorm_(2, 0, max_norm) after the step."
     elif name.startswith(("weight ", "bias ")):
         fix += " Run a lazy module, or an initialisation from data, once before instep.replicate."
     what = f"{name}, which" if name else "a tensor that"
