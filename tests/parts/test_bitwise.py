@@ -267,11 +267,17 @@ def refused(case):
 
 
 OTHER = ("map", "penalty")
-NAMED = ("sparse", "communication hook", "reduce_dtype", "is ignored", "2 CPU threads", "needs parts")
+NAMED = ("communication hook", "reduce_dtype", "is ignored", "2 CPU threads", "needs parts")
 
 
 @pytest.mark.parametrize(
-    "case", [*OTHER, *NAMED, pytest.param("use_deterministic_algorithms", marks=pytest.mark.devices("sim", "cuda"))]
+    "case",
+    [
+        *OTHER,
+        pytest.param("sparse", marks=pytest.mark.devices("cpu", "cuda")),  # the simulator has no sparse tensors
+        *NAMED,
+        pytest.param("use_deterministic_algorithms", marks=pytest.mark.devices("sim", "cuda")),
+    ],
 )
 @pytest.mark.usefixtures("each_transport_in_the_slow_run")
 def test_what_would_break_it_is_refused_at_any_size(case):
