@@ -1,11 +1,9 @@
 """`Batches` in Lightning, `transformers.Trainer` and Accelerate: each use gives one process's weights, or an error."""
 
-import importlib
 import itertools
 import os
 import shutil
 import sys
-import warnings
 
 import pytest
 import torch
@@ -13,18 +11,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import instep
+from support.dropin import imported
 from support.manual import PROGRAMS, assert_same_text
 from support.ranks import alone, assert_matches_one_process, assert_raised, data, launch, net, run, sgd
 from support.scripts import finish, torchrun, write
 
 (PAGE,) = (program for name, program in PROGRAMS.items() if name.startswith("how-to/lightning#"))
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-
-
-def imported(name):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return importlib.import_module(name)
 
 
 @pytest.fixture

@@ -1,13 +1,12 @@
 """A Lightning run on `Batches` sees each batch once, wherever it is stopped, and however often."""
 
-import importlib
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
 import instep
+from support.dropin import imported
 from support.ranks import assert_raised, launch, run
 
 EPOCHS = 3
@@ -49,9 +48,7 @@ def trained_on(lightning, batches, checkpoint, folder, saves, limit):
 
 @pytest.fixture
 def lightning(in_a_folder):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return importlib.import_module("lightning.pytorch")
+    return imported("lightning.pytorch")
 
 
 @pytest.mark.quick(2)

@@ -122,7 +122,7 @@ class Job:
             ```
         """
         self._stopping.listen()
-        is_requested = self._stopping.is_stopping = _any("job.stop_requested", self._stopping.is_requested)
+        is_requested = self._stopping.is_known_to_all = _any("job.stop_requested", self._stopping.is_requested)
         if is_requested and not self._stopping.is_requested and can_be_restarted():
             # Another host is leaving. With a status of 0, this host's torchrun would take the job for finished.
             override_exit_status(os.EX_TEMPFAIL)

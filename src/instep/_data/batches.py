@@ -320,7 +320,7 @@ class Batches:
             try:
                 yield from self._iterate(iteration)
             finally:
-                iteration.close(is_job_stopping=run.stopping is not None and run.stopping.is_stopping)
+                iteration.close(is_job_stopping=run.stopping is not None and run.stopping.is_known_to_all)
             if not iteration.is_outdated or cursor.must_end_epoch:
                 break
         if iteration.is_outdated:

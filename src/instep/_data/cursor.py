@@ -55,7 +55,7 @@ class EpochIteration:
         self._cursor, self._jumps, self._first_step = cursor, cursor.jumps, cursor.step
         self._length: int | None = None  # of the epoch in batches, once the last one has been loaded
         self._used_until = self.first_batch  # the batch after the furthest that was used
-        self._is_exhausted = self._has_left_the_epoch = False
+        self._may_end_epoch = False  # the script's loop is over, and not because the job stops
 
     @property
     def is_outdated(self) -> bool:
@@ -86,7 +86,7 @@ class EpochIteration:
                 f"epoch {self.epoch} has no batch.\nPass a stream or a sampler that has samples each time "
                 "that it is iterated over. With drop_last, it needs a whole batch."
             )
-        self._is_exhausted = True
+        self._may_end_epoch = True
         if batches == self.first_batch:  # an earlier loop stopped at the last batch, not knowing that it was the last
             self._cursor.advance_to(self.epoch + 1, 0, self._first_step)
         elif self._used_until == self.first_batch:
@@ -99,12 +99,12 @@ class EpochIteration:
 
         Such a script leaves out the code below its loop, which the resumed job must then run.
         """
-        self._has_left_the_epoch = self._is_exhausted or not is_job_stopping
+        self._may_end_epoch |= not is_job_stopping
         self._advance_cursor()
 
     def _advance_cursor(self) -> None:
         if self._used_until > self.first_batch and not self.is_outdated:
-            ends_epoch = self._has_left_the_epoch and self._used_until == self._length
+            ends_epoch = self._may_end_epoch and self._used_until == self._length
             epoch, batch = (self.epoch + 1, 0) if ends_epoch else (self.epoch, self._used_until)
             self._cursor.advance_to(epoch, batch, self._step_of(self._used_until))
 

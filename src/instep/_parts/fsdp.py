@@ -38,7 +38,7 @@ from instep._utils.errors import RefusalError
 
 _SENDING_A_PART = "the start of FSDP2's forward pass, for ranks that have no part"
 _PATHS_DIFFER = "Let every part run the same modules, and give the same parameters a gradient."
-_MOST_HALF_TERMS = 16  # a sum of so many bfloat16 numbers typically has twice the error of one rounding
+_MAX_16_BIT_PARTS = 16  # a sum of so many bfloat16 numbers typically has twice the error of one rounding
 _known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _cannot_go_on: weakref.WeakSet[Any] = weakref.WeakSet()  # parameter groups that an error has left in mid-pass
 _latest: ShardedPass | None = None
@@ -161,9 +161,9 @@ class ShardedPass:
                 "sharded parameters in inputs=", "Leave out inputs=, and freeze the rest with requires_grad_(False)."
             )
         has_one_backward = not settings.trains and torch.is_grad_enabled()  # for all parts, as in `batch.map`
-        if has_one_backward and settings.most_parts > _MOST_HALF_TERMS and fsdp.trains_in_half_precision(group):
+        if has_one_backward and settings.most_parts > _MAX_16_BIT_PARTS and fsdp.trains_in_half_precision(group):
             _refuse(
-                f"a 16-bit param_dtype and over {_MOST_HALF_TERMS} parts on a rank in batch.map, since autograd would "
+                f"a 16-bit param_dtype and over {_MAX_16_BIT_PARTS} parts on a rank in batch.map, since autograd would "
                 "add the parts' gradients in that precision",
                 "Take fewer parts, or use torch.autocast in place of param_dtype. To evaluate, use torch.no_grad().",
             )

@@ -103,7 +103,8 @@ def reset_after_error(modules: list[nn.Module], groups: list[ParameterGroup]) ->
     for whole in (whole for group in groups for whole in unsharded_parameters(group)):
         whole.grad = None  # which `zero_grad()` would not reach
     for parameter in (parameter for group in groups for parameter in group.fsdp_params):
-        if parameter.unsharded_accumulated_grad is not None:  # in torch 2.16 it is the above, and cannot be set
+        # In torch 2.16 this is a read-only alias of the gradient that has just been cleared.
+        if parameter.unsharded_accumulated_grad is not None:
             parameter.unsharded_accumulated_grad = None
     roots: list[Any] = [module for module in modules if module._get_fsdp_state()._is_root]  # type: ignore[operator]
     for root in roots:

@@ -52,7 +52,7 @@ class StopListener:
 
     def __init__(self) -> None:
         self.is_requested = False
-        self.is_stopping = False  # all ranks have learnt of some rank's request
+        self.is_known_to_all = False  # `job.stop_requested()` has returned true
         self.worker_guard = WorkerSignalGuard(rank=os.getpid())
         self._previous_handlers: dict[int, Any] = {}
 
@@ -79,7 +79,7 @@ class StopListener:
     def reset(self) -> None:
         self.stop_listening()
         self.worker_guard.set_active(False)
-        self.is_requested = self.is_stopping = False
+        self.is_requested = self.is_known_to_all = False
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous_handlers[number]
